@@ -1,0 +1,87 @@
+"""Choosing the device, and the backend for each batch."""
+
+import math
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bn_engine.backends import Operand, fused
+from bn_engine.backends.torch_ops import TorchBackend
+from bn_engine.backends.transfer import InPlace, Staged
+from bn_engine.errors import SetupError, Unavailable
+from bn_engine.jit import Array
+from bn_engine.transform import Transform
+
+_PROBE_CHANNELS = 64
+_PROBE_SIZES = (1 << 24, 1 << 22, 1 << 20, 1 << 18)
+
+
+class Backends:
+    """`cpu` and `cuda` always use that device; `auto` uses the GPU from the size at which it is faster."""
+
+    def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
+        self.device = resolve(device)
+        self._fused_dtypes = fused.DTYPES if fused_kernels else frozenset()
+        self._host = TorchBackend(InPlace())
+        self._gpu = TorchBackend(Staged(self.device)) if self.device.type == "cuda" else None
+        self.gpu_from_values = math.inf
+        if self._gpu:
+            self.gpu_from_values = self.crossover(self._gpu) if device == "auto" else 0
+
+    def load(self, grid: Array) -> Operand:
+        if grid.size < self.gpu_from_values and grid.dtype in self._fused_dtypes:
+            return fused.FusedOperand(grid)
+        return self.torch_for(grid).load(grid)
+
+    def torch_for(self, grid: Array) -> TorchBackend:
+        return self._gpu if self._gpu and grid.size >= self.gpu_from_values else self._host
+
+    def crossover(self, gpu: TorchBackend) -> float:
+        """The smallest probed size from which `gpu` beats the CPU, host to host. Measured on this machine."""
+        identity = Transform(np.repeat([[0.0], [1.0], [0.0]], _PROBE_CHANNELS, axis=1))
+
+        def seconds(operand: Operand) -> float:
+            start = time.perf_counter()
+            operand.moments(False)
+            operand.apply(identity, math.inf)
+            return time.perf_counter() - start
+
+        smallest = math.inf
+        with suppress(Unavailable):
+            for size in _PROBE_SIZES:
+                grid = np.ones((size // (_PROBE_CHANNELS * 1024), _PROBE_CHANNELS, 1024), np.float32)
+                on_cpu, on_gpu = (min(seconds(load(grid)) for _ in range(3)) for load in (self.load, gpu.load))
+                if on_gpu >= on_cpu:
+                    break
+                smallest = size
+        return smallest
+
+
+def resolve(device: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", device):
+        raise SetupError("invalid_device", f"the device is auto, cpu, cuda or cuda:N; got {device!r}")
+    present = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+    if device == "cpu" or (device == "auto" and not present):
+        return torch.device("cpu")
+    index = int(device.partition(":")[2] or 0)
+    if index >= present:
+        build = "" if torch.version.cuda else f" (torch {torch.__version__} is built without CUDA)"
+        raise SetupError(
+            "invalid_device",
+            f"device {device} was asked for, but {present} CUDA GPUs are visible{build}; use cpu or auto",
+        )
+    return torch.device("cuda", index)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup v2, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,107 @@
+"""The two passes in torch: any device, any floating type, block by block in float64."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from weakref import WeakKeyDictionary
+
+import torch
+
+from bn_engine.backends.transfer import Transfer, as_tensor, split
+from bn_engine.errors import Unavailable
+from bn_engine.jit import Array, Floats
+from bn_engine.moments import Moments
+from bn_engine.transform import Transform
+
+ALL_BUT_CHANNELS = (0, 2)
+
+
+@contextmanager
+def refusing_when_out_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Unavailable("device_out_of_memory", f"{device} has no memory for this batch now") from None
+
+
+class TorchBackend:
+    def __init__(self, transfer: Transfer) -> None:
+        self.transfer = transfer
+        self.device = transfer.device
+        self._resident: WeakKeyDictionary[Transform, torch.Tensor] = WeakKeyDictionary()
+
+    def load(self, grid: Array) -> "TorchOperand":
+        return TorchOperand(self, split(as_tensor(grid), self.transfer.block_values))
+
+    def coefficients(self, transform: Transform, device: torch.device) -> torch.Tensor:
+        """[3, C, 1] on `device`, where it stays for as long as its version is served."""
+        cached = self._resident.get(transform)
+        if cached is None or cached.device != device:
+            cached = self._resident[transform] = torch.from_numpy(transform.table).to(device).unsqueeze(2)
+        return cached
+
+
+class TorchOperand:
+    """The first pass uploads the blocks, and they stay on the device for the second."""
+
+    def __init__(self, backend: TorchBackend, blocks: list[torch.Tensor]) -> None:
+        self._backend = backend
+        self._host = blocks
+        self._resident: list[torch.Tensor] = []
+
+    def moments(self, skip_missing: bool) -> Moments:
+        self._resident, parts = [], []
+        uploads = self._backend.transfer.upload(self._host)
+        with refusing_when_out_of_memory(self._backend.device), closing(uploads):
+            for block in uploads:
+                self._resident.append(block)
+                parts.append(_measure(block, skip_missing))
+            tables = torch.stack(parts).cpu().numpy()  # the one wait for the device
+        return Moments.merged(map(Moments, tables), tables.shape[2])
+
+    def apply(self, transform: Transform, clip: float) -> tuple[bool, Floats]:
+        totals: dict[torch.device, torch.Tensor] = {}
+
+        def mapped(block: torch.Tensor) -> torch.Tensor:
+            result, summary = _map(block, self._backend.coefficients(transform, block.device), clip)
+            totals[block.device] = summary + totals.get(block.device, 0)
+            return result
+
+        def results() -> Iterator[torch.Tensor]:
+            for host, resident in zip(self._host, self._resident or self._host, strict=True):
+                try:
+                    result = mapped(resident)
+                except torch.OutOfMemoryError:  # a write is committed by now, so it must get its answer
+                    result = mapped(host)
+                yield result
+
+        self._backend.transfer.download(results(), self._host)
+        overflows, tails = torch.stack([total.cpu() for total in totals.values()]).sum(0).numpy()
+        return not overflows.any(), tails
+
+
+def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:
+    """Centre on a first mean, then correct it by the deviations' own."""
+    values = block.to(torch.float64, copy=True)
+    count = values.new_full((block.shape[1],), block.shape[0] * block.shape[2])
+    missing = values.isnan() if skip_missing else None
+    if missing is not None:
+        count -= missing.sum(ALL_BUT_CHANNELS)
+        values.masked_fill_(missing, 0.0)
+    divisor = count.clamp(min=1)
+    mean = values.sum(ALL_BUT_CHANNELS) / divisor
+    values -= mean[:, None]
+    if missing is not None:
+        values.masked_fill_(missing, 0.0)
+    sums = values.sum(ALL_BUT_CHANNELS)
+    squares = values.square_().sum(ALL_BUT_CHANNELS) - sums * sums / divisor
+    return torch.stack([count, mean + sums / divisor, squares.clamp(min=0)])
+
+
+def _map(block: torch.Tensor, coefficients: torch.Tensor, clip: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The block's result, and per channel its overflows and its Σ(x - center)⁴."""
+    center, scale, shift = coefficients
+    values = block - center
+    tails = values.square().square_().nansum(ALL_BUT_CHANNELS)
+    result = values.mul_(scale).add_(shift).clamp_(-clip, clip).to(block.dtype)
+    overflows = (result.isfinite() == block.isnan()).sum(ALL_BUT_CHANNELS)
+    return result, torch.stack([overflows, tails])

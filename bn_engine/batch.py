@@ -1,0 +1,108 @@
+"""A tensor, checked against a layer and laid out for the backends."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bn_engine.config import MAX_RANK, LayerConfig
+from bn_engine.errors import InvalidInput
+from bn_engine.jit import Array
+
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
+# The floating types, each with its largest finite value.
+LARGEST: dict[np.dtype[Any], float] = {
+    np.dtype(kind): float(ml_dtypes.finfo(kind).max) for kind in (np.float16, BFLOAT16, np.float32, np.float64)
+}
+
+
+def result_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Floats keep their type; integers get the smallest float that holds them exactly, if any does."""
+    if dtype in LARGEST:
+        return dtype
+    if dtype.kind in "iu":
+        return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+    if dtype.kind == "f" and dtype.itemsize <= 8:
+        return dtype.newbyteorder("=")
+    raise InvalidInput(
+        "unsupported_dtype", f"expected float16, bfloat16, float32, float64 or integers, got {dtype.name}"
+    )
+
+
+class Batch:
+    """`values` in the caller's shape, and `grid`, the same memory as [before, channels, after].
+
+    Backends write their result over the values, so a batch copies them unless told that it may `overwrite`.
+    The rows of a `table` are samples whatever the layer's `axis`.
+    """
+
+    __slots__ = ("_axis", "config", "grid", "samples", "values")
+
+    def __init__(self, array: Array, config: LayerConfig, *, overwrite: bool = False, table: bool = False):
+        shape = array.shape
+        self.config = config
+        self._axis = axis = _channel_axis(shape, config, table)
+        reuse = overwrite and array.flags.behaved  # aligned and writeable
+        self.values: Array = np.array(array, result_dtype(array.dtype), order="C", copy=None if reuse else True)
+        self.grid = self.values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        self.samples = 1 if len(shape) == 1 else shape[0 if axis else 1]
+
+    def copy(self) -> "Batch":
+        return Batch(self.values, self.config, table=self.values.ndim == 2 and self._axis == 1)
+
+    def require_values(self, fewest: int) -> None:
+        """Refuse a batch too small to learn from."""
+        present, shape = self.grid.shape[0] * self.grid.shape[2], [*self.values.shape]
+        if not present:
+            raise InvalidInput("empty_batch", f"a batch of shape {shape} has no values to learn from")
+        if present < fewest:
+            raise InvalidInput(
+                "batch_too_small",
+                f"a batch's variance needs at least 2 values a channel, and shape {shape} has 1; "
+                "send more rows, use infer, or observe single rows under averaging 'exact'",
+            )
+
+    def require_valid(self, name: str = "data") -> None:
+        """Refuse the first value that is infinite, or missing where the layer does not skip those."""
+        skip = self.config.missing == "skip"
+        with np.errstate(invalid="ignore"):
+            wrong = np.isinf(self.values) if skip else ~np.isfinite(self.values)
+        if wrong.any():
+            index = int(wrong.argmax())
+            value = float(self.values.flat[index])
+            what = "a missing value (NaN or null)" if math.isnan(value) else str(value)
+            hint = "; a layer with missing: 'skip' accepts those" if math.isnan(value) else ""
+            raise InvalidInput("non_finite_input", f"{name} must be finite, got {what} at {self.describe(index)}{hint}")
+
+    def overflow(self, name: str = "the output") -> InvalidInput:
+        """The error for a result, already written over the values, that does not fit their type."""
+        with np.errstate(invalid="ignore"):
+            wrong = np.isinf(self.values)
+            index = int(wrong.argmax() if wrong.any() else np.isnan(self.values).argmax())
+        return InvalidInput(
+            "non_finite_result", f"{name} at {self.describe(index)} would overflow {self.values.dtype.name}"
+        )
+
+    def describe(self, flat_index: int) -> str:
+        index = [int(i) for i in np.unravel_index(flat_index, self.values.shape)]
+        row = 0 if len(index) == 1 else index[0 if self._axis else 1]
+        place = f"row {row}, {self.config.describe_channel(index[self._axis])}"
+        return place if len(index) <= 2 else f"{place}, index {index}"
+
+
+def _channel_axis(shape: tuple[int, ...], config: LayerConfig, table: bool) -> int:
+    rank = len(shape)
+    if not 1 <= rank <= MAX_RANK:
+        raise InvalidInput("shape_mismatch", f"expected one sample or a tensor of rank 2 to 8, got rank {rank}")
+    axis = -1 if table or rank == 1 else config.axis
+    if not -rank <= axis < rank:
+        raise InvalidInput("shape_mismatch", f"the channel axis is {axis}, which shape {[*shape]} lacks")
+    if shape[axis] != config.num_features:
+        where = "in a single sample" if rank == 1 else f"on axis {axis}"
+        raise InvalidInput(
+            "shape_mismatch",
+            f"expected {config.num_features} channels {where}, got {shape[axis]} (shape {[*shape]})",
+        )
+    return axis % rank

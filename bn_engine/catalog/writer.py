@@ -1,0 +1,122 @@
+"""Group commit: writes that arrive together share one transaction and one sync, each with its own version."""
+
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from bn_engine.catalog.cache import Cache
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.policy import Policy
+from bn_engine.errors import BatchNormError, Unavailable
+from bn_engine.store import layers
+from bn_engine.store.database import Database, Session
+from bn_engine.store.layers import Head
+
+T = TypeVar("T")
+
+_LARGEST_GROUP = 256
+
+
+@dataclass(slots=True)
+class Write(Generic[T]):
+    """A change to some layers. `apply` runs inside the transaction, against their stored versions."""
+
+    names: Collection[str]
+    apply: Callable[[Mapping[str, Draft]], T]
+    key: str | None = None
+    creates: bool = False
+
+
+_Queued = tuple[Write[Any], Future[Any]]
+
+
+class Writer:
+    def __init__(self, database: Database, cache: Cache, policy: Policy) -> None:
+        self._database = database
+        self._cache = cache
+        self._policy = policy
+        self.on_commit: list[Callable[[list[Head], float], None]] = []  # the new heads, and the seconds taken
+        self._queue: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="bn-writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, write: Write[T]) -> Future[T]:
+        """The future resolves once the write is on disk and served by this process, or refused."""
+        if self._closed:
+            raise Unavailable("store_unavailable", "the engine is closed")
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # a queued write cannot be taken back
+        self._queue.put((write, future))
+        return future
+
+    def close(self) -> None:
+        """Commit what is queued, then stop."""
+        self._closed = True
+        self._queue.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        stopping = False
+        while not stopping:
+            stopping = self._commit_next_group()
+
+    def _commit_next_group(self) -> bool:
+        waiting = [self._queue.get()]
+        while len(waiting) < _LARGEST_GROUP and not self._queue.empty():
+            waiting.append(self._queue.get())
+        if group := [item for item in waiting if item]:
+            try:
+                outcomes = self._commit([write for write, _ in group])
+            except Exception as error:  # refusals too rested on state that was never committed
+                outcomes = [error] * len(group)
+            for (_, future), outcome in zip(group, outcomes, strict=True):
+                if isinstance(outcome, Exception):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome)
+        return len(group) < len(waiting)
+
+    def _commit(self, writes: list[Write[Any]]) -> list[Any]:
+        start = time.perf_counter()
+        with self._database.writing() as session:
+            drafts = self._lock(session, writes)
+            outcomes = [_attempt(write, drafts) for write in writes]
+            heads = [head for draft in drafts.values() if (head := draft.finish())]
+            session.announce({head.name: head.revision for head in heads})
+        if heads:
+            self._cache.publish(heads)
+            for listener in self.on_commit:
+                listener(heads, time.perf_counter() - start)
+        return outcomes
+
+    def _lock(self, session: Session, writes: list[Write[Any]]) -> dict[str, Draft]:
+        keys: defaultdict[str, set[str]] = defaultdict(set)
+        for write in writes:
+            for name in write.names:
+                keys[name].update(() if write.key is None else (write.key,))
+        if any(write.creates for write in writes):
+            session.lock_catalog()
+        drafts = {}
+        for name in sorted(keys):  # one order for everyone, so that no two transactions deadlock
+            revision, head = layers.lock(session, name), self._cache.heads.get(name)
+            if not revision:  # no row is locked, so one that appears meanwhile must not be touched
+                head = Head.unused(name)
+            elif head is None or head.revision != revision:
+                head = layers.read_head(session, name)
+                self._cache.publish([head])
+            drafts[name] = Draft(session, head, keys[name], self._policy)
+        return drafts
+
+
+def _attempt(write: Write[Any], drafts: Mapping[str, Draft]) -> Any:
+    """A refusal is one write's outcome. Any other error fails the whole transaction."""
+    try:
+        return write.apply(drafts)
+    except BatchNormError as refusal:
+        return refusal

@@ -1,0 +1,227 @@
+"""Every change that a layer can undergo, with its rules. Each function describes a write; none runs it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from numpy.typing import ArrayLike
+
+from bn_engine.averaging import fold
+from bn_engine.catalog import pins
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
+from bn_engine.errors import Conflict, InvalidInput, excerpt
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.moments import Moments
+from bn_engine.monitor.drift import batch_shift
+from bn_engine.store.layers import Tag
+
+T = TypeVar("T")
+Change = Callable[[Draft], Layer]  # computes the next version, and leaves the draft as it is
+
+
+class Conditions(NamedTuple):
+    if_version: int | None = None
+    key: str | None = None  # a repeat under this key is not applied again
+    fingerprint: bytes = b""  # tells a repeat from another request under the same key
+
+
+UNCONDITIONAL = Conditions()
+
+
+class Outcome(NamedTuple):
+    version: int  # the version that the write made
+    layer: Layer  # that version; for a replay that has outlived it, the oldest one retained
+    replayed: bool = False
+
+
+class Snapshot(NamedTuple):
+    layer: Layer
+    tag: Tag
+    created: bool
+
+
+def create(name: str, config: LayerConfig, if_version: int | None = None) -> Write[tuple[Layer, bool]]:
+    """Gives the layer, and whether it is new."""
+
+    def apply(draft: Draft) -> tuple[Layer, bool]:
+        if draft.head.layer is None:
+            if if_version is not None:
+                raise Conflict("version_conflict", f"expected version {if_version}, but {name!r} does not exist")
+            return draft.create(config), True
+        layer = _at_version(draft, if_version)
+        if config not in (layer.config, draft.head.created_config):
+            differences = ", ".join(
+                f"{field} is {excerpt(value)}, not {excerpt(getattr(config, field))}"
+                for field, value in layer.config
+                if value != getattr(config, field)
+            )
+            raise Conflict("config_conflict", f"layer {name!r} exists with another config: {differences}")
+        return layer, False
+
+    return _on_layer(name, apply, creates=True)
+
+
+def patch(name: str, changes: ConfigPatch, if_version: int | None = None) -> Write[Layer]:
+    def apply(draft: Draft) -> Layer:
+        layer = _at_version(draft, if_version)
+        config = changes.applied_to(layer.config)
+        if config != layer.config:
+            draft.advance(layer.next(layer.state, config=config))
+        return draft.layer
+
+    return _on_layer(name, apply)
+
+
+def delete(name: str, *, force: bool = False, if_version: int | None = None) -> Write[Layer]:
+    """Gives the layer's last version."""
+
+    def apply(draft: Draft) -> Layer:
+        layer = _unfrozen(_at_version(draft, if_version))
+        if draft.head.tags and not force:
+            raise Conflict(
+                "has_snapshots",
+                f"layer {name!r} has the snapshots {excerpt(sorted(draft.head.tags), 200)}, which may be "
+                "serving; delete them first, or use force=true",
+            )
+        draft.delete()
+        return layer
+
+    return _on_layer(name, apply)
+
+
+def snapshot(
+    name: str, tag: str, source: Pin = CURRENT, *, replace: bool = False, if_version: int | None = None
+) -> Write[Snapshot]:
+    check_tag(tag)
+
+    def apply(draft: Draft) -> Snapshot:
+        _at_version(draft, if_version)
+        layer, held = draft.read(source), draft.head.tags.get(tag)
+        if held and held.version == layer.version:
+            return Snapshot(layer, held, created=False)
+        if held and not replace:
+            raise Conflict(
+                "snapshot_conflict",
+                f"snapshot {tag!r} holds version {held.version}, not {layer.version}; replace=true moves it",
+            )
+        return Snapshot(layer, draft.tag(tag, layer), created=held is None)
+
+    return _on_layer(name, apply)
+
+
+def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write[int]:
+    """Gives the version that the snapshot held."""
+
+    def apply(draft: Draft) -> int:
+        _at_version(draft, if_version)
+        version = pins.pinned_version(draft.head, Pin(snapshot=tag))
+        draft.untag(tag)
+        return version
+
+    return _on_layer(name, apply)
+
+
+def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) -> Write[Outcome]:
+    """One new version of a layer's statistics or parameters."""
+
+    def apply(draft: Draft) -> Outcome:
+        return _record(draft, _prepare(draft, change, conditions), conditions)
+
+    return _on_layer(name, apply, key=conditions.key)
+
+
+def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[dict[str, Outcome]]:
+    """`update` for several layers: all, or none."""
+
+    def apply(drafts: Mapping[str, Draft]) -> dict[str, Outcome]:
+        outcomes = {}
+        for name, change in changes.items():
+            with naming(name):
+                outcomes[name] = _prepare(drafts[name], change, conditions)
+        return {name: _record(drafts[name], outcome, conditions) for name, outcome in outcomes.items()}
+
+    return Write(changes.keys(), apply, conditions.key)
+
+
+@contextmanager
+def naming(layer: str) -> Iterator[None]:
+    """Say which layer a wrong value belongs to, where a call can span several."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(error.code, f"layer {layer!r}: {error.detail}") from None
+
+
+def folding(measured_as: LayerConfig, batch: Moments) -> Change:
+    def change(draft: Draft) -> Layer:
+        layer = draft.layer
+        if not layer.config.reads_batches_like(measured_as):
+            raise Conflict("config_conflict", f"layer {layer.name!r} was recreated meanwhile; send it again")
+        return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
+
+    return change
+
+
+def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Change:
+    return lambda draft: draft.layer.next(draft.layer.state.stepped(draft.layer.config, grad_weight, grad_bias, lr))
+
+
+def importing(fields: Mapping[str, ArrayLike | None]) -> Change:
+    return lambda draft: draft.layer.next(draft.layer.state.imported(draft.layer.config, fields))
+
+
+def resetting(draft: Draft) -> Layer:
+    return draft.layer.next(draft.layer.state.reset())
+
+
+def rolling_back(target: Pin) -> Change:
+    if target == CURRENT:
+        raise InvalidInput("invalid_value", "give the snapshot or the version to roll back to")
+
+    def change(draft: Draft) -> Layer:
+        earlier = draft.read(target)
+        config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
+        return draft.layer.next(earlier.state, config=config)
+
+    return change
+
+
+def _on_layer(name: str, apply: Callable[[Draft], T], *, key: str | None = None, creates: bool = False) -> Write[T]:
+    check_name(name)
+    return Write((name,), lambda drafts: apply(drafts[name]), key, creates)
+
+
+def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
+    receipt = None if conditions.key is None else draft.receipts.get(conditions.key)
+    if receipt is None:
+        _unfrozen(_at_version(draft, conditions.if_version))
+        layer = change(draft)
+        return Outcome(layer.version, layer)
+    if receipt.fingerprint != conditions.fingerprint:
+        raise InvalidInput(
+            "idempotency_key_reused",
+            f"the key {excerpt(conditions.key)} made version {receipt.version} with another request",
+        )
+    nearest = draft.read(Pin(version=max(receipt.version, draft.head.oldest_version)))
+    return Outcome(receipt.version, nearest, replayed=True)
+
+
+def _record(draft: Draft, outcome: Outcome, conditions: Conditions) -> Outcome:
+    if not outcome.replayed:
+        draft.advance(outcome.layer, conditions.key, conditions.fingerprint)
+    return outcome
+
+
+def _at_version(draft: Draft, expected: int | None) -> Layer:
+    layer = draft.layer
+    if expected is not None and layer.version != expected:
+        raise Conflict("version_conflict", f"layer {layer.name!r} is at version {layer.version}, not {expected}")
+    return layer
+
+
+def _unfrozen(layer: Layer) -> Layer:
+    if layer.config.frozen:
+        raise Conflict("layer_frozen", f"layer {layer.name!r} is frozen; set frozen to false to change it")
+    return layer

@@ -1,0 +1,63 @@
+"""What the engine refuses, and why. Each error has a stable `code` for programs and a sentence for people."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+
+class BatchNormError(Exception):
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class InvalidInput(BatchNormError):
+    """A wrong shape or value. Nothing changed."""
+
+
+class NotFound(BatchNormError):
+    """No such layer, snapshot or version, or no longer."""
+
+
+class Conflict(BatchNormError):
+    """The layer's present state forbids the change. Nothing changed."""
+
+
+class Unavailable(BatchNormError):
+    """The store or the device cannot do the work now. Retry, with the same idempotency key."""
+
+
+class SetupError(BatchNormError):
+    """The engine cannot start as configured."""
+
+
+def excerpt(value: object, limit: int = 60) -> str:
+    """A caller's value, quoted and short enough for a message."""
+    text = repr(value[: limit + 1]) if isinstance(value, str | bytes) else reprlib.repr(value)
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def explain(error: ValidationError) -> str:
+    """pydantic's findings in one line: where, what was expected, what came."""
+    return explain_findings(error.errors(include_url=False)[:5])
+
+
+def explain_findings(findings: Iterable[Mapping[str, Any]]) -> str:
+    sentences = []
+    for finding in findings:
+        place = ".".join(str(part)[:60] for part in finding["loc"])
+        message = finding["msg"].removeprefix("Value error, ")
+        if finding["type"] == "extra_forbidden":
+            message = "unknown field"
+        elif finding["type"] == "value_error":
+            place = "" if place == "body" else place
+        elif finding["type"] not in ("missing", "json_invalid"):
+            message += f", got {excerpt(finding['input'])}"
+        sentences.append(f"{place}: {message}" if place else message)
+    return "; ".join(sentences)

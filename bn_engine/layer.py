@@ -1,0 +1,53 @@
+"""One version of a named layer."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from bn_engine.config import LayerConfig
+from bn_engine.state import State
+from bn_engine.transform import Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    version: int
+    first_version: int  # tells a layer from an earlier, deleted one of the same name
+    config: LayerConfig
+    state: State
+    created_at: float
+    updated_at: float
+    batch_shift: float | None = None  # the last batch's drift score against the statistics it met
+
+    @classmethod
+    def new(cls, name: str, config: LayerConfig, version: int = 0) -> Self:
+        now = time.time()
+        return cls(name, version, version, config, State.initial(config.num_features), now, now)
+
+    def next(self, state: State, *, config: LayerConfig | None = None, batch_shift: float | None = None) -> "Layer":
+        return Layer(
+            self.name,
+            self.version + 1,
+            self.first_version,
+            config or self.config,
+            state,
+            self.created_at,
+            time.time(),
+            self.batch_shift if batch_shift is None else batch_shift,
+        )
+
+    @cached_property
+    def transform(self) -> Transform:
+        return Transform.running(self.config, self.state)
+
+
+class Pin(NamedTuple):
+    """Which version to read: a snapshot's, a numbered one, or, with neither, the current one."""
+
+    snapshot: str | None = None
+    version: int | None = None
+
+
+CURRENT = Pin()

@@ -1,0 +1,111 @@
+"""Batch Normalization's maths on arrays. Nothing here stores or changes a layer."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.backends import Operand
+from bn_engine.batch import LARGEST, Batch
+from bn_engine.errors import InvalidInput
+from bn_engine.jit import Array, Floats
+from bn_engine.layer import Layer
+from bn_engine.moments import Moments
+from bn_engine.state import require_finite_result
+from bn_engine.transform import Transform
+
+
+class Gradients(NamedTuple):
+    grad_input: Array
+    grad_weight: Floats | None  # None without `affine`
+    grad_bias: Floats | None
+
+
+class Measured:
+    """A batch after its first pass: known to be valid, and waiting on its device for the second."""
+
+    __slots__ = ("_operand", "batch", "finite", "moments")
+
+    def __init__(self, batch: Batch, operand: Operand) -> None:
+        self.batch = batch
+        self._operand = operand
+        self.moments = operand.moments(batch.config.missing == "skip")
+        self.finite = self.moments.is_finite()
+        if not self.finite:  # finite moments prove finite values, so only now is a search needed
+            batch.require_valid()
+
+    def require_finite(self) -> Moments:
+        """The moments, unless valid values were too large to square."""
+        if not self.finite:
+            require_finite_result(self.batch.config, "the batch's mean", self.moments.mean)
+            require_finite_result(self.batch.config, "the batch's variance", self.moments.var)
+        return self.moments
+
+    def apply(self, transform: Transform, clip: float = math.inf) -> Floats:
+        """Write the output over the batch's values. Returns each channel's Σ(x - center)⁴."""
+        fits, tails = self._operand.apply(transform, clip)
+        if not fits:
+            raise self.batch.overflow()
+        return tails
+
+
+class Normalizer:
+    def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
+        from bn_engine.backends.devices import Backends  # importing the package alone should not load torch
+
+        self.backends = Backends(device, fused_kernels=fused_kernels)
+
+    def measure(self, batch: Batch) -> Measured:
+        return Measured(batch, self.backends.load(batch.grid))
+
+    def require_fit(self, measured: Measured, transform: Transform, clip: float) -> None:
+        """Raise what `apply` would, but leave the batch as it is. The moments alone nearly always settle it."""
+        largest = LARGEST[measured.batch.values.dtype]
+        if not transform.keeps_within(largest, measured.moments):
+            self.measure(measured.batch.copy()).apply(transform, clip)
+
+    def inverse(self, layer: Layer, batch: Batch) -> Array:
+        transform = Transform.inverse(layer.config, layer.state)
+        if batch.grid.size:
+            self.measure(batch).apply(transform)
+        return batch.values
+
+    def backward(self, layer: Layer, batch: Batch, grad_output: Batch, *, training: bool) -> Gradients:
+        """The gradients of `train`, or of `infer`. The input's is written over the batch."""
+        from bn_engine.backends.gradients import backpropagate
+
+        config, state = layer.config, layer.state
+        if grad_output.values.shape != batch.values.shape:
+            raise InvalidInput(
+                "shape_mismatch",
+                f"grad_output needs the shape of data, {[*batch.values.shape]}; got {[*grad_output.values.shape]}",
+            )
+        if training:
+            batch.require_values(2)
+        grad_weight, grad_bias = np.zeros((2, config.num_features))
+        if batch.grid.size:
+            measured = self.measure(batch)
+            _require_gradient_where_present(batch, grad_output)
+            mean, var, count = state.running_mean, state.running_var, None
+            if training:
+                moments = measured.require_finite()
+                mean, var, count = moments.mean, moments.var, moments.count
+            statistics = np.array([mean, 1 / np.sqrt(var + config.eps), state.weight])
+            backend = self.backends.torch_for(batch.grid)
+            grad_weight, grad_bias = backpropagate(backend, batch.grid, grad_output.grid, statistics, count)
+            if not np.isfinite(batch.values).all():
+                raise batch.overflow("grad_input")
+        if not config.affine:
+            return Gradients(batch.values, None, None)
+        require_finite_result(config, "grad_weight", grad_weight)
+        require_finite_result(config, "grad_bias", grad_bias)
+        return Gradients(batch.values, grad_weight, grad_bias)
+
+
+def _require_gradient_where_present(batch: Batch, grad_output: Batch) -> None:
+    grad_output.require_valid("grad_output")
+    if batch.config.missing == "skip":
+        orphans = np.isnan(grad_output.values) & ~np.isnan(batch.values)
+        if orphans.any():
+            place = batch.describe(int(orphans.argmax()))
+            raise InvalidInput("non_finite_input", f"grad_output is missing at {place}, where data is not")

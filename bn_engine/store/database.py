@@ -1,0 +1,56 @@
+"""What the store needs of a database."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+Row = tuple[Any, ...]
+Revisions = Mapping[str, int]  # by layer name
+
+
+class Session(Protocol):
+    """One transaction. Statements use `?` placeholders and the SQL that both databases share."""
+
+    row_lock: str  # ends a SELECT whose rows no other writer may touch before this transaction ends
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        """Like `run`, without holding every row in memory."""
+
+    def has_table(self, name: str) -> bool: ...
+
+    def lock_catalog(self) -> None:
+        """Take turns at what no row can guard: migrating, and creating layers."""
+
+    def announce(self, revisions: Revisions) -> None:
+        """Tell the other processes, if this transaction commits, which layers it changed."""
+
+
+class Database(Protocol):
+    """Every failure surfaces as `Unavailable`, with the transaction rolled back."""
+
+    label: str  # safe to log
+    blob_type: str
+    key_type: str  # text that sorts and compares by byte
+
+    def reading(self) -> AbstractContextManager[Session]:
+        """A transaction that sees one consistent moment and blocks no writer."""
+
+    def writing(self) -> AbstractContextManager[Session]:
+        """A transaction that is on disk when the block ends."""
+
+    def changes(self, stop: threading.Event) -> Iterator[Revisions | None]:
+        """What is announced, at least once a second even if that is nothing.
+
+        None means that announcements may have been missed, and always comes first.
+        """
+
+    def close(self) -> None: ...
+
+
+def placeholders(count: int) -> str:
+    return ", ".join("?" * count)

@@ -1,0 +1,188 @@
+"""Layers, their versions and their snapshots as rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from bn_engine.config import LayerConfig
+from bn_engine.errors import Unavailable
+from bn_engine.layer import Layer
+from bn_engine.state import State
+from bn_engine.store.database import Row, Session, placeholders
+
+_COLUMNS = (
+    "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state"
+)
+
+
+class Tag(NamedTuple):
+    version: int
+    tagged_at: float
+
+
+class VersionSummary(NamedTuple):
+    version: int
+    updated_at: float
+    num_batches_tracked: int
+    batch_shift: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """All that is current about a name. Its `revision` rises with every commit, also one that only tags."""
+
+    name: str
+    revision: int
+    version: int  # the last one used, also after a deletion
+    oldest_version: int
+    layer: Layer | None  # None if deleted or never created
+    created_config: LayerConfig | None
+    tags: Mapping[str, Tag]
+
+    @classmethod
+    def unused(cls, name: str) -> "Head":
+        return cls(name, 0, -1, 0, None, None, {})
+
+
+def revisions(session: Session) -> dict[str, int]:
+    return dict(session.run("SELECT name, revision FROM bn_layers"))
+
+
+def lock(session: Session, name: str) -> int:
+    """Wait for the layer's other writers, and return its revision."""
+    rows = session.run(f"SELECT revision FROM bn_layers WHERE name = ? {session.row_lock}", [name])
+    return int(rows[0][0]) if rows else 0
+
+
+def count(session: Session) -> int:
+    return int(session.run("SELECT COUNT(*) FROM bn_layers WHERE config IS NOT NULL")[0][0])
+
+
+def read_head(session: Session, name: str) -> Head:
+    rows = session.run(
+        "SELECT revision, version, oldest_version, first_version, created_at, config FROM bn_layers WHERE name = ?",
+        [name],
+    )
+    if not rows:
+        return Head.unused(name)
+    revision, version, oldest_version, first_version, created_at, config_json = rows[0]
+    if config_json is None:
+        return Head(name, revision, version, oldest_version, None, None, {})
+    try:
+        config = LayerConfig.model_validate_json(config_json)
+    except ValueError:
+        raise _corrupt(name, version) from None
+    origin = Layer(name, first_version, first_version, config, State.initial(0), created_at, created_at)
+    layer = read_version(session, origin, version)
+    if layer is None:
+        raise _corrupt(name, version)
+    tags = session.run("SELECT tag, version, tagged_at FROM bn_snapshots WHERE name = ?", [name])
+    return Head(name, revision, version, oldest_version, layer, config, {t[0]: Tag(*t[1:]) for t in tags})
+
+
+def read_version(session: Session, sibling: Layer, version: int) -> Layer | None:
+    """Another version of `sibling`, if it is retained or some snapshot holds it."""
+    for table in ("bn_versions", "bn_snapshots"):
+        sql = f"SELECT {_COLUMNS} FROM {table} WHERE name = ? AND version = ? LIMIT 1"
+        if rows := session.run(sql, [sibling.name, version]):
+            return _from_row(sibling, rows[0])
+    return None
+
+
+def list_versions(session: Session, name: str, limit: int) -> list[VersionSummary]:
+    rows = session.run(
+        "SELECT version, updated_at, num_batches_tracked, batch_shift FROM bn_versions "
+        "WHERE name = ? ORDER BY version DESC LIMIT ?",
+        [name, limit],
+    )
+    return [VersionSummary(*row) for row in rows]
+
+
+def first_version_since(session: Session, name: str, moment: float) -> int | None:
+    sql = "SELECT version FROM bn_versions WHERE name = ? AND updated_at >= ? ORDER BY version LIMIT 1"
+    rows = session.run(sql, [name, moment])
+    return int(rows[0][0]) if rows else None
+
+
+def insert_layer(session: Session, layer: Layer) -> None:
+    session.run(
+        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
+        "first_version = excluded.first_version, created_at = excluded.created_at, config = excluded.config",
+        [layer.name, *[layer.version] * 3, layer.created_at, layer.config.model_dump_json()],
+    )
+
+
+def update_head(session: Session, head: Head) -> None:
+    session.run(
+        "UPDATE bn_layers SET revision = ?, version = ?, oldest_version = ? WHERE name = ?",
+        [head.revision, head.version, head.oldest_version, head.name],
+    )
+
+
+def delete_layer(session: Session, name: str) -> None:
+    session.run("UPDATE bn_layers SET config = NULL WHERE name = ?", [name])
+    for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets"):
+        session.run(f"DELETE FROM {table} WHERE name = ?", [name])
+
+
+def insert_versions(session: Session, layers: Iterable[Layer]) -> None:
+    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(11)})"
+    session.run_many(sql, [(layer.name, *_to_row(layer)) for layer in layers])
+
+
+def delete_versions_before(session: Session, name: str, version: int) -> None:
+    session.run("DELETE FROM bn_versions WHERE name = ? AND version < ?", [name, version])
+
+
+def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) -> None:
+    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(13)})"
+    session.run(sql, (layer.name, tag, tagged_at, *_to_row(layer)))
+
+
+def delete_snapshot(session: Session, name: str, tag: str) -> None:
+    session.run("DELETE FROM bn_snapshots WHERE name = ? AND tag = ?", [name, tag])
+
+
+def _to_row(layer: Layer) -> Sequence[object]:
+    config, state = layer.config, layer.state.table.astype("<f8", copy=False).tobytes()
+    return (
+        layer.version,
+        layer.updated_at,
+        config.momentum,
+        config.eps,
+        int(config.frozen),
+        config.drift_threshold,
+        layer.state.num_batches_tracked,
+        layer.batch_shift,
+        xxhash.xxh3_64_digest(state),
+        state,
+    )
+
+
+def _from_row(sibling: Layer, row: Row) -> Layer:
+    version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row
+    if not isinstance(blob, bytes) or xxhash.xxh3_64_digest(blob) != checksum:
+        raise _corrupt(sibling.name, version)
+    settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
+    config = sibling.config.model_copy(update=settings)
+    state = State(np.frombuffer(blob, "<f8").reshape(-1, config.num_features), tracked)
+    return Layer(
+        sibling.name,
+        version,
+        sibling.first_version,
+        config,
+        state,
+        sibling.created_at,
+        updated_at,
+        batch_shift,
+    )
+
+
+def _corrupt(name: str, version: int) -> Unavailable:
+    return Unavailable(
+        "store_corrupt",
+        f"the store is corrupt: version {version} of layer {name!r} is damaged; restore a backup",
+    )

@@ -1,0 +1,92 @@
+"""The store's format. A released migration never changes: a new format is a new entry."""
+
+from bn_engine.errors import SetupError, Unavailable
+from bn_engine.store.database import Database, Session
+
+_VERSION_COLUMNS = """
+    version BIGINT NOT NULL,
+    updated_at DOUBLE PRECISION NOT NULL,
+    momentum DOUBLE PRECISION,
+    eps DOUBLE PRECISION NOT NULL,
+    frozen SMALLINT NOT NULL,
+    drift_threshold DOUBLE PRECISION NOT NULL,
+    num_batches_tracked BIGINT NOT NULL,
+    batch_shift DOUBLE PRECISION,
+    checksum {blob} NOT NULL,
+    state {blob} NOT NULL"""
+
+MIGRATIONS: list[list[str]] = [
+    [
+        # A deleted layer keeps its row, with a null config, so that its versions never repeat.
+        """CREATE TABLE bn_layers (
+            name {key} PRIMARY KEY,
+            revision BIGINT NOT NULL,
+            version BIGINT NOT NULL,
+            oldest_version BIGINT NOT NULL,
+            first_version BIGINT NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            config TEXT)""",
+        f"CREATE TABLE bn_versions (name {{key}} NOT NULL, {_VERSION_COLUMNS}, PRIMARY KEY (name, version))",
+        f"""CREATE TABLE bn_snapshots (
+            name {{key}} NOT NULL,
+            tag {{key}} NOT NULL,
+            tagged_at DOUBLE PRECISION NOT NULL,
+            {_VERSION_COLUMNS},
+            PRIMARY KEY (name, tag))""",
+        """CREATE TABLE bn_receipts (
+            name {key} NOT NULL,
+            key {key} NOT NULL,
+            fingerprint {blob} NOT NULL,
+            version BIGINT NOT NULL,
+            expires_at DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (name, key))""",
+        "CREATE INDEX bn_receipts_by_expiry ON bn_receipts (expires_at)",
+        """CREATE TABLE bn_buckets (
+            name {key} NOT NULL,
+            first_version BIGINT NOT NULL,
+            tier SMALLINT NOT NULL,
+            starts_at BIGINT NOT NULL,
+            ends_at BIGINT NOT NULL,
+            version BIGINT NOT NULL,
+            batch_shift DOUBLE PRECISION,
+            samples DOUBLE PRECISION NOT NULL,
+            served_at DOUBLE PRECISION NOT NULL,
+            pinned_snapshot {key},
+            pinned_version BIGINT,
+            statistics {blob} NOT NULL,
+            traffic {blob})""",
+        "CREATE INDEX bn_buckets_by_layer ON bn_buckets (name, ends_at)",
+        "CREATE INDEX bn_buckets_by_age ON bn_buckets (tier, ends_at)",
+        # Stays empty on PostgreSQL, which has NOTIFY.
+        "CREATE TABLE bn_changes (position INTEGER PRIMARY KEY, name {key} NOT NULL, revision BIGINT NOT NULL)",
+    ],
+]
+
+
+def migrate(database: Database, *, create: bool = True) -> None:
+    """Apply, in one transaction, the migrations that the store lacks."""
+    try:
+        with database.writing() as session:
+            session.lock_catalog()
+            found = _format_version(session)
+            if found > len(MIGRATIONS):
+                raise SetupError(
+                    "store_too_new",
+                    f"the store {database.label} has format {found}, and this release reads up to "
+                    f"{len(MIGRATIONS)}; run a newer release, or restore a backup from before the upgrade",
+                )
+            if not found and not create:
+                raise SetupError("store_unusable", f"there is no store at {database.label}")
+            if found < len(MIGRATIONS):
+                session.run("CREATE TABLE IF NOT EXISTS bn_format (version INTEGER NOT NULL)")
+                for migration in MIGRATIONS[found:]:
+                    for statement in migration:
+                        session.run(statement.format(blob=database.blob_type, key=database.key_type))
+                session.run("DELETE FROM bn_format")
+                session.run("INSERT INTO bn_format VALUES (?)", [len(MIGRATIONS)])
+    except Unavailable as error:
+        raise SetupError("store_unusable", f"cannot open the store {database.label}: {error}") from None
+
+
+def _format_version(session: Session) -> int:
+    return int(session.run("SELECT version FROM bn_format")[0][0]) if session.has_table("bn_format") else 0
