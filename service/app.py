@@ -1,0 +1,74 @@
+"""The application factory."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from service.http.gateway import Gateway, refuse_invalid_request
+from service.http.operations import Operations
+from service.openapi import describe
+from service.routes import ROUTERS
+from service.runtime import Runtime
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """Opens the store and warms the device, or raises `SetupError`. Settings default to the environment's."""
+    runtime = Runtime(settings or Settings())
+    operations = Operations(ROUTERS)
+    runtime.counters.start_at_zero(operations.all)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        gc.collect()
+        gc.freeze()  # or each full collection would stall requests to walk torch's objects
+        ticker = asyncio.create_task(runtime.tick_forever())
+        layers = len(runtime.engine.cache.current_layers())
+        log.info(
+            "ready",
+            extra={"store": runtime.engine.database.label, "device": runtime.device, "layers": layers},
+        )
+        try:
+            yield
+        finally:
+            ticker.cancel()
+            runtime.close()
+
+    app = FastAPI(
+        title="batchnorm-service",
+        summary="Batch Normalization with exact, durable, versioned and watched statistics.",
+        version=version("batchnorm-service"),
+        lifespan=lifespan,
+        openapi_url=None,  # served by routes of our own, which pass the gateway like the rest
+        strict_content_type=False,
+        separate_input_output_schemas=False,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={
+            RequestValidationError: refuse_invalid_request,
+            HTTPException: refuse_invalid_request,
+        },
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    for router in ROUTERS:
+        app.include_router(router)
+    describe(app, operations)
+    app.add_middleware(Gateway, runtime=runtime, operations=operations)
+    if origins := runtime.settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["BN-Version", "BN-Computed-With", "Idempotent-Replayed", "Retry-After"],
+        )
+    return app

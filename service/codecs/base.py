@@ -1,0 +1,90 @@
+"""What a tensor format has to provide."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bn_engine.config import MAX_RANK, LayerConfig
+from bn_engine.errors import InvalidInput, excerpt
+from bn_engine.jit import Array
+from service.errors import RequestError
+from service.http.reply import Buffer
+
+if TYPE_CHECKING:
+    from service.routes.queries import FormatQuery
+
+_LARGEST_EXTENT = 1 << 40
+
+
+@dataclass(slots=True)
+class Decoding:
+    config: LayerConfig
+    fields: Sequence[str]  # the tensors that the route takes
+    options: "FormatQuery"
+    reserve: Callable[[int], None]  # to be called before allocating in proportion to the body
+
+
+@dataclass(slots=True)
+class Payload:
+    """A request's tensors, which may be views of its body, and what the answer has to mirror."""
+
+    tensors: dict[str, Array]
+    table: bool = False  # rows are samples, whatever the layer's axis
+    layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
+
+
+@dataclass(slots=True)
+class Answer:
+    tensors: Mapping[str, Array | None]
+    version: int
+    config: LayerConfig
+    request: Payload
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    media_type: str
+    decode: Callable[[Buffer, Decoding], Payload]
+    encode: Callable[[Answer], Sequence[Buffer]]
+    binary: bool = True
+    named_tensors: bool = False  # it can carry several
+    tables_only: bool = False
+    answer_bytes_per_value: int = 0  # beyond the output's own memory
+
+
+def checked_shape(shape: object, field: str) -> tuple[int, ...]:
+    """A shape that a request claims. Even an empty tensor's must be one that NumPy can index."""
+    if (
+        not isinstance(shape, list | tuple)
+        or len(shape) > MAX_RANK
+        or not all(type(size) is int and size >= 0 for size in shape)
+        or extent(shape) > _LARGEST_EXTENT
+    ):
+        raise InvalidInput(
+            "shape_mismatch",
+            f"the shape of {field} must be up to 8 sizes, none negative or vast; got {excerpt(shape)}",
+        )
+    return tuple(shape)
+
+
+def extent(shape: Sequence[int]) -> int:
+    """The number of values, or of empty lists if there are none."""
+    return math.prod(shape) or math.prod(size or 1 for size in shape)
+
+
+def view_as(memory: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
+    """The bytes as an array, without a copy, if there are exactly as many as the shape claims."""
+    expected = math.prod(shape) * dtype.itemsize
+    if len(memory) != expected:
+        raise RequestError(
+            "malformed_body",
+            f"{field} is {dtype.name} {[*shape]}, which takes {expected} bytes; got {len(memory)}",
+        )
+    return np.ndarray(shape, dtype, memory)
+
+
+def memory_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -1,0 +1,65 @@
+"""JSON: nested lists, or a flat list with its shape."""
+
+import math
+
+from bn_engine.errors import InvalidInput, excerpt
+from bn_engine.jit import Array
+from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
+from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, JsonDocument, dump_array, small_list
+from service.http.reply import Buffer
+
+_FLAT = "flat"
+
+
+def decode(body: Buffer, decoding: Decoding) -> Payload:
+    document = JsonDocument(body, decoding.reserve)
+    fields = document.fields(document.root, "the body")
+    shape = fields.pop("shape", None)
+    if fields.keys() != set(decoding.fields):
+        raise InvalidInput(
+            "invalid_value",
+            f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}",
+        )
+    tensors = {name: document.array(fields[name], name) for name in decoding.fields}
+    if shape is not None:
+        flat = tensors[decoding.fields[0]].ndim == 1
+        shape = checked_shape(small_list(shape), "data")
+        return Payload({name: reshaped(t, shape, name) for name, t in tensors.items()}, layout=_FLAT if flat else None)
+    if all(tensor.shape == (0,) for tensor in tensors.values()):  # no rows, so nothing shows their width
+        return Payload({name: t.reshape(0, decoding.config.num_features) for name, t in tensors.items()}, table=True)
+    return Payload(tensors)
+
+
+def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:
+    if values.shape not in (shape, (math.prod(shape),)):
+        raise InvalidInput(
+            "shape_mismatch",
+            f"shape {[*shape]} needs {field} as a flat list of {math.prod(shape)} numbers, got shape {[*values.shape]}",
+        )
+    return values.reshape(shape)
+
+
+def encode(answer: Answer) -> list[Buffer]:
+    parts: list[Buffer] = []
+    flat, shape = answer.request.layout is _FLAT, None
+    for name, array in answer.tensors.items():
+        parts.append(b'%b"%b":' % (b"," if parts else b"{", name.encode()))
+        if array is None:
+            parts.append(b"null")
+        else:
+            shape = array.shape if shape is None else shape
+            parts += dump_array(array.reshape(-1) if flat else array)
+    if flat and shape is not None:
+        parts.append(b',"shape":[%b]' % ",".join(map(str, shape)).encode())
+    parts.append(b',"version":%d}' % answer.version)
+    return parts
+
+
+JSON = Codec(
+    "application/json",
+    decode,
+    encode,
+    binary=False,
+    named_tensors=True,
+    answer_bytes_per_value=ANSWER_BYTES_PER_VALUE,
+)

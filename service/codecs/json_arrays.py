@@ -1,0 +1,181 @@
+"""Numbers between JSON and arrays, without a Python object for each."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import orjson
+import simdjson
+
+from bn_engine.config import MAX_RANK
+from bn_engine.errors import InvalidInput, excerpt
+from bn_engine.jit import Array, Floats
+from service.errors import RequestError
+from service.http.reply import Buffer
+
+LISTS: Any = (simdjson.Array, list)
+OBJECTS = (simdjson.Object, dict)
+ANSWER_BYTES_PER_VALUE = 26
+
+_DEEPEST = MAX_RANK + 4
+_SHORT_BYTES = 1 << 13
+_VALUES_AT_ONCE = 1 << 16  # between chances for other threads to take the GIL
+_SATURATED_LENGTH = 0xFFFFFF  # simdjson counts a list's items only this far
+_NUMBER_OR_NULL = {int, float, type(None)}
+
+
+class JsonDocument:
+    """A parsed body. `root` and its nodes are simdjson's lazy views or, for lenient JSON, Python's own types."""
+
+    __slots__ = ("_flat_leaves", "root")
+
+    def __init__(self, body: Buffer, reserve: Callable[[int], None]) -> None:
+        lists = _occurrences(body, b"[")
+        items = len(body) // 2 if len(body) < _SHORT_BYTES else lists + _occurrences(body, b",")
+        reserve(2 * len(body) + 40 * items)  # simdjson's copy, strings, index and tape, and our float64
+        try:
+            self.root: Any = simdjson.Parser().parse(body)
+        except (ValueError, RuntimeError):
+            # NaN, Infinity, 1e999 and 30-digit integers are read, so that a refusal can say where they are.
+            reserve(96 * items)
+            self.root, self._flat_leaves = _parse_leniently(body), False
+        else:
+            self._flat_leaves = _count_lists(self.root, 0) == lists
+
+    def fields(self, node: Any, what: str) -> dict[str, Any]:
+        if not isinstance(node, OBJECTS):
+            raise InvalidInput("invalid_value", f"{what} must be a JSON object, got {describe(node)}")
+        if len(node) > 64:  # simdjson finds each key by a scan
+            raise InvalidInput("invalid_value", f"{what} has {len(node)} fields, far more than are known")
+        fields = {key: node[key] for key in node}
+        if len(fields) < len(node):
+            raise InvalidInput("invalid_value", f"{what} gives a field twice")
+        return fields
+
+    def array(self, node: Any, field: str) -> Floats:
+        """Nested lists of numbers as float64, with NaN for null. Anything irregular is refused."""
+        if not isinstance(node, LISTS):
+            raise InvalidInput("invalid_value", f"{field} must be a list of numbers, got {describe(node)}")
+        shape, first = list[int](), node
+        while isinstance(first, LISTS):
+            if len(shape) == MAX_RANK:
+                raise InvalidInput("shape_mismatch", f"{field} is nested deeper than the highest rank, 8")
+            shape.append(_length(first))
+            first = first[0] if shape[-1] else None
+        if len(shape) > 1:
+            _require_regular(node, shape, field)
+        if self._flat_leaves:  # as_buffer flattens whatever it meets, so it needs both checks
+            try:
+                return np.frombuffer(node.as_buffer(of_type="d")).reshape(shape)
+            except (TypeError, ValueError):
+                pass
+        values, position = np.empty(math.prod(shape)), 0
+        for row in _rows(node, len(shape)):
+            items = iter(row)
+            while chunk := list(islice(items, _VALUES_AT_ONCE)):
+                if not _NUMBER_OR_NULL.issuperset(map(type, chunk)):
+                    offset = next(i for i, item in enumerate(chunk) if type(item) not in _NUMBER_OR_NULL)
+                    index = "".join(f"[{i}]" for i in np.unravel_index(position + offset, shape))
+                    raise InvalidInput(
+                        "invalid_value", f"{field}{index} must be a number, got {describe(chunk[offset])}"
+                    )
+                values[position : position + len(chunk)] = chunk
+                position += len(chunk)
+        return values.reshape(shape)
+
+
+def small_list(node: Any) -> Any:
+    """A short list, such as a shape, as a Python list. Anything else as words for an error."""
+    if isinstance(node, LISTS) and len(node) <= 2 * MAX_RANK:
+        return [item if type(item) in _NUMBER_OR_NULL else describe(item) for item in node]
+    return describe(node)
+
+
+def describe(node: Any) -> str:
+    if isinstance(node, LISTS):
+        return "a list"
+    if isinstance(node, OBJECTS):
+        return "an object"
+    return f"the text {excerpt(node)}" if isinstance(node, str) else json.dumps(node)
+
+
+def dump_array(array: Array) -> Iterator[Buffer]:
+    """The array as nested lists, in pieces. NaN becomes null."""
+    if array.size <= _VALUES_AT_ONCE:
+        if array.itemsize == 2:
+            array = array.astype(np.float32)
+        yield orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+        return
+    rows = _VALUES_AT_ONCE // (array.size // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield b"," if start else b"["
+        if rows:
+            [piece] = dump_array(array[start : start + rows])
+            yield memoryview(piece)[1:-1]
+        else:
+            yield from dump_array(array[start])
+    yield b"]"
+
+
+def _parse_leniently(body: Buffer) -> Any:
+    try:
+        return json.loads(bytes(body), parse_int=_integer)
+    except RecursionError:
+        raise RequestError("malformed_body", "the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise RequestError("malformed_body", f"the body is not JSON: {error}") from None
+
+
+def _integer(digits: str) -> int | float:
+    return int(digits) if len(digits) < 19 else float(digits)
+
+
+def _occurrences(body: Buffer, byte: bytes) -> int:
+    if len(body) < _SHORT_BYTES:
+        return bytes(body).count(byte)
+    text, step = np.frombuffer(body, np.uint8), 1 << 18
+    return sum(int(np.count_nonzero(text[i : i + step] == byte[0])) for i in range(0, len(text), step))
+
+
+def _count_lists(node: Any, depth: int) -> int:
+    """The lists in `node`, not looking into those that start with a number.
+
+    If that equals the `[` in the text, none of those hides another list. An undercount is harmless: it only
+    sends the document down the slower path, which looks at every value.
+    """
+    if depth > _DEEPEST:
+        return 0
+    if type(node) is simdjson.Object:
+        keys = set(node) if len(node) <= 64 else ()
+        return sum([_count_lists(node[key], depth + 1) for key in keys])
+    if type(node) is not simdjson.Array:
+        return 0
+    if not len(node) or type(node[0]) in _NUMBER_OR_NULL:
+        return 1
+    return 1 + sum(_count_lists(item, depth + 1) for item in node)
+
+
+def _length(node: Any) -> int:
+    return len(node) if len(node) < _SATURATED_LENGTH else sum(1 for _ in node)
+
+
+def _require_regular(node: Any, shape: list[int], place: str) -> None:
+    for index, item in enumerate(node):
+        if not isinstance(item, LISTS) or _length(item) != shape[1]:
+            got = f"{_length(item)}" if isinstance(item, LISTS) else describe(item)
+            raise InvalidInput(
+                "shape_mismatch", f"{place}[{index}] must be a list of {shape[1]} like the first, got {got}"
+            )
+        if len(shape) > 2:
+            _require_regular(item, shape[1:], f"{place}[{index}]")
+
+
+def _rows(node: Any, rank: int) -> Iterator[Any]:
+    if rank == 1:
+        yield node
+    else:
+        for item in node:
+            yield from _rows(item, rank - 1)

@@ -1,0 +1,40 @@
+"""An answer whose memory is sent as it is."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+Buffer = bytes | bytearray | memoryview
+
+JSON_TYPE = b"application/json"
+_JOIN_BELOW = 1 << 16  # copying this much is cheaper than a second write
+
+
+class Reply(Response):
+    def __init__(self, parts: Sequence[Buffer] = (), media_type: bytes | None = None, status: int = 200) -> None:
+        self.parts = parts
+        self.status_code = status
+        self.size = sum(map(len, parts))
+        self.background = None
+        self.raw_headers = [] if status == 204 else [(b"content-length", b"%d" % self.size)]
+        if media_type:
+            self.raw_headers.append((b"content-type", media_type))
+
+    @classmethod
+    def json(cls, document: object, status: int = 200) -> Self:
+        """NumPy arrays become lists, and NaN becomes null."""
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_UTC_Z
+        return cls([orjson.dumps(document, option=options)], JSON_TYPE, status)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        if self.size < _JOIN_BELOW:
+            await send({"type": "http.response.body", "body": b"".join(self.parts)})
+            return
+        for part in self.parts:
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        # This last send waits for the socket to drain, so the memory counts as in flight for as long as it is.
+        await send({"type": "http.response.body", "body": b""})

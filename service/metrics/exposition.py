@@ -1,0 +1,198 @@
+"""One scrape: the workers' counts and the layers' state, within the label budgets."""
+
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from bn_engine import Layer, Unavailable
+from bn_engine.monitor.reports import DEFAULT_WINDOW
+from service.metrics.counters import BOUNDS, SUM, Tally
+
+if TYPE_CHECKING:
+    from service.runtime import Runtime
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+OTHER_LAYERS = "_other"  # no layer can have this name
+
+_WIDEST_BY_CHANNEL = 256
+
+Sample = tuple[Sequence[object], float]
+
+
+def render(runtime: "Runtime", own: Tally) -> bytes:
+    return generate_latest(_Scrape(runtime, [own, *runtime.workers.others()]))
+
+
+class _Scrape:
+    def __init__(self, runtime: "Runtime", tallies: list[Tally]) -> None:
+        self._runtime = runtime
+        self._tallies = tallies
+        # The oldest layers keep their series, so that a new layer never displaces one.
+        self._layers = sorted(runtime.engine.cache.current_layers(), key=lambda layer: layer.created_at)
+        self._shown = self._layers[: runtime.settings.metrics_max_layers]
+        self._labels = {(layer.name, layer.first_version): OTHER_LAYERS for layer in self._layers}
+        self._labels |= {(layer.name, layer.first_version): layer.name for layer in self._shown} | {("", 0): ""}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._traffic()
+        drift_channels = yield from self._drift()
+        yield from self._statistics(self._runtime.settings.metrics_max_channel_series - drift_channels)
+        yield from self._process()
+
+    def _traffic(self) -> Iterator[Metric]:
+        requests, samples = self._by_layer("requests"), self._by_layer("samples")
+        yield _counter("bn_requests", "Answered requests.", ["layer", "operation", "status"], requests.items())
+        yield _counter("bn_samples", "Rows learnt from or served.", ["layer", "mode"], samples.items())
+        yield _counter("bn_rejected", "Refused requests, by error code.", ["code"], self._summed("rejected").items())
+        yield _histogram(
+            "bn_request_duration_seconds",
+            "From a request's headers until its answer is ready.",
+            ["operation"],
+            self._summed("durations"),
+        )
+        yield _histogram("bn_commit_duration_seconds", "One transaction, with its sync.", [], self._summed("commits"))
+
+    def _drift(self) -> Generator[Metric, None, int]:
+        """Returns how many series with a channel label it made."""
+        ranking = []
+        if self._runtime.engine.cache.in_touch:
+            with suppress(Unavailable):
+                ranking = self._runtime.ranking.get(DEFAULT_WINDOW)
+        names = {layer.name for layer in self._shown}
+        shown = [entry for entry in ranking if entry.layer.name in names]
+        drifted = {entry.layer.name: entry for entry in shown if entry.drifted}
+        culprits = [*drifted.values()][: self._runtime.settings.metrics_max_channel_series]
+        yield _gauge(
+            "bn_drift_score",
+            "The worst channel's drift over 5 minutes, in σ. Absent without traffic.",
+            ["layer"],
+            [([entry.layer.name], entry.score) for entry in shown],
+        )
+        yield _gauge(
+            "bn_drifted",
+            "1 if the drift exceeds the layer's threshold by more than chance explains.",
+            ["layer"],
+            [([layer.name], layer.name in drifted) for layer in self._shown],
+        )
+        yield _gauge(
+            "bn_drifted_channel_score",
+            "The score of a drifted layer's worst channel.",
+            ["layer", "channel"],
+            [([e.layer.name, _channel_label(e.layer, e.channel)], e.channel_score) for e in culprits],
+        )
+        total = sum(entry.drifted for entry in ranking)
+        yield _gauge("bn_drifted_layers", "Drifted layers, with or without series of their own.", [], [([], total)])
+        return len(culprits)
+
+    def _statistics(self, channel_budget: int) -> Iterator[Metric]:
+        detailed, summarized = [], []
+        for layer in self._shown:
+            channels = layer.config.num_features
+            if channels <= _WIDEST_BY_CHANNEL and 2 * channels <= channel_budget:
+                channel_budget -= 2 * channels
+                detailed.append(layer)
+            else:
+                summarized.append(layer)
+        for field in ("running_mean", "running_var"):
+            yield _gauge(
+                f"bn_{field}",
+                f"Each channel's {field}.",
+                ["layer", "channel"],
+                [
+                    ([layer.name, _channel_label(layer, channel)], value)
+                    for layer in detailed
+                    for channel, value in enumerate(getattr(layer.state, field).tolist())
+                ],
+            )
+            yield _gauge(
+                f"bn_{field}_across_channels",
+                f"The least, mean and greatest {field} of a layer without series by channel.",
+                ["layer", "statistic"],
+                [
+                    ([layer.name, statistic], getattr(getattr(layer.state, field), statistic)())
+                    for layer in summarized
+                    for statistic in ("min", "mean", "max")
+                ],
+            )
+        yield _gauge(
+            "bn_layer_version",
+            "The current version.",
+            ["layer"],
+            [([x.name], x.version) for x in self._shown],
+        )
+        yield _gauge(
+            "bn_batch_shift",
+            "The last training batch's drift score against the statistics that it met.",
+            ["layer"],
+            [([layer.name], layer.batch_shift) for layer in self._shown if layer.batch_shift is not None],
+        )
+        channels = sum(x.config.num_features for x in self._layers) - sum(x.config.num_features for x in detailed)
+        yield _gauge(
+            "bn_metrics_omitted",
+            "Layers and channels that have no series of their own, because of the budgets.",
+            ["kind"],
+            [(["layers"], len(self._layers) - len(self._shown)), (["channels"], channels)],
+        )
+
+    def _process(self) -> Iterator[Metric]:
+        runtime, cache = self._runtime, self._runtime.engine.cache
+        yield _gauge("bn_device_info", "The device in use.", ["device"], [([runtime.device], 1)])
+        for name, meaning, value in (
+            ("bn_layers", "The layers in the store.", len(self._layers)),
+            ("bn_store_up", "1 while the store answers.", cache.in_touch),
+            (
+                "bn_cache_age_seconds",
+                "Since the store last confirmed the cache.",
+                time.monotonic() - cache.confirmed_at,
+            ),
+            ("bn_inflight_bytes", "The answering worker's budget in use.", runtime.budget.used),
+        ):
+            yield _gauge(name, meaning, [], [([], value)])
+        if runtime.settings.workers == 1:  # with more, each scrape would describe another process
+            yield from ProcessCollector(registry=None).collect()
+
+    def _summed(self, family: str) -> Counter[tuple[Any, ...]]:
+        totals: Counter[tuple[Any, ...]] = Counter()
+        for tally in self._tallies:
+            for *labels, value in tally[family]:
+                totals[*labels] += value
+        return totals
+
+    def _by_layer(self, family: str) -> Counter[tuple[Any, ...]]:
+        totals: Counter[tuple[Any, ...]] = Counter()
+        for (name, first_version, *labels), value in self._summed(family).items():
+            if (label := self._labels.get((name, first_version))) is not None:
+                totals[label, *labels] += value
+        return totals
+
+
+def _channel_label(layer: Layer, channel: int) -> str:
+    return layer.config.feature_name(channel) or str(channel)
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: Iterable[Sample]) -> Metric:
+    return _filled(GaugeMetricFamily(name, meaning, labels=labels), samples)
+
+
+def _counter(name: str, meaning: str, labels: list[str], samples: Iterable[Sample]) -> Metric:
+    return _filled(CounterMetricFamily(name, meaning, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Iterable[Sample]) -> Metric:
+    for labels, value in samples:
+        family.add_metric([str(label) for label in labels], float(value))
+    return family
+
+
+def _histogram(name: str, meaning: str, labels: list[str], slots: Counter[tuple[Any, ...]]) -> Metric:
+    family = HistogramMetricFamily(name, meaning, labels=labels)
+    for values in dict.fromkeys(key[:-1] for key in slots):
+        counts = accumulate(slots[*values, index] for index in range(SUM))
+        family.add_metric(values, list(zip([*map(str, BOUNDS), "+Inf"], counts, strict=True)), slots[*values, SUM])
+    return family

@@ -1,0 +1,150 @@
+"""`/v2`: a layer is a model, and a model's version is a snapshot's tag or a version's number."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request
+
+from bn_engine.errors import InvalidInput
+from bn_engine.layer import CURRENT, Layer, Pin
+from service.codecs.base import extent
+from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE
+from service.errors import RequestError
+from service.http.access import Access
+from service.http.call import Call, CurrentCall
+from service.http.operations import serves
+from service.http.reply import Reply
+from service.oip import schemas, wire
+from service.openapi import json_request
+from service.routes.exchange import as_batch
+from service.routes.health import require_store
+from service.routes.queries import ClipQuery, LayerName, LayerQuery
+
+router = APIRouter(prefix="/v2", tags=["open inference protocol"])
+
+ModelVersion = Annotated[str, Path(description="A snapshot's tag, or a version's number.", examples=["prod"])]
+
+_INFERENCE: dict[str, Any] = {
+    "response_model": schemas.InferenceResponse,
+    "responses": {200: {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}},
+    "openapi_extra": json_request(
+        schemas.InferenceRequest,
+        {"inputs": [{"name": "input", "datatype": "FP32", "shape": [1, 3], "data": [2.0, 20.0, 200.0]}]},
+    ),
+}
+
+
+class InferQuery(LayerQuery, ClipQuery):
+    pass
+
+
+@router.get("", response_model=schemas.ServerMetadata)
+@serves(Access.READ)
+async def v2_server(request: Request) -> Reply:
+    """The server's name, version and protocol extensions."""
+    return Reply.json({"name": request.app.title, "version": request.app.version, "extensions": ["binary_tensor_data"]})
+
+
+@router.get("/health/live", response_model=schemas.Live)
+@serves(Access.OPEN, budgeted=False)
+async def v2_live() -> Reply:
+    """As `/healthz`."""
+    return Reply.json({"live": True})
+
+
+@router.get("/health/ready", response_model=schemas.Ready)
+@serves(Access.OPEN, budgeted=False)
+async def v2_ready(call: CurrentCall) -> Reply:
+    """As `/readyz`."""
+    require_store(call)
+    return Reply.json({"ready": True})
+
+
+@router.post("/repository/index", response_model=list[schemas.IndexEntry])
+@serves(Access.READ)
+async def v2_index(call: CurrentCall) -> Reply:
+    """Every layer. All are always ready."""
+    layers = sorted(call.engine.cache.current_layers(), key=lambda layer: layer.name)
+    return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
+
+
+@router.get("/models/{name}", response_model=schemas.ModelMetadata)
+@serves(Access.READ)
+async def v2_model(call: CurrentCall, name: LayerName) -> Reply:
+    """A layer as a model. Its shape and type are the simplest that it takes; any rank and numeric type will do."""
+    return _metadata(call, await call.layer(name))
+
+
+@router.get("/models/{name}/versions/{version}", response_model=schemas.ModelMetadata)
+@serves(Access.READ)
+async def v2_version(call: CurrentCall, name: LayerName, version: ModelVersion) -> Reply:
+    """The same, if this version exists."""
+    return _metadata(call, await call.layer(name, _pin(version)))
+
+
+@router.get("/models/{name}/ready", response_model=schemas.ModelReady)
+@serves(Access.READ)
+async def v2_model_ready(call: CurrentCall, name: LayerName) -> Reply:
+    """200 if the layer exists."""
+    return Reply.json({"name": (await call.layer(name)).name, "ready": True})
+
+
+@router.get("/models/{name}/versions/{version}/ready", response_model=schemas.ModelReady)
+@serves(Access.READ)
+async def v2_version_ready(call: CurrentCall, name: LayerName, version: ModelVersion) -> Reply:
+    """200 if this version exists."""
+    return Reply.json({"name": (await call.layer(name, _pin(version))).name, "ready": True})
+
+
+@router.post("/models/{name}/infer", **_INFERENCE)
+@serves(Access.READ, direct=True)
+async def v2_infer(call: CurrentCall, name: LayerName, query: Annotated[InferQuery, Query()]) -> Reply:
+    """Normalize with the current statistics."""
+    layer = await call.layer(name, CURRENT, query.min_version)
+    return await call.compute(_infer, call, layer, CURRENT, query)
+
+
+@router.post("/models/{name}/versions/{version}/infer", **_INFERENCE)
+@serves(Access.READ, direct=True)
+async def v2_version_infer(
+    call: CurrentCall, name: LayerName, version: ModelVersion, query: Annotated[InferQuery, Query()]
+) -> Reply:
+    """Normalize with this version's statistics."""
+    pin = _pin(version)
+    return await call.compute(_infer, call, await call.layer(name, pin, query.min_version), pin, query)
+
+
+def _infer(call: Call, layer: Layer, pin: Pin, query: InferQuery) -> Reply:
+    json_length, limit = wire.header_length(call.headers), call.runtime.settings.max_text_bytes
+    if (len(call.body) if json_length is None else min(json_length, len(call.body))) > limit:
+        raise RequestError("body_too_large", f"the JSON part of a body may have {limit} bytes")
+    envelope, values = wire.decode(call.body, json_length, call.reserve)
+    batch = as_batch(call, values, layer.config)
+    if not envelope.binary_output:
+        call.reserve(extent(envelope.shape) * ANSWER_BYTES_PER_VALUE)
+    output = call.engine.serve(layer, pin, batch, query.bound)
+    call.runtime.counters.count_samples(layer, "infer", batch.samples)
+    return wire.encode(envelope, layer, output)
+
+
+def _pin(version: str) -> Pin:
+    if not (version.isascii() and version.isdigit()):
+        return Pin(snapshot=version)
+    if len(version) > 18:
+        raise InvalidInput("invalid_value", "a version's number has 18 digits at most")
+    return Pin(version=int(version))
+
+
+def _metadata(call: Call, layer: Layer) -> Reply:
+    axis = layer.config.axis
+    shape = [-1] * max(2, axis + 1, -axis)
+    shape[axis] = layer.config.num_features
+    head = call.engine.cache.heads[layer.name]
+    return Reply.json(
+        {
+            "name": layer.name,
+            "versions": [str(head.version), *sorted(head.tags)],
+            "platform": "batchnorm",
+            "inputs": [{"name": "input", "datatype": "FP32", "shape": shape}],
+            "outputs": [{"name": "output", "datatype": "FP32", "shape": shape}],
+        }
+    )

@@ -1,0 +1,70 @@
+"""The JSON documents about layers. The models describe them; the functions build them, arrays and all."""
+
+import codecs
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bn_engine.config import MAX_FEATURES, LayerConfig
+from bn_engine.errors import explain
+from bn_engine.layer import Layer
+from service.codecs import JSON, media_type_of, unsupported_media_type
+from service.errors import RequestError
+from service.http.call import Call
+
+Document = TypeVar("Document", bound=BaseModel)
+Number = Annotated[float, Field(strict=True)]
+Vector = Annotated[list[Number], Field(max_length=MAX_FEATURES, fail_fast=True, description="One number a channel.")]
+
+_PARSED_GROWTH = 24  # JSON as Python objects, at worst
+
+
+class StateDocument(BaseModel):
+    running_mean: list[float]
+    running_var: list[float]
+    weight: list[float] | None = Field(description="γ; null without `affine`.")
+    bias: list[float] | None = Field(description="β; null without `affine`.")
+    num_batches_tracked: int
+    count: list[int] = Field(description="The values that each channel has seen.")
+    batches: list[int] = Field(description="The batches that updated each channel.")
+
+
+class LayerDocument(StateDocument):
+    name: str
+    version: int
+    config: LayerConfig
+    created_at: datetime
+    updated_at: datetime
+
+
+class VersionDocument(BaseModel):
+    version: int
+
+
+def layer_document(layer: Layer) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "version": layer.version,
+        "config": layer.config.model_dump(),
+        **layer.state.fields(layer.config),
+        "created_at": moment(layer.created_at),
+        "updated_at": moment(layer.updated_at),
+    }
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)
+
+
+def read_document(call: Call, model: type[Document]) -> Document:
+    """A direct route's JSON body, as a model."""
+    content_type = call.headers.get(b"content-type", b"")
+    if media_type_of(content_type) not in ("", JSON.media_type):
+        raise unsupported_media_type(content_type, [JSON.media_type])
+    call.reserve(len(call.body) * _PARSED_GROWTH)
+    try:
+        return model.model_validate_json(bytes(call.body).removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        unparsable = error.error_count() == 1 and error.errors()[0]["type"] == "json_invalid"
+        raise RequestError("malformed_body" if unparsable else "invalid_value", explain(error)) from None

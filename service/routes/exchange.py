@@ -1,0 +1,60 @@
+"""A tensor request's way in and its answer's way out, whatever the formats."""
+
+from collections.abc import Mapping, Sequence
+
+from bn_engine.batch import Batch, result_dtype
+from bn_engine.config import LayerConfig
+from bn_engine.jit import Array
+from service.codecs import negotiate
+from service.codecs.base import Answer, Decoding, extent
+from service.errors import RequestError
+from service.http.call import Call
+from service.http.reply import Reply
+from service.routes.queries import FormatQuery
+
+DATA = ("data",)
+
+
+class Exchange:
+    """Whatever could refuse the answer is settled here, before a write commits."""
+
+    __slots__ = ("_answer_codec", "_config", "_payload", "batches")
+
+    def __init__(
+        self,
+        call: Call,
+        config: LayerConfig,
+        options: FormatQuery,
+        fields: Sequence[str] = DATA,
+        answers: bool = True,
+    ) -> None:
+        headers = call.headers
+        codec, answer_codec = negotiate(headers.get(b"content-type", b""), headers.get(b"accept", b""), len(fields) > 1)
+        self._config, self._answer_codec = config, answer_codec
+        self._payload = payload = codec.decode(call.body, Decoding(config, fields, options, call.reserve))
+        self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
+        if answers:
+            shape = self.batches[0].values.shape
+            if answer_codec.tables_only and not (payload.table or len(shape) == 1 or _is_rows(shape, config)):
+                raise RequestError(
+                    "not_acceptable",
+                    f"{answer_codec.media_type} holds rows of channels, not shape {[*shape]}",
+                )
+            if answer_codec.answer_bytes_per_value:
+                call.reserve(extent(shape) * answer_codec.answer_bytes_per_value)
+
+    def reply(self, tensors: Mapping[str, Array | None], version: int) -> Reply:
+        codec = self._answer_codec
+        return Reply(codec.encode(Answer(tensors, version, self._config, self._payload)), codec.media_type.encode())
+
+
+def as_batch(call: Call, array: Array, config: LayerConfig, table: bool = False) -> Batch:
+    """The request's own memory where that will do, and otherwise a copy that the budget has room for."""
+    dtype = result_dtype(array.dtype)
+    if dtype != array.dtype or not array.flags.carray:
+        call.reserve(array.size * dtype.itemsize)
+    return Batch(array, config, overwrite=True, table=table)
+
+
+def _is_rows(shape: tuple[int, ...], config: LayerConfig) -> bool:
+    return len(shape) == 2 and config.axis in (1, -1)

@@ -1,0 +1,117 @@
+"""Creating, listing, reading, configuring and deleting layers."""
+
+import heapq
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Query
+from pydantic import BaseModel, Field
+
+from bn_engine import ConfigPatch, LayerConfig, writes
+from bn_engine.config import Model
+from service.http.access import Access
+from service.http.call import CurrentCall
+from service.http.operations import serves
+from service.http.reply import Reply
+from service.routes.documents import LayerDocument, layer_document, moment
+from service.routes.queries import LayerName, ReadQuery, WriteQuery
+
+router = APIRouter(prefix="/v1/layers", tags=["layers"])
+
+
+class ListQuery(Model):
+    limit: int = Field(default=100, ge=1, le=10_000)
+    after: str = Field(default="", description="The `next` of the page before.")
+    prefix: str = ""
+
+
+class DeleteQuery(WriteQuery):
+    force: bool = Field(default=False, description="Delete the layer's snapshots with it.")
+
+
+class LayerSummary(BaseModel):
+    name: str
+    version: int
+    num_features: int
+    averaging: str
+    frozen: bool
+    num_batches_tracked: int
+    snapshots: int
+    updated_at: datetime
+
+
+class LayerPage(BaseModel):
+    layers: list[LayerSummary]
+    next: str | None = Field(description="Pass it as `after` for the next page; null on the last.")
+
+
+@router.get("", response_model=LayerPage)
+@serves(Access.READ)
+async def list_layers(call: CurrentCall, query: Annotated[ListQuery, Query()]) -> Reply:
+    """The layers, by name."""
+    cache = call.engine.cache
+    matches = (x for x in cache.current_layers() if x.name > query.after and x.name.startswith(query.prefix))
+    found = heapq.nsmallest(query.limit + 1, matches, key=lambda layer: layer.name)
+    summaries = [
+        {
+            "name": layer.name,
+            "version": layer.version,
+            "num_features": layer.config.num_features,
+            "averaging": layer.config.averaging,
+            "frozen": layer.config.frozen,
+            "num_batches_tracked": layer.state.num_batches_tracked,
+            "snapshots": len(cache.heads[layer.name].tags),
+            "updated_at": moment(layer.updated_at),
+        }
+        for layer in found[: query.limit]
+    ]
+    return Reply.json({"layers": summaries, "next": found[-2].name if len(found) > query.limit else None})
+
+
+@router.put(
+    "/{name}",
+    status_code=201,
+    response_model=LayerDocument,
+    responses={200: {"model": LayerDocument, "description": "It exists with this config; nothing changed."}},
+)
+@serves(Access.WRITE)
+async def create_layer(
+    call: CurrentCall,
+    name: LayerName,
+    query: Annotated[WriteQuery, Query()],
+    config: Annotated[LayerConfig, Body(examples=[{"num_features": 3}])],
+) -> Reply:
+    """Create a layer. Repeating the call is harmless; another config under the same name is a conflict."""
+    layer, created = await call.commit(writes.create(name, config, query.if_version))
+    call.version = layer.version
+    return Reply.json(layer_document(layer), 201 if created else 200)
+
+
+@router.get("/{name}", response_model=LayerDocument)
+@serves(Access.READ)
+async def get_layer(call: CurrentCall, name: LayerName, query: Annotated[ReadQuery, Query()]) -> Reply:
+    """The layer's config and state."""
+    return Reply.json(layer_document(await call.layer(name, query.pin, query.min_version)))
+
+
+@router.patch("/{name}", response_model=LayerDocument)
+@serves(Access.ADMIN)
+async def patch_layer(
+    call: CurrentCall,
+    name: LayerName,
+    query: Annotated[WriteQuery, Query()],
+    changes: Annotated[ConfigPatch, Body(examples=[{"momentum": 0.01}])],
+) -> Reply:
+    """Change settings. A patch that changes nothing makes no version."""
+    layer = await call.commit(writes.patch(name, changes, query.if_version))
+    call.version = layer.version
+    return Reply.json(layer_document(layer))
+
+
+@router.delete("/{name}", status_code=204)
+@serves(Access.ADMIN)
+async def delete_layer(call: CurrentCall, name: LayerName, query: Annotated[DeleteQuery, Query()]) -> Reply:
+    """Delete the layer with its versions and history."""
+    last = await call.commit(writes.delete(name, force=query.force, if_version=query.if_version))
+    call.version = last.version
+    return Reply(status=204)

@@ -1,0 +1,50 @@
+"""Path and query parameters."""
+
+import math
+from functools import cached_property
+from typing import Annotated, Literal
+
+from fastapi import Path
+from pydantic import Field
+
+from bn_engine.config import NAME_PATTERN, Model
+from bn_engine.layer import Pin
+
+_NAME_SCHEMA = {"pattern": f"^{NAME_PATTERN}$"}  # the engine enforces it, in better words
+
+LayerName = Annotated[str, Path(examples=["features"], json_schema_extra=_NAME_SCHEMA)]
+TagName = Annotated[str, Path(examples=["prod"], description="Not all digits.", json_schema_extra=_NAME_SCHEMA)]
+Version = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class LayerQuery(Model):
+    min_version: Version = Field(
+        default=0, description="See at least this version, even just after another process made it."
+    )
+
+
+class ReadQuery(LayerQuery):
+    snapshot: str | None = Field(default=None, description="Use the version that this tag holds.")
+    version: Version | None = Field(default=None, description="Use this version.")
+
+    @cached_property
+    def pin(self) -> Pin:
+        return Pin(self.snapshot, self.version)
+
+
+class WriteQuery(LayerQuery):
+    if_version: Version | None = Field(default=None, description="Answer 409 unless the layer is at this version.")
+
+
+class FormatQuery(Model):
+    extra: Literal["error", "ignore"] = Field(
+        default="error", description="What to do with columns that the layer lacks."
+    )
+
+
+class ClipQuery(Model):
+    clip: float | None = Field(default=None, gt=0, description="Bound the output to ± this.")
+
+    @cached_property
+    def bound(self) -> float:
+        return self.clip or math.inf

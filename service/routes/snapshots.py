@@ -1,0 +1,149 @@
+"""Versions: listing them, naming them, and going back to them."""
+
+import asyncio
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Query
+from pydantic import BaseModel, Field
+
+from bn_engine import Layer, Pin, writes
+from bn_engine.config import Model
+from bn_engine.store.layers import Tag
+from service.http.access import Access
+from service.http.call import CurrentCall
+from service.http.operations import serves
+from service.http.reply import Reply
+from service.openapi import IDEMPOTENT
+from service.routes.documents import LayerDocument, layer_document, moment
+from service.routes.queries import LayerName, LayerQuery, TagName, Version, WriteQuery
+from service.routes.state import apply_change
+
+router = APIRouter(prefix="/v1/layers/{name}", tags=["versions"])
+
+
+class Source(Model):
+    """A version, by its number or by a tag that holds it."""
+
+    snapshot: str | None = None
+    version: Annotated[Version, Field(strict=True)] | None = None
+
+    def pin(self) -> Pin:
+        return Pin(self.snapshot, self.version)
+
+
+class TagQuery(WriteQuery):
+    replace: bool = Field(default=False, description="Move the tag if it holds another version. Needs `admin`.")
+
+
+class VersionsQuery(LayerQuery):
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class SnapshotSummary(BaseModel):
+    tag: str
+    version: int
+    tagged_at: datetime
+
+
+class SnapshotDocument(SnapshotSummary, LayerDocument):
+    """The layer as the snapshot holds it."""
+
+
+class SnapshotList(BaseModel):
+    snapshots: list[SnapshotSummary]
+
+
+class VersionSummary(BaseModel):
+    version: int
+    updated_at: datetime
+    num_batches_tracked: int
+    batch_shift: float | None = Field(description="The last batch's drift score against the statistics it met.")
+
+
+class VersionList(BaseModel):
+    versions: list[VersionSummary] = Field(description="Newest first.")
+    oldest_version: int = Field(description="The oldest that is still retained.")
+
+
+@router.get("/versions", response_model=VersionList)
+@serves(Access.READ)
+async def list_versions(call: CurrentCall, name: LayerName, query: Annotated[VersionsQuery, Query()]) -> Reply:
+    """The newest of the retained versions."""
+    await call.layer(name, min_version=query.min_version)
+    versions = await asyncio.to_thread(call.engine.versions, name, query.limit)
+    summaries = [{**summary._asdict(), "updated_at": moment(summary.updated_at)} for summary in versions]
+    return Reply.json({"versions": summaries, "oldest_version": call.engine.cache.heads[name].oldest_version})
+
+
+@router.get("/snapshots", response_model=SnapshotList)
+@serves(Access.READ)
+async def list_snapshots(call: CurrentCall, name: LayerName, query: Annotated[LayerQuery, Query()]) -> Reply:
+    """The layer's snapshots, by tag."""
+    await call.layer(name, min_version=query.min_version)
+    tags = call.engine.cache.heads[name].tags
+    return Reply.json({"snapshots": [_summary(tag, tags[tag]) for tag in sorted(tags)]})
+
+
+@router.put(
+    "/snapshots/{tag}",
+    status_code=201,
+    response_model=SnapshotDocument,
+    responses={200: {"model": SnapshotDocument, "description": "The tag held this version, or was moved to it."}},
+)
+@serves(lambda query: Access.ADMIN if query.replace else Access.WRITE)
+async def put_snapshot(
+    call: CurrentCall,
+    name: LayerName,
+    tag: TagName,
+    query: Annotated[TagQuery, Query()],
+    source: Annotated[Source, Body(default_factory=Source, examples=[{"version": 0}])],
+) -> Reply:
+    """Keep a version, by default the current one, under a tag until that is deleted. Makes no version."""
+    write = writes.snapshot(name, tag, source.pin(), replace=query.replace, if_version=query.if_version)
+    layer, held, created = await call.commit(write)
+    call.version = layer.version
+    return Reply.json(_document(layer, tag, held), 201 if created else 200)
+
+
+@router.get("/snapshots/{tag}", response_model=SnapshotDocument)
+@serves(Access.READ)
+async def get_snapshot(
+    call: CurrentCall, name: LayerName, tag: TagName, query: Annotated[LayerQuery, Query()]
+) -> Reply:
+    """The layer as the snapshot holds it."""
+    while True:  # again only if the tag moves between the two reads
+        layer = await call.layer(name, Pin(snapshot=tag), query.min_version)
+        held = call.engine.cache.heads[name].tags.get(tag)
+        if held and held.version == layer.version:
+            return Reply.json(_document(layer, tag, held))
+
+
+@router.delete("/snapshots/{tag}", status_code=204)
+@serves(Access.ADMIN)
+async def delete_snapshot(
+    call: CurrentCall, name: LayerName, tag: TagName, query: Annotated[WriteQuery, Query()]
+) -> Reply:
+    """Delete a snapshot."""
+    call.version = await call.commit(writes.delete_snapshot(name, tag, query.if_version))
+    return Reply(status=204)
+
+
+@router.post("/rollback", response_model=LayerDocument, openapi_extra=IDEMPOTENT)
+@serves(Access.ADMIN)
+async def rollback(
+    call: CurrentCall,
+    name: LayerName,
+    query: Annotated[WriteQuery, Query()],
+    target: Annotated[Source, Body(examples=[{"snapshot": "prod"}])],
+) -> Reply:
+    """Make an earlier version's state and `eps` the next version."""
+    return await apply_change(call, name, writes.rolling_back(target.pin()), query)
+
+
+def _summary(tag: str, held: Tag) -> dict[str, Any]:
+    return {"tag": tag, "version": held.version, "tagged_at": moment(held.tagged_at)}
+
+
+def _document(layer: Layer, tag: str, held: Tag) -> dict[str, Any]:
+    return _summary(tag, held) | layer_document(layer)

@@ -1,0 +1,59 @@
+"""Everything that one server process holds."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from bn_engine import Engine, Policy
+from bn_engine.backends.devices import usable_cores
+from bn_engine.warmup import warm_up
+from service.http.access import Guard
+from service.http.budget import Budget
+from service.http.uploads import Uploads
+from service.metrics.counters import Counters
+from service.metrics.ranking import DriftRanking
+from service.metrics.workers import WorkerExchange
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.5
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.guard = Guard(settings)
+        self.budget = Budget(settings.max_inflight_bytes)
+        self.uploads = Uploads(settings.upload_timeout)
+        cores = max(usable_cores() // settings.workers, 1)
+        torch.set_num_threads(1)  # requests run side by side instead, and results do not depend on the cores
+        self.threads = ThreadPoolExecutor(max(cores, 2), "bn-compute")
+        policy = Policy(**{field: getattr(settings, field) for field in Policy.__dataclass_fields__})
+        self.engine = Engine(
+            settings.store, device=settings.device, fused_kernels=settings.fused_kernels, policy=policy
+        )
+        warm_up(self.engine.normalizer)
+        self.always_heavy = self.engine.normalizer.backends.gpu_from_values == 0  # any batch may wait for the GPU
+        self.counters = Counters(self.engine.cache)
+        self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
+        self.workers = WorkerExchange(settings.worker_directory)
+        self.ranking = DriftRanking(self.engine)
+
+    @property
+    def device(self) -> str:
+        return str(self.engine.normalizer.backends.device)
+
+    async def tick_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.uploads.abort_stalled()
+            self.counters.forget_deleted_layers()
+            self.workers.share(self.counters)
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        self.engine.close()
+        self.workers.share(self.counters)
