@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv. It takes only Python 3.11+ and make.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench soak lock
+
+run: .venv/runtime
+	@$(BIN)/bnserve serve $(ARGS)
+
+test: .venv/development
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/development
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+soak: .venv/development
+	$(BIN)/python -m tests.durability.soak $(ARGS)
+
+lock: $(BIN)/python
+	$(BIN)/python requirements/lock.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/runtime: pyproject.toml requirements/runtime.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r requirements/runtime.txt -e .
+	$(BIN)/python -m bn_engine.warmup
+	touch $@
+
+.venv/development: .venv/runtime requirements/development.txt
+	$(BIN)/python -m pip install --quiet -r requirements/runtime.txt -r requirements/development.txt
+	touch $@
