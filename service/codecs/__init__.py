@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from bn_engine.errors import excerpt
+from service.codecs.arrow import ARROW
 from service.codecs.base import Codec
 from service.codecs.json import JSON
 from service.codecs.npy import NPY
@@ -21,7 +22,7 @@ __all__ = [
     "unsupported_media_type",
 ]
 
-CODECS = (JSON, NPY, SAFETENSORS)
+CODECS = (JSON, NPY, SAFETENSORS, ARROW)
 NAMED_TENSOR_CODECS = tuple(codec for codec in CODECS if codec.named_tensors)
 
 

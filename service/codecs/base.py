@@ -25,6 +25,7 @@ class Decoding:
     fields: Sequence[str]  # the tensors that the route takes
     options: "FormatQuery"
     reserve: Callable[[int], None]  # to be called before allocating in proportion to the body
+    content_type: bytes = b""
 
 
 @dataclass(slots=True)
@@ -42,6 +43,13 @@ class Answer:
     version: int
     config: LayerConfig
     request: Payload
+    committed: bool = False  # a write has happened, so nothing may be refused any more
+
+    def rows(self) -> Array:
+        """The one tensor, for a format that holds tables."""
+        [array] = self.tensors.values()
+        assert array is not None
+        return array.reshape(-1, self.config.num_features)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,13 @@
-"""JSON: nested lists, or a flat list with its shape."""
+"""JSON: nested lists, a flat list with its shape, or records."""
 
 import math
+from typing import Any
 
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.jit import Array
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, JsonDocument, dump_array, small_list
+from service.codecs.json_records import Records, are_records, dump_records, read_records
 from service.http.reply import Buffer
 
 _FLAT = "flat"
@@ -20,7 +22,12 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             "invalid_value",
             f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}",
         )
-    tensors = {name: document.array(fields[name], name) for name in decoding.fields}
+    try:
+        tensors = {name: document.array(fields[name], name) for name in decoding.fields}
+    except InvalidInput:  # records are looked for only now, so that tensors do not pay for them
+        if not any(map(are_records, fields.values())):
+            raise
+        return _decode_records(fields, shape, decoding)
     if shape is not None:
         flat = tensors[decoding.fields[0]].ndim == 1
         shape = checked_shape(small_list(shape), "data")
@@ -28,6 +35,17 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
     if all(tensor.shape == (0,) for tensor in tensors.values()):  # no rows, so nothing shows their width
         return Payload({name: t.reshape(0, decoding.config.num_features) for name, t in tensors.items()}, table=True)
     return Payload(tensors)
+
+
+def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -> Payload:
+    if shape is not None:
+        raise InvalidInput("invalid_value", "records take no shape")
+    if not all(map(are_records, fields.values())):
+        raise InvalidInput("invalid_value", f"{' and '.join(fields)} must both be records, or neither")
+    read = {name: read_records(fields[name], name, decoding) for name in decoding.fields}
+    values, records = read[decoding.fields[0]]
+    decoding.reserve(records.answer_bytes(len(values)))
+    return Payload({name: values for name, (values, _) in read.items()}, table=True, layout=records)
 
 
 def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:
@@ -41,11 +59,14 @@ def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:
 
 def encode(answer: Answer) -> list[Buffer]:
     parts: list[Buffer] = []
-    flat, shape = answer.request.layout is _FLAT, None
+    layout = answer.request.layout
+    flat, shape = layout is _FLAT, None
     for name, array in answer.tensors.items():
         parts.append(b'%b"%b":' % (b"," if parts else b"{", name.encode()))
         if array is None:
             parts.append(b"null")
+        elif type(layout) is Records and array.ndim == 2:
+            parts += dump_records(array, layout)
         else:
             shape = array.shape if shape is None else shape
             parts += dump_array(array.reshape(-1) if flat else array)

@@ -10,7 +10,7 @@ from service.codecs.base import Answer, Decoding, extent
 from service.errors import RequestError
 from service.http.call import Call
 from service.http.reply import Reply
-from service.routes.queries import FormatQuery
+from service.routes.queries import FormatQuery, WriteQuery
 
 DATA = ("data",)
 
@@ -18,7 +18,7 @@ DATA = ("data",)
 class Exchange:
     """Whatever could refuse the answer is settled here, before a write commits."""
 
-    __slots__ = ("_answer_codec", "_config", "_payload", "batches")
+    __slots__ = ("_answer_codec", "_config", "_options", "_payload", "batches")
 
     def __init__(
         self,
@@ -29,9 +29,10 @@ class Exchange:
         answers: bool = True,
     ) -> None:
         headers = call.headers
-        codec, answer_codec = negotiate(headers.get(b"content-type", b""), headers.get(b"accept", b""), len(fields) > 1)
-        self._config, self._answer_codec = config, answer_codec
-        self._payload = payload = codec.decode(call.body, Decoding(config, fields, options, call.reserve))
+        content_type = headers.get(b"content-type", b"")
+        codec, answer_codec = negotiate(content_type, headers.get(b"accept", b""), len(fields) > 1)
+        self._config, self._answer_codec, self._options = config, answer_codec, options
+        self._payload = payload = codec.decode(call.body, Decoding(config, fields, options, call.reserve, content_type))
         self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
         if answers:
             shape = self.batches[0].values.shape
@@ -45,7 +46,10 @@ class Exchange:
 
     def reply(self, tensors: Mapping[str, Array | None], version: int) -> Reply:
         codec = self._answer_codec
-        return Reply(codec.encode(Answer(tensors, version, self._config, self._payload)), codec.media_type.encode())
+        committed = codec.tables_only and isinstance(self._options, WriteQuery)  # only tables ask
+        return Reply(
+            codec.encode(Answer(tensors, version, self._config, self._payload, committed)), codec.media_type.encode()
+        )
 
 
 def as_batch(call: Call, array: Array, config: LayerConfig, table: bool = False) -> Batch:

@@ -1,0 +1,105 @@
+"""Arrow's streaming format: one column a channel, each of which keeps its type."""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bn_engine.batch import BFLOAT16
+from bn_engine.config import LayerConfig
+from bn_engine.errors import InvalidInput
+from bn_engine.jit import Array
+from service.codecs.base import Answer, Codec, Decoding, Payload
+from service.errors import RequestError
+from service.http.reply import Buffer
+from service.tables.names import answer_columns, match_columns
+
+_BYTES_PER_ROW = 96  # one column at a time, on its way from a dictionary or a decimal
+
+
+class _Layout(NamedTuple):
+    names: dict[int, str]  # by channel, in the request's order
+    dtypes: dict[int, np.dtype[Any]]
+
+
+def decode(body: Buffer, decoding: Decoding) -> Payload:
+    import pyarrow as pa
+
+    if body[:6] == b"ARROW1":
+        raise RequestError("malformed_body", "the body is an Arrow file; send the stream format (ipc.new_stream)")
+    try:
+        return _read(body, decoding)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+        raise RequestError("malformed_body", f"the body is not an Arrow stream: {str(error)[:200]}") from None
+
+
+def _read(body: Buffer, decoding: Decoding) -> Payload:
+    import pyarrow as pa
+
+    from service.tables.arrow_claims import claims_of
+    from service.tables.columns import copy_column, float_type, is_pandas_index
+
+    config, stream = decoding.config, pa.py_buffer(body)
+    claims = claims_of(stream)
+    decoding.reserve(claims.memory)
+    reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+    fields = [*reader.schema]
+    while fields and is_pandas_index(fields[-1].name) and fields[-1].name not in (config.feature_names or ()):
+        fields.pop()
+    columns = match_columns(config, [field.name for field in fields], ignore_extra=decoding.options.extra == "ignore")
+    dtypes = {channel: float_type(fields[place]) for place, channel in columns.items()}
+    dtype = np.result_type(*set(dtypes.values()))
+    decoding.reserve(claims.rows * (config.num_features * dtype.itemsize + _BYTES_PER_ROW))
+    values, start = np.full((claims.rows, config.num_features), np.nan, dtype), 0
+    for batch in reader:
+        rows = values[start : start + batch.num_rows]
+        start += batch.num_rows
+        batch.select([*columns]).validate(full=True)
+        for place, channel in columns.items():
+            copy_column(batch.column(place), rows[:, channel])
+    layout = _Layout({channel: fields[place].name for place, channel in columns.items()}, dtypes)
+    return Payload({decoding.fields[0]: values}, table=True, layout=layout)
+
+
+def encode(answer: Answer) -> list[Buffer]:
+    import pyarrow as pa
+
+    from service.tables.columns import to_column
+
+    rows, layout = answer.rows(), answer.request.layout
+    if not isinstance(layout, _Layout):
+        layout = _Layout({}, {})
+    if rows.dtype == BFLOAT16:  # which Arrow lacks
+        rows = rows.astype(np.float32)
+    names = answer_columns(answer.config, layout.names)
+    columns = [
+        to_column(_narrowed(rows, channel, layout.dtypes.get(channel, rows.dtype), answer.config, answer.committed))
+        for channel in names
+    ]
+    batch, sink = pa.RecordBatch.from_arrays(columns, [*names.values()]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return [memoryview(sink.getvalue()).cast("B")]
+
+
+def _narrowed(rows: Array, channel: int, dtype: np.dtype[Any], config: LayerConfig, committed: bool) -> Array:
+    """A column in its own type. Columns of mixed types are computed in the widest, so this one may not fit."""
+    with np.errstate(over="ignore"):
+        column = rows[:, channel].astype(dtype)
+    if dtype == rows.dtype or not np.isinf(column).any():
+        return column
+    if committed:  # too late to refuse
+        return rows[:, channel]
+    place = f"row {np.isinf(column).argmax()}, {config.describe_channel(channel)}"
+    raise InvalidInput("non_finite_result", f"the output at {place} would overflow {dtype.name}")
+
+
+ARROW = Codec(
+    "application/vnd.apache.arrow.stream",
+    decode,
+    encode,
+    tables_only=True,
+    answer_bytes_per_value=25,  # the columns, and a stream that grows by doubling
+)
