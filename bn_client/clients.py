@@ -1,0 +1,170 @@
+"""The two clients: the same plans, carried out with blocking I/O or under asyncio."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+import httpx
+
+from bn_client import plans
+from bn_client.session import Plan, Session
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = httpx.Timeout(60.0, connect=5.0)
+DEFAULT_RETRIES = 5
+
+
+def _blocking(plan_of: Callable[Concatenate[Session, P], Plan[T]]) -> Callable[Concatenate["Client", P], T]:
+    @wraps(plan_of)
+    def method(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        plan = plan_of(client._session, *args, **kwargs)
+        try:
+            step = next(plan)
+            while True:
+                if isinstance(step, httpx.Request):
+                    try:
+                        step = plan.send(client._http.send(step))
+                    except httpx.RequestError as error:
+                        step = plan.throw(error)
+                else:
+                    time.sleep(step)
+                    step = next(plan)
+        except StopIteration as finished:
+            return cast(T, finished.value)
+
+    return method
+
+
+def _awaitable(
+    plan_of: Callable[Concatenate[Session, P], Plan[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    @wraps(plan_of)
+    async def method(client: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        plan = plan_of(client._session, *args, **kwargs)
+        try:
+            step = next(plan)
+            while True:
+                if isinstance(step, httpx.Request):
+                    try:
+                        step = plan.send(await client._http.send(step))
+                    except httpx.RequestError as error:
+                        step = plan.throw(error)
+                else:
+                    await asyncio.sleep(step)
+                    step = next(plan)
+        except StopIteration as finished:
+            return cast(T, finished.value)
+
+    return method
+
+
+class Client:
+    """A pool of connections to one service. Threads may share it.
+
+    `url` and `api_key` default to BN_URL and BN_API_KEY. `timeout` is in seconds and holds for each attempt;
+    `retries` is how many may follow the first. Other options, such as `verify` and `limits`, go to httpx.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+        **httpx_options: Any,
+    ) -> None:
+        self._session = Session(url, api_key, timeout, retries)
+        self._http = httpx.Client(**httpx_options)
+        self.url = self._session.url
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    create = _blocking(plans.layers.create)
+    get = _blocking(plans.layers.get)
+    layers = _blocking(plans.layers.layers)
+    patch = _blocking(plans.layers.patch)
+    delete = _blocking(plans.layers.delete)
+    reset = _blocking(plans.layers.reset)
+    put_state = _blocking(plans.layers.put_state)
+    step = _blocking(plans.layers.step)
+    drift = _blocking(plans.layers.drift)
+
+    train = _blocking(plans.batches.train)
+    infer = _blocking(plans.batches.infer)
+    forward = _blocking(plans.batches.forward)
+    inverse = _blocking(plans.batches.inverse)
+    observe = _blocking(plans.batches.observe)
+    observe_and_infer = _blocking(plans.batches.observe_and_infer)
+    backward = _blocking(plans.batches.backward)
+    moments = _blocking(plans.batches.moments)
+    model_moments = _blocking(plans.batches.model_moments)
+
+    snapshot = _blocking(plans.history.snapshot)
+    snapshots = _blocking(plans.history.snapshots)
+    delete_snapshot = _blocking(plans.history.delete_snapshot)
+    rollback = _blocking(plans.history.rollback)
+    versions = _blocking(plans.history.versions)
+
+
+class AsyncClient:
+    """`Client` for asyncio: the same options, and the same methods as coroutines."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+        **httpx_options: Any,
+    ) -> None:
+        self._session = Session(url, api_key, timeout, retries)
+        self._http = httpx.AsyncClient(**httpx_options)
+        self.url = self._session.url
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    create = _awaitable(plans.layers.create)
+    get = _awaitable(plans.layers.get)
+    layers = _awaitable(plans.layers.layers)
+    patch = _awaitable(plans.layers.patch)
+    delete = _awaitable(plans.layers.delete)
+    reset = _awaitable(plans.layers.reset)
+    put_state = _awaitable(plans.layers.put_state)
+    step = _awaitable(plans.layers.step)
+    drift = _awaitable(plans.layers.drift)
+
+    train = _awaitable(plans.batches.train)
+    infer = _awaitable(plans.batches.infer)
+    forward = _awaitable(plans.batches.forward)
+    inverse = _awaitable(plans.batches.inverse)
+    observe = _awaitable(plans.batches.observe)
+    observe_and_infer = _awaitable(plans.batches.observe_and_infer)
+    backward = _awaitable(plans.batches.backward)
+    moments = _awaitable(plans.batches.moments)
+    model_moments = _awaitable(plans.batches.model_moments)
+
+    snapshot = _awaitable(plans.history.snapshot)
+    snapshots = _awaitable(plans.history.snapshots)
+    delete_snapshot = _awaitable(plans.history.delete_snapshot)
+    rollback = _awaitable(plans.history.rollback)
+    versions = _awaitable(plans.history.versions)

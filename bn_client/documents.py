@@ -1,0 +1,128 @@
+"""What the server says about layers, as typed values."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+T = TypeVar("T")
+Vector = NDArray[np.float64]
+
+
+def _vector(values: list[float]) -> Vector:
+    return np.array(values, np.float64)
+
+
+def _counts(values: list[int]) -> NDArray[np.int64]:
+    return np.array(values, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class _Document:
+    document: dict[str, Any] = field(repr=False)  # the JSON as it came, with any field newer than this client
+
+    _readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
+        **dict.fromkeys(("running_mean", "running_var", "weight", "bias"), _vector),
+        **dict.fromkeys(("count", "batches"), _counts),
+        **dict.fromkeys(("created_at", "updated_at", "tagged_at", "since"), datetime.fromisoformat),
+        "channels": lambda channels: [ChannelDrift.read(channel) for channel in channels],
+    }
+
+    @classmethod
+    def read(cls, document: dict[str, Any]) -> Self:
+        values = {each.name: document[each.name] for each in fields(cls)[1:]}
+        for name in values.keys() & cls._readers.keys():
+            if values[name] is not None:
+                values[name] = cls._readers[name](values[name])
+        return cls(document, **values)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerInfo(_Document):
+    """One version of a layer."""
+
+    name: str
+    version: int
+    config: dict[str, Any]
+    running_mean: Vector
+    running_var: Vector
+    weight: Vector | None
+    bias: Vector | None
+    num_batches_tracked: int
+    count: NDArray[np.int64]
+    batches: NDArray[np.int64]
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSummary(_Document):
+    name: str
+    version: int
+    num_features: int
+    averaging: str
+    frozen: bool
+    num_batches_tracked: int
+    snapshots: int
+    updated_at: datetime
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot(_Document):
+    tag: str
+    version: int
+    tagged_at: datetime
+
+
+@dataclass(frozen=True, eq=False)
+class VersionSummary(_Document):
+    version: int
+    updated_at: datetime
+    num_batches_tracked: int
+    batch_shift: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelDrift(_Document):
+    """The numbers are None for a channel without values in the window."""
+
+    index: int
+    name: str | None
+    mean: float | None
+    var: float | None
+    mean_shift: float | None
+    std_ratio: float | None
+    score: float | None
+    drifted: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Drift(_Document):
+    window: int
+    reference_version: int
+    samples: int
+    score: float | None
+    drifted: bool
+    since: datetime | None
+    channels: list[ChannelDrift]
+
+
+class Gradients(NamedTuple, Generic[T]):
+    """Of the input's kind. A layer without γ and β has None for theirs."""
+
+    grad_input: T
+    grad_weight: T | None
+    grad_bias: T | None
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The moments of a part of a batch."""
+
+    count: ArrayLike  # the values behind each channel: one number, or one a channel
+    mean: ArrayLike
+    var: ArrayLike  # biased
+    samples: int | None = None  # the rows behind the values; by default, `count`
