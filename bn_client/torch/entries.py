@@ -1,0 +1,108 @@
+"""The BatchNorm entries of a state dict, held to the service's rules before any of them is sent."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bn_client import InvalidInput, LayerInfo
+
+STATISTICS = ("running_mean", "running_var")
+PARAMETERS = ("weight", "bias")
+COUNTER = "num_batches_tracked"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+_MAX_FEATURES = 65_536
+_MAX_COUNT = 2**53
+
+
+def dotted(*parts: str) -> str:
+    """A path of which any part may be empty, as that of a model's root is."""
+    return ".".join(filter(None, parts))
+
+
+def layer_name(prefix: str, path: str) -> str:
+    name = dotted(prefix, path)
+    if not prefix or not _NAME.fullmatch(name):
+        raise InvalidInput(
+            "invalid_name",
+            f"the prefix {prefix[:200]!r} and the module {path[:200]!r} make no layer name, which is 1 to 200 "
+            "letters, digits, '.', '_' or '-', and starts with a letter or digit",
+        )
+    return name
+
+
+def batchnorm_paths(state_dict: Mapping[str, object]) -> list[str]:
+    """The modules that have a running statistic, in the state dict's order."""
+    keys = (key.rpartition(".") for key in state_dict if isinstance(key, str))
+    return list(dict.fromkeys(path for path, _, field in keys if field in STATISTICS))
+
+
+def read_state(state_dict: Mapping[str, object], path: str) -> dict[str, Any]:
+    """One module's entries as the fields of a layer's state."""
+    vectors = {
+        field: _vector(dotted(path, field), state_dict.get(dotted(path, field)), signed=field != "running_var")
+        for field in STATISTICS + PARAMETERS
+        if field in STATISTICS or dotted(path, field) in state_dict
+    }
+    mean = vectors["running_mean"]
+    for field, vector in vectors.items():
+        if vector.shape != mean.shape:
+            raise InvalidInput(
+                "shape_mismatch", f"{dotted(path, field)!r} has {len(vector)} channels, and its mean {len(mean)}"
+            )
+    if vectors.keys() & PARAMETERS:  # a module may have one without the other
+        vectors = {"weight": torch.ones_like(mean), "bias": torch.zeros_like(mean)} | vectors
+    tracked = _counter(dotted(path, COUNTER), state_dict.get(dotted(path, COUNTER), 0))
+    return {field: vector.numpy() for field, vector in vectors.items()} | {COUNTER: tracked}
+
+
+def layer_entries(layer: LayerInfo) -> dict[str, Tensor]:
+    """What the state dict of an `nn.BatchNorm1d` with this state holds, in float64."""
+    vectors = {field: getattr(layer, field) for field in PARAMETERS + STATISTICS}
+    entries = {field: torch.tensor(vector) for field, vector in vectors.items() if vector is not None}
+    return entries | {COUNTER: torch.tensor(layer.num_batches_tracked)}
+
+
+def check_settings(name: str, eps: float, momentum: float | None) -> None:
+    if not 0 < eps < math.inf:
+        raise InvalidInput("invalid_value", f"layer {name!r}: eps must be finite and above 0, got {eps}")
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise InvalidInput("invalid_value", f"layer {name!r}: momentum must be from 0 to 1, got {momentum}")
+
+
+def _vector(key: str, value: object, *, signed: bool) -> Tensor:
+    if value is None:
+        raise InvalidInput("invalid_value", f"{key!r} is missing; a BatchNorm layer needs its mean and its variance")
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise InvalidInput("invalid_value", f"{key!r} must be a tensor of floats, got {kind}")
+    if torch.nn.parameter.is_lazy(value) or value.is_meta:
+        raise InvalidInput("invalid_value", f"{key!r} has no values yet: it is lazy, or on the meta device")
+    if value.ndim != 1 or not 1 <= len(value) <= _MAX_FEATURES:
+        raise InvalidInput(
+            "shape_mismatch", f"{key!r} needs shape [C], with C from 1 to {_MAX_FEATURES:,}; got {[*value.shape]}"
+        )
+    vector = value.detach().cpu().to_dense().double()
+    _refuse_where(~vector.isfinite(), vector, "non_finite_input", f"{key!r} must be finite")
+    if not signed:
+        _refuse_where(vector < 0, vector, "invalid_value", f"{key!r} must not be negative")
+    return vector
+
+
+def _refuse_where(wrong: Tensor, vector: Tensor, code: str, rule: str) -> None:
+    if wrong.any():
+        channel = int(wrong.nonzero()[0])
+        raise InvalidInput(code, f"{rule}: got {float(vector[channel])} at channel {channel}")
+
+
+def _counter(key: str, value: object) -> int:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+        value = value.item()
+    if not isinstance(value, int | float) or not 0 <= value < _MAX_COUNT or value % 1:
+        shown = value if isinstance(value, int | float) else f"a {type(value).__name__}"
+        raise InvalidInput("invalid_value", f"{key!r} must be one whole number from 0 to 2**53 - 1, got {shown}")
+    return int(value)

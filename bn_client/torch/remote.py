@@ -1,0 +1,217 @@
+"""A BatchNorm module whose state lives in the service."""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from bn_client import BatchNormError, Client, Conflict, InvalidInput, LayerInfo
+from bn_client.torch.entries import COUNTER, layer_entries, read_state
+from bn_client.torch.gradients import Forward, ServerBackward
+from bn_client.torch.state_dicts import find
+
+_writers: "weakref.WeakSet[RemoteBatchNorm]" = weakref.WeakSet()
+
+
+class RemoteBatchNorm(nn.Module):
+    """A stand-in for `nn.BatchNorm1d`, `2d` and `3d` that calls the layer `name`, and creates it if need be.
+
+    `weight` and `bias` are local copies of γ and β. A local change is sent after an optimizer's step, or
+    else before the next call. A change on the server is taken over by the first call that meets it.
+
+    Pinned to a `snapshot` or a `version`, the module only reads: it infers in either mode.
+    """
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+    _agreed: Tensor | None  # γ and β as the server last had them; a buffer, so that a cast is not a change
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        num_features: int | None = None,
+        *,
+        snapshot: str | None = None,
+        version: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **config: Any,
+    ) -> None:
+        super().__init__()
+        self.client, self.name, self.snapshot, self.version = client, name, snapshot, version
+        layer = self._open(config if num_features is None else config | {"num_features": num_features})
+        self.num_features: int = layer.config["num_features"]
+        self.affine: bool = layer.config["affine"]
+        trainable = not (self.pinned or layer.config["frozen"])
+        blank = torch.zeros(2, self.num_features, device=device, dtype=dtype)
+        for field, row in zip(("weight", "bias"), blank, strict=True):
+            self.register_parameter(field, nn.Parameter(row.clone(), trainable) if self.affine else None)
+        self.register_buffer("_agreed", blank if self.affine else None, persistent=False)
+        self._adopt(layer)
+        if not self.pinned:
+            _writers.add(self)
+
+    @property
+    def pinned(self) -> bool:
+        return self.snapshot is not None or self.version is not None
+
+    @property
+    def running_mean(self) -> Tensor:
+        """A float64 copy, read from the service."""
+        return torch.tensor(self._fetch().running_mean)
+
+    @property
+    def running_var(self) -> Tensor:
+        """A float64 copy, read from the service."""
+        return torch.tensor(self._fetch().running_var)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.push()
+        training = self.training and not self.pinned
+        output, version = self.client.forward(
+            self.name, input.detach(), training=training, snapshot=self.snapshot, version=self.version
+        )
+        if version != self._seen + training:  # someone else wrote, so other γ and β may have made this output
+            self._adopt(self._fetch() if self.pinned else self._fetch_near(version))
+        self._seen = version
+        call = Forward(self.client, self._layer, version, training, self.snapshot)
+        return ServerBackward.apply(input, self.weight, self.bias, call, [output])  # type: ignore[no-any-return]
+
+    def push(self) -> None:
+        """Send γ and β, if they were changed here."""
+        if self.weight is not None and self.bias is not None and self._changed():
+            self._write(weight=_as_array(self.weight), bias=_as_array(self.bias))
+
+    def pull(self) -> None:
+        """Take the server's γ and β, and drop any local change."""
+        self._adopt(self._fetch())
+
+    def extra_repr(self) -> str:
+        pins = {"snapshot": self.snapshot, "version": self.version}
+        given = "".join(f", {field}={value!r}" for field, value in pins.items() if value is not None)
+        return f"{self.name!r}, {self.num_features}{given}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy pinned to the present version: two writers of one layer would not be independent."""
+        self.push()
+        if not self.pinned:
+            self.pull()
+        memo[id(self.client)], memo[id(self._layer)] = self.client, self._layer
+        clone = memo[id(self)] = object.__new__(type(self))
+        clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        if not self.pinned:
+            clone.version = self._seen
+        return clone.requires_grad_(False)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("RemoteBatchNorm holds a connection and its key, so it is not pickled; save the state_dict()")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        layer = self._fetch()
+        if not self._changed():
+            self._adopt(layer)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for field, tensor in _checkpoint_entries(layer).items():
+            destination.setdefault(prefix + field, tensor)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        held = _checkpoint_entries(self._fetch())
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        missing_keys += [prefix + field for field in held if field not in given and field != COUNTER]
+        unexpected_keys += [prefix + field for field in given if field not in held]
+        given = {field: value for field, value in given.items() if field in held}
+        state = read_state({prefix + field: value for field, value in (held | given).items()}, prefix[:-1])
+        if all(_same(value, held[field]) for field, value in given.items()):
+            self.pull()  # needs no write, so a pinned or frozen layer can load its own checkpoint
+        elif "count" in held and "count" in given:
+            self._write(**state, count=_as_array(given["count"]))
+        else:
+            self._write(**state)
+
+    def _open(self, config: dict[str, Any]) -> LayerInfo:
+        layer = self._fetch() if self.pinned else find(self.client, self.name)
+        if layer is None:
+            return self.client.create(self.name, **config)
+        for field, value in config.items():
+            if field not in layer.config:
+                raise InvalidInput("invalid_value", f"unknown setting {field!r}; a layer has {[*layer.config]}")
+            if not np.array_equal(layer.config[field], value):
+                raise Conflict(
+                    "config_conflict", f"layer {self.name!r} has {field} {layer.config[field]!r}, not {value!r}"
+                )
+        return layer
+
+    def _fetch(self) -> LayerInfo:
+        return self.client.get(self.name, snapshot=self.snapshot, version=self.version)
+
+    def _fetch_near(self, version: int) -> LayerInfo:
+        """That version or, if busy writers have pushed it out already, the current one."""
+        try:
+            return self.client.get(self.name, version=version)
+        except BatchNormError as error:
+            if error.code != "version_gone":
+                raise
+            return self._fetch()
+
+    def _changed(self) -> bool:
+        # By value, because fused optimizers and edits of `.data` leave a tensor's version counter alone.
+        pairs = () if self._agreed is None else zip((self.weight, self.bias), self._agreed, strict=True)
+        return any(own is not None and not torch.equal(own, agreed) for own, agreed in pairs)
+
+    def _write(self, **fields: Any) -> None:
+        if self.pinned:
+            raise Conflict(
+                "layer_frozen", f"RemoteBatchNorm({self.extra_repr()}) is pinned, so it cannot change; pull() resets it"
+            )
+        self._adopt(self.client.put_state(self.name, **fields))
+
+    def _adopt(self, layer: LayerInfo) -> None:
+        if (layer.config["num_features"], layer.config["affine"]) != (self.num_features, self.affine):
+            raise Conflict("config_conflict", f"layer {self.name!r} was recreated with other channels or parameters")
+        self._layer, self._seen = layer, layer.version
+        if self.weight is not None and self.bias is not None and self._agreed is not None:
+            self._agreed.copy_(torch.tensor(np.array([layer.weight, layer.bias])))
+            for own, agreed in zip((self.weight, self.bias), self._agreed, strict=True):
+                if not torch.equal(own, agreed):  # a needless write would invalidate graphs that hold the parameter
+                    own.detach().copy_(agreed)
+
+
+def _checkpoint_entries(layer: LayerInfo) -> dict[str, Tensor]:
+    """Exact statistics cannot be restored without the number of values behind them."""
+    count = {"count": torch.tensor(layer.count)} if layer.config["averaging"] == "exact" else {}
+    return layer_entries(layer) | count
+
+
+def _same(given: object, held: Tensor) -> bool:
+    return isinstance(given, Tensor) and torch.equal(given, held.to(given))
+
+
+def _as_array(tensor: Tensor) -> np.typing.NDArray[np.float64]:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _push_after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Without this, the last step of a training run would never reach the service."""
+    if _writers:
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for module in list(_writers):
+            if id(module.weight) in stepped or id(module.bias) in stepped:
+                module.push()
+
+
+register_optimizer_step_post_hook(_push_after_step)
