@@ -28,10 +28,14 @@ class Backends:
         self.device = resolve(device)
         self._fused_dtypes = fused.DTYPES if fused_kernels else frozenset()
         self._host = TorchBackend(InPlace())
-        self._gpu = TorchBackend(Staged(self.device)) if self.device.type == "cuda" else None
+        self._gpu: TorchBackend | None = None
         self.gpu_from_values = math.inf
-        if self._gpu:
-            self.gpu_from_values = self.crossover(self._gpu) if device == "auto" else 0
+        if self.device.type == "cuda":
+            gpu = TorchBackend(Staged(self.device))
+            self.use_gpu(gpu, self.crossover(gpu) if device == "auto" else 0)
+
+    def use_gpu(self, gpu: TorchBackend, from_values: float) -> None:
+        self._gpu, self.gpu_from_values = gpu, from_values
 
     def load(self, grid: Array) -> Operand:
         if grid.size < self.gpu_from_values and grid.dtype in self._fused_dtypes:

@@ -1,7 +1,7 @@
 """What the store needs of a database."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ class Session(Protocol):
 
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
 
-    def stream(self, sql: str) -> Iterator[Row]:
+    def stream(self, sql: str) -> Generator[Row]:
         """Like `run`, without holding every row in memory."""
 
     def has_table(self, name: str) -> bool: ...

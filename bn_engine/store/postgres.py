@@ -1,7 +1,7 @@
 """PostgreSQL, for replicas. Row locks order a layer's writes, and LISTEN/NOTIFY keeps every cache fresh."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -46,8 +46,8 @@ class _Session:
     def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
-    def stream(self, sql: str) -> Iterator[Row]:
-        return self._connection.cursor().stream(sql, binary=True)
+    def stream(self, sql: str) -> Generator[Row]:
+        yield from self._connection.cursor().stream(sql, binary=True)
 
     def has_table(self, name: str) -> bool:
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY(current_schemas(false))"

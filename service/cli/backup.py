@@ -1,0 +1,34 @@
+"""`bnserve backup` and `bnserve restore`. They work on the store itself, not through a server."""
+
+import argparse
+from pathlib import Path
+
+from service.cli.failure import engine_errors_as_failures
+from service.cli.serve import read_settings
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    for name, summary, run in (
+        ("backup", "copy the store to a new file, while servers go on using it", _backup),
+        ("restore", "copy a backup, or any SQLite store, into an empty store", _restore),
+    ):
+        parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        parser.add_argument("file", type=Path, metavar="FILE")
+        parser.add_argument("--store", help="a SQLite file or a postgresql:// URL (default: BN_STORE, as for serve)")
+        parser.set_defaults(run=run)
+
+
+def _backup(arguments: argparse.Namespace) -> None:
+    from bn_engine.store.copying import back_up
+
+    with engine_errors_as_failures():
+        count = back_up(read_settings(arguments).store, arguments.file)
+    print(f"backed up {count} layers to {arguments.file}")
+
+
+def _restore(arguments: argparse.Namespace) -> None:
+    from bn_engine.store.copying import restore
+
+    with engine_errors_as_failures():
+        count = restore(arguments.file, read_settings(arguments).store)
+    print(f"restored {count} layers from {arguments.file}")
