@@ -1,0 +1,16 @@
+# docker compose -f docker-compose.yml -f deploy/compose/cuda.yml up
+# Apart from the main file because a GPU reservation keeps a host without one from starting at all.
+services:
+  batchnorm:
+    build:
+      args:
+        TORCH_INDEX_URL: ""
+    environment:
+      BN_DEVICE: ${BN_DEVICE:-auto}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]

@@ -1,0 +1,61 @@
+# Two replicas on PostgreSQL. Push the image to your registry, set it below, and create the secret:
+#   kubectl create secret generic batchnorm --from-literal=store=postgresql://... --from-literal=keys=KEY:admin
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: batchnorm
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: batchnorm}
+  template:
+    metadata:
+      labels: {app: batchnorm}
+    spec:
+      terminationGracePeriodSeconds: 40
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: batchnorm
+          image: batchnorm-service:local
+          env:
+            - name: BN_STORE
+              valueFrom:
+                secretKeyRef: {name: batchnorm, key: store}
+            - name: BN_API_KEYS
+              valueFrom:
+                secretKeyRef: {name: batchnorm, key: keys}
+          ports:
+            - {name: http, containerPort: 8000}
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+            limits: {memory: 3Gi} # the process, plus BN_MAX_INFLIGHT_BYTES
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          startupProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          # Not /readyz: a database outage would take every replica out, though all can still serve inference.
+          readinessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          lifecycle:
+            preStop: # until the endpoints have dropped this pod
+              exec: {command: [sleep, "5"]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: batchnorm
+spec:
+  selector: {app: batchnorm}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
