@@ -49,6 +49,7 @@ def error_of(response: httpx.Response, url: str) -> BatchNormError:
         problem = response.json()
         code, detail, otherwise = str(problem["code"]), str(problem["detail"]), InvalidInput
     except (ValueError, KeyError, TypeError):  # a proxy's own page
-        code, detail, otherwise = "unexpected_answer", f"{url} answered {status} {response.reason_phrase}", None
+        code, otherwise = "unexpected_answer", None
+        detail = f"{url} answered {status} {response.reason_phrase}, but not as the service does"
     kind = Unavailable if status in TRANSIENT_STATUSES else _KINDS.get(status, otherwise)
     return (kind or BatchNormError)(code, detail, status)

@@ -89,7 +89,7 @@ class Session:
                 error, asked_wait = self._unreachable(cause), 0.0
                 maybe_applied |= not isinstance(cause, _NEVER_SENT)
             else:
-                if response.is_success:
+                if response.is_success and _is_from_the_service(response, path):
                     return response
                 error, asked_wait = error_of(response, self.url), _retry_after(response)
                 maybe_applied |= response.is_server_error and error.code != "overloaded"
@@ -181,6 +181,13 @@ def _authorization(api_key: str | None) -> dict[str, str]:
     if not re.fullmatch(r"[!-~]*", key):  # the HTTP library's own complaint would quote the key
         raise InvalidInput("invalid_setting", "an API key is printable ASCII without spaces")
     return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _is_from_the_service(response: httpx.Response, path: str) -> bool:
+    """A wrong URL, or a proxy's login page, can answer 200 too."""
+    if path.startswith("/v1/layers/"):
+        return "bn-version" in response.headers
+    return bool(response.headers.get("content-type") == "application/json")
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -4,6 +4,8 @@ import io
 import sys
 from typing import Any
 
+import numpy as np
+
 from bn_client.arrays import is_instance
 from bn_client.errors import InvalidInput
 
@@ -24,21 +26,64 @@ def write(table: Any) -> bytes:
     import pyarrow as pa
 
     if is_instance(table, "pandas", "DataFrame"):
-        table = pa.Table.from_pandas(table, preserve_index=False)
-    elif is_instance(table, "polars", "DataFrame"):
-        table = table.to_arrow()
-    stream = io.BytesIO()
+        names, columns = _names(table), [_from_pandas(column) for _, column in table.items()]
+    else:
+        table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
+        names, columns = table.column_names, table.columns
+    # The server ignores or refuses any other column by its name and type alone, so ids and text stay here.
+    columns = [column if _is_numeric(column.type) else pa.nulls(len(column), column.type) for column in columns]
+    table, stream = pa.Table.from_arrays(columns, names), io.BytesIO()
     with pa.ipc.new_stream(stream, table.schema) as writer:
-        writer.write(table)
+        writer.write_table(table)
     return stream.getvalue()
 
 
 def read(content: bytes, sent: Any) -> Any:
     import pyarrow as pa
 
-    table = pa.ipc.open_stream(content).read_all()
+    reader = pa.ipc.open_stream(content)
+    if is_instance(sent, "pyarrow", "RecordBatch"):
+        return pa.concat_batches(list(reader))
+    table = reader.read_all()
     if is_instance(sent, "pandas", "DataFrame"):
-        return table.to_pandas().set_axis(sent.index)
+        return _to_pandas(table, sent)
     if is_instance(sent, "polars", "DataFrame"):
         return sys.modules["polars"].from_arrow(table)
     return table
+
+
+def _is_numeric(kind: Any) -> bool:
+    from pyarrow import types
+
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    return bool(types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind))
+
+
+def _names(frame: Any) -> list[str]:
+    return [str(label) for label in frame.columns]
+
+
+def _from_pandas(column: Any) -> Any:
+    import pyarrow as pa
+
+    if is_instance(column.dtype, "pandas", "SparseDtype"):
+        column = column.sparse.to_dense()
+    if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:
+        column = column.astype(column.dtype.newbyteorder("="))
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # mixed objects, which matter only if the layer wants the column
+        return pa.nulls(len(column), pa.string())
+
+
+def _to_pandas(table: Any, sent: Any) -> Any:
+    """With the caller's index, and its labels, which need not be text."""
+    names = _names(sent)
+    frame = table.rename_columns([str(place) for place in range(table.num_columns)]).to_pandas()
+    frame.index = sent.index
+    if table.column_names == names:
+        frame.columns = sent.columns
+    else:
+        labels = dict(zip(names, sent.columns, strict=True))
+        frame.columns = [labels.get(name, name) for name in table.column_names]
+    return frame

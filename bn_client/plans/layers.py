@@ -10,7 +10,7 @@ from bn_client.wire import json_body, tensors_body
 _PAGE = 1000
 
 
-def create(session: Session, name: str, num_features: int | None = None, **config: Any) -> Plan[LayerInfo]:
+def create(session: Session, /, name: str, num_features: int | None = None, **config: Any) -> Plan[LayerInfo]:
     """Create a layer. If it exists with this config, nothing changes; with another, that is a `Conflict`."""
     if num_features is not None:
         config["num_features"] = num_features
@@ -35,7 +35,7 @@ def layers(session: Session, prefix: str = "") -> Plan[list[LayerSummary]]:
     return found
 
 
-def patch(session: Session, name: str, *, if_version: int | None = None, **changes: Any) -> Plan[LayerInfo]:
+def patch(session: Session, /, name: str, *, if_version: int | None = None, **changes: Any) -> Plan[LayerInfo]:
     """Change `momentum`, `eps`, `frozen` or `drift_threshold`."""
     try:
         response = yield from session.write("PATCH", name, "", json_body(changes), {"if_version": if_version})
@@ -72,7 +72,7 @@ def reset(
 
 
 def put_state(
-    session: Session, name: str, *, if_version: int | None = None, idempotency_key: str | None = None, **fields: Any
+    session: Session, /, name: str, *, if_version: int | None = None, idempotency_key: str | None = None, **fields: Any
 ) -> Plan[LayerInfo]:
     """Replace any of the state's fields, in one version. Those given as None stay as they are."""
     body = tensors_body({field: value for field, value in fields.items() if value is not None})

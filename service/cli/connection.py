@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from service.cli.display import printable
 from service.cli.failure import Failure
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ _RETRIES = 3  # someone is waiting: a server that is down shows in about a secon
 _ADVICE = {
     "unreachable": "is the server running? --url or BN_URL says where",
     "unauthenticated": "commands read the key from BN_API_KEY",
+    "snapshot_conflict": "here that is --replace",
 }
 
 
@@ -33,4 +35,4 @@ def connect(arguments: argparse.Namespace) -> Iterator["Client"]:
             yield client
     except BatchNormError as error:
         advice = "the change may have been made" if error.maybe_applied else _ADVICE.get(error.code)
-        raise Failure(f"{error.detail}; {advice}" if advice else error.detail) from None
+        raise Failure(printable(f"{error.detail}; {advice}" if advice else error.detail)) from None
