@@ -57,7 +57,10 @@ def read_state(state_dict: Mapping[str, object], path: str) -> dict[str, Any]:
     if vectors.keys() & PARAMETERS:  # a module may have one without the other
         vectors = {"weight": torch.ones_like(mean), "bias": torch.zeros_like(mean)} | vectors
     tracked = _counter(dotted(path, COUNTER), state_dict.get(dotted(path, COUNTER), 0))
-    return {field: vector.numpy() for field, vector in vectors.items()} | {COUNTER: tracked}
+    # A module that has never trained must not weigh on a cumulative average as one batch of mean 0.
+    untrained = not mean.any() and bool((vectors["running_var"] == 1).all())
+    counters = {COUNTER: tracked, "batches": tracked if untrained else max(tracked, 1)}
+    return {field: vector.numpy() for field, vector in vectors.items()} | counters
 
 
 def layer_entries(layer: LayerInfo) -> dict[str, Tensor]:

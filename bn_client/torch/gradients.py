@@ -1,7 +1,7 @@
 """Autograd through the service's `backward`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,8 +21,9 @@ class Forward:
     training: bool
     snapshot: str | None
 
-    def gradients(self, x: Tensor, grad_output: Tensor) -> Gradients:
-        name, mode = self.layer.name, "train" if self.training else "infer"
+    def gradients(self, x: Tensor, grad_output: Tensor) -> Gradients[Tensor]:
+        name = self.layer.name
+        mode: Literal["train", "infer"] = "train" if self.training else "infer"
         try:
             return self.client.backward(name, x, grad_output, mode=mode, version=self.version)
         except BatchNormError as error:

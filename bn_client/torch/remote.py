@@ -30,6 +30,8 @@ class RemoteBatchNorm(nn.Module):
     weight: nn.Parameter | None
     bias: nn.Parameter | None
     _agreed: Tensor | None  # γ and β as the server last had them; a buffer, so that a cast is not a change
+    _layer: LayerInfo  # where they came from
+    _seen: int  # the version of the last answer
 
     def __init__(
         self,
@@ -77,11 +79,13 @@ class RemoteBatchNorm(nn.Module):
         output, version = self.client.forward(
             self.name, input.detach(), training=training, snapshot=self.snapshot, version=self.version
         )
-        if version != self._seen + training:  # someone else wrote, so other γ and β may have made this output
+        others_wrote = version != self._seen + training  # so other γ and β may have made this output
+        needs_statistics = not training and torch.is_grad_enabled() and version != self._layer.version
+        if others_wrote or needs_statistics:
             self._adopt(self._fetch() if self.pinned else self._fetch_near(version))
         self._seen = version
         call = Forward(self.client, self._layer, version, training, self.snapshot)
-        return ServerBackward.apply(input, self.weight, self.bias, call, [output])  # type: ignore[no-any-return]
+        return ServerBackward.apply(input, self.weight, self.bias, call, [output])  # type: ignore[no-any-return, no-untyped-call]
 
     def push(self) -> None:
         """Send γ and β, if they were changed here."""
@@ -138,10 +142,8 @@ class RemoteBatchNorm(nn.Module):
         state = read_state({prefix + field: value for field, value in (held | given).items()}, prefix[:-1])
         if all(_same(value, held[field]) for field, value in given.items()):
             self.pull()  # needs no write, so a pinned or frozen layer can load its own checkpoint
-        elif "count" in held and "count" in given:
-            self._write(**state, count=_as_array(given["count"]))
         else:
-            self._write(**state)
+            self._write(**state | {field: _as_array(given[field]) for field in given.keys() & {"count", "batches"}})
 
     def _open(self, config: dict[str, Any]) -> LayerInfo:
         layer = self._fetch() if self.pinned else find(self.client, self.name)
@@ -192,9 +194,13 @@ class RemoteBatchNorm(nn.Module):
 
 
 def _checkpoint_entries(layer: LayerInfo) -> dict[str, Tensor]:
-    """Exact statistics cannot be restored without the number of values behind them."""
-    count = {"count": torch.tensor(layer.count)} if layer.config["averaging"] == "exact" else {}
-    return layer_entries(layer) | count
+    """torch's own entries, and the counters without which this kind of layer could not resume."""
+    entries = layer_entries(layer)
+    if layer.config["averaging"] == "exact":
+        entries["count"] = torch.tensor(layer.count)
+    if layer.config["missing"] == "skip":
+        entries["batches"] = torch.tensor(layer.batches)
+    return entries
 
 
 def _same(given: object, held: Tensor) -> bool:

@@ -11,7 +11,7 @@ from bn_client import Shard
 class Tally(NamedTuple):
     """All float64 tensors, so that neither measuring nor merging has to wait for a GPU."""
 
-    count: Tensor  # values a channel
+    values: Tensor  # how many each channel had
     samples: Tensor  # the rows behind them
     skipped: Tensor  # the rows of batches that were not finite
     mean: Tensor
@@ -27,7 +27,7 @@ class Tally(NamedTuple):
         finite = squares.isfinite().all()
         weight = finite.double()
         return cls(
-            count=weight * (x.numel() // x.shape[1]),
+            values=weight * (x.numel() // x.shape[1]),
             samples=weight * len(x),
             skipped=(1 - weight) * len(x),
             mean=center.flatten().double().where(finite, 0),
@@ -36,16 +36,16 @@ class Tally(NamedTuple):
 
     def merged(self, newer: "Tally") -> "Tally":
         older = Tally(*(field.to(newer.mean.device) for field in self))
-        count, gap = older.count + newer.count, newer.mean - older.mean
-        step = gap * (newer.count / count.clamp(min=1))
+        values, gap = older.values + newer.values, newer.mean - older.mean
+        step = gap * (newer.values / values.clamp(min=1))
         return Tally(
-            count=count,
+            values=values,
             samples=older.samples + newer.samples,
             skipped=older.skipped + newer.skipped,
             mean=older.mean + step,
-            squares=older.squares + newer.squares + step * older.count * gap,
+            squares=older.squares + newer.squares + step * older.values * gap,
         )
 
     def shard(self) -> Shard:
-        var = self.squares / self.count
-        return Shard(int(self.count), self.mean.cpu().numpy(), var.cpu().numpy(), int(self.samples))
+        var = self.squares / self.values
+        return Shard(int(self.values), self.mean.cpu().numpy(), var.cpu().numpy(), int(self.samples))

@@ -71,8 +71,8 @@ class Watcher:
 
     def _record(self, name: str, x: Tensor) -> None:
         try:
-            if x.ndim < 2 or x.shape[1] != self._modules[name].num_features:
-                return  # the module is about to refuse it, and it would spoil the other layers' report
+            if x.ndim < 2 or x.shape[1] != self._modules[name].num_features or not x.numel():
+                return  # nothing to report, and it would spoil the other layers' report
             tally = Tally.of(x)
             with self._recording:
                 earlier = self._tallies.get(name)
@@ -90,7 +90,7 @@ class Watcher:
             if (skipped := int(tally.skipped)) and not self.rows_skipped[name]:
                 logger.warning("watch: the input of %s is not finite; such batches are left out", name)
             self.rows_skipped[name] += skipped
-        if shards := {name: [tally.shard()] for name, tally in tallies.items() if tally.count}:
+        if shards := {name: [tally.shard()] for name, tally in tallies.items() if tally.values}:
             self._client.model_moments(shards, mode="infer", snapshot=self._snapshot)
             self.reports_sent += 1
             self.last_error = None
