@@ -18,7 +18,7 @@ from urllib.parse import quote
 import httpx
 
 from bn_client.errors import BatchNormError, InvalidInput, NotFound, Unavailable, Unreachable, error_of
-from bn_client.wire import Body
+from bn_client.wire import Body, Pieces
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[httpx.Request | float, Any, T]
@@ -125,13 +125,15 @@ class Session:
                 raise InvalidInput("invalid_value", "an idempotency key is 1 to 255 printable ASCII characters")
             headers["Idempotency-Key"] = f'"{key}"'
         given = "&".join(f"{field}={_quoted(str(value))}" for field, value in query.items() if value is not None)
-        return httpx.Request(
+        request = httpx.Request(
             method,
             f"{self._base}{path}?{given}".removesuffix("?"),
             headers=headers,
             content=body.content if body else None,
             extensions={"timeout": self._timeout},
         )
+        request.stream = Pieces(request.content)
+        return request
 
     def _unreachable(self, cause: httpx.RequestError) -> Unreachable:
         if isinstance(cause, httpx.TimeoutException):

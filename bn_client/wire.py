@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import httpx
@@ -17,6 +17,7 @@ NPY = "application/x-npy"
 SAFETENSORS = "application/x-safetensors"
 ARROW = "application/vnd.apache.arrow.stream"
 
+_PIECE = 1 << 19
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": BFLOAT16,
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -28,6 +29,20 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 class Body(NamedTuple):
     media_type: str
     content: bytes
+
+
+class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """A body, a piece at a time. Given it whole, httpx copies all that is left after each partial send."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self._content[start : start + _PIECE] for start in range(0, len(self._content), _PIECE))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self:
+            yield piece
 
 
 def json_body(document: Mapping[str, Any]) -> Body:

@@ -93,6 +93,16 @@ def test_one_sample_an_empty_batch_and_numpy_bfloat16(client, name):
     assert client.infer(name, np.ones((2, 3), ml_dtypes.bfloat16)).dtype == ml_dtypes.bfloat16
 
 
+def test_a_body_of_many_pieces_arrives_whole(server, client, name, rng):
+    async def send():
+        async with AsyncClient(server.url) as client:
+            return await client.train(name, x)
+
+    x = rng.normal(size=(100_000, 3))
+    for output in (client.train(name, x), asyncio.run(send())):
+        assert_close(output, train_output(x), 1e-10)
+
+
 def test_masked_values_are_missing(client):
     name = client.create(unique_name(), 1, averaging="exact", missing="skip").name
     client.observe(name, np.ma.masked_equal([[1], [-999], [3]], -999))
