@@ -6,6 +6,7 @@ from functools import lru_cache
 from bn_engine.errors import excerpt
 from service.codecs.arrow import ARROW
 from service.codecs.base import Codec
+from service.codecs.csv import CSV
 from service.codecs.json import JSON
 from service.codecs.npy import NPY
 from service.codecs.safetensors import SAFETENSORS
@@ -22,7 +23,7 @@ __all__ = [
     "unsupported_media_type",
 ]
 
-CODECS = (JSON, NPY, SAFETENSORS, ARROW)
+CODECS = (JSON, NPY, SAFETENSORS, ARROW, CSV)
 NAMED_TENSOR_CODECS = tuple(codec for codec in CODECS if codec.named_tensors)
 
 

@@ -85,14 +85,15 @@ class Features:
             raise mismatch(f"{where} has {listed(extra)}, which the layer does not{lacks}; {IGNORE_EXTRA}")
 
 
-def match_columns(config: LayerConfig, header: Sequence[str], *, ignore_extra: bool) -> Columns:
+def match_columns(
+    config: LayerConfig, header: Sequence[str], *, ignore_extra: bool, positional: bool = False
+) -> Columns:
     """By name if the layer has names, and otherwise by position."""
-    if config.feature_names is None:
+    if config.feature_names is None or positional:
         if len(header) != config.num_features:
             raise InvalidInput(
                 "shape_mismatch",
-                f"expected {config.num_features} columns, got {len(header)}; "
-                "a layer without feature_names takes columns by position",
+                f"expected {config.num_features} columns, got {len(header)}; without names, columns go by position",
             )
         return {place: place for place in range(len(header))}
     features = Features(config.feature_names)

@@ -1,0 +1,98 @@
+"""CSV, read as people save it and answered in the same dialect."""
+
+import io
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from bn_engine.errors import excerpt
+from bn_engine.jit import Floats
+from service.codecs.base import Answer, Codec, Decoding, Payload
+from service.errors import RequestError
+from service.http.reply import Buffer
+from service.tables.names import Features, answer_columns, as_spreadsheet_text, listed, match_columns, mismatch
+from service.tables.options import CsvOptions, character_set
+
+if TYPE_CHECKING:
+    from service.tables.csv_layout import Dialect
+    from service.tables.source import Chunk
+
+_CHARSET = re.compile(rb';\s*charset="?([^";\s]+)', re.IGNORECASE)
+_LARGEST_BLOCK = 1 << 22
+_BYTES_PER_BLOCK_BYTE = 40  # a block of one-digit cells, as text, on the slow path
+_BYTES_PER_COLUMN = 4096
+_VALUES_AT_ONCE = 1 << 17
+
+
+class _Layout(NamedTuple):
+    names: dict[int, str]  # by channel, in the request's order
+    has_header: bool
+    dialect: "Dialect"
+
+
+def decode(body: Buffer, decoding: Decoding) -> Payload:
+    from service.tables.csv_reader import CsvTable
+    from service.tables.source import Wanted
+
+    config, options = decoding.config, _options(decoding)
+    decoding.reserve(len(body) + min(len(body), _LARGEST_BLOCK) * _BYTES_PER_BLOCK_BYTE)
+    text = bytes(body)
+    features = Features(config.feature_names) if config.feature_names else None
+    table = CsvTable(lambda: io.BytesIO(text), options, features)
+    decoding.reserve(table.cells_per_row * _BYTES_PER_COLUMN)
+    positional = options.header_row == 0  # the caller's word that the columns are in the layer's order
+    if features and not table.has_header and not positional:
+        raise mismatch(
+            f"expected a header with {listed(features.names)}; "
+            f"{options.spell('header_row', 0)} takes the columns in that order without one"
+        )
+    columns = match_columns(
+        config,
+        table.names,
+        ignore_extra=decoding.options.extra == "ignore",
+        positional=positional,
+    )
+
+    def keep(chunk: "Chunk") -> Floats:
+        decoding.reserve(chunk.values.shape[1] * (len(columns) + config.num_features) * 8)
+        return chunk.values
+
+    parts = [*table.scan(Wanted([*columns], config.missing == "skip"), keep)]
+    values, start = np.full((sum(part.shape[1] for part in parts), config.num_features), np.nan), 0
+    for part in parts:
+        values[start : start + part.shape[1], [*columns.values()]] = part.T
+        start += part.shape[1]
+    names = {channel: table.names[place] for place, channel in columns.items()}
+    return Payload({decoding.fields[0]: values}, table=True, layout=_Layout(names, table.has_header, table.dialect))
+
+
+def encode(answer: Answer) -> list[Buffer]:
+    from service.tables.csv_layout import Dialect
+    from service.tables.csv_writer import header_text, number_cells, rows_text
+
+    rows, layout = answer.rows(), answer.request.layout
+    if not isinstance(layout, _Layout):
+        layout = _Layout({}, answer.config.feature_names is not None, Dialect())
+    names, dialect = answer_columns(answer.config, layout.names), layout.dialect
+    parts: list[Buffer] = [
+        header_text([*map(as_spreadsheet_text, names.values())] if layout.has_header else None, dialect)
+    ]
+    step = max(_VALUES_AT_ONCE // len(names), 16)
+    for start in range(0, len(rows), step):
+        parts.append(rows_text(number_cells(rows[start : start + step].T[[*names]], dialect), dialect))
+    return parts
+
+
+def _options(decoding: Decoding) -> CsvOptions:
+    options, charset = decoding.options.csv, _CHARSET.search(decoding.content_type)
+    if not charset or decoding.options.encoding:
+        return options
+    try:
+        return replace(options, encoding=character_set(charset[1].decode("latin-1")))
+    except ValueError as error:
+        raise RequestError("unsupported_media_type", f"{error}; got {excerpt(charset[1].decode('latin-1'))}") from None
+
+
+CSV = Codec("text/csv", decode, encode, binary=False, tables_only=True, answer_bytes_per_value=56)
