@@ -36,7 +36,7 @@ export async function get(path, query, signal) {
 
 export async function allLayers(signal) {
   const layers = [];
-  for (let after = ""; after !== null; ) {
+  for (let after = ""; after !== null;) {
     const page = await get("layers", { limit: 10_000, after }, signal);
     layers.push(...page.layers);
     after = page.next;

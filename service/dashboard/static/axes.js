@@ -12,7 +12,12 @@ export const scale = (from, to, start, end) => (value) => start + ((value - from
 export const polyline = (points) => `M${points.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join("L")}`;
 
 export const rectangle = (left, top, right, bottom) =>
-  `${polyline([[left, top], [right, top], [right, bottom], [left, bottom]])}Z`;
+  `${polyline([
+    [left, top],
+    [right, top],
+    [right, bottom],
+    [left, bottom],
+  ])}Z`;
 
 function multiples(step, from, to) {
   const first = Math.ceil(from / step);
@@ -21,7 +26,9 @@ function multiples(step, from, to) {
 
 export function roundTicks(from, to, most) {
   const least = (to - from) / most;
-  const step = [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(least))).find((step) => step >= least);
+  const step = [1, 2, 5, 10]
+    .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
+    .find((step) => step >= least);
   return { step, ticks: multiples(step, from, to) };
 }
 
@@ -60,7 +67,11 @@ export function timeAxis(history, left, right, bottom) {
     .filter((tick) => x(tick) < right - 24)
     .map((tick) => [
       svg("line", { class: "tick", x1: x(tick), x2: x(tick), y1: bottom, y2: bottom + 4 }),
-      svg("text", { x: x(tick), y: bottom + 18, "text-anchor": "middle" }, format.clock(tick).slice(0, step < 60_000 ? 8 : 5)),
+      svg(
+        "text",
+        { x: x(tick), y: bottom + 18, "text-anchor": "middle" },
+        format.clock(tick).slice(0, step < 60_000 ? 8 : 5),
+      ),
     ]);
   const steps = history.points.map((point) => {
     const [start, end] = [x(Date.parse(point.time)), x(Date.parse(point.time) + history.step * 1000)];

@@ -42,7 +42,8 @@ function patch(node, wanted) {
     node.replaceWith(wanted);
   } else if (node instanceof Element) {
     for (const name of node.getAttributeNames()) if (!wanted.hasAttribute(name)) node.removeAttribute(name);
-    for (const { name, value } of wanted.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+    for (const { name, value } of wanted.attributes)
+      if (node.getAttribute(name) !== value) node.setAttribute(name, value);
     patchChildren(node, [...wanted.childNodes]);
   } else if (node.data !== wanted.data) {
     node.data = wanted.data;

@@ -5,7 +5,12 @@ export const NOTHING = "–";
 const whole = new Intl.NumberFormat("en");
 const relative = new Intl.RelativeTimeFormat("en", { style: "narrow" });
 const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+  ["second", 1],
+];
 
 export const count = (value) => whole.format(value);
 
@@ -19,8 +24,13 @@ export function number(value, resolution = Infinity) {
   return text.replace(/^-/, "−");
 }
 
-export const meanAndSigma = (mean, sigma) =>
-  mean === null ? NOTHING : `${number(mean, sigma / 10 || Infinity)} ± ${number(sigma)}`;
+/** Both to the place of σ's third digit. */
+export function meanAndSigma(mean, sigma) {
+  if (mean === null) return NOTHING;
+  const decimals = Math.max(0, 2 - Math.floor(Math.log10(sigma)));
+  if (decimals > 6 || Math.abs(mean) + sigma >= 1e9) return `${number(mean, sigma || Infinity)} ± ${number(sigma)}`;
+  return `${mean.toFixed(decimals).replace("-", "−")} ± ${sigma.toFixed(decimals)}`;
+}
 
 const fixed = (value) => (value < 1000 ? value.toFixed(2) : value.toExponential(1));
 export const score = (value) => (value === null ? NOTHING : `${fixed(value)} σ`);
@@ -35,5 +45,8 @@ export function ago(time) {
   const [unit, length] = UNITS.find(([, length]) => seconds >= length);
   return relative.format(-Math.floor(seconds / length), unit);
 }
+
+/** A shift that fills the whole window began at its start or at any time before. */
+export const fillsWindow = (since, window) => Date.now() - new Date(since) > 0.97 * window * 1000;
 
 export const channelName = ({ index, name }) => name ?? `channel ${index}`;

@@ -10,7 +10,11 @@ const LEVELS = [0, 0.5, 1, 2, 4, 8]; // where each colour starts, in multiples o
 
 export const heatLegend = (threshold) => [
   "0",
-  html("span", { class: "ramp" }, LEVELS.map((_, level) => html("i", { class: `heat-${level}` }))),
+  html(
+    "span",
+    { class: "ramp" },
+    LEVELS.map((_, level) => html("i", { class: `heat-${level}` })),
+  ),
   `≥ ${format.number(LEVELS.at(-1) * threshold)} σ`,
 ];
 
@@ -19,19 +23,22 @@ export function heatMap({ layer, drift, ranking, channel, history }, width, sele
   const { bands } = history;
   const rowHeight = (BOTTOM - TOP) / bands.length;
   const top = (row) => TOP + row * rowHeight;
-  const labels = bands.map(([first, last]) => shortened((first === last && drift.channels[first].name) || `${first}`, width));
+  const labels = bands.map(([first, last]) =>
+    shortened((first === last && drift.channels[first].name) || `${first}`, width),
+  );
   const left = 16 + CHARACTER_WIDTH * Math.max(...labels.map((label) => label.length));
   const { steps, shapes } = timeAxis(history, left, width, BOTTOM);
 
   // One path a colour, not one element a cell: there can be 7,680.
-  const cells = LEVELS.map(() => []);
+  const cells = new Map();
   const gap = rowHeight > 8 ? 1 : 0;
   const outline = ({ start, end }, row) =>
     rectangle(start, top(row), Math.max(start + 1, end - (end - start > 8 ? gap : 0)), top(row + 1) - gap);
   for (const step of steps) {
     step.band_scores.forEach((score, row) => {
       const level = LEVELS.findLastIndex((multiple) => score >= multiple * layer.config.drift_threshold);
-      if (score !== null) cells[level].push(outline(step, row));
+      const colour = `heat-${level} ${LEVELS[level] >= 1 && !step.drifted ? "chance" : ""}`; // few rows score high
+      if (score !== null) cells.set(colour, (cells.get(colour) ?? "") + outline(step, row));
     });
   }
 
@@ -42,10 +49,19 @@ export function heatMap({ layer, drift, ranking, channel, history }, width, sele
   return {
     height: HEIGHT,
     shapes: [
-      svg("g", { class: "cells" }, cells.map((paths, level) => svg("path", { class: `heat-${level}`, d: paths.join("") }))),
+      svg(
+        "g",
+        { class: "cells" },
+        [...cells].map(([colour, d]) => svg("path", { class: colour, d })),
+      ),
       svg("path", { class: "pointer", d: `M${left - 7},${ys[selected] - 4}l5,4l-5,4Z` }),
       labels.map((label, row) => {
-        const attributes = { class: row === selected && "selected", x: left - 11, y: ys[row] + 4, "text-anchor": "end" };
+        const attributes = {
+          class: row === selected && "selected",
+          x: left - 11,
+          y: ys[row] + 4,
+          "text-anchor": "end",
+        };
         return row % every === 0 && svg("text", attributes, label);
       }),
       shapes,
@@ -57,7 +73,11 @@ export function heatMap({ layer, drift, ranking, channel, history }, width, sele
       return {
         mark: svg("path", { d: outline(step, row) }),
         title: first === last ? format.channelName(drift.channels[first]) : `worst of channels ${first}–${last}`,
-        facts: { Time: format.clock(step.time), Drift: format.score(step.band_scores[row]), Rows: format.count(step.samples) },
+        facts: {
+          Time: format.clock(step.time),
+          Drift: format.score(step.band_scores[row]),
+          Rows: format.count(step.samples),
+        },
         choose: () => select(ranking.find((candidate) => holds(bands[row], candidate)).index),
       };
     },

@@ -15,7 +15,11 @@ const VERSIONS_SHOWN = 6;
 export function layerPage(name) {
   const heading = html("div", { class: "heading" });
   const tiles = html("dl", { class: "tiles" });
-  const [timelineTitle, timelineKey, heatKey] = [html("h2"), html("p", { class: "legend" }), html("p", { class: "legend" })];
+  const [timelineTitle, timelineKey, heatKey] = [
+    html("h2"),
+    html("p", { class: "legend" }),
+    html("p", { class: "legend" }),
+  ];
   const [statistics, heat] = [chart("Running statistics and live traffic"), chart("Drift by channel and time")];
   const [weight, bias] = [chart("Weight by channel"), chart("Bias by channel")];
   const channels = listing({ title: "Worst channels", noun: "channels", pageSize: 10, nameOf: format.channelName });
@@ -31,7 +35,10 @@ export function layerPage(name) {
     pair(card("Weight γ", null, weight.element), card("Bias β", null, bias.element)),
     pair(card("Latest versions", null, versions), card("Snapshots", null, snapshots)),
   );
-  const missing = notice("No such layer", html("p", {}, `There is no layer “${name}”. `, html("a", { href: "#/" }, "See all layers.")));
+  const missing = notice(
+    "No such layer",
+    html("p", {}, `There is no layer “${name}”. `, html("a", { href: "#/" }, "See all layers.")),
+  );
   let followed = null;
 
   async function load(route, signal) {
@@ -96,22 +103,26 @@ function headline({ layer: { name, config }, drift, route }) {
 }
 
 function summary({ layer, drift, ranking: [worst], route, pinned }) {
+  const threshold = `threshold ${format.number(layer.config.drift_threshold)} σ`;
+  const earlier = format.fillsWindow(drift.since, route.window);
   const departure = `mean ${format.shift(worst.mean_shift)}, spread ${format.ratio(worst.std_ratio)}`;
-  const version = pinned ? `traffic is pinned to ${drift.reference_version}` : `updated ${format.ago(layer.updated_at)}`;
+  const version = pinned
+    ? `traffic is pinned to ${drift.reference_version}`
+    : `updated ${format.ago(layer.updated_at)}`;
   return [
-    tile("Drift", format.score(drift.score), `threshold ${format.score(layer.config.drift_threshold)}`, drift.drifted),
+    tile("Drift", format.score(drift.score), threshold, drift.drifted ? "alarming" : ""),
     worst.score === null
-      ? tile("Worst channel", format.NOTHING, "no inference traffic")
-      : tile("Worst channel", format.channelName(worst), departure),
+      ? tile("Worst channel", format.NOTHING, "no inference traffic", "double")
+      : tile("Worst channel", format.channelName(worst), departure, "double"),
     drift.since
-      ? tile("Shifted since", format.clock(drift.since), format.ago(drift.since))
+      ? tile("Shifted since", format.clock(drift.since), earlier ? "or before this window" : format.ago(drift.since))
       : tile("Shifted since", format.NOTHING, "no shift"),
     tile("Rows served", format.count(drift.samples), `in the last ${WINDOWS.get(route.window)}`),
     tile("Version", format.count(layer.version), version),
   ];
 }
 
-function channelColumns({ layer, route, channel: selected }) {
+function channelColumns({ layer, route, pinned, channel: selected }) {
   const select = (channel) => {
     const name = format.channelName(channel);
     const href = link({ ...route, channel: channel.index });
@@ -125,7 +136,7 @@ function channelColumns({ layer, route, channel: selected }) {
     ["Mean shift", (channel) => format.shift(channel.mean_shift), "number roomy"],
     ["Spread", (channel) => format.ratio(channel.std_ratio), "number roomy"],
     ["Live mean ± σ", (channel) => format.meanAndSigma(channel.mean, Math.sqrt(channel.var)), "number wide"],
-    ["Running mean ± σ", running, "number wide"],
+    [pinned ? "Latest version’s mean ± σ" : "Running mean ± σ", running, "number wide"],
   ];
 }
 
@@ -140,11 +151,15 @@ function versionTable({ versions }) {
 }
 
 function snapshotTable({ snapshots }) {
-  if (!snapshots.length) return html("p", { class: "placeholder" }, "No snapshots. bnserve snapshot NAME TAG keeps a version.");
+  if (!snapshots.length)
+    return html("p", { class: "placeholder" }, "No snapshots. bnserve snapshot NAME TAG keeps a version.");
   const columns = [
     ["Tag", ({ tag }) => tag, "name"],
     ["Version", ({ version }) => format.count(version), "number"],
     ["Tagged", (snapshot) => when(snapshot.tagged_at), "number"],
   ];
-  return table(columns, snapshots.toSorted((a, b) => b.version - a.version));
+  return table(
+    columns,
+    snapshots.toSorted((a, b) => b.version - a.version),
+  );
 }

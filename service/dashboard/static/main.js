@@ -25,7 +25,8 @@ function navigate() {
     byId("page").replaceChildren();
   }
   byId("home").href = link({ window: route.window });
-  const choice = ([window, label]) => html("a", { href: link({ ...route, window }), "aria-current": window === route.window }, label);
+  const choice = ([window, label]) =>
+    html("a", { href: link({ ...route, window }), "aria-current": window === route.window }, label);
   update(byId("windows"), [...WINDOWS].map(choice));
   refresh();
 }

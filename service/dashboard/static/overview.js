@@ -41,18 +41,24 @@ function summary(rows, route) {
   const worst = served[0];
   return [
     tile("Layers", format.count(rows.length), `${format.count(served.length)} with traffic`),
-    tile("Drifted", format.count(drifted), drifted ? "beyond their threshold" : "none beyond its threshold", drifted > 0),
+    tile("Drifted", format.count(drifted), "beyond the threshold", drifted ? "alarming" : ""),
     tile("Worst drift", format.score(worst?.drift.score ?? null), worst?.name ?? "no inference traffic"),
     tile("Rows served", format.count(samples), `in the last ${WINDOWS.get(route.window)}`),
   ];
 }
 
+const since = (time, window) => [when(time), time && format.fillsWindow(time, window) && " or earlier"];
+
 const columns = ({ window }) => [
-  ["Layer", ({ name }) => html("a", { href: link({ layer: name, window }), "data-key": name, title: name }, name), "name"],
+  [
+    "Layer",
+    ({ name }) => html("a", { href: link({ layer: name, window }), "data-key": name, title: name }, name),
+    "name",
+  ],
   ["Status", ({ drift }) => badge(drift)],
   ["Drift", ({ drift }) => scoreBar(drift?.score ?? null, drift?.drifted)],
   ["Worst channel", ({ drift }) => (drift ? format.channelName(drift.worst_channel) : format.NOTHING), "name roomy"],
-  ["Since", ({ drift }) => when(drift?.since), "roomy"],
+  ["Since", ({ drift }) => since(drift?.since, window), "roomy"],
   ["Rows", ({ drift }) => format.count(drift?.samples ?? 0), "number wide"],
   ["Channels", (layer) => format.count(layer.num_features), "number wide"],
   ["Version", (layer) => format.count(layer.version), "number wide"],

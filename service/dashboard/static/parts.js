@@ -4,21 +4,30 @@ import { html, svg, update } from "./dom.js";
 import * as format from "./format.js";
 
 export const card = (title, aside, ...body) =>
-  html("section", { class: "card" }, html("header", {}, title instanceof Node ? title : html("h2", {}, title), aside), body);
+  html(
+    "section",
+    { class: "card" },
+    html("header", {}, title instanceof Node ? title : html("h2", {}, title), aside),
+    body,
+  );
 
 export const notice = (title, ...body) => html("section", { class: "card notice" }, html("h1", {}, title), body);
 
-export const tile = (label, value, note, alarming = false) =>
+export const tile = (label, value, note, kind = "") =>
   html(
     "div",
-    { class: alarming ? "tile alarming" : "tile" },
+    { class: `tile ${kind}` },
     html("dt", {}, label),
     html("dd", { class: "value", title: value }, value),
     html("dd", { class: "note", title: note }, note),
   );
 
 export function badge(drift) {
-  const [kind, text] = drift?.drifted ? ["drifted", "Drifted"] : drift?.samples ? ["steady", "Steady"] : ["idle", "No traffic"];
+  const [kind, text] = drift?.drifted
+    ? ["drifted", "Drifted"]
+    : drift?.samples
+      ? ["steady", "Steady"]
+      : ["idle", "No traffic"];
   return html("span", { class: `badge ${kind}` }, text);
 }
 

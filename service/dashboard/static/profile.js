@@ -21,7 +21,12 @@ export function profile(values, initial, { drift, channel }, width) {
   const xs = bars.map(({ first, last }) => x((first + last) / 2));
   const half = Math.min(14, 0.36 * (x(size) - x(0)));
   const outlines = bars.map(({ least, most }, bar) =>
-    rectangle(xs[bar] - half, axis.y(Math.max(most, initial)) - 0.5, xs[bar] + half, axis.y(Math.min(least, initial)) + 0.5),
+    rectangle(
+      xs[bar] - half,
+      axis.y(Math.max(most, initial)) - 0.5,
+      xs[bar] + half,
+      axis.y(Math.min(least, initial)) + 0.5,
+    ),
   );
   const ticks = roundTicks(0, values.length - 0.5, Math.min(values.length - 0.5, width / 60)).ticks;
   return {
@@ -30,7 +35,9 @@ export function profile(values, initial, { drift, channel }, width) {
       axis.shapes,
       svg("path", { class: "bars", d: outlines.join("") }),
       svg("path", { class: "bars selected", d: outlines[Math.floor(channel.index / size)] }),
-      ticks.map((tick) => x(tick) < width - 16 && svg("text", { x: x(tick), y: BOTTOM + 18, "text-anchor": "middle" }, tick)),
+      ticks.map(
+        (tick) => x(tick) < width - 16 && svg("text", { x: x(tick), y: BOTTOM + 18, "text-anchor": "middle" }, tick),
+      ),
     ],
     xs,
     ys: [0],
@@ -39,7 +46,11 @@ export function profile(values, initial, { drift, channel }, width) {
       const mark = svg("line", { x1: xs[bar], x2: xs[bar], y1: TOP, y2: BOTTOM });
       return first === last
         ? { mark, title: format.channelName(drift.channels[first]), facts: { Value: format.number(least) } }
-        : { mark, title: `channels ${first}–${last}`, facts: { Greatest: format.number(most), Least: format.number(least) } };
+        : {
+            mark,
+            title: `channels ${first}–${last}`,
+            facts: { Greatest: format.number(most), Least: format.number(least) },
+          };
     },
   };
 }

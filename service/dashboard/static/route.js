@@ -1,6 +1,13 @@
 // What is shown lives in the URL's fragment, so that every view can be linked to: #/layers/NAME?window=60&channel=3
 
-export const WINDOWS = new Map([[60, "1m"], [300, "5m"], [900, "15m"], [3600, "1h"], [21600, "6h"], [86400, "24h"]]);
+export const WINDOWS = new Map([
+  [60, "1m"],
+  [300, "5m"],
+  [900, "15m"],
+  [3600, "1h"],
+  [21600, "6h"],
+  [86400, "24h"],
+]);
 const DEFAULT_WINDOW = 300;
 
 export function currentRoute() {

@@ -34,7 +34,7 @@ export function timeline({ layer, drift, channel, history, pinned }, width) {
       ribbon("running", runningCourse(steps, current, left, width), y),
       served !== null && svg("line", { class: "pinned", x1: left, x2: width, y1: y(served), y2: y(served) }),
       liveStretches(steps).map((stretch) => ribbon("live", stretch, y)),
-      channel.drifted && drift.since && onset(x(Date.parse(drift.since)), width),
+      channel.drifted && !format.fillsWindow(drift.since, history.window) && onset(x(Date.parse(drift.since)), width),
     ],
     xs: steps.map((step) => step.middle),
     ys: [0],
@@ -60,7 +60,11 @@ const referenceMean = (channel, eps) =>
 
 /** Statistics stay as they are through steps without a point. */
 function runningCourse(steps, current, left, right) {
-  if (!steps.length) return [[left, current], [right, current]];
+  if (!steps.length)
+    return [
+      [left, current],
+      [right, current],
+    ];
   const course = steps.flatMap((step, index) => {
     const resumes = steps[index + 1]?.start ?? right;
     return [[step.middle, runningAt(step)], ...(resumes > step.end ? [[resumes, runningAt(step)]] : [])];
@@ -88,6 +92,7 @@ function ribbon(kind, course, y) {
     "g",
     { class: kind },
     svg("path", { class: "band", d: `${polyline([...edge(1), ...edge(-1).reverse()])}Z` }),
+    svg("path", { class: "edges", d: polyline(edge(1)) + polyline(edge(-1)) }),
     svg("path", { class: "line", d: polyline(edge(0)) }),
   );
 }

@@ -1,0 +1,51 @@
+import pytest
+
+from tests.support.api import HttpLayer, ok, scrape, series, unique_name
+from tests.support.programs import free_port
+from tests.support.server import bnserve
+
+
+def demo(server, prefix, shift_after, duration):
+    return bnserve("demo", "--prefix", prefix, "--shift-after", shift_after, "--duration", duration, url=server.url)
+
+
+def test_one_feature_shifts_and_a_second_run_starts_afresh(server, http):
+    prefix = unique_name("demo")
+    deliveries = HttpLayer(http, f"{prefix}.deliveries")
+    first = demo(server, prefix, 0.5, 2)
+    assert first.returncode == 0, first.stderr
+    assert f"{deliveries.name} has drifted: courier_speed_kmh is" in first.stdout
+    assert f"{prefix}.hidden: steady" in first.stdout
+    assert f"{prefix}.kitchens: steady" in first.stdout
+    channels = ok(deliveries.get("drift")).json()["channels"]
+    assert [channel["name"] for channel in channels if channel["drifted"]] == ["courier_speed_kmh"]
+    assert scrape(http)[series("bn_drifted", layer=deliveries.name)] == 1
+
+    second = demo(server, prefix, 60, 1)
+    assert second.returncode == 0, second.stderr
+    assert f"{deliveries.name}: steady over 256 rows" in second.stdout
+
+
+def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, new_layer):
+    prefix = unique_name("demo")
+    layer = new_layer(3, name=f"{prefix}.kitchens")
+    before = layer.document()
+    result = demo(server, prefix, 0, 0)
+    assert result.returncode == 1
+    assert f"{layer.name} exists and is not the demo's" in result.stderr
+    assert layer.document() == before
+    assert len(ok(http.get("/v1/layers", params={"prefix": prefix})).json()["layers"]) == 1
+
+
+def test_without_a_server_it_says_so_in_one_line():
+    result = bnserve("demo", url=f"http://127.0.0.1:{free_port()}")
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert "cannot reach" in line
+
+
+@pytest.mark.parametrize("seconds", ["-1", "nan", "soon"])
+def test_a_duration_must_be_seconds(seconds):
+    result = bnserve("demo", f"--duration={seconds}")
+    assert result.returncode == 2
+    assert f"expected seconds, from 0 up, got '{seconds}'" in result.stderr
