@@ -41,10 +41,9 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
     from service.tables.arrow_claims import claims_of
     from service.tables.columns import copy_column, float_type, is_pandas_index
 
-    config, stream = decoding.config, pa.py_buffer(body)
-    claims = claims_of(stream)
+    config, claims = decoding.config, claims_of(memoryview(body))
     decoding.reserve(claims.memory)
-    reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+    reader = pa.ipc.open_stream(pa.py_buffer(body), options=pa.ipc.IpcReadOptions(use_threads=False))
     fields = [*reader.schema]
     while fields and is_pandas_index(fields[-1].name) and fields[-1].name not in (config.feature_names or ()):
         fields.pop()

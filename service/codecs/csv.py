@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from service.tables.source import Chunk
 
 _CHARSET = re.compile(rb';\s*charset="?([^";\s]+)', re.IGNORECASE)
-_LARGEST_BLOCK = 1 << 22
+_LARGEST_BLOCK = 1 << 23  # two of the longest rows
 _BYTES_PER_BLOCK_BYTE = 40  # a block of one-digit cells, as text, on the slow path
 _BYTES_PER_COLUMN = 4096
 _VALUES_AT_ONCE = 1 << 17

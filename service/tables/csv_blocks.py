@@ -12,8 +12,9 @@ import numpy as np
 
 from service.tables.options import CsvOptions, malformed
 
-BLOCK_BYTES = 1 << 21
+BLOCK_BYTES = 1 << 20
 LONGEST_ROW = 1 << 22
+_HEAD_ROWS = 8
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))
 
@@ -64,6 +65,16 @@ def utf8_chunks(file: BinaryIO, options: CsvOptions) -> Iterator[bytes]:
             f"the table is not {options.encoding} text ({error}); save it as CSV in UTF-8, or name its encoding, as in "
             f"{options.spell('encoding', 'cp1252')} or {options.spell('encoding', 'utf-16')}"
         ) from None
+
+
+def head_of(chunks: Iterator[bytes]) -> bytes:
+    """Enough of the text to hold the header and a few rows, however wide."""
+    head = b""
+    for chunk in chunks:
+        head += chunk
+        if _count_lines(head) > _HEAD_ROWS or len(head) > LONGEST_ROW:
+            break
+    return head
 
 
 def cut_blocks(chunks: Iterator[bytes], separator: str) -> Iterator[Block]:

@@ -41,13 +41,14 @@ def refuse_summary_row(
     telling = ~np.isnan(last) & (last != 0)
     if options.footer_rows is not None or rows < 3 or not telling.any():
         return
+    has_gaps = np.isnan(last).any()  # then an empty first cell may be a missing value, and not a missing label
     with np.errstate(all="ignore"):
         last, others = last[telling], (sums - last)[telling]
         is_sum = np.allclose(last, others, rtol=1e-6, atol=0)
         is_average = np.allclose(last, others / (rows - 1), rtol=1e-2, atol=0)
     if is_sum or (is_average and any(map(_AVERAGE.fullmatch, _last_cells(block, separator)))):
         for row in _last_rows(block, separator, 1):
-            unlabelled = not row.cells[0].strip()
+            unlabelled = not row.cells[0].strip() and not has_gaps
             if is_sum and (unlabelled or (rows > _FEWEST_TERMS and len(set(last)) > 1)):
                 raise _doubt(row, "is the sum of the rows above it", 1, options)
             if is_average and any(map(_AVERAGE.fullmatch, row.cells)):

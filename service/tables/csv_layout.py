@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> Layout:
-    """From the text's first chunk. Known features make the header easy to find."""
+    """From the text's head. Known features make the header easy to find."""
     text = head.removeprefix(codecs.BOM_UTF8)
     declared = _SEPARATOR_LINE.match(text)
     block = Block(text, 1).from_row(2) if declared else Block(text, 1)
@@ -59,7 +59,7 @@ def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> 
     width = _used(header) if header else max(map(_used, body))
     if header and width < len(header.cells):  # columns without names count if they have values
         width = min(max([width, *map(_used, body)]), len(header.cells))
-    elif not header:  # and so does a last column that is empty throughout, for the caller to judge
+    elif not header:  # a longer row further down is an error, not a wider table
         width = min(width, len(body[0].cells))
     trailing = max(len(body[0].cells) - width, 0) if body else 0
     if width + trailing > _MOST_COLUMNS:
@@ -127,7 +127,8 @@ class _Sample:
         """The first row that has numbers, or gaps, in the columns where the later rows have numbers."""
         later = self.rows[len(self.rows) // 2 :]
         numbers = Counter(place for row in later for place, cell in enumerate(row.cells) if looks_like_number(cell))
-        numeric = [place for place, count in numbers.items() if 2 * count >= max(numbers.values())]
+        most = max(numbers.values(), default=0)
+        numeric = [place for place, count in numbers.items() if 2 * count >= most]
         if not numeric:
             return 1
         for index, row in enumerate(self.rows):

@@ -21,23 +21,28 @@ from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.jit import Floats
 from service.tables import numbers
 from service.tables.columns import copy_column
-from service.tables.csv_blocks import Block, Row, cut_blocks, utf8_chunks
+from service.tables.csv_blocks import Block, Row, cut_blocks, head_of, utf8_chunks
 from service.tables.csv_footer import refuse_summary_row, without_footer
 from service.tables.csv_layout import Dialect, find_layout
 from service.tables.names import Features
 from service.tables.options import CsvOptions
 from service.tables.source import Chunk, Mapper, T, Wanted, require_finite
 
+_NO_MARK = "\x7f"  # as the decimal mark, it lets whole numbers through and nothing else
+_WIDE = 2048  # PyArrow spends kilobytes on each column of each block in flight
+
 
 class CsvTable:
     def __init__(self, rewind: Callable[[], BinaryIO], options: CsvOptions, features: Features | None = None) -> None:
         """`rewind` gives the file from its start."""
         self._rewind, self._options = rewind, options
-        self._layout = layout = find_layout(next(utf8_chunks(rewind(), options), b""), options, features)
+        self._layout = layout = find_layout(head_of(utf8_chunks(rewind(), options)), options, features)
         self._separator = layout.dialect.separator
         self._decimal = options.decimal_mark
         self._blank_row = re.compile(rb'(?:\A|[\r\n])[ \t"%b]+(?:[\r\n]|\Z)' % re.escape(self._separator.encode()))
         self.cells_per_row = layout.width + layout.trailing
+        # PyArrow indexes these words anew for each column. Those left out here are found when a block is read as text.
+        self._nulls = numbers.missing_words(options) if self.cells_per_row <= _WIDE else ["", options.na or ""]
         self.has_header = layout.header is not None
         self.names = layout.header or [str(place) for place in range(layout.width)]
 
@@ -47,31 +52,29 @@ class CsvTable:
         return replace(self._layout.dialect, decimal=self._decimal or ("," if self._separator == ";" else "."))
 
     def non_numeric(self) -> dict[int, str]:
-        reasons, unseen = dict[int, str](), [*range(len(self.names))]
+        reasons, unseen = dict[int, str | None](), [*range(len(self.names))]
         for block in self._blocks():
-            columns = self._cells(block, unseen)
-            unseen = []
-            for place, column in columns.items():
-                present = numbers.trimmed(column, self._options).drop_null()
-                if not len(present):
-                    unseen.append(place)
-                elif reason := numbers.why_not_numeric(present):
-                    reasons[place] = reason
-            if not unseen:
+            cells = self._joined(self._cells(block, unseen))
+            verdicts = dict(zip(unseen, numbers.judge_columns(cells, len(unseen)), strict=True))
+            reasons |= verdicts
+            if not (unseen := [place for place, verdict in verdicts.items() if verdict == numbers.EMPTY]):
                 break
-        return reasons | dict.fromkeys(unseen, "empty")
+        return {place: reason for place, reason in reasons.items() if reason}
 
     def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
         def work(block: Block) -> tuple[Block, Floats, Floats, int, T]:
             chunk = self._read(block, wanted)
-            require_finite(chunk, self.names, wanted)
             with np.errstate(all="ignore"):
                 sums = chunk.values.sum(axis=1)
                 gaps = np.isnan(sums)
                 sums[gaps] = np.nansum(chunk.values[gaps], axis=1)
+            if not np.isfinite(sums).all() or (gaps.any() and not wanted.allow_missing):
+                require_finite(chunk, self.names, wanted)
             return block, chunk.values[:, -1:].flatten(), sums, chunk.values.shape[1], process(chunk)
 
         blocks, totals, rows = self._blocks(), np.zeros(len(wanted.places)), 0
+        if self.cells_per_row > _WIDE:
+            mapper = map
         # The first block goes alone, so that the others start with its decimal mark.
         for block, last, sums, count, result in chain([work(next(blocks))], mapper(work, blocks)):
             with np.errstate(all="ignore"):
@@ -91,9 +94,9 @@ class CsvTable:
     def _read(self, block: Block, wanted: Wanted) -> Chunk:
         others = sorted(set(range(len(self.names))) - set(wanted.places)) if wanted.others else []
         plain_commas = self._separator == "," and b'"' not in block.text  # so no number has a comma in it
-        mark = self._decimal or ("." if plain_commas else None)
+        mark = self._decimal or ("." if plain_commas else _NO_MARK)
         types = dict.fromkeys(wanted.places, pa.float64()) | dict.fromkeys(others, pa.string())
-        columns = self._parse(block.text, types, mark) if mark else None
+        columns = self._parse(block.text, types, mark)
         values = _stack([columns[place] for place in wanted.places]) if columns else None
         if columns is None or values is None or self._may_have_blank_rows(block, values):
             columns = self._cells(block, [*types])
@@ -123,7 +126,7 @@ class CsvTable:
                 pyarrow.csv.ConvertOptions(
                     column_types={str(place): kind for place, kind in expected.items()},
                     include_columns=[*map(str, expected)],
-                    null_values=numbers.missing_words(self._options),
+                    null_values=self._nulls,
                     decimal_point=mark,
                     check_utf8=False,  # done on the way in
                 ),
@@ -161,18 +164,19 @@ class CsvTable:
     def _row_number(self, block: Block, index: int) -> int:
         return next(islice(self._data_rows(block), index, None), Row(block.first_row, [])).number
 
-    def _numbers(self, block: Block, cells: dict[int, pa.Array]) -> Floats:
-        columns = {place: numbers.trimmed(column, self._options) for place, column in cells.items()}
+    def _joined(self, columns: dict[int, pa.Array]) -> pa.Array:
+        return numbers.trimmed(pa.concat_arrays([*columns.values()]), self._options)
+
+    def _numbers(self, block: Block, columns: dict[int, pa.Array]) -> Floats:
+        cells = self._joined(columns)
         if self._decimal is None:
             names = [self.names[place] for place in columns]
-            if found := numbers.decimal_mark_of([*columns.values()], names, self._separator, self._options):
+            if found := numbers.decimal_mark_of(cells, names, self._separator, self._options):
                 self._decimal = found
-        mark = self._decimal or "."
-        joined = pa.concat_arrays([*columns.values()])  # one call for all columns, however many there are
-        rows = len(joined) // len(columns)
-        if (index := numbers.first_unreadable(joined, mark)) is not None:
-            raise self._stray(block, index % rows, [*columns][index // rows], joined[index].as_py())
-        return _stack([numbers.parse(joined, mark)]).reshape(len(columns), rows)
+        mark, rows = self._decimal or ".", len(cells) // len(columns)
+        if (index := numbers.first_unreadable(cells, mark)) is not None:
+            raise self._stray(block, index % rows, [*columns][index // rows], cells[index].as_py())
+        return _stack([numbers.parse(cells, mark)]).reshape(len(columns), rows)
 
     def _stray(self, block: Block, index: int, place: int, cell: str) -> InvalidInput:
         row, spell = self._row_number(block, index), self._options.spell
@@ -206,6 +210,5 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
 
 def _stack(columns: list[pa.Array]) -> Floats:
     values = np.empty((len(columns), len(columns[0])))
-    for column, target in zip(columns, values, strict=True):
-        copy_column(column, target)
+    copy_column(pa.concat_arrays(columns), values.reshape(-1))
     return values

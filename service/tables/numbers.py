@@ -7,10 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bn_engine.errors import excerpt
-from service.tables.columns import text_array, text_scalar
+from bn_engine.jit import Array
+from service.tables.columns import copy_column, text_array
 from service.tables.options import CsvOptions, ambiguous
 
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "#NA", "<NA>", "\\N")
+EMPTY = "empty"
 
 _SPACES = " \t\xa0\u2009\u202f"
 _GROUPING = {".": ",", ",": "."}
@@ -57,9 +59,11 @@ def parse(cells: pa.Array, mark: str) -> pa.Array:
     return pc.replace_substring(pc.replace_substring(cells, mark, "."), "−", "-").cast(pa.float64())
 
 
-def decimal_mark_of(columns: list[pa.Array], names: list[str], separator: str, options: CsvOptions) -> str | None:
-    """The mark that trimmed cells prove, or None if they have none. Cells such as 1,234 alone prove nothing."""
-    cells = pa.chunked_array(columns, pa.string())
+def decimal_mark_of(cells: pa.Array, names: list[str], separator: str, options: CsvOptions) -> str | None:
+    """The mark that trimmed cells prove, or None if they have none. Cells such as 1,234 alone prove nothing.
+
+    `cells` hold the named columns end to end.
+    """
     marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
     point, comma = (pc.match_substring_regex(marked, _NUMBER[mark]) for mark in ".,")
     points, commas = _count(pc.and_not(point, comma)), _count(pc.and_not(comma, point))
@@ -68,35 +72,65 @@ def decimal_mark_of(columns: list[pa.Array], names: list[str], separator: str, o
     doubtful = marked.filter(point)
     if not len(doubtful):
         return None
-    if _count(pc.match_substring(doubtful, ".")) and _points_are_decimal(columns, separator):
+    if _count(pc.match_substring(doubtful, ".")) and _points_are_decimal(cells, len(names), separator):
         return "."
     example = doubtful[0].as_py()
-    name = next(n for n, column in zip(names, columns, strict=True) if _count(pc.equal(column, text_scalar(example))))
+    name = names[_flags(pc.equal(cells, doubtful[0]), len(names)).any(axis=1).argmax()]
     raise ambiguous(
         f"{excerpt(example)} in column {excerpt(name)} may have a decimal mark or a thousands separator, and no other "
         f"number shows which; give {options.spell('decimal', 'point')} or {options.spell('decimal', 'comma')}"
     )
 
 
-def why_not_numeric(cells: pa.Array) -> str | None:
-    """Judge a column by its trimmed cells, none of them null. A few words among numbers leave it numeric."""
-    words = cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER_LIKE)))
-    if len(words) == len(cells) or (2 * len(words) > len(cells) and len(words.unique()) > 1):
-        return f"text, such as {excerpt(words[0].as_py(), 30)}"
-    padded = cells.filter(pc.match_substring_regex(cells, "^0[0-9]+$"))
-    if len(padded) and not _count(pc.match_substring_regex(cells, "[.,]")):
-        return f"codes with leading zeros, such as {excerpt(padded[0].as_py(), 30)}"
-    return None
+def judge_columns(cells: pa.Array, count: int) -> list[str | None]:
+    """Why each column is not numeric: EMPTY, another reason, or None. A few words among numbers leave it numeric.
+
+    `cells` are trimmed, and hold `count` columns end to end, so that a wide table takes no more calls than a narrow.
+    """
+    present = _flags(cells.is_valid(), count)
+    words = present & ~_matching(cells, _NUMBER_LIKE, count)
+    codes = _matching(cells, "^0[0-9]+$", count) & ~_matching(cells, "[.,]", count).any(axis=1, keepdims=True)
+    rows = present.shape[1]
+
+    def judge(column: int) -> str | None:
+        own, values, wordy = cells.slice(column * rows, rows), present[column].sum(), words[column].sum()
+        if not values:
+            return EMPTY
+        if 2 * wordy > values:
+            distinct = own.filter(pa.Array.from_buffers(pa.bool_(), rows, [None, _bits(words[column])])).unique()
+            if wordy == values or len(distinct) > 1:
+                return f"text, such as {excerpt(distinct[0].as_py(), 30)}"
+        if codes[column].any():
+            return f"codes with leading zeros, such as {excerpt(own[int(codes[column].argmax())].as_py(), 30)}"
+        return None
+
+    return [*map(judge, range(count))]
 
 
-def _points_are_decimal(columns: list[pa.Array], separator: str) -> bool:
+def _points_are_decimal(cells: pa.Array, count: int, separator: str) -> bool:
     """Whether 1.234 is safely below 2. Where thousands are grouped by points, cells are not separated by commas,
     and a column of whole numbers has some without a point: 950, 1.234."""
     if separator in ",;":
         return separator == ","
-    pointed = np.array([[_count(pc.match_substring(c, ".")), len(c) - c.null_count] for c in columns])
-    return not ((pointed[:, 0] > 0) & (pointed[:, 0] < pointed[:, 1])).any()
+    pointed, whole = (_matching(cells, pattern, count).any(axis=1) for pattern in ("[.]", "^[^.]+$"))
+    return not (pointed & whole).any()
 
 
 def _count(flags: pa.Array) -> int:
     return int(pc.sum(flags).as_py() or 0)
+
+
+def _matching(cells: pa.Array, pattern: str, count: int) -> Array:
+    return _flags(pc.match_substring_regex(cells, pattern), count)
+
+
+def _flags(flags: pa.Array, count: int) -> Array:
+    """As [columns, rows], with False for null."""
+    numbers = np.empty(len(flags), np.float32)
+    copy_column(flags.cast(pa.uint8()), numbers)
+    found: Array = numbers.reshape(count, len(flags) // count) == 1
+    return found
+
+
+def _bits(flags: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))

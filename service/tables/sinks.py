@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from typing import Any, BinaryIO, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from bn_engine.errors import InvalidInput, excerpt
@@ -40,7 +41,10 @@ class CsvSink:
 
     def encode(self, numbers: dict[int, Array], others: dict[int, pa.Array]) -> memoryview:
         dialect = self._dialect = self._dialect or self._choose_dialect()  # reading has shown the decimal mark by now
-        cells = {place: number_cells(values.reshape(1, -1), dialect)[0] for place, values in numbers.items()}
+        cells: dict[int, pa.Array] = {}
+        for dtype in {values.dtype for values in numbers.values()}:
+            alike = {place: values for place, values in numbers.items() if values.dtype == dtype}
+            cells.update(zip(alike, number_cells(np.array([*alike.values()]), dialect), strict=True))
         for place, column in others.items():
             try:
                 cells[place] = text_cells(column, dialect)

@@ -59,7 +59,7 @@ def save(frame, name):
 def load(name):
     if name.endswith("parquet"):
         return pd.read_parquet(name)
-    return pd.read_csv(name, sep="\t" if "tsv" in name else ",", float_precision="round_trip")
+    return pd.read_csv(name, sep="\t" if "tsv" in name else ",", engine="pyarrow")
 
 
 def test_fit_reports_columns_and_what_it_left_out(run, layer):
@@ -173,7 +173,7 @@ def test_a_terminal_sees_progress_and_torch_stays_unloaded(server, layer, tmp_pa
     (tmp_path / "t.csv").write_text("x,\x1b[31m\n1,a\n2,b\n")
     script = (
         "import sys; from service.cli import main; "
-        f"sys.exit(main(['fit', '{layer.name}', 't.csv']) or main(['transform', '{layer.name}', 't.csv', '-o', 'o.csv'])"
+        f"sys.exit(main(['fit', '{layer.name}', 't.csv']) or main(['transform', '{layer.name}', 't.csv', '-o', 'o'])"
         " or 'torch' in sys.modules)"
     )
     ours, theirs = pty.openpty()

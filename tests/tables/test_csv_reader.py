@@ -164,3 +164,15 @@ def test_what_a_csv_writer_wrote_reads_back_exactly(rows, separator, quoting):
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("note", "x", "y"), *rows])
     found = read(text.getvalue(), footer_rows=0, decimal="point")
     assert found == {"x": [row[1] for row in rows], "y": [row[2] for row in rows]}
+
+
+def test_a_wide_table_reads_like_a_narrow_one(rng):
+    values = rng.integers(10, size=(3, 2100)).astype(float)
+    rows = [[f"c{i}" for i in range(2100)], *values.tolist(), ["NA"] * 2099 + [-999]]
+    found = read("".join(",".join(map(str, row)) + "\n" for row in rows), na="-999")
+    np.testing.assert_array_equal([*found.values()], np.vstack([values, np.full(2100, np.nan)]).T)
+
+
+def test_a_short_table_that_adds_up_by_chance_is_data():
+    np.testing.assert_equal(read("a,b\n5,1\n6,2\n,3\n"), {"a": [5, 6, np.nan], "b": [1, 2, 3]})
+    assert read("a,b\n1,10\n2,20\n3,30\n") == {"a": [1, 2, 3], "b": [10, 20, 30]}

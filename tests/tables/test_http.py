@@ -4,6 +4,8 @@ import decimal
 import io
 import json
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -237,3 +239,8 @@ CELLS = st.none() | st.booleans() | st.floats() | st.integers() | st.sampled_fro
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "b", "A", "", "a\0", "\ud800"]), CELLS) | CELLS, max_size=4))
 def test_no_records_give_a_500(targets, records):
     never_fails(targets, json.dumps({"data": records}).encode(), JSON, extra="ignore")
+
+
+def test_the_server_loads_pyarrow_only_for_a_table():
+    script = "import sys, service.app, service.cli; sys.exit('pyarrow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
