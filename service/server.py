@@ -61,6 +61,10 @@ def create_worker_app() -> FastAPI:
 
 def _supervise(settings: Settings, listener: socket.socket) -> None:
     open_store(settings.store).close()  # migrate once, and fail once
+    if settings.device not in ("auto", "cpu"):  # only then is it worth loading torch into the supervisor
+        from bn_engine.backends.devices import resolve
+
+        resolve(settings.device)
     with tempfile.TemporaryDirectory(prefix="bnserve-") as directory:
         for name, value in {**dict(settings), "worker_directory": directory}.items():
             if value is not None:  # workers are spawned, and read their settings anew
@@ -95,7 +99,7 @@ def _config(app: FastAPI | str, settings: Settings) -> uvicorn.Config:
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=settings.shutdown_timeout,
-        timeout_worker_healthcheck=60,  # a first start compiles the kernels
+        timeout_worker_healthcheck=15,
     )
 
 

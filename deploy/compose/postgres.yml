@@ -13,6 +13,9 @@ services:
       postgres:
         condition: service_healthy
 
+  prometheus: # finds each replica by DNS
+    command: [--config.file=/etc/prometheus/replicas.yml, --storage.tsdb.path=/prometheus]
+
   postgres:
     image: postgres:17.5-bookworm
     environment:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from service.cli import serve
+from service.cli import backup, checkpoints, demo, layers, serve, tables
+from service.cli.display import printable
 from service.cli.failure import Failure
 
-_MODULES = (serve,)
+_MODULES = (serve, layers, tables, checkpoints, demo, backup)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except Failure as error:
-        print("bnserve:", *str(error).split(), file=sys.stderr)
+        print("bnserve:", printable(" ".join(str(error).split())), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from service.cli.display import counted, print_line
 from service.cli.failure import engine_errors_as_failures
 from service.cli.serve import read_settings
 
@@ -23,7 +24,7 @@ def _backup(arguments: argparse.Namespace) -> None:
 
     with engine_errors_as_failures():
         count = back_up(read_settings(arguments).store, arguments.file)
-    print(f"backed up {count} layers to {arguments.file}")
+    print_line(f"backed up {counted(count, 'layer')} to {arguments.file}")
 
 
 def _restore(arguments: argparse.Namespace) -> None:
@@ -31,4 +32,4 @@ def _restore(arguments: argparse.Namespace) -> None:
 
     with engine_errors_as_failures():
         count = restore(arguments.file, read_settings(arguments).store)
-    print(f"restored {count} layers from {arguments.file}")
+    print_line(f"restored {counted(count, 'layer')} from {arguments.file}")

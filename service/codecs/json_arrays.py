@@ -21,6 +21,7 @@ OBJECTS = (simdjson.Object, dict)
 ANSWER_BYTES_PER_VALUE = 26
 
 _DEEPEST = MAX_RANK + 4
+_MOST_FIELDS = 64  # simdjson finds each key by a scan
 _SHORT_BYTES = 1 << 13
 _VALUES_AT_ONCE = 1 << 16  # between chances for other threads to take the GIL
 _SATURATED_LENGTH = 0xFFFFFF  # simdjson counts a list's items only this far
@@ -48,11 +49,11 @@ class JsonDocument:
     def fields(self, node: Any, what: str) -> dict[str, Any]:
         if not isinstance(node, OBJECTS):
             raise InvalidInput("invalid_value", f"{what} must be a JSON object, got {describe(node)}")
-        if len(node) > 64:  # simdjson finds each key by a scan
+        if len(node) > _MOST_FIELDS:
             raise InvalidInput("invalid_value", f"{what} has {len(node)} fields, far more than are known")
-        fields = {key: node[key] for key in node}
+        fields = {key: node[key] for key in _plain_keys(node)}
         if len(fields) < len(node):
-            raise InvalidInput("invalid_value", f"{what} gives a field twice")
+            raise InvalidInput("invalid_value", f"{what} gives a field twice, or one with a NUL in its name")
         return fields
 
     def array(self, node: Any, field: str) -> Floats:
@@ -122,7 +123,7 @@ def dump_array(array: Array) -> Iterator[Buffer]:
 
 def _parse_leniently(body: Buffer) -> Any:
     try:
-        return json.loads(bytes(body), parse_int=_integer)
+        return json.loads(str(body, "utf-8-sig"), parse_int=_integer)
     except RecursionError:
         raise RequestError("malformed_body", "the JSON is nested too deeply") from None
     except ValueError as error:
@@ -149,13 +150,22 @@ def _count_lists(node: Any, depth: int) -> int:
     if depth > _DEEPEST:
         return 0
     if type(node) is simdjson.Object:
-        keys = set(node) if len(node) <= 64 else ()
+        keys = _plain_keys(node) if len(node) <= _MOST_FIELDS else ()
         return sum([_count_lists(node[key], depth + 1) for key in keys])
     if type(node) is not simdjson.Array:
         return 0
-    if not len(node) or type(node[0]) in _NUMBER_OR_NULL:
+    if _is_leaf(node):
         return 1
     return 1 + sum(_count_lists(item, depth + 1) for item in node)
+
+
+def _plain_keys(node: Any) -> dict[str, None]:
+    """An object's distinct keys, in order, but for those with a NUL, at which simdjson's look-up would cut them."""
+    return {key: None for key in node if "\0" not in key}
+
+
+def _is_leaf(node: Any) -> bool:
+    return not len(node) or type(node[0]) in _NUMBER_OR_NULL
 
 
 def _length(node: Any) -> int:
@@ -171,6 +181,8 @@ def _require_regular(node: Any, shape: list[int], place: str) -> None:
             )
         if len(shape) > 2:
             _require_regular(item, shape[1:], f"{place}[{index}]")
+        elif not _is_leaf(item):
+            raise InvalidInput("invalid_value", f"{place}[{index}][0] must be a number, got {describe(item[0])}")
 
 
 def _rows(node: Any, rank: int) -> Iterator[Any]:

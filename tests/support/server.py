@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.support.programs import eventually, free_port
 
@@ -76,3 +77,12 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/healthz").status_code == 200
+
+    def workers(self):
+        """The live worker processes of a server with several."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if "spawn_main" in " ".join(child.cmdline()):
+                    found.append(child)
+        return found

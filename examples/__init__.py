@@ -1,0 +1,1 @@
+"""Runnable examples. Each needs a server, which `make run` starts."""

@@ -1,0 +1,132 @@
+import asyncio
+import re
+
+import httpx
+import pytest
+from fastapi import APIRouter
+
+from bn_engine import SetupError
+from service import app as application
+from service.http.access import Guard
+from service.settings import Settings
+from tests.support.api import ok, refused
+from tests.support.postgres import PASSWORD
+from tests.support.server import Server
+
+KEYS = {"read": "secret-r", "write": "secret:w", "admin": "secret-a"}
+OPEN = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
+LAYER = "/v1/layers/{name}"
+WRITE = {
+    ("put", LAYER),
+    ("put", f"{LAYER}/state"),
+    ("put", f"{LAYER}/snapshots/{{tag}}"),
+    ("post", "/v1/moments"),
+    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step")),
+}
+READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward")}
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory, postgres):
+    directory = tmp_path_factory.mktemp("keyed")
+    (directory / "keys").write_text(f"\ufeff# operators\r\n{KEYS['admin']}:admin\r\n\r\n")
+    with Server(
+        directory,
+        store=postgres.new_database(),
+        api_keys=f"{KEYS['read']}:read, {KEYS['write']}:write",
+        api_keys_file=directory / "keys",
+        allowed_origins="https://tools.example/",
+        log_level="debug",
+    ) as server:
+        yield server
+
+
+def bearer(scope):
+    return {"Authorization": f"Bearer {KEYS[scope]}"}
+
+
+def weakest_key_for(http, method, path):
+    url = re.sub(r"\{\w+\}", "absent", path)
+    for scope, headers in ((None, {}), *((scope, bearer(scope)) for scope in KEYS)):
+        status = http.request(method, url, headers=headers).status_code
+        if status not in (401, 403):
+            return scope
+        assert status == (403 if scope else 401)
+    return "none"
+
+
+def test_every_route_needs_exactly_its_scope(keyed):
+    for path, methods in keyed.http.get("/openapi.json").json()["paths"].items():
+        for method in methods:
+            if path in OPEN:
+                expected = None
+            elif method == "get" or path.startswith("/v2") or (method, path) in READ:
+                expected = "read"
+            else:
+                expected = "write" if (method, path) in WRITE else "admin"
+            assert weakest_key_for(keyed.http, method, path) == expected, (method, path)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "scope"),
+    [
+        ("post", "/v1/moments?mode=infer", "read"),
+        ("post", f"{LAYER}/moments?mode=infer", "read"),
+        ("put", f"{LAYER}/snapshots/a?replace=true", "admin"),
+        ("put", f"{LAYER}/snapshots/a?%72eplace=YES", "admin"),
+        ("get", "/", None),
+    ],
+)
+def test_a_query_can_change_the_scope(keyed, method, path, scope):
+    assert weakest_key_for(keyed.http, method, path) == scope
+
+
+@pytest.mark.parametrize("header", ["Bearer", "Bearer secret", "Bearer secret-r:read", "Basic secret-r", "secret-r"])
+def test_a_wrong_key_learns_nothing(keyed, header):
+    keyed.http.put("/v1/layers/known", json={"num_features": 1}, headers=bearer("write")).raise_for_status()
+    response = keyed.http.get("/v1/layers/known", headers={"Authorization": header})
+    refused(response, 401, "unauthenticated")
+    assert response.headers["WWW-Authenticate"] == "Bearer"
+    assert "BN-Version" not in response.headers
+
+
+def test_an_allowed_origin_may_write_and_read_the_answer(keyed):
+    origin = {"Origin": "https://tools.example"}
+    ok(keyed.http.options("/v1/layers/page", headers=origin | {"Access-Control-Request-Method": "PUT"}))
+    response = ok(keyed.http.put("/v1/layers/page", json={"num_features": 1}, headers=origin | bearer("write")), 201)
+    assert response.headers["Access-Control-Allow-Origin"] == origin["Origin"]
+
+
+def test_no_secret_reaches_the_log(keyed):
+    for scope in KEYS:
+        ok(keyed.http.get("/v1/layers", headers=bearer(scope)))
+    log = keyed.log.read_text()
+    assert '"path": "/v1/layers"' in log
+    assert "secret" not in log
+    assert PASSWORD not in log
+
+
+@pytest.mark.parametrize("keys", ["secret", "secret:root", "secret:read,secret:admin", " , "])
+def test_malformed_keys_stop_the_start_without_being_quoted(keys):
+    with pytest.raises(SetupError) as refusal:
+        Guard(Settings(api_keys=keys))
+    assert "secret" not in str(refusal.value)
+
+
+def test_an_empty_keys_file_does_not_open_the_server(tmp_path):
+    (tmp_path / "keys").touch()
+    with pytest.raises(SetupError, match="holds no key"):
+        Guard(Settings(api_keys_file=tmp_path / "keys"))
+
+
+def test_a_new_route_is_refused_until_it_declares_a_scope(tmp_path, monkeypatch):
+    router = APIRouter()
+    router.add_api_route("/v1/forgotten", lambda: "reached")
+    monkeypatch.setattr(application, "ROUTERS", [*application.ROUTERS, router])
+    app = application.create_app(Settings(store=str(tmp_path / "store.db"), api_keys="k:admin"))
+
+    async def ask():
+        async with app.router.lifespan_context(app), httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return await client.get("http://app/v1/forgotten", headers={"Authorization": "Bearer k"})
+
+    refused(asyncio.run(ask()), 403)

@@ -1,0 +1,58 @@
+"""The OpenAPI document, held against the server."""
+
+import subprocess
+import sys
+
+import jsonschema_rs
+
+from tests.support.api import HttpLayer, ok
+from tests.support.server import Server
+
+
+def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
+    document = ok(http.get("/openapi.json")).json()
+    new_layer(3, name="features")
+    for template, methods in document["paths"].items():
+        for method, operation in methods.items():
+            layer = new_layer(3)
+            ok(layer.post("infer", [[1, 2, 3]]))
+            if (method, template) != ("delete", "/v1/layers/{name}"):
+                ok(layer.put("snapshots/prod"), 201)
+            request = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+            example = request.get("example") or request.get("schema", {}).get("examples", [None])[0]
+            response = http.request(method, template.format(name=layer.name, tag="prod", version="prod"), json=example)
+            assert response.is_success, (method, template, response.text)
+            assert operation["description"]
+            if response.content:
+                media_type = response.headers["Content-Type"].partition(";")[0]
+                schema = operation["responses"][str(response.status_code)]["content"][media_type]["schema"]
+                body = response.json() if media_type == "application/json" else response.text
+                jsonschema_rs.validate({**schema, "components": document["components"]}, body)
+
+
+def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "features"\n')
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    with Server(tmp_path) as server:
+        layer = HttpLayer.create(server.http, 3, "features")
+        ok(layer.put("snapshots/keeps-the-layer"), 201)
+        arguments = ["--checks", checks, "--phases", "examples,fuzzing", "--max-examples", "15", "--seed", "0"]
+        result = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "schemathesis.cli",
+                "run",
+                f"{server.url}/openapi.json",
+                *arguments,
+                "--exclude-operation-id",
+                "delete_layer",
+                "--suppress-health-check",
+                "all",
+            ],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
+    assert "passed" in result.stdout
