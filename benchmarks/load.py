@@ -1,0 +1,72 @@
+"""Sending one request to check it, and then many with wrk, on loopback."""
+
+import http.client
+import json
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+SERVER_CORE, LOAD_CORE = "0", "1"
+
+
+@dataclass(frozen=True)
+class Request:
+    port: int
+    path: str
+    body: bytes = b""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    more_paths: Sequence[str] = ()  # under load, taken in turn
+
+    def send(self, method: str = "POST") -> tuple[http.client.HTTPMessage, bytes]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request(method, self.path, self.body, dict(self.headers))
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status >= 300:
+            raise RuntimeError(f"{self.path} answered {response.status}: {answer[:300]!r}")
+        return response.headers, answer
+
+
+class Result(NamedTuple):
+    rate: float
+    p99_ms: float
+
+
+@contextmanager
+def loading(request: Request, connections: int, seconds: int) -> Iterator[list[Result]]:
+    """wrk runs during the block and to its own end; then the list holds its result."""
+    results: list[Result] = []
+    with tempfile.NamedTemporaryFile(buffering=0) as body, tempfile.NamedTemporaryFile(buffering=0) as paths:
+        body.write(request.body)
+        paths.write("\n".join([request.path, *request.more_paths]).encode())
+        command = ["taskset", "-c", LOAD_CORE, "wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
+        command += ["-s", str(Path(__file__).with_name("load.lua")), f"http://127.0.0.1:{request.port}"]
+        command += ["--", body.name, paths.name, *(part for header in request.headers.items() for part in header)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+            yield results
+            summary = json.loads(wrk.communicate()[0].splitlines()[-1])
+    if summary["failures"]:
+        raise RuntimeError(f"{summary['failures']} requests to {request.path} failed")
+    request.send()  # queues behind whatever wrk left unanswered, so that the next run starts clean
+    results.append(Result(summary["rate"], summary["p99_ms"]))
+
+
+def load(request: Request, connections: int, seconds: int) -> Result:
+    with loading(request, connections, seconds) as results:
+        pass
+    return results[0]
+
+
+def interleaved(requests: Mapping[Key, Request], connections: int, rounds: int, seconds: int) -> dict[Key, float]:
+    """Each contender's median rate. They take turns, so that a slow minute of the machine hits them all."""
+    for request in requests.values():
+        load(request, connections, 1)
+    runs = [{key: load(one, connections, seconds).rate for key, one in requests.items()} for _ in range(rounds)]
+    return {key: statistics.median(run[key] for run in runs) for key in requests}
