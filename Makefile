@@ -17,6 +17,7 @@ lint: .venv/development
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.capacity
 
 soak: .venv/development
 	$(BIN)/python -m tests.durability.soak $(ARGS)

@@ -53,7 +53,7 @@ def draw(results: Rates, file: Path) -> None:
     colours = ["#1d4ed8", "#7aa2f7", "#76b900", "#c08457", "#d9a5c4", "#8b8f98"]
     figure = Figure(figsize=(9, 7), layout="constrained")
     axes, ticks, position = figure.subplots(), [], 0.0
-    for workload, rates in results.items():
+    for rates in results.values():
         shown = [(name, colour) for name, colour in zip(CONTENDERS, colours, strict=False) if name in rates]
         ticks.append(position + (len(shown) - 1) / 2)
         for name, colour in shown:

@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from service.http.gateway import Gateway, refuse_invalid_request
 from service.http.operations import Operations
@@ -22,8 +23,8 @@ from service.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def create_app(settings: Settings | None = None) -> FastAPI:
-    """Opens the store and warms the device, or raises `SetupError`. Settings default to the environment's."""
+def create_app(settings: Settings | None = None) -> ASGIApp:
+    """The FastAPI application behind its gateway. Opens the store and warms the device, or raises `SetupError`."""
     runtime = Runtime(settings or Settings())
     operations = Operations(ROUTERS)
     runtime.counters.start_at_zero(operations.all)
@@ -62,13 +63,13 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     for router in ROUTERS:
         app.include_router(router)
     describe(app, operations)
-    app.add_middleware(Gateway, runtime=runtime, operations=operations)
-    if origins := runtime.settings.origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["BN-Version", "BN-Computed-With", "Idempotent-Replayed", "Retry-After"],
-        )
-    return app
+    gateway = Gateway(app, runtime, operations)
+    if not runtime.settings.origins:
+        return gateway
+    return CORSMiddleware(
+        gateway,
+        allow_origins=runtime.settings.origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["BN-Version", "BN-Computed-With", "Idempotent-Replayed", "Retry-After"],
+    )

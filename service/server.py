@@ -10,16 +10,18 @@ import socket
 import sys
 import tempfile
 import threading
+from functools import partial
 
 import uvicorn
-from fastapi import FastAPI
 from pydantic import SecretStr
+from starlette.types import ASGIApp
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from bn_engine.errors import SetupError
 from bn_engine.store import open_store
 from service.http.access import Guard
+from service.http.connection import Connection
 from service.logs import log_config
 from service.settings import Settings
 
@@ -48,7 +50,7 @@ def serve(settings: Settings) -> None:
             _supervise(settings, listener)
 
 
-def create_worker_app() -> FastAPI:
+def create_worker_app() -> ASGIApp:
     from service.app import create_app
 
     threading.Thread(target=_stop_with_parent, daemon=True).start()
@@ -84,13 +86,13 @@ def _stop_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _config(app: FastAPI | str, settings: Settings) -> uvicorn.Config:
+def _config(app: ASGIApp | str, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         factory=isinstance(app, str),
         workers=settings.workers,
         loop="uvloop",
-        http="httptools",
+        http=partial(Connection, stall_seconds=settings.upload_timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         log_config=log_config(settings.log_level),

@@ -32,7 +32,7 @@ class Write(Generic[T]):
     creates: bool = False
 
 
-_Queued = tuple[Write[Any], Future[Any]]
+_Queued = tuple[Write[Any], Callable[[Any], object]]
 
 
 class Writer:
@@ -46,13 +46,16 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="bn-writer", daemon=True)
         self._thread.start()
 
-    def submit(self, write: Write[T]) -> Future[T]:
-        """The future resolves once the write is on disk and served by this process, or refused."""
+    def enqueue(self, write: Write[T], settle: Callable[[T | Exception], object]) -> None:
+        """The writer's thread calls `settle` once the write is on disk and served by this process, or refused."""
         if self._closed:
             raise Unavailable("store_unavailable", "the engine is closed")
+        self._queue.put((write, settle))
+
+    def submit(self, write: Write[T]) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()  # a queued write cannot be taken back
-        self._queue.put((write, future))
+        self.enqueue(write, lambda x: future.set_exception(x) if isinstance(x, Exception) else future.set_result(x))
         return future
 
     def close(self) -> None:
@@ -75,11 +78,8 @@ class Writer:
                 outcomes = self._commit([write for write, _ in group])
             except Exception as error:  # refusals too rested on state that was never committed
                 outcomes = [error] * len(group)
-            for (_, future), outcome in zip(group, outcomes, strict=True):
-                if isinstance(outcome, Exception):
-                    future.set_exception(outcome)
-                else:
-                    future.set_result(outcome)
+            for (_, settle), outcome in zip(group, outcomes, strict=True):
+                settle(outcome)
         return len(group) < len(waiting)
 
     def _commit(self, writes: list[Write[Any]]) -> list[Any]:

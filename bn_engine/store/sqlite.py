@@ -118,6 +118,7 @@ class SqliteDatabase:
         if tables and "bn_format" not in tables:
             raise sqlite3.DatabaseError("it is another program's database")
         connection = self._connect()
+        connection.execute("PRAGMA page_size = 16384")  # for a new file; a version is kilobytes, and a page two writes
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache

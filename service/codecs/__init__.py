@@ -17,7 +17,7 @@ __all__ = [
     "JSON",
     "NAMED_TENSOR_CODECS",
     "SAFETENSORS",
-    "is_binary",
+    "codec_for",
     "media_type_of",
     "negotiate",
     "unsupported_media_type",
@@ -32,8 +32,9 @@ def media_type_of(header: bytes) -> str:
 
 
 @lru_cache(64)
-def is_binary(content_type: bytes) -> bool:
-    return any(codec.binary and codec.media_type == media_type_of(content_type) for codec in CODECS)
+def codec_for(content_type: bytes) -> Codec:
+    """The format that a body claims; for an unknown one JSON, whose limits are the tightest."""
+    return next((codec for codec in CODECS if codec.media_type == media_type_of(content_type)), JSON)
 
 
 @lru_cache(256)

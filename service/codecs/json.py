@@ -6,7 +6,7 @@ from typing import Any
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.jit import Array
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
-from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, JsonDocument, dump_array, small_list
+from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
 from service.http.reply import Buffer
 
@@ -23,7 +23,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}",
         )
     try:
-        tensors = {name: document.array(fields[name], name) for name in decoding.fields}
+        tensors = {name: document.array(fields[name], name, isinstance(shape, LISTS)) for name in decoding.fields}
     except InvalidInput:  # records are looked for only now, so that tensors do not pay for them
         if not any(map(are_records, fields.values())):
             raise

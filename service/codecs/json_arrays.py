@@ -20,7 +20,6 @@ LISTS: Any = (simdjson.Array, list)
 OBJECTS = (simdjson.Object, dict)
 ANSWER_BYTES_PER_VALUE = 26
 
-_DEEPEST = MAX_RANK + 4
 _MOST_FIELDS = 64  # simdjson finds each key by a scan
 _SHORT_BYTES = 1 << 13
 _VALUES_AT_ONCE = 1 << 16  # between chances for other threads to take the GIL
@@ -31,7 +30,7 @@ _NUMBER_OR_NULL = {int, float, type(None)}
 class JsonDocument:
     """A parsed body. `root` and its nodes are simdjson's lazy views or, for lenient JSON, Python's own types."""
 
-    __slots__ = ("_flat_leaves", "root")
+    __slots__ = ("_lists", "root")
 
     def __init__(self, body: Buffer, reserve: Callable[[int], None]) -> None:
         lists = _occurrences(body, b"[")
@@ -42,33 +41,39 @@ class JsonDocument:
         except (ValueError, RuntimeError):
             # NaN, Infinity, 1e999 and 30-digit integers are read, so that a refusal can say where they are.
             reserve(96 * items)
-            self.root, self._flat_leaves = _parse_leniently(body), False
-        else:
-            self._flat_leaves = _count_lists(self.root, 0) == lists
+            self.root, lists = _parse_leniently(body), -1
+        self._lists = lists
 
     def fields(self, node: Any, what: str) -> dict[str, Any]:
         if not isinstance(node, OBJECTS):
             raise InvalidInput("invalid_value", f"{what} must be a JSON object, got {describe(node)}")
         if len(node) > _MOST_FIELDS:
             raise InvalidInput("invalid_value", f"{what} has {len(node)} fields, far more than are known")
-        fields = {key: node[key] for key in _plain_keys(node)}
+        fields = {key: node[key] for key in node if "\0" not in key}  # where the look-up would cut a key short
         if len(fields) < len(node):
             raise InvalidInput("invalid_value", f"{what} gives a field twice, or one with a NUL in its name")
         return fields
 
-    def array(self, node: Any, field: str) -> Floats:
-        """Nested lists of numbers as float64, with NaN for null. Anything irregular is refused."""
+    def array(self, node: Any, field: str, other_lists: int = 0) -> Floats:
+        """Nested lists of numbers as float64, with NaN for null. Anything irregular is refused.
+
+        simdjson's `as_buffer` flattens whatever it meets. It is safe once the rows are known to be equally long,
+        and they, with the `other_lists` that the caller has seen in the document, account for its every `[`.
+        Otherwise each value is looked at.
+        """
         if not isinstance(node, LISTS):
             raise InvalidInput("invalid_value", f"{field} must be a list of numbers, got {describe(node)}")
-        shape, first = list[int](), node
+        shape: list[int] = []
+        first, lists, rows = node, other_lists, 1
         while isinstance(first, LISTS):
             if len(shape) == MAX_RANK:
                 raise InvalidInput("shape_mismatch", f"{field} is nested deeper than the highest rank, 8")
             shape.append(_length(first))
+            lists, rows = lists + rows, rows * shape[-1]
             first = first[0] if shape[-1] else None
         if len(shape) > 1:
             _require_regular(node, shape, field)
-        if self._flat_leaves:  # as_buffer flattens whatever it meets, so it needs both checks
+        if lists == self._lists:
             try:
                 return np.frombuffer(node.as_buffer(of_type="d")).reshape(shape)
             except (TypeError, ValueError):
@@ -141,33 +146,6 @@ def _occurrences(body: Buffer, byte: bytes) -> int:
     return sum(int(np.count_nonzero(text[i : i + step] == byte[0])) for i in range(0, len(text), step))
 
 
-def _count_lists(node: Any, depth: int) -> int:
-    """The lists in `node`, not looking into those that start with a number.
-
-    If that equals the `[` in the text, none of those hides another list. An undercount is harmless: it only
-    sends the document down the slower path, which looks at every value.
-    """
-    if depth > _DEEPEST:
-        return 0
-    if type(node) is simdjson.Object:
-        keys = _plain_keys(node) if len(node) <= _MOST_FIELDS else ()
-        return sum([_count_lists(node[key], depth + 1) for key in keys])
-    if type(node) is not simdjson.Array:
-        return 0
-    if _is_leaf(node):
-        return 1
-    return 1 + sum(_count_lists(item, depth + 1) for item in node)
-
-
-def _plain_keys(node: Any) -> dict[str, None]:
-    """An object's distinct keys, in order, but for those with a NUL, at which simdjson's look-up would cut them."""
-    return {key: None for key in node if "\0" not in key}
-
-
-def _is_leaf(node: Any) -> bool:
-    return not len(node) or type(node[0]) in _NUMBER_OR_NULL
-
-
 def _length(node: Any) -> int:
     return len(node) if len(node) < _SATURATED_LENGTH else sum(1 for _ in node)
 
@@ -181,8 +159,6 @@ def _require_regular(node: Any, shape: list[int], place: str) -> None:
             )
         if len(shape) > 2:
             _require_regular(item, shape[1:], f"{place}[{index}]")
-        elif not _is_leaf(item):
-            raise InvalidInput("invalid_value", f"{place}[{index}][0] must be a number, got {describe(item[0])}")
 
 
 def _rows(node: Any, rank: int) -> Iterator[Any]:

@@ -25,7 +25,8 @@ class Budget:
 
     def take(self, size: int, held: int) -> None:
         with self._lock:
-            self.check(size, held)
+            if self.used + size > self.capacity:
+                self.check(size, held)
             self.used += size
 
     def give_back(self, size: int) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
 import xxhash
 from fastapi import Depends, Request
@@ -69,7 +69,11 @@ class Call:
 
     async def commit(self, write: Write[T]) -> T:
         self.version = None
-        return await asyncio.wrap_future(self.engine.writer.submit(write))
+        loop = asyncio.get_running_loop()
+        settled = loop.create_future()
+        self.engine.writer.enqueue(write, lambda outcome: loop.call_soon_threadsafe(_settle, settled, outcome))
+        outcome: T = await settled
+        return outcome
 
     async def update(self, write: Write[Outcome]) -> Outcome:
         """Commit a new version, and note in the answer's headers what became of it."""
@@ -99,6 +103,15 @@ class Call:
         digest = xxhash.xxh3_128(b"%b?%b\n" % (self.scope["path"].encode(), b"&".join(query)))
         digest.update(self.body)
         return Conditions(if_version, (match[1] or match[2]).decode(), digest.digest())
+
+
+def _settle(future: asyncio.Future[Any], outcome: object) -> None:
+    if future.cancelled():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
 
 
 async def _current_call(request: Request) -> Call:

@@ -9,19 +9,19 @@ from fastapi.exceptions import RequestValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bn_engine.errors import BatchNormError, explain_findings
-from service.codecs import JSON, is_binary, media_type_of, unsupported_media_type
+from service.codecs import JSON, codec_for, media_type_of, unsupported_media_type
 from service.errors import RequestError, error_reply
 from service.http.access import Access
 from service.http.call import SCOPE_KEY, Call
 from service.http.operations import Operation, Operations
 from service.http.reply import Buffer, Reply
+from service.http.uploads import read_body
 from service.metrics.counters import UNKNOWN_OPERATION
 from service.oip.wire import header_length
 from service.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-_REQUEST_OVERHEAD_BYTES = 8 << 10
 _DOCUMENT_BYTES = 16 << 20  # a config with 65,536 long names; FastAPI parses documents on the event loop
 _DOCUMENT_GROWTH = 24  # JSON as Python objects, at worst
 # From these sizes, a request's work takes over a millisecond.
@@ -79,16 +79,17 @@ class Gateway:
         runtime.guard.authorize(call.headers, granted, needed if isinstance(needed, Access) else needed(query))
         if not operation.budgeted:
             return await self._through_router(call)
-        call.reserve(_REQUEST_OVERHEAD_BYTES)
         if not operation.direct:
-            call.body = await runtime.uploads.read(call, receive, min(settings.max_text_bytes, _DOCUMENT_BYTES))
+            call.body = await read_body(call, receive, min(settings.max_text_bytes, _DOCUMENT_BYTES))
             call.reserve(len(call.body) * _DOCUMENT_GROWTH)
             return await self._through_router(call)
-        json_length = header_length(call.headers) if call.scope["path"].startswith("/v2") else None
-        binary = json_length is not None or is_binary(call.headers.get(b"content-type", b""))
+        json_length = header_length(call.headers) if operation.open_inference else None
+        codec = codec_for(call.headers.get(b"content-type", b""))
+        binary = codec.binary or json_length is not None
         limit = settings.max_binary_bytes if binary else settings.max_text_bytes
-        call.body = await runtime.uploads.read(call, receive, limit, json_length or 0)
-        call.heavy = runtime.always_heavy or len(call.body) > (_HEAVY_BINARY_BYTES if binary else _HEAVY_TEXT_BYTES)
+        call.body = await read_body(call, receive, limit, json_length or 0)
+        large = len(call.body) > (_HEAVY_BINARY_BYTES if binary else _HEAVY_TEXT_BYTES)
+        call.heavy = large or codec.tables_only or runtime.always_heavy  # a table's size says little of its work
         reply: Reply = await operation.route.endpoint(call=call, query=query, **path)
         return reply
 

@@ -40,6 +40,7 @@ class Operation:
         self.route = route
         self.name = route.name
         self.requirement, self.direct, self.budgeted = _DECLARATIONS.get(route.endpoint, (None, False, True))
+        self.open_inference = route.path.startswith("/v2")
         self._strict_query = route.path.startswith("/v1/")
         self._query_model: type[BaseModel] = get_type_hints(route.endpoint).get("query", Model)
         self._remembered_query = lru_cache(256)(self._parse_query)

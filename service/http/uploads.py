@@ -1,9 +1,6 @@
 """Reading a request's body into one buffer, within the limits."""
 
-import asyncio
-import time
 import zlib
-from typing import Any
 
 import numpy as np
 from starlette.types import Receive
@@ -11,78 +8,55 @@ from starlette.types import Receive
 from bn_engine.errors import excerpt
 from service.errors import RequestError
 from service.http.call import Call
+from service.http.cycle import RECEIVE_INTO
 from service.http.reply import Buffer
 
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _INFLATE_STEP = 1 << 20
 _ALIGNMENT = 64
+_REQUEST_OVERHEAD_BYTES = 8 << 10
 
 
-class Uploads:
-    """A timer for each read would cost a tenth of a small request, so one sweep watches them all."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._waiting_since: dict[asyncio.Task[Any] | None, float] = {}
-
-    def abort_stalled(self) -> None:
-        overdue = time.monotonic() - self._timeout
-        for task in [task for task, since in self._waiting_since.items() if since < overdue]:
-            del self._waiting_since[task]
-            if task:
-                task.cancel()
-
-    async def read(self, call: Call, receive: Receive, limit: int, payload_offset: int = 0) -> Buffer:
-        """The body, decompressed. The byte at `payload_offset` is aligned, so a tensor can be used in place."""
-        declared = call.headers.get(b"content-length")
-        size = None if declared is None else int(declared)
-        encoding = call.headers.get(b"content-encoding", b"identity").lower()
-        if encoding != b"identity" and encoding not in _WINDOW_BITS:
-            raise RequestError(
-                "unsupported_media_type", f"Content-Encoding is gzip or deflate, got {excerpt(encoding)}"
-            )
-        if size is not None:
-            if size > limit:
-                raise _too_large(limit, f"{size} bytes")
-            call.runtime.budget.check(size, call.reserved)
-        task = asyncio.current_task()
+async def read_body(call: Call, receive: Receive, limit: int, payload_offset: int = 0) -> Buffer:
+    """The body, decompressed. The byte at `payload_offset` is aligned, so a tensor can be used in place."""
+    declared, encoding = call.headers.get(b"content-length"), call.headers.get(b"content-encoding")
+    size = int(declared) if declared else 0
+    if size > limit:
+        raise _too_large(limit, f"{size} bytes")
+    if size > _REQUEST_OVERHEAD_BYTES:
+        call.runtime.budget.check(size, 0)
+    body: Buffer = b""
+    filled, more, in_place = 0, True, False
+    while more:
         try:
-            body = await self._receive(call, receive, task, size, limit, payload_offset)
-        except asyncio.CancelledError:
-            if task is None or task in self._waiting_since:
-                raise
-            task.uncancel()
-            raise RequestError("upload_stalled", f"no byte of the body came for {self._timeout:g} s") from None
-        finally:
-            self._waiting_since.pop(task, None)
-        if encoding == b"identity":
-            return body
-        call.heavy = True  # a small body can inflate to a large one
-        return await call.compute(_inflate, call, body, _WINDOW_BITS[encoding], limit)
-
-    async def _receive(
-        self, call: Call, receive: Receive, task: Any, size: int | None, limit: int, payload_offset: int
-    ) -> Buffer:
-        body: bytearray | memoryview = bytearray()
-        filled, more = 0, True
-        while more:
-            self._waiting_since[task] = time.monotonic()
             message = await receive()
-            if message["type"] != "http.request":
-                raise RequestError("client_disconnected", "the client left before its body was complete")
-            chunk: bytes = message.get("body", b"")
-            more = message.get("more_body", False)
-            if filled + len(chunk) > limit:
-                raise _too_large(limit, "more")
-            call.reserve(len(chunk))  # as they arrive: a header alone must not tie up the budget
+        except TimeoutError:
+            seconds = call.runtime.settings.upload_timeout
+            raise RequestError("upload_stalled", f"no byte of the body came for {seconds:g} s") from None
+        if message["type"] != "http.request":
+            raise RequestError("client_disconnected", "the client left before its body was complete")
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        end = filled + len(chunk)
+        if end > limit:
+            raise _too_large(limit, "more")
+        # As bytes arrive, not as they are declared: a header alone must not tie up the budget.
+        call.reserve(end - filled if filled else end + _REQUEST_OVERHEAD_BYTES)
+        if not filled and not more:
+            body = chunk
+        elif not in_place:
             if not filled:
-                if not more:
-                    return chunk
-                if size is not None:
-                    body = _untouched_memory(size, payload_offset)
-            body[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
+                body = _untouched_memory(size, payload_offset) if size else bytearray()
+            body[filled:end] = chunk  # type: ignore[index]
+            if size and (receive_into := call.scope.get("extensions", {}).get(RECEIVE_INTO)):
+                receive_into(body[end:])
+                in_place = True
+        filled = end
+    if encoding is None or encoding.lower() == b"identity":
         return body
+    if encoding.lower() not in _WINDOW_BITS:
+        raise RequestError("unsupported_media_type", f"Content-Encoding is gzip or deflate, got {excerpt(encoding)}")
+    call.heavy = True  # a small body can inflate to a large one
+    return await call.compute(_inflate, call, body, _WINDOW_BITS[encoding.lower()], limit)
 
 
 def _untouched_memory(size: int, aligned_at: int) -> memoryview:

@@ -120,7 +120,8 @@ def _read(text: Buffer, reserve: Callable[[int], None]) -> tuple[Envelope, Array
         raise InvalidInput("invalid_value", "the input needs either data or the parameter binary_data_size")
     if envelope.binary_size is not None:
         return envelope, None
-    return envelope, _cast(reshaped(document.array(tensor["data"], "data"), envelope.shape, "data"), datatype)
+    values = document.array(tensor["data"], "data", other_lists=2 if outputs is None else 3)  # inputs, shape, outputs
+    return envelope, _cast(reshaped(values, envelope.shape, "data"), datatype)
 
 
 def _cast(values: Array, datatype: str) -> Array:

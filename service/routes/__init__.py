@@ -4,4 +4,6 @@ from service.dashboard import routes as dashboard
 from service.oip import routes as oip
 from service.routes import drift, health, layers, moments, pages, snapshots, state, tensors
 
-ROUTERS = [module.router for module in (layers, tensors, moments, state, snapshots, drift, oip, health, pages, dashboard)]
+ROUTERS = [
+    module.router for module in (layers, tensors, moments, state, snapshots, drift, oip, health, pages, dashboard)
+]

@@ -126,7 +126,7 @@ def test_a_new_route_is_refused_until_it_declares_a_scope(tmp_path, monkeypatch)
     app = application.create_app(Settings(store=str(tmp_path / "store.db"), api_keys="k:admin"))
 
     async def ask():
-        async with app.router.lifespan_context(app), httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.get("http://app/v1/forgotten", headers={"Authorization": "Bearer k"})
 
     refused(asyncio.run(ask()), 403)

@@ -1,0 +1,147 @@
+"""The service against itself and the machine: synced writes, tail latency, memory, size, layers and processes."""
+
+import argparse
+import json
+import math
+import os
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks import servers
+from benchmarks.load import LOAD_CORE, SERVER_CORE, Request, interleaved, load, loading
+from benchmarks.peers.reference import SHAPES
+from benchmarks.wires import JSON, create_layer, npy_request, random_batch
+
+MIB = 1 << 20
+BOTH_CORES = f"{SERVER_CORE},{LOAD_CORE}"
+
+
+def request_to(port: int, mode: str, shape: tuple[int, ...]) -> Request:
+    create_layer(port, f"c{shape[1]}", shape[1])
+    return npy_request(port, f"c{shape[1]}", mode, random_batch(shape))
+
+
+def writes() -> Iterator[str]:
+    with servers.service() as server:
+        request = request_to(server.port, "train", (32, 64))
+        many, one = load(request, 64, 5).rate, load(request, 1, 3).rate
+    with tempfile.TemporaryFile(dir=servers.WORKSPACE, buffering=0) as file:
+        syncs = 500 / timeit.timeit(lambda: (file.write(bytes(4096)), os.fdatasync(file)), number=500)
+    yield f"[32,64] train on one layer: {many:,.0f}/s from 64 connections, {one:,.0f}/s from 1"
+    yield f"the disk appends and syncs {syncs:,.0f} times a second: {many / syncs:.1f} writes for each"
+
+
+def latency() -> Iterator[str]:
+    with servers.service() as server:
+        row = request_to(server.port, "infer", SHAPES["row"])
+        yield f"a one-row request's p99 alone: {load(row, 1, 2).p99_ms:.2f} ms"
+        for mode in ("infer", "train"):
+            with loading(request_to(server.port, mode, SHAPES["images"]), 2, 6):
+                time.sleep(0.5)
+                beside = load(row, 1, 5).p99_ms
+            yield f"and beside two connections of 26 MB {mode} requests: {beside:.1f} ms"
+
+
+def size() -> Iterator[str]:
+    """A fresh server for each, since a peak cannot be taken back."""
+    for shape in (SHAPES["matrix"], (2560, 256), SHAPES["images"], (320, 64, 56, 56)):
+        with servers.service(max_binary_bytes=1024 * MIB) as server:
+            requests = [request_to(server.port, mode, shape) for mode in ("infer", "train")]
+            idle, body = psutil.Process(server.pid).memory_info().rss, len(requests[0].body)
+            times = [
+                min(timeit.repeat(request.send, number=1, repeat=9)) * 1e9 / math.prod(shape) for request in requests
+            ]
+            status = Path(f"/proc/{server.pid}/status").read_text()
+            growth = int(status.partition("VmHWM:")[2].split()[0]) * 1024 - idle
+        yield (
+            f"{[*shape]}, {body / MIB:.1f} MiB: {times[0]:.1f} ns a value to infer, {times[1]:.1f} to train; "
+            f"idle {idle / MIB:.0f} MiB, peak {growth / MIB:.1f} MiB more ({growth / body:.2f}× the body)"
+        )
+
+
+def layers() -> Iterator[str]:
+    with servers.service() as few, servers.service() as many, ThreadPoolExecutor(16) as pool:
+        config, paths = json.dumps({"num_features": 64}).encode(), [f"/v1/layers/n{i}" for i in range(9_999)]
+        list(pool.map(lambda path: Request(many.port, path, config, JSON).send("PUT"), paths))
+        time.sleep(25)  # until the history of their creation has been thinned
+        yield f"10,000 layers of 64 channels, idle: {psutil.Process(many.pid).memory_info().rss / MIB:.0f} MiB"
+        for mode, shape in (("infer", SHAPES["row"]), ("train", (32, 64))):
+            rates = interleaved({s: request_to(s.port, mode, shape) for s in (few, many)}, 16, 5, 1)
+            yield f"{[*shape]} {mode} on one of 10,000 layers: {rates[many] / rates[few]:.2f}× that on a sole layer"
+        sole = request_to(few.port, "infer", SHAPES["row"])
+        spread = replace(sole, port=many.port, more_paths=[f"{path}/infer" for path in paths])
+        load(spread, 16, 3)
+        ratio = load(spread, 16, 30).rate / load(sole, 16, 5).rate
+        yield f"[1,64] infer spread evenly over all 10,000 for 30 s: {ratio:.2f}×"
+
+
+def drift() -> Iterator[str]:
+    """What inference could skip if nothing watched it, as a share of a request's whole time."""
+    from bn_engine import Engine, Pin
+    from bn_engine.batch import Batch
+
+    with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:
+        for name, shape in SHAPES.items():
+            layer = engine.create(name, num_features=shape[1])
+            batch = Batch(random_batch(shape), layer.config)
+            measured = engine.normalizer.measure(batch)
+            record = partial(engine.recorder.record, layer, Pin(), measured.moments, measured.apply(layer.transform), 1)
+            recording, measuring = (
+                min(timeit.repeat(step, number=20, repeat=10)) / 20
+                for step in (record, partial(engine.normalizer.measure, batch))
+            )
+            rate = load(request_to(server.port, "infer", shape), 2 if name == "images" else 16, 3).rate
+            yield f"{[*shape]}: recording {recording * rate:.1%}, the moments (which also validate) {measuring * rate:.1%}"
+
+
+def processes() -> Iterator[str]:
+    """Here wrk shares the two cores with the servers."""
+    for shape, mode in ((SHAPES["row"], "infer"), ((32, 64), "train")):
+        with servers.service(BOTH_CORES) as one, servers.service(BOTH_CORES, workers=2) as two:
+            time.sleep(3)  # for the second worker
+            rates = interleaved({s: request_to(s.port, mode, shape) for s in (one, two)}, 64, 3, 2)
+        yield f"{[*shape]} {mode} on SQLite: {rates[one]:,.0f}/s with one worker, {rates[two] / rates[one]:.2f}× with two"
+
+
+def replicas(url: str) -> Iterator[str]:
+    with ExitStack() as stack:
+        ports = [stack.enter_context(servers.service(BOTH_CORES, store=url)).port for _ in range(2)]
+        for shape, mode in ((SHAPES["row"], "infer"), ((32, 64), "train")):
+            first, second = (request_to(port, mode, shape) for port in ports)
+            alone = load(first, 64, 4).rate
+            with loading(first, 32, 4) as beside:
+                together = load(second, 32, 4).rate
+            ratio = (together + beside[0].rate) / alone
+            yield f"{[*shape]} {mode} on PostgreSQL: {alone:,.0f}/s with one replica, {ratio:.2f}× with two"
+        yield f"[32,64] train on PostgreSQL from 1 connection: {load(first, 1, 3).rate:,.0f}/s"
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], Iterator[str]]] = {
+        part.__name__: part for part in (writes, latency, size, layers, drift, processes)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=parts, default=[*parts])
+    parser.add_argument("--postgres", metavar="URL", help="also measure replicas on this empty database")
+    arguments = parser.parse_args()
+    os.sched_setaffinity(0, {int(LOAD_CORE)})
+    chosen = {name: parts[name]() for name in arguments.only}
+    if arguments.postgres:
+        chosen["replicas"] = replicas(arguments.postgres)
+    for name, lines in chosen.items():
+        print(f"\n{name}")
+        for line in lines:
+            print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

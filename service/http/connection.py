@@ -1,0 +1,201 @@
+"""An HTTP/1.1 connection for uvicorn, on the same parser (llhttp) as its own, and speaking ordinary ASGI.
+
+uvicorn's own copies a body four times on its way to the application, and sets a timer for every request. This
+one lets the socket fill the application's buffer. It also bounds a request's head, in size and in time.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+from service.http.cycle import RECEIVE_INTO, Cycle
+
+log = logging.getLogger(__name__)
+
+_LONGEST_HEAD = 64 << 10
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+_SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: the parser copies what it keeps
+
+
+class Connection(asyncio.BufferedProtocol):
+    _url: bytes
+    _headers: list[tuple[bytes, bytes]]
+
+    def __init__(self, config: Config, server_state: ServerState, stall_seconds: float, **_: Any) -> None:
+        self.stall_seconds = stall_seconds
+        self._app = config.loaded_app
+        self._idle_limit = config.timeout_keep_alive
+        self.server = server_state
+        self.loop = asyncio.get_running_loop()
+        self.drained: asyncio.Future[None] | None = None  # set while the socket takes no more
+        self._cycles: deque[Cycle] = deque()  # the first is being answered; the others are pipelined
+        self._arriving: Cycle | None = None  # the one whose body is on its way
+        self._direct_bytes = 0  # what remains of a body that bypasses the parser
+        self._head_bytes = 0
+        self._paused = False
+        self._idle_since = self.loop.time()
+        self._new_parser()
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.server.connections.add(self)  # type: ignore[arg-type]
+        self._close_if_idle()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.server.connections.discard(self)
+        self._idle_timer.cancel()
+        self.resume_writing()
+        for cycle in self._cycles:
+            cycle.disconnect()
+        self._cycles.clear()
+        self._arriving = None
+        del self._parser  # it refers back to this object
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._direct_bytes and self._arriving:
+            return self._arriving.destination or _SCRATCH[: self._direct_bytes]
+        return _SCRATCH
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._direct_bytes and self._arriving:
+            self._arriving.note_written(nbytes)
+            self._direct_bytes -= nbytes
+            if not self._direct_bytes:
+                self.on_message_complete()
+                self._new_parser()  # the old one still waits for those bytes
+            return
+        self._parse(_SCRATCH[:nbytes])
+        if self._arriving is None:
+            self._head_bytes += nbytes
+            if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
+                self._refuse(b"431 Request Header Fields Too Large")
+        if len(self._cycles) > 1 or (self._arriving and self._arriving.chunks):
+            self._paused = True  # until the application asks for more
+            self.transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self.drained = self.loop.create_future()
+
+    def resume_writing(self) -> None:
+        if self.drained and not self.drained.done():
+            self.drained.set_result(None)
+        self.drained = None
+
+    # Called by the parser.
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # else it is a chunked body's trailer
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        url, version = httptools.parse_url(self._url), parser.get_http_version()
+        path = (url.path or b"/").decode("ascii")
+        scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "path": unquote(path) if "%" in path else path,
+            "query_string": url.query or b"",
+            "headers": self._headers,
+            "extensions": {RECEIVE_INTO: self._receive_into},
+        }
+        self._url, self._headers, self._head_bytes = b"", [], 0
+        self._arriving = Cycle(self, scope, keep_alive=version == "1.1" and parser.should_keep_alive())
+        self._cycles.append(self._arriving)
+        if len(self._cycles) == 1:
+            self._start(self._arriving)
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._arriving:
+            self._arriving.note_chunk(chunk)
+
+    def on_message_complete(self) -> None:
+        if self._arriving:
+            self._arriving.note_complete()
+            self._arriving = None
+
+    # Called by uvicorn and by cycles.
+
+    def shutdown(self) -> None:
+        """Close now if idle, or else after the answer in progress."""
+        if self._cycles:
+            self._cycles[0].keep_alive = False
+        else:
+            self.transport.close()
+
+    def resume_reading(self) -> None:
+        if self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+
+    def finish(self, cycle: Cycle, last_bytes: bytes) -> None:
+        """End an answer. What is still to come of its request's body is read and dropped."""
+        if self.transport.is_closing():
+            return
+        self.transport.write(last_bytes)
+        self._cycles.popleft()
+        self._idle_since = self.loop.time()
+        if not cycle.keep_alive:
+            self.transport.close()
+        elif self._cycles:
+            self._start(self._cycles[0])
+        else:
+            self.resume_reading()
+
+    def _start(self, cycle: Cycle) -> None:
+        cycle.task = self.loop.create_task(cycle.run(self._app))
+        self.server.tasks.add(cycle.task)
+
+    def _receive_into(self, destination: memoryview) -> None:
+        if self._arriving:
+            self._arriving.destination, self._direct_bytes = destination, len(destination)
+
+    def _new_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers = []
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client and curl offer HTTP/2 this way. The parser has skipped the body, so it starts over.
+            method, url = self._parser.get_method(), self._url
+            headers = b"".join(b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade")
+            if method == b"CONNECT":
+                return self._refuse(b"400 Bad Request")
+            self._new_parser()
+            self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, headers, bytes(data[upgrade.args[0] :])))
+        except httptools.HttpParserError as error:
+            log.debug("a request is not HTTP: %s", error)
+            self._refuse(b"400 Bad Request")
+
+    def _refuse(self, status: bytes) -> None:
+        if self._cycles and self._cycles[0] is not self._arriving:  # a sound request before it gets its answer
+            self._cycles[0].keep_alive = False
+            self.transport.pause_reading()
+            return
+        self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\nconnection: close\r\n\r\n" % status)
+        self.transport.close()
+
+    def _close_if_idle(self) -> None:
+        """A head that trickles in counts as idleness."""
+        idle = 0 if self._cycles else self.loop.time() - self._idle_since
+        self._idle_timer = self.loop.call_later(max(self._idle_limit - idle, 1), self._close_if_idle)
+        if idle >= self._idle_limit:
+            self.transport.close()
