@@ -35,7 +35,11 @@ def writes() -> Iterator[str]:
         request = request_to(server.port, "train", (32, 64))
         many, one = load(request, 64, 5).rate, load(request, 1, 3).rate
     with tempfile.TemporaryFile(dir=servers.WORKSPACE, buffering=0) as file:
-        syncs = 500 / timeit.timeit(lambda: (file.write(bytes(4096)), os.fdatasync(file)), number=500)
+        start = time.perf_counter()
+        for _ in range(500):
+            file.write(bytes(4096))
+            os.fdatasync(file)
+        syncs = 500 / (time.perf_counter() - start)
     yield f"[32,64] train on one layer: {many:,.0f}/s from 64 connections, {one:,.0f}/s from 1"
     yield f"the disk appends and syncs {syncs:,.0f} times a second: {many / syncs:.1f} writes for each"
 
@@ -75,13 +79,14 @@ def layers() -> Iterator[str]:
         time.sleep(25)  # until the history of their creation has been thinned
         yield f"10,000 layers of 64 channels, idle: {psutil.Process(many.pid).memory_info().rss / MIB:.0f} MiB"
         for mode, shape in (("infer", SHAPES["row"]), ("train", (32, 64))):
-            rates = interleaved({s: request_to(s.port, mode, shape) for s in (few, many)}, 16, 5, 1)
+            rates = interleaved({s: request_to(s.port, mode, shape) for s in (few, many)}, 16, 11, 1)
             yield f"{[*shape]} {mode} on one of 10,000 layers: {rates[many] / rates[few]:.2f}× that on a sole layer"
         sole = request_to(few.port, "infer", SHAPES["row"])
         spread = replace(sole, port=many.port, more_paths=[f"{path}/infer" for path in paths])
-        load(spread, 16, 3)
-        ratio = load(spread, 16, 30).rate / load(sole, 16, 5).rate
-        yield f"[1,64] infer spread evenly over all 10,000 for 30 s: {ratio:.2f}×"
+        before = load(sole, 16, 10).rate
+        load(spread, 16, 30)  # until its history is being thinned as well as written
+        rate = load(spread, 16, 20).rate
+        yield f"[1, 64] infer spread evenly over all 10,000: {rate / before:.2f}×"
 
 
 def drift() -> Iterator[str]:
@@ -100,7 +105,7 @@ def drift() -> Iterator[str]:
                 for step in (record, partial(engine.normalizer.measure, batch))
             )
             rate = load(request_to(server.port, "infer", shape), 2 if name == "images" else 16, 3).rate
-            yield f"{[*shape]}: recording {recording * rate:.1%}, the moments (which also validate) {measuring * rate:.1%}"
+            yield f"{[*shape]}: recording {recording * rate:.1%}, validating moments {measuring * rate:.1%}"
 
 
 def processes() -> Iterator[str]:
@@ -109,7 +114,7 @@ def processes() -> Iterator[str]:
         with servers.service(BOTH_CORES) as one, servers.service(BOTH_CORES, workers=2) as two:
             time.sleep(3)  # for the second worker
             rates = interleaved({s: request_to(s.port, mode, shape) for s in (one, two)}, 64, 3, 2)
-        yield f"{[*shape]} {mode} on SQLite: {rates[one]:,.0f}/s with one worker, {rates[two] / rates[one]:.2f}× with two"
+        yield f"{[*shape]} {mode} on SQLite: {rates[one]:,.0f}/s, and {rates[two] / rates[one]:.2f}× with two workers"
 
 
 def replicas(url: str) -> Iterator[str]:

@@ -2,9 +2,7 @@
 
 import argparse
 import io
-import os
 import re
-import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +15,7 @@ import torch
 from bn_client.torch.entries import batchnorm_paths
 from service.cli.display import printable
 from service.cli.failure import Failure
+from service.cli.output_file import whole_output, writing
 
 StateDict = Mapping[str, Any]
 
@@ -47,25 +46,8 @@ def write_state_dict(tensors: dict[str, torch.Tensor], path: Path) -> None:
     else:
         torch.save(tensors, buffer := io.BytesIO())
         content = buffer.getvalue()
-    try:
-        _replace(path, content)
-    except OSError as error:
-        raise Failure(f"cannot write {_shown(path)}: {error.strerror}") from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    if path.exists() and not path.is_file():  # renaming over a device or a pipe would remove it
-        raise Failure(f"cannot write {_shown(path)}: it is not a regular file")
-    target = path.resolve()
-    draft = target.with_name(f".bnserve-{uuid.uuid4().hex}.partial")
-    with draft.open("xb") as file:
-        try:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+    with whole_output(path) as file, writing(path):
+        file.write(content)
 
 
 def _load(path: Path) -> object:

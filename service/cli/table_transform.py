@@ -22,8 +22,8 @@ from service.cli import table_columns
 from service.cli.connection import connect
 from service.cli.display import counted, printable
 from service.cli.failure import Failure, engine_errors_as_failures
+from service.cli.output_file import whole_output, writing
 from service.cli.table_input import Input, in_threads, open_input
-from service.cli.table_output import whole_output, writing
 from service.tables.columns import FLOAT64, float_type
 from service.tables.csv_reader import CsvTable
 from service.tables.names import Columns, Features, listed

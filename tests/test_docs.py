@@ -1,0 +1,62 @@
+"""The manual's commands run, its links lead somewhere, and its lists are complete."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from service.errors import STATUS
+from service.settings import Settings
+from tests.support.programs import require_program
+from tests.support.server import Server
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run_curl_lines(page, server):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("curl")]
+    commands = [f"{line} --fail-with-body".replace(":8000", f":{server.port}") for line in lines]
+    return [json.loads(subprocess.check_output(command, shell=True)) for command in commands]
+
+
+def test_the_readmes_requests_give_its_answer_also_after_kill_9_and_the_manual_goes_on_from_there(tmp_path):
+    require_program("curl")
+    with Server(tmp_path) as server:
+        *_, answer = run_curl_lines("README.md", server)
+        assert answer == json.loads(blocks("README.md", "json")[0])
+        server.restart()
+        again = server.http.post("/v1/layers/features/infer", json={"data": [[3, 30, 300]]})
+        assert again.json() == answer
+
+        *_, pinned, rolled_back, promoted = run_curl_lines("docs/versions.md", server)
+        assert (pinned, rolled_back["running_mean"], promoted["version"]) == (answer, [2, 20, 200], 3)
+        for page in ("README.md", "docs/api.md", "docs/architecture.md"):
+            [code] = blocks(page, "python")
+            command = [sys.executable, "-c", code.replace(":8000", f":{server.port}")]
+            assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("[[0. 0.")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_code_setting_and_page_is_listed():
+    api, operations, readme = ((ROOT / p).read_text() for p in ("docs/api.md", "docs/operations.md", "README.md"))
+    assert [code for code in STATUS if f"`{code}`" not in api] == []
+    variables = [f"`BN_{name.upper()}`" for name, field in Settings.model_fields.items() if not field.exclude]
+    assert [variable for variable in variables if variable not in operations] == []
+    assert [page.name for page in PAGES if page.name != "README.md" and page.name not in readme] == []
