@@ -1,4 +1,4 @@
-"""Where `transform` writes: all of the output, or none of it."""
+"""Where a command writes: all of its output, or none of it."""
 
 import os
 import shutil

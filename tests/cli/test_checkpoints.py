@@ -172,7 +172,7 @@ def test_a_failed_export_leaves_the_old_file(run, new_layer, prefix, tmp_path, m
     new_layer(1, f"{prefix}.bn")
     assert "no snapshot" in run("export", "-o", output, "--snapshot", "absent", fails=True)
     assert "No such file" in run("export", "-o", tmp_path / "absent" / "out.pt", fails=True)
-    assert "not a regular file" in run("export", "-o", tmp_path, fails=True)
+    assert "Is a directory" in run("export", "-o", tmp_path, fails=True)
     monkeypatch.setattr(os, "fsync", disk_full)
     assert "No space left" in run("export", "-o", output, fails=True)
     assert ([*tmp_path.iterdir()], output.read_text()) == ([output], "old")
