@@ -17,12 +17,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks import servers
-from benchmarks.load import LOAD_CORE, SERVER_CORE, Request, interleaved, load, loading
+from benchmarks.load import BOTH_CORES, LOAD_CORE, Request, interleaved, load, loading
 from benchmarks.peers.reference import SHAPES
 from benchmarks.wires import JSON, create_layer, npy_request, random_batch
 
 MIB = 1 << 20
-BOTH_CORES = f"{SERVER_CORE},{LOAD_CORE}"
 
 
 def request_to(port: int, mode: str, shape: tuple[int, ...]) -> Request:

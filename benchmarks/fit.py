@@ -8,18 +8,17 @@ Each is timed as a whole command, imports included. The file is in the page cach
 import argparse
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx
+from benchmarks import servers
+from benchmarks.load import BOTH_CORES, Request
 
 BNSERVE = [sys.executable, "-m", "service"]
 TOLERANCE = 1e-10
@@ -65,43 +64,20 @@ def run(command: Sequence[str | Path]) -> Run:
     return Run(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak, output)
 
 
-@contextmanager
-def serving(directory: Path) -> Iterator[httpx.Client]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [*BNSERVE, "serve", "--host", "127.0.0.1", "--port", str(port), "--store", str(directory / "store.db")]
-    log = directory / "server.log"
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(command, env=_environment(), stdout=output, stderr=output) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http,
-    ):
-        try:
-            deadline = time.monotonic() + 120
-            while not _is_ready(http):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"the server did not start:\n{log.read_text()}")
-                time.sleep(0.1)
-            yield http
-        finally:
-            server.terminate()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time bnserve fit beside pandas and scikit-learn.")
     parser.add_argument("--megabytes", type=int, default=1000, help="The size of the CSV. Default: 1000.")
     parser.add_argument("--repeats", type=int, default=3, help="Runs of each, alternating. Default: 3.")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="bn-fit-") as folder, serving(Path(folder)) as http:
-        table, url = Path(folder) / "table.csv", ["--url", str(http.base_url)]
+    with tempfile.TemporaryDirectory(prefix="bn-fit-") as folder, servers.service(BOTH_CORES) as server:
+        table, url = Path(folder) / "table.csv", ["--url", f"http://127.0.0.1:{server.port}"]
         run([sys.executable, "-c", GENERATE, table, str(arguments.megabytes)])
         ours, theirs = [], []
         for repeat in range(max(arguments.repeats, 1)):
             ours.append(run([*BNSERVE, "fit", f"fit-{repeat}", table, "--variance", "biased", *url]))
             theirs.append(run([sys.executable, "-c", PANDAS, table]))
         transform = run([*BNSERVE, "transform", "fit-0", table, "-o", Path(folder) / "out.csv", *url])
-        layer, size = http.get("/v1/layers/fit-0").json(), table.stat().st_size
+        layer, size = json.loads(Request(server.port, "/v1/layers/fit-0").send("GET")[1]), table.stat().st_size
 
     print(f"{size / 1e6:.0f} MB, 20 numeric columns and a label, {os.cpu_count()} cores; median of {len(ours)}\n")
     print("| command | wall s | CPU s | peak MiB |\n|---|---|---|---|")
@@ -130,13 +106,6 @@ def _wall(runs: list[Run]) -> float:
 
 def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("BN_")}
-
-
-def _is_ready(http: httpx.Client) -> bool:
-    try:
-        return http.get("/readyz").is_success
-    except httpx.TransportError:
-        return False
 
 
 if __name__ == "__main__":

@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.load import SERVER_CORE, Request
-from benchmarks.peers.reference import SHAPES
 
 PEERS = Path(__file__).with_name("peers")
 # The peers' environments and the servers' files. Not the system's temporary directory, which may be in memory.
 WORKSPACE = PEERS.parent.parent / ".peers"
+
+
+Shapes = Mapping[str, Sequence[int]]  # by model
 
 
 class Running(NamedTuple):
@@ -48,14 +50,14 @@ def web_app(name: str) -> Iterator[Running]:
 
 
 @contextmanager
-def mlserver() -> Iterator[Running]:
+def mlserver(shapes: Shapes) -> Iterator[Running]:
     environment = _environment("mlserver")
     with _scratch() as home:
         port = _free_port()
         ports = {"http_port": port, "grpc_port": _free_port(), "metrics_endpoint": None}
         options = {"host": "127.0.0.1", "debug": False, "gzip_enabled": False, "parallel_workers": 0}
         (home / "settings.json").write_text(json.dumps(ports | options))
-        for name in SHAPES:
+        for name in shapes:
             (home / name).mkdir()
             model = {"name": name, "implementation": "mlserver_runtime.Runtime"}
             (home / name / "model-settings.json").write_text(json.dumps(model))
@@ -65,7 +67,7 @@ def mlserver() -> Iterator[Running]:
 
 
 @contextmanager
-def triton() -> Iterator[Running]:
+def triton(shapes: Shapes) -> Iterator[Running]:
     """The Triton server that NVIDIA's PyTriton wheel carries, run directly, with its Python backend."""
     environment = _environment("triton")
     [install] = environment.glob("lib/*/site-packages/pytriton/tritonserver")
@@ -75,7 +77,7 @@ def triton() -> Iterator[Running]:
         backend = home / "backends/python"
         for part in (install / "backends/python", install / "python_backend_stubs" / python):
             shutil.copytree(part, backend, dirs_exist_ok=True, copy_function=os.symlink)
-        for name, shape in SHAPES.items():
+        for name, shape in shapes.items():
             (home / "models" / name / "1").mkdir(parents=True)
             shutil.copy(PEERS / "triton_backend.py", home / "models" / name / "1/model.py")
             shutil.copy(PEERS / "reference.py", home / "models" / name / "1")

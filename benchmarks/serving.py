@@ -81,8 +81,8 @@ def main() -> None:
     with ExitStack() as stack:
         launchers = {
             "service": servers.service(),
-            "triton": servers.triton(),
-            "mlserver": servers.mlserver(),
+            "triton": servers.triton(SHAPES),
+            "mlserver": servers.mlserver(SHAPES),
             "fastapi": servers.web_app("fastapi"),
             "echo": servers.web_app("echo"),
         }
