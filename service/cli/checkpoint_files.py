@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 
 from bn_client.torch.entries import batchnorm_paths
-from service.cli.display import printable
 from service.cli.failure import Failure
 from service.cli.output_file import whole_output, writing
 
@@ -28,14 +27,14 @@ def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]
     """The model's state dict, and the key that it is nested under, which is empty at the top."""
     found = dict(_state_dicts(_load(path)))
     if not found:
-        raise Failure(f"{_shown(path)} holds no BatchNorm layer: no key ends in running_mean or running_var")
+        raise Failure(f"{path} holds no BatchNorm layer: no key ends in running_mean or running_var")
     if key is None:
         key = next((usual for usual in ("", _USUAL_KEY) if usual in found), None)
         if key is None and len(found) > 1:
-            raise Failure(f"{_shown(path)} holds several models, under {[*found]}; choose one with --key")
+            raise Failure(f"{path} holds several models, under {[*found]}; choose one with --key")
         key = next(iter(found)) if key is None else key
     elif key not in found:
-        raise Failure(f"{_shown(path)} has no BatchNorm layer under {key!r}; --key can be one of {[*found]}")
+        raise Failure(f"{path} has no BatchNorm layer under {key!r}; --key can be one of {[*found]}")
     return key, _unwrapped(found[key])
 
 
@@ -56,18 +55,16 @@ def _load(path: Path) -> object:
         with path.open("rb") as file:
             head = file.read(64)
     except OSError as error:
-        raise Failure(f"cannot read {_shown(path)}: {error.strerror}") from None
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
     if head.startswith(b"version https://git-lfs"):
-        raise Failure(f"{_shown(path)} is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
+        raise Failure(f"{path} is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
     if head[8:9] == b"{":
         try:
             return safetensors.torch.load_file(path)
         except (safetensors.SafetensorError, OSError) as error:
-            raise Failure(
-                f"{_shown(path)} is a truncated or damaged safetensors file: {printable(str(error))}"
-            ) from None
+            raise Failure(f"{path} is a truncated or damaged safetensors file: {error}") from None
     if not head.startswith((b"PK", b"\x80")):
-        raise Failure(f"{_shown(path)} is {'neither safetensors nor a PyTorch checkpoint' if head else 'empty'}")
+        raise Failure(f"{path} is {'neither safetensors nor a PyTorch checkpoint' if head else 'empty'}")
     return _load_torch(path, zipped=head.startswith(b"PK"))
 
 
@@ -87,10 +84,10 @@ def _load_torch(path: Path, *, zipped: bool) -> object:
     except Exception as error:  # a damaged stream fails in any way at all
         if foreign := re.search(r"GLOBAL (\S+)", str(error)):
             raise Failure(
-                f"{_shown(path)} holds a {foreign[1][:100]!r}, and loading that could run code; "
+                f"{path} holds a {foreign[1][:100]!r}, and loading that could run code; "
                 "save the weights alone, with torch.save(model.state_dict(), FILE)"
             ) from None
-        raise Failure(f"{_shown(path)} is truncated, damaged or not a PyTorch checkpoint") from None
+        raise Failure(f"{path} is truncated, damaged or not a PyTorch checkpoint") from None
 
 
 def _check_archive(path: Path) -> None:
@@ -98,9 +95,9 @@ def _check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         if any(member.filename.endswith("/constants.pkl") for member in members):
-            raise Failure(f"{_shown(path)} is a TorchScript program; save its state_dict() instead")
+            raise Failure(f"{path} is a TorchScript program; save its state_dict() instead")
         if all(member.CRC for member in members if member.file_size) and (damaged := archive.testzip()):
-            raise Failure(f"{_shown(path)} is damaged: the checksum of {damaged!r} is wrong")
+            raise Failure(f"{path} is damaged: the checksum of {damaged!r} is wrong")
 
 
 def _state_dicts(value: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, StateDict]]:
@@ -119,7 +116,3 @@ def _unwrapped(state_dict: StateDict) -> StateDict:
     while wrapper := next((w for w in _WRAPPERS if all(key.startswith(w) for key in state_dict)), None):
         state_dict = {key.removeprefix(wrapper): value for key, value in state_dict.items()}
     return state_dict
-
-
-def _shown(path: Path) -> str:
-    return printable(str(path))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from service.cli.display import printable
 from service.cli.failure import Failure
 
 if TYPE_CHECKING:
@@ -35,4 +34,4 @@ def connect(arguments: argparse.Namespace) -> Iterator["Client"]:
             yield client
     except BatchNormError as error:
         advice = "the change may have been made" if error.maybe_applied else _ADVICE.get(error.code)
-        raise Failure(printable(f"{error.detail}; {advice}" if advice else error.detail)) from None
+        raise Failure(f"{error.detail}; {advice}" if advice else error.detail) from None

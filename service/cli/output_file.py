@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from service.cli.display import printable
 from service.cli.failure import Failure
 
 
@@ -29,7 +28,7 @@ def writing(path: Path | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Failure(printable(f"cannot write {path or 'the output'}: {error.strerror or error}")) from None
+        raise Failure(f"cannot write {path or 'the output'}: {error.strerror or error}") from None
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from typing import Any, BinaryIO, TypeVar, cast
 import pyarrow as pa
 
 from bn_engine.errors import BatchNormError
-from service.cli.display import printable
 from service.cli.failure import Failure
 from service.tables.csv_reader import CsvTable
 from service.tables.names import Features
@@ -61,14 +60,14 @@ class Input:
 def open_input(arguments: argparse.Namespace, features: Features | None) -> Iterator[Input]:
     path, options = cast(Path, arguments.file), _options(arguments)
     if path.exists() and not path.is_file():
-        raise Failure(printable(f"{path} is not a regular file"))
+        raise Failure(f"{path} is not a regular file")
     try:
         with path.open("rb") as file:
             yield _recognize(file, options, features)
     except BatchNormError as error:
-        raise Failure(printable(f"{path}: {error.detail}")) from None
+        raise Failure(f"{path}: {error.detail}") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-        raise Failure(printable(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")) from None
+        raise Failure(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
