@@ -54,8 +54,7 @@ def utf8_chunks(file: BinaryIO, options: CsvOptions) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(options.encoding)()
     try:
         while chunk := file.read(BLOCK_BYTES):
-            unchanged = options.encoding == "utf-8" and chunk.isascii() and not decoder.getstate()[0]
-            text = chunk if unchanged else decoder.decode(chunk).encode()
+            text = decoder.decode(chunk).encode()
             if b"\0" in text:
                 raise UnicodeError("it has NUL characters")
             yield text

@@ -16,10 +16,12 @@ from service.tables.options import CsvOptions, ambiguous, malformed
 
 _SEPARATORS = "\t;|,"  # on equal evidence the rarer one wins: commas also come in numbers and in prose
 _SEPARATOR_LINE = re.compile(rb'"?sep=([\t;|, ])"?[\t;|,]*(?:\r|\n|\Z)', re.IGNORECASE)
+_SPACED = re.compile(r"[0-9] +[-+]?[0-9]")
 _SAMPLE_ROWS = 60
 _SAMPLE_CELLS = 1 << 12
 _MOST_COLUMNS = 2 * MAX_FEATURES
 _YEARS = range(1900, 2100)
+_FEWEST_STEPS = 8  # fewer whole numbers rise by chance
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,11 @@ def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> 
     trailing = max(len(body[0].cells) - width, 0) if body else 0
     if width + trailing > _MOST_COLUMNS:
         raise malformed(f"the table has {width + trailing} columns; at most {_MOST_COLUMNS} are read")
+    if width == 1 and not given and (spaced := next((row for row in body if _SPACED.search(row.cells[0])), None)):
+        raise ambiguous(
+            f"the space in row {spaced.number} ({_quote(spaced)}) may separate columns or thousands; give "
+            f"{options.spell('separator', 'space')}, or {options.spell('separator', 'semicolon')} for one column"
+        )
     line_break = re.search(rb"\r\n?|\n", text)
     dialect = Dialect(
         sample.separator,
@@ -113,8 +120,11 @@ class _Sample:
         if not above:
             self._require_data(self.rows[0], options)
             return None
-        most = max(row.filled for row in above)
-        *others, header = [row for row in above if row.filled == most]
+        header = max(reversed(above), key=lambda row: row.filled)
+        # pandas and R leave the first name empty, so a row of units can be fuller than the header above it.
+        others = [
+            row for row in above[: above.index(header)] if row.filled + (not row.cells[0].strip()) >= header.filled
+        ]
         if others and self.row_after(others[-1]) == header.number:  # a blank row would set a title apart
             raise ambiguous(
                 f"the header may be row {others[-1].number} ({_quote(others[-1])}) or row {header.number} "
@@ -150,13 +160,15 @@ class _Sample:
         )
 
     def _require_data(self, row: Row, options: CsvOptions) -> None:
-        """Refuse a first row whose numbers may be names: years, pandas' 0, 1, 2, or any among words."""
+        """Refuse a first row whose numbers may be names: years, pandas' 0, 1, 2, wavelengths, or any among words."""
         cells = [cell.strip() for cell in row.cells[: _used(row)]]
         words = any(not looks_like_number(cell) and cell not in MISSING for cell in cells)
         years = len(cells) > 1 and all(c.isdecimal() and len(c) == 4 and int(c) in _YEARS for c in cells)
         fractions = any("." in cell for later in self.rows[1:] for cell in later.cells)
         counted = fractions and [cell for cell in cells if cell] == [str(i) for i in range(row.filled)]
-        if words or years or counted:
+        steps = [float(cell) for cell in cells if cell.isdecimal()]
+        rising = fractions and len(steps) == row.filled >= _FEWEST_STEPS and steps == sorted(set(steps))
+        if words or years or counted or rising:
             raise ambiguous(
                 f"row {row.number} ({_quote(row)}) may be names or data; give "
                 f"{options.spell('header_row', row.number)} for names, or {options.spell('header_row', 0)} for data"

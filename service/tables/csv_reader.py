@@ -15,7 +15,6 @@ from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.jit import Floats
@@ -24,12 +23,12 @@ from service.tables.columns import copy_column
 from service.tables.csv_blocks import Block, Row, cut_blocks, head_of, utf8_chunks
 from service.tables.csv_footer import refuse_summary_row, without_footer
 from service.tables.csv_layout import Dialect, find_layout
+from service.tables.csv_parser import BlockParser
 from service.tables.names import Features
 from service.tables.options import CsvOptions
 from service.tables.source import Chunk, Mapper, T, Wanted, require_finite
 
 _NO_MARK = "\x7f"  # as the decimal mark, it lets whole numbers through and nothing else
-_WIDE = 2048  # PyArrow spends kilobytes on each column of each block in flight
 
 
 class CsvTable:
@@ -41,8 +40,7 @@ class CsvTable:
         self._decimal = options.decimal_mark
         self._blank_row = re.compile(rb'(?:\A|[\r\n])[ \t"%b]+(?:[\r\n]|\Z)' % re.escape(self._separator.encode()))
         self.cells_per_row = layout.width + layout.trailing
-        # PyArrow indexes these words anew for each column. Those left out here are found when a block is read as text.
-        self._nulls = numbers.missing_words(options) if self.cells_per_row <= _WIDE else ["", options.na or ""]
+        self._parser = BlockParser(layout, options)
         self.has_header = layout.header is not None
         self.names = layout.header or [str(place) for place in range(layout.width)]
 
@@ -54,7 +52,7 @@ class CsvTable:
     def non_numeric(self) -> dict[int, str]:
         reasons, unseen = dict[int, str | None](), [*range(len(self.names))]
         for block in self._blocks():
-            cells = self._joined(self._cells(block, unseen))
+            cells = numbers.trimmed(self._cells(block, unseen)[0], self._options)
             verdicts = dict(zip(unseen, numbers.judge_columns(cells, len(unseen)), strict=True))
             reasons |= verdicts
             if not (unseen := [place for place, verdict in verdicts.items() if verdict == numbers.EMPTY]):
@@ -73,7 +71,7 @@ class CsvTable:
             return block, chunk.values[:, -1:].flatten(), sums, chunk.values.shape[1], process(chunk)
 
         blocks, totals, rows = self._blocks(), np.zeros(len(wanted.places)), 0
-        if self.cells_per_row > _WIDE:
+        if self._parser.wide:
             mapper = map
         # The first block goes alone, so that the others start with its decimal mark.
         for block, last, sums, count, result in chain([work(next(blocks))], mapper(work, blocks)):
@@ -95,54 +93,28 @@ class CsvTable:
         others = sorted(set(range(len(self.names))) - set(wanted.places)) if wanted.others else []
         plain_commas = self._separator == "," and b'"' not in block.text  # so no number has a comma in it
         mark = self._decimal or ("." if plain_commas else _NO_MARK)
-        types = dict.fromkeys(wanted.places, pa.float64()) | dict.fromkeys(others, pa.string())
-        columns = self._parse(block.text, types, mark)
-        values = _stack([columns[place] for place in wanted.places]) if columns else None
-        if columns is None or values is None or self._may_have_blank_rows(block, values):
-            columns = self._cells(block, [*types])
-            values = self._numbers(block, {place: columns[place] for place in wanted.places})
-        return Chunk(values, {place: columns[place] for place in others}, lambda row: self._row_number(block, row))
+        parsed = self._parser.parse(block.text, [(wanted.places, pa.float64()), (others, pa.string())], mark)
+        values = _matrix(parsed[0], len(wanted.places)) if parsed else None
+        if parsed is None or values is None or self._may_have_blank_rows(block, values):
+            parsed = self._cells(block, wanted.places, others)
+            values = self._numbers(block, numbers.trimmed(parsed[0], self._options), wanted.places)
+        if (code := numbers.missing_code(self._options)) is not None:
+            values[values == code] = np.nan
+        rows = values.shape[1]
+        texts = {place: parsed[1].slice(index * rows, rows) for index, place in enumerate(others)}
+        return Chunk(values, texts, lambda row: self._row_number(block, row))
 
     def _may_have_blank_rows(self, block: Block, values: Floats) -> bool:
         return bool(np.isnan(values[:, np.isnan(values[0])]).all(axis=0).any() and self._blank_row.search(block.text))
 
-    def _parse(self, text: bytes, types: dict[int, pa.DataType], mark: str = ".") -> dict[int, pa.Array] | None:
-        """None if a row has another length, or a cell another type."""
-        if not text:
-            return {place: pa.nulls(0, kind) for place, kind in types.items()}
-        width = self.cells_per_row
-        expected = types | dict.fromkeys(range(self._layout.width, width), pa.null())
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(text),
-                pyarrow.csv.ReadOptions(
-                    column_names=[*map(str, range(width))], use_threads=False, block_size=len(text) + 1
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._separator,
-                    newlines_in_values=b'"' in text,
-                    ignore_empty_lines=width > 1 or self._options.empty_rows == "skip",
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types={str(place): kind for place, kind in expected.items()},
-                    include_columns=[*map(str, expected)],
-                    null_values=self._nulls,
-                    decimal_point=mark,
-                    check_utf8=False,  # done on the way in
-                ),
-            )
-        except pa.ArrowInvalid:
-            return None
-        return {place: _whole(column) for place, column in zip(types, table.columns, strict=False)}
-
-    def _cells(self, block: Block, places: Sequence[int]) -> dict[int, pa.Array]:
-        """As text."""
-        types = dict.fromkeys(places, pa.string())
-        columns = None if self._blank_row.search(block.text) else self._parse(block.text, types)
-        columns = columns or self._parse(self._evened(block), types)
-        if columns is None:
+    def _cells(self, block: Block, *places: Sequence[int]) -> list[pa.Array]:
+        """For each list of places, those columns end to end, as text."""
+        groups = [(group, pa.string()) for group in places]
+        cells = None if self._blank_row.search(block.text) else self._parser.parse(block.text, groups)
+        cells = cells or self._parser.parse(self._evened(block), groups)
+        if cells is None:
             raise InvalidInput("malformed_body", f"the rows from {block.first_row} on are not CSV")
-        return columns
+        return cells
 
     def _evened(self, block: Block) -> bytes:
         """Without blank rows, and with as many trailing separators in each row."""
@@ -164,19 +136,15 @@ class CsvTable:
     def _row_number(self, block: Block, index: int) -> int:
         return next(islice(self._data_rows(block), index, None), Row(block.first_row, [])).number
 
-    def _joined(self, columns: dict[int, pa.Array]) -> pa.Array:
-        return numbers.trimmed(pa.concat_arrays([*columns.values()]), self._options)
-
-    def _numbers(self, block: Block, columns: dict[int, pa.Array]) -> Floats:
-        cells = self._joined(columns)
+    def _numbers(self, block: Block, cells: pa.Array, places: Sequence[int]) -> Floats:
         if self._decimal is None:
-            names = [self.names[place] for place in columns]
+            names = [self.names[place] for place in places]
             if found := numbers.decimal_mark_of(cells, names, self._separator, self._options):
                 self._decimal = found
-        mark, rows = self._decimal or ".", len(cells) // len(columns)
+        mark, rows = self._decimal or ".", len(cells) // len(places)
         if (index := numbers.first_unreadable(cells, mark)) is not None:
-            raise self._stray(block, index % rows, [*columns][index // rows], cells[index].as_py())
-        return _stack([numbers.parse(cells, mark)]).reshape(len(columns), rows)
+            raise self._stray(block, index % rows, places[index // rows], cells[index].as_py())
+        return _matrix(numbers.parse(cells, mark), len(places))
 
     def _stray(self, block: Block, index: int, place: int, cell: str) -> InvalidInput:
         row, spell = self._row_number(block, index), self._options.spell
@@ -204,11 +172,7 @@ class CsvTable:
         )
 
 
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _stack(columns: list[pa.Array]) -> Floats:
-    values = np.empty((len(columns), len(columns[0])))
-    copy_column(pa.concat_arrays(columns), values.reshape(-1))
+def _matrix(cells: pa.Array, columns: int) -> Floats:
+    values = np.empty((columns, len(cells) // columns))
+    copy_column(cells, values.reshape(-1))
     return values

@@ -41,6 +41,11 @@ def missing_words(options: CsvOptions) -> list[str]:
     return [*MISSING] if options.na is None else [*MISSING, options.na]
 
 
+def missing_code(options: CsvOptions) -> float | None:
+    """A word for missing that is a number stands for that number, however it is written: -999 is also -999.0."""
+    return float(options.na) if options.na and re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", options.na) else None
+
+
 def trimmed(cells: pa.Array, options: CsvOptions) -> pa.Array:
     """Without surrounding spaces, and with null for what is missing."""
     cells = pc.utf8_trim(cells, _SPACES + '"')  # quotes are still there if a space came before them

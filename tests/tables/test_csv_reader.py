@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bn_engine.errors import InvalidInput
-from service.tables import csv_blocks
+from service.tables import csv_blocks, csv_parser
 from service.tables.csv_reader import CsvTable
 from service.tables.names import Features
 from service.tables.options import CsvOptions
@@ -69,6 +69,14 @@ def test_a_saved_form_reads_as_the_clean_file(form, features):
     np.testing.assert_equal(read(SAVED[form], features), EXPECTED)
 
 
+@pytest.mark.parametrize("form", SAVED)
+def test_a_saved_form_reads_the_same_when_wide(monkeypatch, form):
+    monkeypatch.setattr(csv_parser, "_WIDE", 1)
+    np.testing.assert_equal(read(SAVED[form]), EXPECTED)
+    with pytest.raises(InvalidInput, match="row 3 has 3 cells"):
+        read("a,b\n1,2\n3,4,5\n6\n7,8\n9,1\n")
+
+
 @pytest.mark.parametrize(
     ("text", "words", "options"),
     [
@@ -120,12 +128,28 @@ def test_a_mark_before_three_digits_is_not_guessed(text, point, comma):
         ("x\n1,5\n2,25\n", "--separator"),
         ("2022,2023\n1.5,2.5\n", "names or data"),
         ("0,1\n1.5,2.5\n", "names or data"),
+        ("400,410,420,430,440,450,460,470\n" + "0.5," * 7 + "0.5\n", "names or data"),
+        (",a,b\nname,kg,m\nx,1,2\ny,3,5\nz,4,1\n", "the header may be row 1"),
+        (",a,b\n0,x,y\n1,1.5,2\n2,3,5\n3,4,1\n", "the header may be row 1"),
         ("", "empty"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_place(text, message):
     with pytest.raises(InvalidInput, match=message):
         read(text)
+
+
+def test_a_space_between_digits_is_not_guessed():
+    text = "a b\n1 200\n3 500\n"
+    with pytest.raises(InvalidInput, match=r"row 2.*--separator space.*--separator semicolon"):
+        read(text)
+    assert read(text, separator="space") == {"a": [1, 3], "b": [200, 500]}
+    assert read(text, separator="semicolon") == {"a b": [1200, 3500]}
+
+
+@pytest.mark.parametrize("text", ["a,b\n-999.0,1\n3,-999\n", "a;b\n-999,00;1\n3;-999\n"])
+def test_a_number_that_means_missing_does_so_in_any_spelling(text):
+    np.testing.assert_equal(read(text, na="-999"), {"a": [np.nan, 3], "b": [1, np.nan]})
 
 
 def test_ids_dates_and_labels_are_not_numbers():
@@ -167,10 +191,10 @@ def test_what_a_csv_writer_wrote_reads_back_exactly(rows, separator, quoting):
 
 
 def test_a_wide_table_reads_like_a_narrow_one(rng):
-    values = rng.integers(10, size=(3, 2100)).astype(float)
-    rows = [[f"c{i}" for i in range(2100)], *values.tolist(), ["NA"] * 2099 + [-999]]
+    values = rng.integers(10, size=(3, 4200)).astype(float)
+    rows = [[f"c{i}" for i in range(4200)], *values.tolist(), ["NA"] * 4199 + [-999]]
     found = read("".join(",".join(map(str, row)) + "\n" for row in rows), na="-999")
-    np.testing.assert_array_equal([*found.values()], np.vstack([values, np.full(2100, np.nan)]).T)
+    np.testing.assert_array_equal([*found.values()], np.vstack([values, np.full(4200, np.nan)]).T)
 
 
 def test_a_short_table_that_adds_up_by_chance_is_data():
