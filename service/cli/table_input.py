@@ -122,7 +122,7 @@ def _options(arguments: argparse.Namespace) -> CsvOptions:
         arguments.skip_rows,
         arguments.footer_rows,
         arguments.empty_rows,
-        arguments.na,
+        checked("na", lambda word: word.encode().decode()),  # a shell can pass bytes that are not text
         checked("encoding", character_set),
         as_flags=True,
     )

@@ -166,7 +166,7 @@ def test_a_bad_file_gets_one_line_and_leaves_no_layer(run, layer, tmp_path, cont
 
 def test_an_array_of_objects_is_never_unpickled(run):
     np.save("objects.npy", np.array([[{}, {}]]))
-    assert "got object" in run("fit", "objects.npy", status=1)
+    assert "or integers, got" in run("fit", "objects.npy", status=1)
 
 
 def test_a_terminal_sees_progress_and_torch_stays_unloaded(server, layer, tmp_path):
@@ -183,3 +183,7 @@ def test_a_terminal_sees_progress_and_torch_stays_unloaded(server, layer, tmp_pa
     assert b"\x1b" not in output
     os.close(ours)
     os.close(theirs)
+
+
+def test_a_missing_word_that_is_not_text_is_refused(run):
+    assert "--na" in run("fit", "staff.csv", "--na", os.fsdecode(b"\xff"), status=1)
