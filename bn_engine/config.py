@@ -26,6 +26,14 @@ class Model(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_flood_of_fields(cls, given: Any) -> Any:
+        """pydantic would build an error, of a kilobyte, for each unknown one."""
+        if isinstance(given, dict) and len(given) > 64:
+            raise ValueError(f"{len(given)} fields are given, and only {len(cls.model_fields)} are known")
+        return given
+
 
 class LayerConfig(Model):
     num_features: int = Field(

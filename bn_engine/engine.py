@@ -134,8 +134,7 @@ class Engine:
         if batch.grid.size:
             measured = self.normalizer.measure(batch)
             tails = measured.apply(layer.transform, clip)
-            if measured.finite:
-                self.recorder.record(layer, pin, measured.moments, tails, batch.samples)
+            self.recorder.record(layer, pin, measured.moments, tails, batch.samples)
         return batch.values
 
     def watch(self, traffic: Mapping[Layer, Sequence[Shard]], pin: Pin = CURRENT) -> dict[Layer, int]:

@@ -22,7 +22,7 @@ class Output(Enum):
 
 
 class Lesson:
-    """Only `change` runs inside the transaction, and its cost does not grow with the batch."""
+    """Only `change` runs inside the transaction, and only an output near overflow makes it read the batch."""
 
     def __init__(self, normalizer: Normalizer, batch: Batch, output: Output, clip: float = math.inf) -> None:
         batch.require_values(2 if output is Output.BATCH else fewest_values(batch.config))

@@ -24,19 +24,19 @@ class Gradients(NamedTuple):
 class Measured:
     """A batch after its first pass: known to be valid, and waiting on its device for the second."""
 
-    __slots__ = ("_operand", "batch", "finite", "moments")
+    __slots__ = ("_finite", "_operand", "batch", "moments")
 
     def __init__(self, batch: Batch, operand: Operand) -> None:
         self.batch = batch
         self._operand = operand
         self.moments = operand.moments(batch.config.missing == "skip")
-        self.finite = self.moments.is_finite()
-        if not self.finite:  # finite moments prove finite values, so only now is a search needed
+        self._finite = self.moments.is_finite()
+        if not self._finite:  # finite moments prove finite values, so only now is a search needed
             batch.require_valid()
 
     def require_finite(self) -> Moments:
         """The moments, unless valid values were too large to square."""
-        if not self.finite:
+        if not self._finite:
             require_finite_result(self.batch.config, "the batch's mean", self.moments.mean)
             require_finite_result(self.batch.config, "the batch's variance", self.moments.var)
         return self.moments

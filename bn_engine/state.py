@@ -110,17 +110,23 @@ class State:
                 table[_ROWS[name]] = channel_counter(config, name, value)
             else:
                 table[_ROWS[name]] = channel_vector(config, name, value, signed=name != "running_var")
+        if config.averaging == "exact":
+            baseless = (table[SEEN] == 0) & ((table[RUNNING_MEAN] != 0) | (table[RUNNING_VAR] != 1))
+            _refuse_where(
+                config, baseless, table[SEEN], "invalid_value", "under 'exact', statistics need a count above 0"
+            )
         return State(table, tracked)
 
 
 def channel_vector(config: LayerConfig, name: str, value: ArrayLike | None, *, signed: bool = True) -> Floats:
     """`value` as one finite float64 a channel, or an error that names the offending channel."""
-    vector = np.asarray(value, dtype=np.float64)
+    vector = np.asarray(value)
     if vector.shape != (config.num_features,):
         raise InvalidInput(
             "shape_mismatch",
             f"{name} needs one number a channel, shape [{config.num_features}]; got shape {[*vector.shape]}",
         )
+    vector = vector.astype(np.float64)
     _refuse_where(config, ~np.isfinite(vector), vector, "non_finite_input", f"{name} must be finite")
     if not signed:
         _refuse_where(config, vector < 0, vector, "invalid_value", f"{name} must not be negative")
@@ -148,7 +154,7 @@ def _refuse_where(config: LayerConfig, wrong: Array, vector: Floats, code: str, 
 
 
 def _single_number(name: str, value: ArrayLike | None) -> float:
-    number = np.asarray(value, dtype=np.float64)
+    number = np.asarray(value)
     if number.size != 1:
         raise InvalidInput("shape_mismatch", f"{name} must be one number, got shape {[*number.shape]}")
     return float(number.item())

@@ -35,7 +35,7 @@ class Runtime:
             settings.store, device=settings.device, fused_kernels=settings.fused_kernels, policy=policy
         )
         warm_up(self.engine.normalizer)
-        self.always_heavy = self.engine.normalizer.backends.gpu_from_values == 0  # any batch may wait for the GPU
+        self.gpu_from_values = self.engine.normalizer.backends.gpu_from_values
         self.counters = Counters(self.engine.cache)
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
         self.workers = WorkerExchange(settings.worker_directory)

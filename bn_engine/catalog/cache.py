@@ -91,6 +91,15 @@ class Cache:
                 if head.revision > self._revision(head.name):  # a slow reader must not undo a newer commit
                     self.heads[head.name] = head
 
+    def start_over(self) -> None:
+        """The store has gone back in time, as after a failover that lost commits, so nothing cached can be trusted."""
+        log.error("the store has lost commits that this process had seen; reloading every layer")
+        with self._database.reading() as session:
+            heads = {name: layers.read_head(session, name) for name in layers.revisions(session)}
+        with self._lock:
+            self.heads, self._pinned, self._pinned_bytes = heads, OrderedDict(), 0
+        self._catch_up(None)  # with whatever was committed meanwhile
+
     def follow(self, stop: threading.Event) -> None:
         """Keep up with other processes' commits until `stop`, through any outage."""
         while not stop.is_set():
@@ -109,8 +118,11 @@ class Cache:
 
     def _catch_up(self, announced: Revisions | None) -> None:
         if announced is None:
+            known = list(self.heads.values())
             with self._database.reading() as session:
                 announced = layers.revisions(session)
+            if any(head.revision > announced.get(head.name, 0) for head in known):
+                self.start_over()
         if behind := [name for name, revision in announced.items() if revision > self._revision(name)]:
             with self._database.reading() as session:
                 heads = [layers.read_head(session, name) for name in behind]

@@ -74,21 +74,23 @@ class Writer:
         while len(waiting) < _LARGEST_GROUP and not self._queue.empty():
             waiting.append(self._queue.get())
         if group := [item for item in waiting if item]:
-            try:
-                outcomes = self._commit([write for write, _ in group])
-            except Exception as error:  # refusals too rested on state that was never committed
-                outcomes = [error] * len(group)
+            outcomes = self._commit([write for write, _ in group])
             for (_, settle), outcome in zip(group, outcomes, strict=True):
                 settle(outcome)
         return len(group) < len(waiting)
 
     def _commit(self, writes: list[Write[Any]]) -> list[Any]:
         start = time.perf_counter()
-        with self._database.writing() as session:
-            drafts = self._lock(session, writes)
-            outcomes = [_attempt(write, drafts) for write in writes]
-            heads = [head for draft in drafts.values() if (head := draft.finish())]
-            session.announce({head.name: head.revision for head in heads})
+        try:
+            with self._database.writing() as session:
+                drafts = self._lock(session, writes)
+                outcomes = [_attempt(write, drafts) for write in writes]
+                heads = [head for draft in drafts.values() if (head := draft.finish())]
+                session.announce({head.name: head.revision for head in heads})
+        except Unavailable as error:  # refusals too rested on state that was never committed
+            return [error] * len(writes)
+        except Exception as error:  # all is rolled back, and one write's bug must not fail its neighbours
+            return [error] if len(writes) == 1 else [self._commit([write])[0] for write in writes]
         if heads:
             self._cache.publish(heads)
             for listener in self.on_commit:
@@ -104,7 +106,10 @@ class Writer:
             session.lock_catalog()
         drafts = {}
         for name in sorted(keys):  # one order for everyone, so that no two transactions deadlock
-            revision, head = layers.lock(session, name), self._cache.heads.get(name)
+            head = self._cache.heads.get(name)
+            revision = layers.lock(session, name)
+            if head and head.revision > revision:
+                self._cache.start_over()
             if not revision:  # no row is locked, so one that appears meanwhile must not be touched
                 head = Head.unused(name)
             elif head is None or head.revision != revision:

@@ -75,6 +75,7 @@ def assumed_tails(moments: Moments, center: Floats) -> Floats:
     return moments.count * (_ASSUMED_KURTOSIS * var**2 + 6 * var * gap_squared + gap_squared**2)
 
 
+@np.errstate(over="ignore")
 def onset(stretches: Sequence[Traffic], channel: int, reference: Layer) -> int:
     """The stretch at which `channel` most likely changed: the suffix that departs most significantly."""
     statistics = np.ascontiguousarray(reference.state.table[:, channel : channel + 1])

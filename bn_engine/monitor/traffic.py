@@ -6,10 +6,11 @@ import numpy as np
 
 from bn_engine.jit import Floats, per_channel
 from bn_engine.layer import CURRENT, Pin
-from bn_engine.moments import Moments, merge_into
+from bn_engine.moments import MEAN, SQUARES, Moments, merge_into
 from bn_engine.state import MAX_COUNT
 
 TAILS = 3  # the row after the moments' three
+_FARTHEST = 1e150
 
 
 class Traffic:
@@ -51,6 +52,12 @@ class Traffic:
 
 @per_channel
 def _add(table: Floats, moments: Floats, tails: Floats) -> None:
-    merge_into(table, moments)
+    bounded = moments.copy()
     for c in range(table.shape[1]):
+        # Overflow would turn to NaN in the merge, and blind the channel for the whole window.
+        if not abs(bounded[MEAN, c]) <= _FARTHEST:
+            bounded[MEAN, c] = -_FARTHEST if bounded[MEAN, c] < 0 else _FARTHEST
+        if np.isnan(bounded[SQUARES, c]):
+            bounded[SQUARES, c] = np.inf
         table[TAILS, c] += tails[c]
+    merge_into(table, bounded)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from service.routes.queries import FormatQuery
 
 _LARGEST_EXTENT = 1 << 40
+_MOST_EMPTY_LISTS = 1 << 16  # they take no bytes in the request, but would in a JSON answer
 
 
 @dataclass(slots=True)
@@ -69,7 +71,8 @@ def checked_shape(shape: object, field: str) -> tuple[int, ...]:
         not isinstance(shape, list | tuple)
         or len(shape) > MAX_RANK
         or not all(type(size) is int and size >= 0 for size in shape)
-        or extent(shape) > _LARGEST_EXTENT
+        or math.prod(filter(None, shape)) > _LARGEST_EXTENT
+        or (0 in shape and extent(shape) > _MOST_EMPTY_LISTS)
     ):
         raise InvalidInput(
             "shape_mismatch",
@@ -80,7 +83,7 @@ def checked_shape(shape: object, field: str) -> tuple[int, ...]:
 
 def extent(shape: Sequence[int]) -> int:
     """The number of values, or of empty lists if there are none."""
-    return math.prod(shape) or math.prod(size or 1 for size in shape)
+    return math.prod(shape) or math.prod(takewhile(bool, shape))
 
 
 def view_as(memory: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 SCOPE_KEY = "batchnorm.call"
+_LIGHT_RECORD_CELLS = 1 << 17
 _IDEMPOTENCY_KEY = re.compile(rb'"([ -~]{1,255})"|([ !#-~][ -~]{0,254})')
 
 
@@ -58,7 +59,9 @@ class Call:
     async def layer(self, name: str, pin: Pin = CURRENT, min_version: int = 0) -> Layer:
         cache = self.engine.cache
         layer = cache.peek(name, pin, min_version) or await asyncio.to_thread(cache.get, name, pin, min_version)
-        self.version = layer.version
+        self.version, config = layer.version, layer.config
+        if config.feature_names and config.missing == "skip":  # then `{}` is a whole row
+            self.heavy |= len(self.body) * config.num_features > _LIGHT_RECORD_CELLS
         return layer
 
     async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -37,7 +37,8 @@ class Connection(asyncio.BufferedProtocol):
         self._cycles: deque[Cycle] = deque()  # the first is being answered; the others are pipelined
         self._arriving: Cycle | None = None  # the one whose body is on its way
         self._direct_bytes = 0  # what remains of a body that bypasses the parser
-        self._head_bytes = 0
+        self._head_bytes = 0  # since the last byte of a body, so that trailers count too
+        self._lingering = False
         self._paused = False
         self._idle_since = self.loop.time()
         self._new_parser()
@@ -73,13 +74,19 @@ class Connection(asyncio.BufferedProtocol):
                 self._new_parser()  # the old one still waits for those bytes
             return
         self._parse(_SCRATCH[:nbytes])
-        if self._arriving is None:
-            self._head_bytes += nbytes
-            if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
-                self._refuse(b"431 Request Header Fields Too Large")
+        self._head_bytes += nbytes
+        if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
+            self._refuse(b"431 Request Header Fields Too Large")
         if len(self._cycles) > 1 or (self._arriving and self._arriving.chunks):
             self._paused = True  # until the application asks for more
             self.transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        """A client may close its side after a whole request, and still wait for the answer."""
+        if self._cycles and self._arriving is None:
+            self._cycles[-1].keep_alive = False
+            return True
+        return False
 
     def pause_writing(self) -> None:
         self.drained = self.loop.create_future()
@@ -100,7 +107,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         parser = self._parser
-        if parser.should_upgrade():
+        if parser.should_upgrade() or self.transport.is_closing():
             return
         url, version = httptools.parse_url(self._url), parser.get_http_version()
         path = (url.path or b"/").decode("ascii")
@@ -121,6 +128,7 @@ class Connection(asyncio.BufferedProtocol):
             self._start(self._arriving)
 
     def on_body(self, chunk: bytes) -> None:
+        self._head_bytes = 0
         if self._arriving:
             self._arriving.note_chunk(chunk)
 
@@ -128,6 +136,8 @@ class Connection(asyncio.BufferedProtocol):
         if self._arriving:
             self._arriving.note_complete()
             self._arriving = None
+        if self._lingering:
+            self.transport.close()
 
     # Called by uvicorn and by cycles.
 
@@ -150,7 +160,11 @@ class Connection(asyncio.BufferedProtocol):
         self.transport.write(last_bytes)
         self._cycles.popleft()
         self._idle_since = self.loop.time()
-        if not cycle.keep_alive:
+        if not cycle.keep_alive and self._arriving is cycle:
+            self._lingering = True  # closing on unread bytes would reset the connection, and lose the answer
+            self.transport.write_eof()
+            self.resume_reading()
+        elif not cycle.keep_alive:
             self.transport.close()
         elif self._cycles:
             self._start(self._cycles[0])
@@ -190,7 +204,8 @@ class Connection(asyncio.BufferedProtocol):
             self._cycles[0].keep_alive = False
             self.transport.pause_reading()
             return
-        self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\nconnection: close\r\n\r\n" % status)
+        if not self._lingering:
+            self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\nconnection: close\r\n\r\n" % status)
         self.transport.close()
 
     def _close_if_idle(self) -> None:

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 _DOCUMENT_BYTES = 16 << 20  # a config with 65,536 long names; FastAPI parses documents on the event loop
 _DOCUMENT_GROWTH = 24  # JSON as Python objects, at worst
-# From these sizes, a request's work takes over a millisecond.
-_HEAVY_BINARY_BYTES = 1 << 20
-_HEAVY_TEXT_BYTES = 1 << 18
+# Below these sizes, a request's work takes about a millisecond at most, unless it waits for a GPU.
+_LIGHT_BINARY_BYTES = 1 << 20
+_LIGHT_TEXT_BYTES = 1 << 18
 
 
 class Gateway:
@@ -88,8 +88,8 @@ class Gateway:
         binary = codec.binary or json_length is not None
         limit = settings.max_binary_bytes if binary else settings.max_text_bytes
         call.body = await read_body(call, receive, limit, json_length or 0)
-        large = len(call.body) > (_HEAVY_BINARY_BYTES if binary else _HEAVY_TEXT_BYTES)
-        call.heavy = large or codec.tables_only or runtime.always_heavy  # a table's size says little of its work
+        light = min(_LIGHT_BINARY_BYTES if binary else _LIGHT_TEXT_BYTES, runtime.gpu_from_values)
+        call.heavy = len(call.body) >= light or codec.tables_only  # a table's size says little of its work
         reply: Reply = await operation.route.endpoint(call=call, query=query, **path)
         return reply
 

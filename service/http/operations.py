@@ -55,7 +55,9 @@ class Operation:
                 raise RequestError("invalid_query", f"the query gives {excerpt(name)} twice")
             if name in known:
                 values[name] = value
-            elif self._strict_query:  # a misspelt pin must not serve other statistics
+            elif self._strict_query or (
+                self.open_inference and name in ("snapshot", "version")
+            ):  # a misspelt pin must not serve other statistics
                 takes = ", ".join(known) or "none"
                 raise RequestError("invalid_query", f"unknown parameter {excerpt(name)}; this route takes {takes}")
         try:

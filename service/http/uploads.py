@@ -20,7 +20,7 @@ _REQUEST_OVERHEAD_BYTES = 8 << 10
 async def read_body(call: Call, receive: Receive, limit: int, payload_offset: int = 0) -> Buffer:
     """The body, decompressed. The byte at `payload_offset` is aligned, so a tensor can be used in place."""
     declared, encoding = call.headers.get(b"content-length"), call.headers.get(b"content-encoding")
-    size = int(declared) if declared else 0
+    size = int(declared[-20:]) if declared else 0  # the parser allows 64 bits, after any number of zeros
     if size > limit:
         raise _too_large(limit, f"{size} bytes")
     if size > _REQUEST_OVERHEAD_BYTES:

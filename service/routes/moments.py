@@ -44,7 +44,7 @@ class Shards(Model):
 
 
 class ModelShards(Model):
-    layers: dict[str, Shards] = Field(min_length=1, max_length=10_000)
+    layers: dict[str, Shards] = Field(min_length=1, max_length=10_000, fail_fast=True)
 
 
 class ModelVersions(BaseModel):

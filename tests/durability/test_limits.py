@@ -77,7 +77,7 @@ def test_a_gigabyte_of_zeros_is_not_inflated(small, layer):
 def test_small_bodies_that_would_grow_past_the_budget(layer):
     refused(layer.post("train", b'{"data": [' + b"[0]," * 200_000 + b"[0]]}", JSON), 413)
     refused(layer.post("train", np.zeros((7 * MIB, 1), np.uint8)), 413)
-    refused(layer.post("infer", np.zeros((10**9, 1, 0)), {"Accept": "application/json"}), 413)
+    refused(layer.post("infer", np.zeros((10**9, 1, 0)), {"Accept": "application/json"}), 422)
     refused(layer.post("train", b"[" * 20_000, JSON), 400)
 
 

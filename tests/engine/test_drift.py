@@ -141,3 +141,11 @@ def test_thinning_bounds_a_day_of_history_and_loses_no_row(engine, rng):
 def test_no_width_of_layer_outgrows_its_share_of_the_disk(channels):
     count = 3 * TIERS[0].age + sum(tier.age / width_in_tier(i, channels) for i, tier in enumerate(TIERS) if i)
     assert count * channels * 48 < 256 << 20
+
+
+def test_the_largest_floats_do_not_blind_a_channel(engine):
+    engine.create("a", num_features=1)
+    for rows in ([[1.7e308]], [[-1.7e308]], [[1.7e308], [-1.7e308]], [[50.0]] * 1000):
+        engine.infer("a", rows)
+    drift = engine.reports.drift("a")
+    assert (drift.samples, drift.drifted) == (1004, True)

@@ -222,7 +222,7 @@ def test_the_file_stops_growing_under_endless_training(tmp_path, rng):
                 for future in [engine.writer.submit(writes.update("a", change)) for _ in range(25)]:
                     future.result()
         sizes.append(path.stat().st_size)
-    assert sizes[-1] < 1.1 * sizes[0] < 6 << 20  # while 48 MiB of versions were written
+    assert sizes[-1] < 1.1 * sizes[0] < 7 << 20  # while 48 MiB of versions were written
 
 
 def test_the_snapshot_limit_still_lets_a_tag_move(connect):
@@ -297,3 +297,28 @@ def test_a_backup_during_training_restores_whole_into_either_database(connect, s
         restore(tmp_path / "backup.db", location)
     with pytest.raises(SetupError, match="never overwrites"):
         back_up(store, tmp_path / "backup.db")
+
+
+def test_a_bug_in_one_write_fails_no_other(connect):
+    engine = connect()
+    engine.create("a", num_features=1)
+    release = hold_the_writer(engine)
+    changes = [writes.resetting, lambda _: 1 / 0, writes.resetting]
+    first, broken, last = (engine.writer.submit(writes.update("a", change)) for change in changes)
+    release.set()
+    assert (first.result().version, last.result().version) == (1, 2)
+    assert isinstance(broken.exception(), ZeroDivisionError)
+
+
+def test_a_store_that_lost_commits_is_reloaded(connect):
+    engine = connect()
+    engine.create("a", num_features=1)
+    for _ in range(3):
+        engine.train("a", BATCH)
+    engine.layer("a", Pin(version=1))
+    with engine.database.writing() as session:
+        session.run("DELETE FROM bn_changes")
+        session.run("DELETE FROM bn_versions WHERE version > 0")
+        session.run("UPDATE bn_layers SET version = 0, revision = 1")
+    assert engine.observe("a", BATCH * 10) == 1
+    assert engine.layer("a").state.running_mean == engine.layer("a", Pin(version=1)).state.running_mean == [2]

@@ -98,3 +98,22 @@ def test_http_1_0_closes_after_its_answer(wire):
 def test_what_is_not_http_is_refused(wire, request_bytes, status):
     send(wire, request_bytes)
     assert answer(wire)[0] == status
+
+
+def test_endless_trailers_are_refused(wire):
+    send(wire, b"POST /v1/moments HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: " + b"a" * 100_000)
+    assert answer(wire)[0] == 431
+
+
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(wire):
+    send(wire, post("/nowhere", bytes(20 << 20), "Connection: close"))
+    assert answer(wire)[0] == 404
+
+
+def test_a_client_that_closes_its_side_still_gets_its_answer(server, new_layer):
+    request = post(f"{new_layer().path}/observe", b'{"data": [[1], [3]]}').replace(b"h: ", b"h: " + b"0" * 5000)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as sock, sock.makefile("rb") as stream:
+        sock.sendall(request)
+        sock.shutdown(socket.SHUT_WR)
+        assert answer(stream) == (200, b'{"version":1}')
+        assert stream.read() == b""

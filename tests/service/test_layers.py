@@ -182,6 +182,8 @@ def test_state_travels_between_layers_in_both_formats(http, new_layer, rng, conf
         ({}, {"num_batches_tracked": 2**63}, "whole number"),
         ({"affine": False}, {"bias": [1]}, "affine"),
         ({"averaging": "exact"}, {"running_mean": [1]}, "count"),
+        ({"averaging": "exact"}, {"running_mean": [1], "count": 0}, "count above 0"),
+        ({}, dict.fromkeys(map(str, range(1000))), "1000 fields"),
     ],
 )
 def test_a_wrong_state_changes_nothing(new_layer, config, fields, words):

@@ -111,3 +111,8 @@ def test_wrong_requests_get_the_protocols_own_errors(http, layer, tensors, raw, 
     headers = {"Inference-Header-Content-Length": str(len(text))}
     response = ok(http.post(f"/v2/models/{layer.name}/infer", content=text + raw, headers=headers), status)
     assert (response.headers["Content-Type"], list(response.json())) == ("application/json", ["error"])
+
+
+def test_a_pin_in_the_query_is_not_ignored(http, layer):
+    body = {"inputs": [{**TENSOR, "data": [1, 2, 3]}]}
+    ok(http.post(f"/v2/models/{layer.name}/infer?snapshot=prod", json=body), 422)

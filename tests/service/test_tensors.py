@@ -157,6 +157,11 @@ F32_PAIR = {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]}
         (NPY, to_npy(np.ones((2, 1), bool)), 422),
         (NPY, to_npy(np.ones((2, 1), complex)), 422),
         (NPY, to_npy(np.float32(1)), 422),
+        (
+            NPY,
+            to_npy(np.ones((2, 1), "<f4")).replace(b"'<f4'", b"('<f4',[('a','<i4')])").replace(b" " * 16, b"", 1),
+            422,
+        ),
         (NPY, b"PK\x03\x04", 400),
         (SAFETENSORS, b"\xff" * 16, 400),
         (SAFETENSORS, safetensors_body({"data": F32_PAIR}, bytes(4)), 400),
