@@ -105,6 +105,7 @@ class Drift(_Document):
     reference_version: int
     samples: int
     score: float | None
+    threshold: float
     drifted: bool
     since: datetime | None
     channels: list[ChannelDrift]

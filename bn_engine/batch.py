@@ -1,6 +1,7 @@
 """A tensor, checked against a layer and laid out for the backends."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -35,14 +36,16 @@ class Batch:
     """`values` in the caller's shape, and `grid`, the same memory as [before, channels, after].
 
     Backends write their result over the values, so a batch copies them unless told that it may `overwrite`.
-    The rows of a `table` are samples whatever the layer's `axis`.
+    The rows of a `table` are samples whatever the layer's `axis`. Its columns share the widest of their types;
+    `narrower` has, by channel, the types that the others return to, which their results must fit.
     """
 
-    __slots__ = ("_axis", "config", "grid", "samples", "values")
+    __slots__ = ("_axis", "config", "grid", "narrower", "samples", "values")
 
     def __init__(self, array: Array, config: LayerConfig, *, overwrite: bool = False, table: bool = False):
         shape = array.shape
         self.config = config
+        self.narrower: Mapping[int, np.dtype[Any]] = {}
         self._axis = axis = _channel_axis(shape, config, table)
         reuse = overwrite and array.flags.behaved  # aligned and writeable
         self.values: Array = np.array(array, result_dtype(array.dtype), order="C", copy=None if reuse else True)
@@ -50,7 +53,9 @@ class Batch:
         self.samples = 1 if len(shape) == 1 else shape[0 if axis else 1]
 
     def copy(self) -> "Batch":
-        return Batch(self.values, self.config, table=self.values.ndim == 2 and self._axis == 1)
+        twin = Batch(self.values, self.config, table=self.values.ndim == 2 and self._axis == 1)
+        twin.narrower = self.narrower
+        return twin
 
     def require_values(self, fewest: int) -> None:
         """Refuse a batch too small to learn from."""
@@ -84,6 +89,14 @@ class Batch:
         return InvalidInput(
             "non_finite_result", f"{name} at {self.describe(index)} would overflow {self.values.dtype.name}"
         )
+
+    def require_narrower_fit(self) -> None:
+        """Refuse a result, already written over the values, that does not fit its column's own type."""
+        for channel, dtype in self.narrower.items():
+            beyond = np.abs(self.values[:, channel]) > LARGEST[dtype]
+            if beyond.any():
+                place = f"row {beyond.argmax()}, {self.config.describe_channel(channel)}"
+                raise InvalidInput("non_finite_result", f"the output at {place} would overflow {dtype.name}")
 
     def describe(self, flat_index: int) -> str:
         index = [int(i) for i in np.unravel_index(flat_index, self.values.shape)]

@@ -46,6 +46,8 @@ class Measured:
         fits, tails = self._operand.apply(transform, clip)
         if not fits:
             raise self.batch.overflow()
+        if self.batch.narrower:
+            self.batch.require_narrower_fit()
         return tails
 
 
@@ -60,7 +62,7 @@ class Normalizer:
 
     def require_fit(self, measured: Measured, transform: Transform, clip: float) -> None:
         """Raise what `apply` would, but leave the batch as it is. The moments alone nearly always settle it."""
-        largest = LARGEST[measured.batch.values.dtype]
+        largest = min(LARGEST[dtype] for dtype in (measured.batch.values.dtype, *measured.batch.narrower.values()))
         if not transform.keeps_within(largest, measured.moments):
             self.measure(measured.batch.copy()).apply(transform, clip)
 

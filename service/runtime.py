@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,8 @@ from service.metrics.counters import Counters
 from service.metrics.ranking import DriftRanking
 from service.metrics.workers import WorkerExchange
 from service.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -34,6 +37,7 @@ class Runtime:
         self.engine = Engine(
             settings.store, device=settings.device, fused_kernels=settings.fused_kernels, policy=policy
         )
+        log.info("warming up; a first start compiles the kernels")
         warm_up(self.engine.normalizer)
         self.gpu_from_values = self.engine.normalizer.backends.gpu_from_values
         self.counters = Counters(self.engine.cache)

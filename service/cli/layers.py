@@ -1,4 +1,4 @@
-"""`bnserve layers`, `show`, `snapshot` and `rollback`."""
+"""`bnserve layers`, `show`, `snapshot`, `rollback` and `delete`."""
 
 import argparse
 from collections.abc import Callable
@@ -43,12 +43,25 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     rollback.add_argument("name", metavar="NAME")
     rollback.add_argument("target", metavar="TAG|VERSION", type=_tag_or_version)
 
-    for parser in (snapshot, rollback):
+    delete = add("delete", _delete, "delete a layer, with its versions and history")
+    delete.add_argument("name", metavar="NAME")
+    delete.add_argument("--force", action="store_true", help="Delete its snapshots too.")
+
+    for parser in (snapshot, rollback, delete):
         parser.add_argument("--if-version", type=int, metavar="N", help="Fail unless the layer is at this version.")
 
 
 def _tag_or_version(text: str) -> str | int:
     return int(text) if text.isascii() and text.isdigit() else text
+
+
+def _delete(arguments: argparse.Namespace) -> None:
+    with connect(arguments) as client:
+        client.delete(arguments.name, force=arguments.force, if_version=arguments.if_version)
+    if arguments.json:
+        print_json({"name": arguments.name, "deleted": True})
+    else:
+        print_line(f"Deleted {arguments.name}.")
 
 
 def _layers(arguments: argparse.Namespace) -> None:
@@ -105,7 +118,7 @@ def _describe_drift(drift: "Drift") -> str:
     if drift.score is None:
         return f"no inference in the last {drift.window} s"
     worst = max(drift.channels, key=lambda channel: channel.score or 0.0)
-    verdict = "DRIFTED" if drift.drifted else "not drifted"
+    verdict = "DRIFTED" if drift.drifted else "not beyond chance"
     return (
         f"{verdict}: score {drift.score:.3g} at channel {worst.name or worst.index}, "
         f"from {counted(drift.samples, 'sample')} in {drift.window} s against version {drift.reference_version}"

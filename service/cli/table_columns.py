@@ -41,6 +41,11 @@ def choose_columns(table: Table, config: LayerConfig | None, chosen: list[str], 
     left_out |= dict.fromkeys(set(everything) - set(places), "not chosen")
     places = [place for place in places if place not in left_out]
     if config and config.feature_names and table.has_header:
+        if needed := Features(config.feature_names).match(excluded):
+            raise mismatch(
+                f"--exclude has {listed([excluded[index] for index in needed])}, which the layer has as a feature; "
+                "to start over, remove the layer with `bnserve delete`"
+            )
         matched = match_columns(config, [table.names[place] for place in places], ignore_extra=True)
         columns = {places[index]: channel for index, channel in matched.items()}
         if chosen and (unknown := [table.names[place] for place in places if place not in columns]):

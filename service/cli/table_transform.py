@@ -55,7 +55,7 @@ def transform(arguments: argparse.Namespace) -> None:
             table_columns.require_header(data, config, source.options.header_row)
             columns = table_columns.choose_columns(data, config, chosen, []).columns
             if config.feature_names and not chosen and (absent := Features(config.feature_names).absent(columns)):
-                _note(f"the file lacks {listed(absent)}")
+                raise Failure(f"the file lacks {listed(absent)}; to normalize only some columns, give --columns")
             with whole_output(path) as output:
                 to_commas = bool(path) and (arguments.file.suffix.lower(), path.suffix.lower()) == (".tsv", ".csv")
                 sink = _sink(source, data, columns, kind, output, to_commas)

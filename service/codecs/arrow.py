@@ -1,14 +1,11 @@
 """Arrow's streaming format: one column a channel, each of which keeps its type."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bn_engine.batch import BFLOAT16
-from bn_engine.config import LayerConfig
-from bn_engine.errors import InvalidInput
-from bn_engine.jit import Array
 from service.codecs.base import Answer, Codec, Decoding, Payload
 from service.errors import RequestError
 from service.http.reply import Buffer
@@ -19,7 +16,6 @@ _BYTES_PER_ROW = 96  # one column at a time, on its way from a dictionary or a d
 
 class _Layout(NamedTuple):
     names: dict[int, str]  # by channel, in the request's order
-    dtypes: dict[int, np.dtype[Any]]
 
 
 def decode(body: Buffer, decoding: Decoding) -> Payload:
@@ -58,8 +54,9 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
         batch.select([*columns]).validate(full=True)
         for place, channel in columns.items():
             copy_column(batch.column(place), rows[:, channel])
-    layout = _Layout({channel: fields[place].name for place, channel in columns.items()}, dtypes)
-    return Payload({decoding.fields[0]: values}, table=True, layout=layout)
+    layout = _Layout({channel: fields[place].name for place, channel in columns.items()})
+    narrower = {channel: own for channel, own in dtypes.items() if own != dtype}
+    return Payload({decoding.fields[0]: values}, table=True, layout=layout, narrower=narrower)
 
 
 def encode(answer: Answer) -> list[Buffer]:
@@ -67,32 +64,15 @@ def encode(answer: Answer) -> list[Buffer]:
 
     from service.tables.columns import to_column
 
-    rows, layout = answer.rows(), answer.request.layout
-    if not isinstance(layout, _Layout):
-        layout = _Layout({}, {})
+    rows, layout, narrower = answer.rows(), answer.request.layout, answer.request.narrower or {}
     if rows.dtype == BFLOAT16:  # which Arrow lacks
         rows = rows.astype(np.float32)
-    names = answer_columns(answer.config, layout.names)
-    columns = [
-        to_column(_narrowed(rows, channel, layout.dtypes.get(channel, rows.dtype), answer.config, answer.committed))
-        for channel in names
-    ]
+    names = answer_columns(answer.config, layout.names if isinstance(layout, _Layout) else {})
+    columns = [to_column(rows[:, channel].astype(narrower.get(channel, rows.dtype))) for channel in names]
     batch, sink = pa.RecordBatch.from_arrays(columns, [*names.values()]), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
     return [memoryview(sink.getvalue()).cast("B")]
-
-
-def _narrowed(rows: Array, channel: int, dtype: np.dtype[Any], config: LayerConfig, committed: bool) -> Array:
-    """A column in its own type. Columns of mixed types are computed in the widest, so this one may not fit."""
-    with np.errstate(over="ignore"):
-        column = rows[:, channel].astype(dtype)
-    if dtype == rows.dtype or not np.isinf(column).any():
-        return column
-    if committed:  # too late to refuse
-        return rows[:, channel]
-    place = f"row {np.isinf(column).argmax()}, {config.describe_channel(channel)}"
-    raise InvalidInput("non_finite_result", f"the output at {place} would overflow {dtype.name}")
 
 
 ARROW = Codec(

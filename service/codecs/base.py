@@ -37,6 +37,7 @@ class Payload:
     tensors: dict[str, Array]
     table: bool = False  # rows are samples, whatever the layer's axis
     layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
+    narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
 
 
 @dataclass(slots=True)
@@ -45,7 +46,6 @@ class Answer:
     version: int
     config: LayerConfig
     request: Payload
-    committed: bool = False  # a write has happened, so nothing may be refused any more
 
     def rows(self) -> Array:
         """The one tensor, for a format that holds tables."""

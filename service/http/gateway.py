@@ -30,7 +30,7 @@ _LIGHT_TEXT_BYTES = 1 << 18
 
 
 class Gateway:
-    """ASGI middleware in front of FastAPI's router."""
+    """ASGI middleware around the FastAPI application."""
 
     def __init__(self, app: ASGIApp, runtime: Runtime, operations: Operations) -> None:
         self._app = app

@@ -62,6 +62,7 @@ class DriftDocument(BaseModel):
     reference_version: int
     samples: int
     score: float | None = Field(description="The worst channel's; null without traffic.")
+    threshold: float
     drifted: bool
     since: datetime | None = Field(description="When the shift most likely began; null unless drifted.")
     channels: list[ChannelDrift]
@@ -71,6 +72,7 @@ class LayerDrift(BaseModel):
     name: str
     samples: int
     score: float
+    threshold: float
     drifted: bool
     since: datetime | None
     worst_channel: Channel
@@ -116,6 +118,7 @@ async def rank_drift(call: CurrentCall, query: Annotated[WindowQuery, Query()]) 
             "name": entry.layer.name,
             "samples": entry.samples,
             "score": entry.score,
+            "threshold": entry.layer.config.drift_threshold,
             "drifted": entry.drifted,
             "since": entry.since and moment(entry.since),
             "worst_channel": {"index": entry.channel, "name": entry.layer.config.feature_name(entry.channel)},
@@ -158,6 +161,7 @@ def _drift_document(report: Drift, window: int) -> dict[str, Any]:
         "reference_version": report.reference.version,
         "samples": report.samples,
         "score": report.channels.worst_score,
+        "threshold": config.drift_threshold,
         "drifted": report.drifted,
         "since": report.since and moment(report.since),
         "channels": [

@@ -10,7 +10,7 @@ from service.codecs.base import Answer, Decoding, extent
 from service.errors import RequestError
 from service.http.call import Call
 from service.http.reply import Reply
-from service.routes.queries import FormatQuery, WriteQuery
+from service.routes.queries import FormatQuery
 
 DATA = ("data",)
 
@@ -18,7 +18,7 @@ DATA = ("data",)
 class Exchange:
     """Whatever could refuse the answer is settled here, before a write commits."""
 
-    __slots__ = ("_answer_codec", "_config", "_options", "_payload", "batches")
+    __slots__ = ("_answer_codec", "_config", "_payload", "batches")
 
     def __init__(
         self,
@@ -31,9 +31,11 @@ class Exchange:
         headers = call.headers
         content_type = headers.get(b"content-type", b"")
         codec, answer_codec = negotiate(content_type, headers.get(b"accept", b""), len(fields) > 1)
-        self._config, self._answer_codec, self._options = config, answer_codec, options
+        self._config, self._answer_codec = config, answer_codec
         self._payload = payload = codec.decode(call.body, Decoding(config, fields, options, call.reserve, content_type))
         self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
+        if payload.narrower and answer_codec is codec:
+            self.batches[0].narrower = payload.narrower
         if answers:
             shape = self.batches[0].values.shape
             if answer_codec.tables_only and not (payload.table or len(shape) == 1 or _is_rows(shape, config)):
@@ -46,10 +48,7 @@ class Exchange:
 
     def reply(self, tensors: Mapping[str, Array | None], version: int) -> Reply:
         codec = self._answer_codec
-        committed = codec.tables_only and isinstance(self._options, WriteQuery)  # only tables ask
-        return Reply(
-            codec.encode(Answer(tensors, version, self._config, self._payload, committed)), codec.media_type.encode()
-        )
+        return Reply(codec.encode(Answer(tensors, version, self._config, self._payload)), codec.media_type.encode())
 
 
 def as_batch(call: Call, array: Array, config: LayerConfig, table: bool = False) -> Batch:

@@ -117,3 +117,10 @@ def test_a_reader_that_has_left_is_no_error(server, layer):
     result = subprocess.run(command, env=environment(url=server.url), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_delete_spares_snapshots_unless_forced(run, layer):
+    run("snapshot", layer.name, "prod")
+    assert "snapshots" in run("delete", layer.name, fails=True)
+    assert run("delete", layer.name, "--force") == f"Deleted {layer.name}.\n"
+    assert layer.get().status_code == 404

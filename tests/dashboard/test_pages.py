@@ -159,3 +159,10 @@ def test_it_works_under_a_proxys_path_prefix(page, server, new_layer):
     page.goto(f"{prefixed}#/layers/{layer.name}")
     expect(page.get_by_role("heading", level=1)).to_have_text(layer.name)
     assert [url for url in urls if not url.startswith(prefixed)] == []
+
+
+def test_a_high_score_on_one_row_is_neither_steady_nor_drifted(page, new_layer, visit):
+    layer = new_layer()
+    layer.post("infer", [100]).raise_for_status()
+    visit(layer)
+    expect(page.locator(".badge")).to_have_text(["Unconfirmed", "Unconfirmed"])

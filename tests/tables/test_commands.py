@@ -187,3 +187,13 @@ def test_a_terminal_sees_progress_and_torch_stays_unloaded(server, layer, tmp_pa
 
 def test_a_missing_word_that_is_not_text_is_refused(run):
     assert "--na" in run("fit", "staff.csv", "--na", os.fsdecode(b"\xff"), status=1)
+
+
+def test_a_feature_cannot_be_dropped_or_renamed_unnoticed(run, layer, tmp_path):
+    run("fit", "staff.csv")
+    assert "bnserve delete" in run("fit", "staff.csv", "--exclude", "age", status=1)
+    assert layer.document()["version"] == 1
+    (tmp_path / "renamed.csv").write_text(STAFF.replace("pay", "wage"))
+    assert "lacks 'pay'" in run("transform", "renamed.csv", "-o", "out.csv", status=1)
+    assert not (tmp_path / "out.csv").exists()
+    assert "1200.5" in run("transform", "renamed.csv", "--columns", "age")

@@ -150,12 +150,16 @@ def test_arrow_columns_keep_their_types(new_layer):
     np.testing.assert_allclose([*answer.to_pydict().values()], [[1, 2, 4]] * 6, rtol=1e-4)
 
 
-def test_a_narrow_column_that_overflows_never_fails_a_committed_write(new_layer):
+@pytest.mark.parametrize(("route", "query"), [("infer", {}), ("train", {}), ("observe", {"normalize": True})])
+def test_a_narrow_column_that_overflows_is_refused_and_changes_nothing(new_layer, route, query):
     layer = new_layer(2)
-    ok(layer.put("state", {"weight": [1e6, 1]}))
+    before = ok(layer.put("state", {"weight": [1e6, 1]})).json()
     body = to_arrow(pa.table({"a": np.array([1, 2], np.float16), "b": [1.0, 2.0]}))
-    refused(layer.post("infer", body, ARROW), 422, "non_finite_result")
-    np.testing.assert_allclose(from_arrow(layer.post("train", body, ARROW))["a"], [-1e6, 1e6], rtol=1e-4)
+    assert "float16" in refused(layer.post(route, body, ARROW, **query), 422, "non_finite_result")
+    assert layer.document() == before
+    assert (
+        np.abs(ok(layer.post(route, body, ARROW | {"Accept": "application/json"}, **query)).json()["data"]).max() > 1e5
+    )
 
 
 def test_arrow_claims_are_refused_before_the_memory_is_spent(new_layer):

@@ -123,6 +123,7 @@ function summary({ layer, drift, ranking: [worst], route, pinned }) {
 }
 
 function channelColumns({ layer, route, pinned, channel: selected }) {
+  const threshold = layer.config.drift_threshold;
   const select = (channel) => {
     const name = format.channelName(channel);
     const href = link({ ...route, channel: channel.index });
@@ -131,7 +132,7 @@ function channelColumns({ layer, route, pinned, channel: selected }) {
   const running = ({ index }) => format.meanAndSigma(layer.running_mean[index], Math.sqrt(layer.running_var[index]));
   return [
     ["Channel", select, "name"],
-    ["Status", (channel) => badge({ drifted: channel.drifted, samples: channel.score !== null })],
+    ["Status", (channel) => badge({ ...channel, threshold, samples: channel.score !== null })],
     ["Drift", (channel) => scoreBar(channel.score, channel.drifted)],
     ["Mean shift", (channel) => format.shift(channel.mean_shift), "number roomy"],
     ["Spread", (channel) => format.ratio(channel.std_ratio), "number roomy"],

@@ -22,12 +22,14 @@ export const tile = (label, value, note, kind = "") =>
     html("dd", { class: "note", title: note }, note),
   );
 
+function status(drift) {
+  if (!drift?.samples) return ["idle", "No traffic"];
+  if (drift.drifted) return ["drifted", "Drifted"];
+  return drift.score > drift.threshold ? ["idle", "Unconfirmed"] : ["steady", "Steady"];
+}
+
 export function badge(drift) {
-  const [kind, text] = drift?.drifted
-    ? ["drifted", "Drifted"]
-    : drift?.samples
-      ? ["steady", "Steady"]
-      : ["idle", "No traffic"];
+  const [kind, text] = status(drift);
   return html("span", { class: `badge ${kind}` }, text);
 }
 
