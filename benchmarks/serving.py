@@ -72,7 +72,7 @@ def draw(results: Rates, file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of each contender in each round")
     parser.add_argument("--only", default="", help="the workloads whose name contains this, such as 'train'")
     parser.add_argument("--chart", type=Path, help="also draw the result into this image")
