@@ -1,6 +1,8 @@
 """`bnserve`. Each module adds its commands, and imports what is slow to load only when one of them runs."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -19,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in _MODULES:
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # or Python spends 0.4 s on the way out, searching numba's objects for garbage
     try:
         arguments.run(arguments)
     except Failure as error:
