@@ -83,9 +83,10 @@ def layers() -> Iterator[str]:
         sole = request_to(few.port, "infer", SHAPES["row"])
         spread = replace(sole, port=many.port, more_paths=[f"{path}/infer" for path in paths])
         before = load(sole, 16, 10).rate
-        load(spread, 16, 30)  # until its history is being thinned as well as written
-        rate = load(spread, 16, 20).rate
-        yield f"[1, 64] infer spread evenly over all 10,000: {rate / before:.2f}×"
+        load(spread, 16, 40)  # until its history is being thinned as well as written
+        rate = load(spread, 16, 68).rate  # two whole rounds of both
+        after = load(sole, 16, 10).rate
+        yield f"[1, 64] infer spread evenly over all 10,000: {2 * rate / (before + after):.2f}×"
 
 
 def drift() -> Iterator[str]:

@@ -31,7 +31,7 @@ class Housekeeper:
 
     def keep_flushing(self, stop: threading.Event) -> None:
         while not stop.wait(_FLUSH_SECONDS):
-            self.flush()
+            _surviving(lambda: self._recorder.flush_if_due(time.monotonic()))
 
     def keep_tidying(self, stop: threading.Event) -> None:
         while not stop.wait(_TIDY_SECONDS):

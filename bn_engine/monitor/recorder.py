@@ -16,6 +16,7 @@ from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
 
 _LAYERS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
+_BUCKETS_A_SECOND = 300  # storing and thinning this many takes about a twentieth of a core
 
 
 class Recorder:
@@ -26,6 +27,7 @@ class Recorder:
         self._updated: set[tuple[str, int]] = set()
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
+        self._flushed_at = time.monotonic()
 
     def record(self, layer: Layer, pin: Pin, moments: Moments, tails: Floats, samples: int) -> None:
         identity = (layer.name, layer.first_version)
@@ -39,11 +41,21 @@ class Recorder:
         with self._lock:
             self._updated.update((head.name, head.layer.first_version) for head in heads if head.layer)
 
-    def flush(self) -> None:
+    def flush_if_due(self, monotonic_now: float) -> None:
+        """The more layers are busy, the longer their traffic gathers, so that the cost stays level."""
+        busy = max(len(self._traffic), len(self._updated))
+        if busy <= (monotonic_now - self._flushed_at) * _BUCKETS_A_SECOND:
+            self._flushed_at = monotonic_now
+            self.flush()
+
+    def flush(self, only: Layer | None = None) -> None:
         """Store what has gathered. If the store is away, it goes on gathering, in constant memory."""
         with self._flushing:
             with self._lock:
-                traffic, updated, self._traffic, self._updated = self._traffic, self._updated, {}, set()
+                taken = {(only.name, only.first_version)} if only else self._updated | self._traffic.keys()
+                traffic = {identity: self._traffic.pop(identity) for identity in taken & self._traffic.keys()}
+                updated = taken & self._updated
+                self._updated -= updated
             fresh = [
                 bucket
                 for identity in updated | traffic.keys()

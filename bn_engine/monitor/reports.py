@@ -50,7 +50,7 @@ class Reports:
 
     def drift(self, name: str, window: float = DEFAULT_WINDOW, pin: Pin = CURRENT) -> Drift:
         layer = self._cache.get(name)
-        self._flush()
+        self._flush(layer)
         return self._assess(layer, self._read(layer, window), pin)
 
     def all_drift(self, window: float = DEFAULT_WINDOW) -> Iterator[Drift]:
@@ -66,7 +66,7 @@ class Reports:
     def history(self, name: str, window: float = DEFAULT_WINDOW, pin: Pin = CURRENT) -> History:
         """Each point's traffic is held against the pinned version, or else against its own time's statistics."""
         layer = self._cache.get(name)
-        self._flush()
+        self._flush(layer)
         stored = self._read(layer, window)
         drift = self._assess(layer, stored, pin)
         finest = max((TIERS[bucket.tier].width for bucket in stored), default=1)
@@ -79,9 +79,9 @@ class Reports:
             points.append((bucket, compare(bucket.traffic or idle, statistics, eps, threshold)))
         return History(drift, step, points)
 
-    def _flush(self) -> None:
+    def _flush(self, only: Layer | None = None) -> None:
         with suppress(Unavailable):  # a full disk can still be read
-            self._recorder.flush()
+            self._recorder.flush(only)
 
     def _read(self, layer: Layer, window: float) -> list[Bucket]:
         with self._database.reading() as session:

@@ -9,6 +9,8 @@ from bn_engine.backends.fused import FusedOperand
 from bn_engine.layer import CURRENT
 from bn_engine.monitor.buckets import TIERS, Bucket, width_in_tier
 from bn_engine.monitor.drift import assumed_tails, compare
+from bn_engine.monitor.recorder import Recorder
+from bn_engine.monitor.reports import Reports
 from bn_engine.monitor.traffic import Traffic
 from bn_engine.store import buckets
 from bn_engine.transform import Transform
@@ -121,6 +123,30 @@ def test_since_is_when_the_shift_began(engine, rng):
     )
     drift = engine.reports.drift("a")
     assert (drift.channels.culprit, drift.since) == (5, now - 4)
+
+
+def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, rng):
+    with Engine(tmp_path / "store.db") as engine:
+        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(400)]
+        recorder, start = Recorder(engine.database, engine.cache), time.monotonic()
+        traffic = traffic_of(rng.normal(size=(10, CHANNELS)))
+
+        def serve(some):
+            for layer in some:
+                recorder.record(layer, CURRENT, traffic.moments, traffic.tails, 10)
+
+        def stored_rows():
+            return sum(drift.samples for drift in engine.reports.all_drift())
+
+        serve(layers[:100])
+        recorder.flush_if_due(start + 1)
+        assert stored_rows() == 1000
+        serve(layers)
+        assert Reports(engine.database, engine.cache, recorder).drift("n0").samples == 20
+        recorder.flush_if_due(start + 2)
+        assert stored_rows() == 1010
+        recorder.flush_if_due(start + 3)
+        assert stored_rows() == 5000
 
 
 def test_thinning_bounds_a_day_of_history_and_loses_no_row(engine, rng):
