@@ -72,8 +72,11 @@ def test_two_replicas_double_nothing_that_they_share(stack):
     eventually(lambda: panel(stack, "Running variance by channel") == [{("age",): 1, ("income",): 1}])
     layer = HttpLayer(stack.replicas[0].http, "narrow")
     eventually(lambda: panel(stack, "Version") == [{(): layer.document()["version"]}])
-    score = pytest.approx(layer.get("drift").json()["score"])
-    eventually(lambda: panel(stack, "Drifted channels") == [{("income", "narrow"): score}])
+
+    def score():  # asked afresh, since the other replica may not have flushed its last batch yet
+        return pytest.approx(layer.get("drift").json()["score"])
+
+    eventually(lambda: panel(stack, "Drifted channels") == [{("income", "narrow"): score()}])
 
 
 def test_drift_fires_one_alert_that_names_the_channel(stack):
