@@ -53,6 +53,9 @@ class Gateway:
             except Exception as error:
                 refusal = _as_refusal(error)
                 reply, code = error_reply(refusal, scope["path"]), refusal.code
+                # These lead to frames that hold both the error and the body. Left as a cycle, the body would
+                # outlive its share of the budget, until some garbage collection.
+                error.__traceback__ = error.__context__ = error.__cause__ = None
                 if code == "method_not_allowed":
                     reply.raw_headers.append((b"allow", ", ".join(self._operations.methods(scope["path"])).encode()))
             layer = runtime.engine.cache.peek(layer_name)

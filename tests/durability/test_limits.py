@@ -16,12 +16,16 @@ from tests.support.sockets import begin_request, read_answer
 
 MIB = 1 << 20
 BATCH = np.ones((7 * MIB // 4, 1), np.float32)
+REPEATS = 60  # of that batch, to pass the cap
+# With no garbage collector, whatever a request leaves in a reference cycle counts against the cap for good.
+NO_COLLECTOR = "import gc, runpy, sys; gc.disable(); del sys.argv[:3]; runpy.run_module('service', None, '__main__')"
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     with Server(
         tmp_path_factory.mktemp("small"),
+        launcher=[sys.executable, "-c", NO_COLLECTOR],
         max_binary_bytes=8 * MIB,
         max_text_bytes=MIB,
         max_inflight_bytes=12 * MIB,
@@ -81,6 +85,16 @@ def test_small_bodies_that_would_grow_past_the_budget(layer):
     refused(layer.post("train", b"[" * 20_000, JSON), 400)
 
 
+@pytest.mark.parametrize(
+    ("route", "first_value", "status"),
+    [("infer", np.nan, 422), ("train", np.inf, 422), ("train?if_version=9", 1, 409), ("infer?snapshot=absent", 1, 404)],
+)
+def test_refused_bodies_do_not_pile_up(layer, route, first_value, status):
+    body = to_npy(np.insert(BATCH, 0, first_value, axis=0))
+    for _ in range(REPEATS):
+        refused(layer.http.post(f"{layer.path}/{route}", content=body, headers=NPY), status)
+
+
 def test_a_stalled_upload_is_408(small, layer):
     with begin_request(small, f"{layer.path}/train", 1000) as connection:
         connection.sendall(bytes(10))
@@ -90,7 +104,7 @@ def test_a_stalled_upload_is_408(small, layer):
 
 def test_clients_that_vanish_leave_nothing_behind(small, layer):
     body = to_npy(BATCH)
-    for route, sent in (("train", 0), ("train", MIB), ("train", len(body) - 1), ("infer", len(body))):
+    for route, sent in (("train", 0), ("train", MIB), *[("train", len(body) - 1)] * REPEATS, ("infer", len(body))):
         with begin_request(small, f"{layer.path}/{route}", len(body)) as connection:
             connection.sendall(body[:sent])
         eventually(lambda: in_flight(small) == 0)
