@@ -53,9 +53,7 @@ class Gateway:
             except Exception as error:
                 refusal = _as_refusal(error)
                 reply, code = error_reply(refusal, scope["path"]), refusal.code
-                # These lead to frames that hold both the error and the body. Left as a cycle, the body would
-                # outlive its share of the budget, until some garbage collection.
-                error.__traceback__ = error.__context__ = error.__cause__ = None
+                _drop_tracebacks(error)
                 if code == "method_not_allowed":
                     reply.raw_headers.append((b"allow", ", ".join(self._operations.methods(scope["path"])).encode()))
             layer = runtime.engine.cache.peek(layer_name)
@@ -126,6 +124,8 @@ async def refuse_invalid_request(_: Request, error: Exception) -> Reply:
     """FastAPI's handler for a body that it cannot parse or validate: pass it on as one of our errors."""
     if not isinstance(error, RequestValidationError):
         raise RequestError("malformed_body", "the body is not JSON that can be read")
+    for finding in error.errors():
+        _drop_tracebacks(finding.get("ctx", {}).get("error"))  # what a validator raised
     findings = [{**finding, "loc": finding["loc"][1:] or finding["loc"]} for finding in error.errors()[:5]]
     if findings[0]["type"] == "json_invalid":
         reason, position = findings[0]["ctx"]["error"], findings[0]["loc"][0]
@@ -140,3 +140,10 @@ def _as_refusal(error: Exception) -> BatchNormError:
         return RequestError("overloaded", "the server ran out of memory for this request; try again")
     log.error("a request failed", exc_info=error)
     return RequestError("internal_error", "the server failed; its log has the cause")
+
+
+def _drop_tracebacks(error: object) -> None:
+    """They lead to frames that hold both the error and the body, a cycle that would outlive the body's budget."""
+    while isinstance(error, BaseException):
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -95,6 +95,13 @@ def test_refused_bodies_do_not_pile_up(layer, route, first_value, status):
         refused(layer.http.post(f"{layer.path}/{route}", content=body, headers=NPY), status)
 
 
+@pytest.mark.parametrize("config", [{"num_features": "many"}, {"num_features": 1}], ids=["type", "validator"])
+def test_refused_documents_do_not_pile_up(small, layer, config):
+    body = json.dumps(config | {"feature_names": [f"{n:x}" for n in range(40_000)]})
+    for _ in range(2 * REPEATS):
+        refused(small.http.put(layer.path, content=body, headers=JSON), 422)
+
+
 def test_a_stalled_upload_is_408(small, layer):
     with begin_request(small, f"{layer.path}/train", 1000) as connection:
         connection.sendall(bytes(10))
