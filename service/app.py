@@ -33,6 +33,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         gc.collect()
         gc.freeze()  # or each full collection would stall requests to walk torch's objects
+        gc.set_threshold(10_000)  # above what the requests in flight hold, so that they alone start no collection
         ticker = asyncio.create_task(runtime.tick_forever())
         layers = len(runtime.engine.cache.current_layers())
         log.info(
