@@ -67,10 +67,10 @@ class Recorder:
                         buckets.insert(session, fresh)
             except Unavailable:
                 with self._lock:
-                    for identity, newer in self._traffic.items():
-                        if traffic.setdefault(identity, newer) is not newer:
-                            traffic[identity].absorb(newer)
-                    self._traffic, self._updated = traffic, updated | self._updated
+                    for identity in traffic.keys() & self._traffic.keys():
+                        traffic[identity].absorb(self._traffic[identity])
+                    self._traffic |= traffic
+                    self._updated |= updated
                 raise
 
     def thin(self, now: float) -> None:
