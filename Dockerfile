@@ -10,8 +10,10 @@ WORKDIR /source
 COPY requirements/runtime.txt .
 RUN /opt/batchnorm/bin/pip install ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} -r runtime.txt
 COPY pyproject.toml README.md ./
-COPY bn_engine bn_engine
+COPY bn_cli bn_cli
 COPY bn_client bn_client
+COPY bn_engine bn_engine
+COPY bn_tables bn_tables
 COPY service service
 RUN /opt/batchnorm/bin/pip install --no-deps .
 

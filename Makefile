@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench soak lock
+.PHONY: run test test-uvicorn lint bench soak lock
 
 run: .venv/runtime
 	@$(BIN)/bnserve serve $(ARGS)
@@ -10,10 +10,14 @@ run: .venv/runtime
 test: .venv/development
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+test-uvicorn: .venv/development
+	$(BIN)/pytest -n 2 --dist loadfile --http-protocol uvicorn tests/service tests/tables/test_http.py tests/durability/test_limits.py
+
 lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)

@@ -1,9 +1,10 @@
-"""The service against itself and the machine: synced writes, tail latency, memory, size, layers and processes."""
+"""The service against itself and the machine: its start, synced writes, latency, size, layers and processes."""
 
 import argparse
 import json
 import math
 import os
+import statistics
 import tempfile
 import time
 import timeit
@@ -27,6 +28,29 @@ MIB = 1 << 20
 def request_to(port: int, mode: str, shape: tuple[int, ...]) -> Request:
     create_layer(port, f"c{shape[1]}", shape[1])
     return npy_request(port, f"c{shape[1]}", mode, random_batch(shape))
+
+
+def start() -> Iterator[str]:
+    """With the kernels compiled. `preload` loads what every start would otherwise have to."""
+    for preload in (False, True):
+        samples = []
+        for _ in range(5):
+            with servers.service(preload=preload) as server:
+                process = psutil.Process(server.pid)
+                samples.append((sum(process.cpu_times()[:2]), process.memory_info().rss / MIB))
+        seconds, idle = map(statistics.median, zip(*samples, strict=True))
+        yield f"{'with' if preload else 'without'} torch and PyArrow: {seconds:.2f} CPU seconds, {idle:.0f} MiB idle"
+    with servers.service() as server:
+        row = request_to(server.port, "infer", SHAPES["row"])
+        half = npy_request(server.port, "c64", "infer", random_batch(SHAPES["row"]).astype("float16"))
+        with ThreadPoolExecutor(1) as pool:
+            first, beside = pool.submit(timeit.timeit, half.send, number=1), []
+            while not first.done():
+                beside.append(timeit.timeit(row.send, number=1) * 1e3)
+        yield (
+            f"the first float16 request takes {first.result():.1f} s; {len(beside)} others meanwhile take "
+            f"{statistics.median(beside):.0f} ms at the median, and {max(beside):.0f} at most"
+        )
 
 
 def writes() -> Iterator[str]:
@@ -132,7 +156,7 @@ def replicas(url: str) -> Iterator[str]:
 
 def main() -> None:
     parts: dict[str, Callable[[], Iterator[str]]] = {
-        part.__name__: part for part in (writes, latency, size, layers, drift, processes)
+        part.__name__: part for part in (start, writes, latency, size, layers, drift, processes)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=[*parts])

@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--skip-tests", action="store_true")
     arguments = parser.parse_args()
     try:
-        device = resolve(arguments.device)
+        device = torch.device(resolve(arguments.device))
     except SetupError as error:
         sys.exit(str(error))
     if not arguments.skip_tests:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import httpx
 
@@ -13,6 +13,7 @@ from bn_client.session import Plan, Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Pool = TypeVar("Pool", httpx.Client, httpx.AsyncClient)
 
 DEFAULT_TIMEOUT = httpx.Timeout(60.0, connect=5.0)
 DEFAULT_RETRIES = 5
@@ -62,12 +63,8 @@ def _awaitable(
     return method
 
 
-class Client:
-    """A pool of connections to one service. Threads may share it.
-
-    `url` and `api_key` default to BN_URL and BN_API_KEY. `timeout` is in seconds and holds for each attempt;
-    `retries` is how many may follow the first. Other options, such as `verify` and `limits`, go to httpx.
-    """
+class _Base(Generic[Pool]):
+    _pool: type[Pool]
 
     def __init__(
         self,
@@ -78,9 +75,19 @@ class Client:
         retries: int = DEFAULT_RETRIES,
         **httpx_options: Any,
     ) -> None:
-        self._session = Session(url, api_key, timeout, retries)
-        self._http = httpx.Client(**httpx_options)
+        self._session = Session(url, api_key, timeout, retries, httpx_options)
+        self._http: Pool = self._pool(**httpx_options)
         self.url = self._session.url
+
+
+class Client(_Base[httpx.Client]):
+    """A pool of connections to one service. Threads may share it.
+
+    `url` and `api_key` default to BN_URL and BN_API_KEY. `timeout` is in seconds and holds for each attempt;
+    `retries` is how many may follow the first. Other options, such as `headers` and `verify`, go to httpx.
+    """
+
+    _pool = httpx.Client
 
     def close(self) -> None:
         self._http.close()
@@ -118,21 +125,10 @@ class Client:
     versions = _blocking(plans.history.versions)
 
 
-class AsyncClient:
+class AsyncClient(_Base[httpx.AsyncClient]):
     """`Client` for asyncio: the same options, and the same methods as coroutines."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        api_key: str | None = None,
-        *,
-        timeout: float | httpx.Timeout | None = DEFAULT_TIMEOUT,
-        retries: int = DEFAULT_RETRIES,
-        **httpx_options: Any,
-    ) -> None:
-        self._session = Session(url, api_key, timeout, retries)
-        self._http = httpx.AsyncClient(**httpx_options)
-        self.url = self._session.url
+    _pool = httpx.AsyncClient
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -10,6 +10,7 @@ import re
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Generator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeAlias, TypeVar
@@ -29,16 +30,30 @@ _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once rather than seem to hang
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+_OWN_HEADERS = {"accept", "content-encoding", "content-length", "content-type", "idempotency-key"}
 _JITTER = random.SystemRandom()  # training scripts seed the shared generator, all with the same seed
 
 
 class Session:
-    def __init__(self, url: str | None, api_key: str | None, timeout: float | httpx.Timeout | None, retries: int):
+    def __init__(
+        self,
+        url: str | None,
+        api_key: str | None,
+        timeout: float | httpx.Timeout | None,
+        retries: int,
+        options: Mapping[str, Any],
+    ):
         if retries < 0:
             raise InvalidInput("invalid_setting", f"retries must be 0 or more, got {retries}")
         self._base = _checked_url(url or os.environ.get("BN_URL") or DEFAULT_URL)
         self.url = str(httpx.URL(self._base).copy_with(userinfo=b""))  # fit to show
-        self._headers = {"User-Agent": "bn_client"} | _authorization(api_key)
+        # httpx applies these three of a pool's options only to requests that the pool builds itself.
+        given = dict(httpx.Headers(options.get("headers")))
+        self._params, self._cookies = str(httpx.QueryParams(options.get("params"))), options.get("cookies")
+        if unused := (given.keys() & _OWN_HEADERS) | (options.keys() & {"base_url"}):
+            warnings.warn(f"{sorted(unused)} cannot be set: `url` and each call decide them", stacklevel=3)
+        self._headers = {"user-agent": "bn_client", **{h: given[h] for h in given.keys() - unused}}
+        self._headers |= _authorization(api_key)
         self._timeout = httpx.Timeout(timeout).as_dict()
         self._retries = retries
         self._newest: dict[str, int] = {}
@@ -58,7 +73,7 @@ class Session:
         """Make a version, once however often the request has to be sent."""
         if key is None:
             return self._at_newest(method, name, route, body, query, new_key())
-        # The query is part of what a key stands for, so under the caller's key it must not depend on our memory.
+        # The first release's servers count the query as part of a keyed request, so it must not depend on our memory.
         return self.write(method, name, route, body, query, key)
 
     def write(
@@ -124,10 +139,11 @@ class Session:
             if not re.fullmatch(r"[ -~]{1,255}", key):
                 raise InvalidInput("invalid_value", "an idempotency key is 1 to 255 printable ASCII characters")
             headers["Idempotency-Key"] = f'"{key}"'
-        given = "&".join(f"{field}={_quoted(str(value))}" for field, value in query.items() if value is not None)
+        fields = [f"{field}={_quoted(str(value))}" for field, value in query.items() if value is not None]
         request = httpx.Request(
             method,
-            f"{self._base}{path}?{given}".removesuffix("?"),
+            f"{self._base}{path}?{'&'.join(filter(None, [*fields, self._params]))}".removesuffix("?"),
+            cookies=self._cookies,
             headers=headers,
             content=body.content if body else None,
             extensions={"timeout": self._timeout},
@@ -182,7 +198,7 @@ def _authorization(api_key: str | None) -> dict[str, str]:
     key = (os.environ.get("BN_API_KEY", "") if api_key is None else api_key).strip()
     if not re.fullmatch(r"[!-~]*", key):  # the HTTP library's own complaint would quote the key
         raise InvalidInput("invalid_setting", "an API key is printable ASCII without spaces")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def _is_from_the_service(response: httpx.Response, path: str) -> bool:

@@ -23,7 +23,10 @@ def is_table(value: object) -> bool:
 
 
 def write(table: Any) -> bytes:
-    import pyarrow as pa
+    try:
+        import pyarrow as pa
+    except ImportError:
+        raise ImportError("data frames travel as Arrow, which needs `pip install pyarrow`") from None
 
     if is_instance(table, "pandas", "DataFrame"):
         names, columns = _names(table), [_from_pandas(column) for _, column in table.items()]

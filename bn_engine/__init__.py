@@ -7,14 +7,19 @@
 ...     served = engine.infer("features", rows, Pin(snapshot="prod"))
 """
 
-from bn_engine.catalog import writes
-from bn_engine.catalog.policy import Policy
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from bn_engine.config import ConfigPatch, LayerConfig
-from bn_engine.engine import Engine
 from bn_engine.errors import BatchNormError, Conflict, InvalidInput, NotFound, SetupError, Unavailable
-from bn_engine.layer import Layer, Pin
-from bn_engine.moments import Moments
-from bn_engine.shards import Shard
+
+if TYPE_CHECKING:
+    from bn_engine.catalog.policy import Policy
+    from bn_engine.engine import Engine
+    from bn_engine.layer import Layer, Pin
+    from bn_engine.moments import Moments
+    from bn_engine.operations import writes
+    from bn_engine.shards import Shard
 
 __all__ = [
     "BatchNormError",
@@ -33,3 +38,11 @@ __all__ = [
     "Unavailable",
     "writes",
 ]
+_HOMES = {"Layer": "layer", "Moments": "moments", "Pin": "layer", "Policy": "catalog.policy", "Shard": "shards"}
+
+
+def __getattr__(name: str) -> object:
+    """The names that need Numba load on first use, so that `errors`, `config` and `arrays` stay light."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'engine')}"), name)

@@ -21,7 +21,7 @@ DriftThreshold = Annotated[float, Field(gt=0, strict=True, description="The drif
 FeatureName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Model(BaseModel):
+class StrictSchema(BaseModel):
     """Immutable, finite, and closed to unknown fields, so that a misspelling is never ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -35,7 +35,7 @@ class Model(BaseModel):
         return given
 
 
-class LayerConfig(Model):
+class LayerConfig(StrictSchema):
     num_features: int = Field(
         default=None,  # type: ignore[assignment]  # filled in from feature_names, or refused
         ge=1,
@@ -111,7 +111,7 @@ class LayerConfig(Model):
         return f"channel {channel}" if name is None else f"channel {channel} ({name!r})"
 
 
-class ConfigPatch(Model):
+class ConfigPatch(StrictSchema):
     """The settings that can change in a layer's life. Absent fields stay as they are."""
 
     momentum: Momentum = Field(default=None, description="Only under `ema`.")  # type: ignore[assignment]
@@ -128,7 +128,7 @@ class ConfigPatch(Model):
 
 
 def check_name(name: str, kind: str = "layer name") -> None:
-    if not _NAME.fullmatch(name):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise InvalidInput(
             "invalid_name",
             f"a {kind} is 1 to 200 letters, digits, '.', '_' or '-', and starts with a letter or digit; "

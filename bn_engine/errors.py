@@ -1,7 +1,9 @@
 """What the engine refuses, and why. Each error has a stable `code` for programs and a sentence for people."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 from pydantic import ValidationError
@@ -35,6 +37,22 @@ class Unavailable(BatchNormError):
 
 class SetupError(BatchNormError):
     """The engine cannot start as configured."""
+
+
+@contextmanager
+def naming(layer: str) -> Iterator[None]:
+    """Say which layer a wrong value belongs to, where a call can span several."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(error.code, f"layer {layer!r}: {error.detail}") from None
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    """Python would take True for 1, and 2.0 for 2."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
+        raise InvalidInput("invalid_value", f"{name} must be a whole number from {least}, got {excerpt(value)}")
+    return int(value)
 
 
 def excerpt(value: object, limit: int = 60) -> str:

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bn_engine.jit import Floats, per_channel
+from bn_engine.arrays import Floats
+from bn_engine.jit import per_channel
 
 COUNT, MEAN, SQUARES = range(3)
 

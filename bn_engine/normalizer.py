@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends import Operand
-from bn_engine.batch import LARGEST, Batch
+from bn_engine.backends.devices import Backends
+from bn_engine.batch import Batch
 from bn_engine.errors import InvalidInput
-from bn_engine.jit import Array, Floats
 from bn_engine.layer import Layer
 from bn_engine.moments import Moments
 from bn_engine.state import require_finite_result
@@ -53,8 +54,6 @@ class Measured:
 
 class Normalizer:
     def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
-        from bn_engine.backends.devices import Backends  # importing the package alone should not load torch
-
         self.backends = Backends(device, fused_kernels=fused_kernels)
 
     def measure(self, batch: Batch) -> Measured:
@@ -74,8 +73,6 @@ class Normalizer:
 
     def backward(self, layer: Layer, batch: Batch, grad_output: Batch, *, training: bool) -> Gradients:
         """The gradients of `train`, or of `infer`. The input's is written over the batch."""
-        from bn_engine.backends.gradients import backpropagate
-
         config, state = layer.config, layer.state
         if grad_output.values.shape != batch.values.shape:
             raise InvalidInput(
@@ -94,6 +91,8 @@ class Normalizer:
                 mean, var, count = moments.mean, moments.var, moments.count
             statistics = np.array([mean, 1 / np.sqrt(var + config.eps), state.weight])
             backend = self.backends.torch_for(batch.grid)
+            from bn_engine.backends.gradients import backpropagate  # only now may torch load
+
             grad_weight, grad_bias = backpropagate(backend, batch.grid, grad_output.grid, statistics, count)
             if not np.isfinite(batch.values).all():
                 raise batch.overflow("grad_input")

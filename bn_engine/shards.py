@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from bn_engine.averaging import fewest_values
 from bn_engine.config import LayerConfig
-from bn_engine.errors import InvalidInput
+from bn_engine.errors import InvalidInput, whole_number
 from bn_engine.moments import Moments
 from bn_engine.state import channel_counter, channel_vector, require_finite_result
 
@@ -27,7 +27,9 @@ def merge_shards(config: LayerConfig, shards: Sequence[Shard]) -> tuple[Moments,
         mean = channel_vector(config, f"shards[{index}].mean", shard.mean)
         var = channel_vector(config, f"shards[{index}].var", shard.var, signed=False)
         total.absorb(Moments.of(count, mean, var))
-        samples += int(count.max()) if shard.samples is None else shard.samples
+        samples += (
+            int(count.max()) if shard.samples is None else whole_number(f"shards[{index}].samples", shard.samples, 1)
+        )
     require_finite_result(config, "the shards' mean", total.mean)
     require_finite_result(config, "the shards' variance", total.var)
     if not total.count.any():

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bn_engine.arrays import Array, Floats, as_array
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array, Floats
 
 RUNNING_MEAN, RUNNING_VAR, WEIGHT, BIAS, SEEN, BATCHES = range(6)
 MAX_COUNT = 2**53  # counters share the float64 table, which holds whole numbers exactly up to here
@@ -120,7 +120,7 @@ class State:
 
 def channel_vector(config: LayerConfig, name: str, value: ArrayLike | None, *, signed: bool = True) -> Floats:
     """`value` as one finite float64 a channel, or an error that names the offending channel."""
-    vector = np.asarray(value)
+    vector = as_array(value, name)
     if vector.shape != (config.num_features,):
         raise InvalidInput(
             "shape_mismatch",

@@ -4,9 +4,10 @@ from typing import Self
 
 import numpy as np
 
+from bn_engine.arrays import Floats
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
-from bn_engine.jit import Floats, per_channel
+from bn_engine.jit import per_channel
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.state import BIAS, WEIGHT, State
 

@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from bn_engine.arrays import LARGEST
 from bn_engine.averaging import fold
-from bn_engine.batch import LARGEST, Batch
+from bn_engine.backends import fused
+from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
 from bn_engine.layer import CURRENT, Layer
 from bn_engine.moments import Moments
@@ -15,10 +17,10 @@ from bn_engine.normalizer import Normalizer
 from bn_engine.transform import Transform
 
 
-def warm_up(normalizer: Normalizer) -> None:
+def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
     for config in (LayerConfig(num_features=2), LayerConfig(num_features=2, averaging="exact")):
         layer = Layer.new("warm-up", config)
-        for dtype in LARGEST:
+        for dtype in [dtype for dtype in LARGEST if with_torch or dtype in fused.DTYPES]:
             measured = normalizer.measure(Batch(np.eye(2).astype(dtype), config))
             moments = Moments.merged([measured.moments], 2)
             transform = Transform.of_batch(config, fold(config, layer.state, moments), moments)

@@ -23,7 +23,12 @@ def pins(name: str, extras: set[str], seen: set[tuple[str, str]]) -> set[str]:
 
 
 if __name__ == "__main__":
+    own = map(Requirement, distribution(PROJECT).requires or ())
+    markers = {each.name: f"; {each.marker}" for each in own if each.marker and "extra" not in str(each.marker)}
     runtime = pins(PROJECT, {"postgres"}, set())
     for file, chosen in {"runtime": runtime, "development": pins(PROJECT, {"dev"}, set()) - runtime}.items():
-        lines = ["# Written by `make lock`.", *sorted(chosen)]
+        lines = [
+            "# Written by `make lock`.",
+            *(pin + markers.get(pin.partition("==")[0], "") for pin in sorted(chosen)),
+        ]
         Path(__file__).with_name(f"{file}.txt").write_text("\n".join(lines) + "\n")

@@ -1,1 +1,1 @@
-"""The HTTP service around `bn_engine`, and the `bnserve` command."""
+"""The HTTP service around `bn_engine`."""

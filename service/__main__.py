@@ -1,6 +1,6 @@
 import sys
 
-from service.cli import main
+from bn_cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,33 +13,35 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from service.http.gateway import Gateway, refuse_invalid_request
-from service.http.operations import Operations
+from service.dashboard import routes as dashboard
+from service.gateway.framework import refuse_invalid_request
+from service.gateway.pipeline import Gateway
+from service.http.routing import RouteTable
+from service.oip import routes as oip
 from service.openapi import describe
-from service.routes import ROUTERS
+from service.routes import drift, health, layers, moments, pages, snapshots, state, tensors
 from service.runtime import Runtime
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
+ROUTERS = [m.router for m in (layers, tensors, moments, state, snapshots, drift, oip, health, pages, dashboard)]
+
 
 def create_app(settings: Settings | None = None) -> ASGIApp:
     """The FastAPI application behind its gateway. Opens the store and warms the device, or raises `SetupError`."""
     runtime = Runtime(settings or Settings())
-    operations = Operations(ROUTERS)
-    runtime.counters.start_at_zero(operations.all)
+    routes = RouteTable(ROUTERS)
+    runtime.counters.start_at_zero({route.name: route.path for route in routes.all})
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         gc.collect()
-        gc.freeze()  # or each full collection would stall requests to walk torch's objects
+        gc.freeze()  # or each full collection would stall requests to walk the libraries' objects
         gc.set_threshold(10_000)  # above what the requests in flight hold, so that they alone start no collection
         ticker = asyncio.create_task(runtime.tick_forever())
-        layers = len(runtime.engine.cache.current_layers())
-        log.info(
-            "ready",
-            extra={"store": runtime.engine.database.label, "device": runtime.device, "layers": layers},
-        )
+        engine, count = runtime.engine, len(runtime.engine.cache.current_layers())
+        log.info("ready", extra={"store": engine.database.label, "device": engine.device, "layers": count})
         try:
             yield
         finally:
@@ -55,16 +57,14 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         strict_content_type=False,
         separate_input_output_schemas=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers={
-            RequestValidationError: refuse_invalid_request,
-            HTTPException: refuse_invalid_request,
-        },
+        exception_handlers=dict.fromkeys([RequestValidationError, HTTPException], refuse_invalid_request),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.state.runtime = runtime
     for router in ROUTERS:
         app.include_router(router)
-    describe(app, operations)
-    gateway = Gateway(app, runtime, operations)
+    describe(app, routes)
+    gateway = Gateway(app, runtime, routes)
     if not runtime.settings.origins:
         return gateway
     return CORSMiddleware(

@@ -1,12 +1,15 @@
 """Errors as HTTP answers. Only this module knows which status a code has."""
 
+import logging
 from http import HTTPStatus
 
 import orjson
 from pydantic import BaseModel, Field
 
 from bn_engine.errors import BatchNormError
-from service.http.reply import Reply
+from service.reply import Reply
+
+log = logging.getLogger(__name__)
 
 PROBLEM_TYPE = "application/problem+json"
 
@@ -80,3 +83,19 @@ def error_reply(error: BatchNormError, path: str) -> Reply:
     elif status == 503:
         reply.raw_headers.append((b"retry-after", b"1"))
     return reply
+
+
+def as_refusal(error: Exception) -> BatchNormError:
+    if isinstance(error, BatchNormError):
+        return error
+    if isinstance(error, MemoryError):
+        return RequestError("overloaded", "the server ran out of memory for this request; try again")
+    log.error("a request failed", exc_info=error)
+    return RequestError("internal_error", "the server failed; its log has the cause")
+
+
+def drop_tracebacks(error: object) -> None:
+    """They lead to frames that hold both the error and the body, a cycle that would outlive the body's budget."""
+    while isinstance(error, BaseException):
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,16 +1,14 @@
 """The OpenAPI document: what FastAPI derives, plus what the gateway and the codecs add."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 
 from service.errors import PROBLEM_TYPE, Problem
 from service.http.access import Access
-
-if TYPE_CHECKING:
-    from service.http.operations import Operation, Operations
+from service.http.routing import Route, RouteTable
 
 Schema = dict[str, Any]
 
@@ -34,13 +32,7 @@ def reference(name: str) -> Schema:
 _TENSOR = {
     "type": "array",
     "description": "Nested lists of numbers, a flat list, or records by feature name. Null is a missing value.",
-    "items": {
-        "anyOf": [
-            {"type": ["number", "null"]},
-            reference("Tensor"),
-            {"type": "object", "additionalProperties": {"type": ["number", "null"]}},
-        ]
-    },
+    "items": {},  # generators cannot compile a list that may hold itself
 }
 
 
@@ -54,7 +46,7 @@ def json_request(model: type[BaseModel], example: object) -> Schema:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def describe(app: FastAPI, operations: "Operations") -> None:
+def describe(app: FastAPI, routes: RouteTable) -> None:
     derive = app.openapi
 
     @cache
@@ -65,16 +57,15 @@ def describe(app: FastAPI, operations: "Operations") -> None:
         schemas = components["schemas"]
         schemas |= {"Problem": schema_of(Problem), "Tensor": _TENSOR}
         del schemas["HTTPValidationError"], schemas["ValidationError"]
-        for operation in operations.all:
-            if operation.route.include_in_schema:
-                for method in operation.route.methods or ():
-                    _complete(openapi["paths"][operation.route.path][method.lower()], operation, schemas)
+        for route in routes.all:
+            for method in route.methods if route.documented else ():
+                _complete(openapi["paths"][route.path][method.lower()], route, schemas)
         return openapi
 
     app.openapi = document  # type: ignore[method-assign]
 
 
-def _complete(entry: Schema, operation: "Operation", schemas: Schema) -> None:
+def _complete(entry: Schema, route: Route, schemas: Schema) -> None:
     for body in entry.get("requestBody", {}).get("content", {}).values():
         schemas |= body["schema"].pop("$defs", {})
     for parameter in entry.get("parameters", ()):  # a query can leave a parameter out, but not make it null
@@ -82,20 +73,17 @@ def _complete(entry: Schema, operation: "Operation", schemas: Schema) -> None:
         schema |= schema.pop("anyOf", [{}])[0]
     responses = entry["responses"]
     responses.pop("422", None)
-    if "{name}" in operation.route.path:
+    if "{name}" in route.path:
         for response in responses.values():
             response["headers"] = _VERSION_HEADER
-    if operation.route.path.startswith("/v2"):
+    if route.path.startswith("/v2"):
         error = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
         content = {"application/json": {"schema": error}}
     else:
         content = {PROBLEM_TYPE: {"schema": reference("Problem")}}
     responses["4XX"] = {"description": "Refused. Nothing changed.", "content": content}
-    responses["503"] = {
-        "description": "Overloaded, or the store is away. See Retry-After.",
-        "content": content,
-    }
-    if operation.requirement is not Access.OPEN:
+    responses["503"] = {"description": "Overloaded, or the store is away. See Retry-After.", "content": content}
+    if route.requirement is not Access.OPEN:
         entry["security"] = [{}, {"key": []}]  # a server without keys asks for none
-        if isinstance(operation.requirement, Access):
-            entry["description"] += f"\n\nScope: `{operation.requirement.name.lower()}`."
+        if isinstance(route.requirement, Access):
+            entry["description"] += f"\n\nScope: `{route.requirement.name.lower()}`."

@@ -6,15 +6,15 @@ import logging
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
-from bn_engine import Engine, Policy
-from bn_engine.backends.devices import usable_cores
+from bn_engine import Policy
+from bn_engine.backends.devices import resolve, usable_cores
 from bn_engine.warmup import warm_up
+from service.async_engine import AsyncEngine
+from service.codecs.json_arrays import HAS_FAST_PARSER
 from service.http.access import Guard
 from service.http.budget import Budget
+from service.libraries import PYARROW, TORCH
 from service.metrics.counters import Counters
-from service.metrics.ranking import DriftRanking
 from service.metrics.workers import WorkerExchange
 from service.settings import Settings
 
@@ -31,23 +31,25 @@ class Runtime:
         _keep_freed_memory()
         self.budget = Budget(settings.max_inflight_bytes)
         cores = max(usable_cores() // settings.workers, 1)
-        torch.set_num_threads(1)  # requests run side by side instead, and results do not depend on the cores
+        if settings.preload or not settings.fused_kernels or resolve(settings.device) != "cpu":
+            TORCH.load()
+        if settings.preload:
+            PYARROW.load()
         self.threads = ThreadPoolExecutor(max(cores, 2), "bn-compute")
         policy = Policy(**{field: getattr(settings, field) for field in Policy.__dataclass_fields__})
-        self.engine = Engine(
+        self.engine = AsyncEngine(
             settings.store, device=settings.device, fused_kernels=settings.fused_kernels, policy=policy
         )
+        if not HAS_FAST_PARSER:
+            log.warning("pysimdjson is not installed, so large JSON bodies are read several times more slowly")
         log.info("warming up; a first start compiles the kernels")
-        warm_up(self.engine.normalizer)
-        self.gpu_from_values = self.engine.normalizer.backends.gpu_from_values
+        backends = self.engine.normalizer.backends
+        backends.before_torch, self.gpu_from_values = TORCH.require, backends.gpu_from_values
+        warm_up(self.engine.normalizer, with_torch=TORCH.loaded)
         self.counters = Counters(self.engine.cache)
+        self.engine.on_rows = self.counters.count_samples
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
         self.workers = WorkerExchange(settings.worker_directory)
-        self.ranking = DriftRanking(self.engine)
-
-    @property
-    def device(self) -> str:
-        return str(self.engine.normalizer.backends.device)
 
     async def tick_forever(self) -> None:
         while True:

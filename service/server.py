@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from functools import partial
+from typing import Any
 
 import uvicorn
 from pydantic import SecretStr
@@ -21,27 +22,26 @@ from uvicorn.supervisors import Multiprocess
 from bn_engine.errors import SetupError
 from bn_engine.store import open_store
 from service.http.access import Guard
-from service.http.connection import Connection
 from service.logs import log_config
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_TESTED_UVICORN = "0.58."  # the built-in protocol relies on its internals
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep idle connections, so that they close first
 
 
 def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT. What is wrong with the set-up raises `SetupError` before any request."""
     logging.config.dictConfig(log_config(settings.log_level))
-    has_keys = Guard(settings).has_keys
+    logging.captureWarnings(True)
+    has_api_keys = Guard(settings).has_api_keys
     with _bind(settings) as listener:
         address = listener.getsockname()[0]
-        if not has_keys and not ipaddress.ip_address(address).is_loopback:
+        if not has_api_keys and not ipaddress.ip_address(address).is_loopback:
             log.warning("listening beyond loopback with no API keys: whoever reaches the port can change any layer")
-        log.info(
-            "starting",
-            extra={"url": f"http://{f'[{address}]' if ':' in address else address}:{settings.port}"},
-        )
+        url = f"http://{f'[{address}]' if ':' in address else address}:{settings.port}"
+        log.info("starting", extra={"url": url, "http_protocol": "builtin" if _is_builtin(settings) else "uvicorn"})
         if settings.workers == 1:
             from service.app import create_app
 
@@ -91,8 +91,8 @@ def _config(app: ASGIApp | str, settings: Settings) -> uvicorn.Config:
         app,
         factory=isinstance(app, str),
         workers=settings.workers,
-        loop="uvloop",
-        http=partial(Connection, stall_seconds=settings.upload_timeout),  # type: ignore[arg-type]
+        loop="auto",  # uvloop, where it is installed
+        http=_protocol(settings),
         ws="none",
         lifespan="on",
         log_config=log_config(settings.log_level),
@@ -103,6 +103,19 @@ def _config(app: ASGIApp | str, settings: Settings) -> uvicorn.Config:
         timeout_graceful_shutdown=settings.shutdown_timeout,
         timeout_worker_healthcheck=15,
     )
+
+
+def _is_builtin(settings: Settings) -> bool:
+    tested = uvicorn.__version__.startswith(_TESTED_UVICORN)
+    return tested if settings.http_protocol == "auto" else settings.http_protocol == "builtin"
+
+
+def _protocol(settings: Settings) -> Any:
+    if not _is_builtin(settings):
+        return "h11"  # uvicorn's other one does not bound a request's head, and drops the body of Java's requests
+    from service.http.connection import Connection
+
+    return partial(Connection, stall_seconds=settings.upload_timeout)
 
 
 def _bind(settings: Settings) -> socket.socket:

@@ -30,6 +30,10 @@ class Settings(BaseSettings):
     """The number of server processes."""
     fused_kernels: bool = True
     """With false, the CPU runs the same torch code as a GPU."""
+    preload: bool = False
+    """Load torch and PyArrow at the start, so that the first request to need one does not wait for it."""
+    http_protocol: Literal["auto", "builtin", "uvicorn"] = "auto"
+    """Whose HTTP code serves. auto takes the faster, built-in one on a uvicorn that it was tested with."""
 
     api_keys: SecretStr = SecretStr("")
     """KEY:SCOPE pairs, separated by commas. With none, every route is open."""

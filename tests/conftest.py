@@ -16,6 +16,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--http-protocol", default="builtin", choices=["builtin", "uvicorn"], help="of every server")
+
+
+def pytest_configure(config):
+    Server.http_protocol = config.getoption("--http-protocol")
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server with default settings for the whole run. Tests keep apart by their layers' names."""

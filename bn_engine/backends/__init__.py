@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from bn_engine.jit import Floats
+from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
 

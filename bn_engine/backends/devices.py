@@ -1,21 +1,25 @@
 """Choosing the device, and the backend for each batch."""
 
+import ctypes
 import math
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
+from bn_engine.arrays import Array
 from bn_engine.backends import Operand, fused
-from bn_engine.backends.torch_ops import TorchBackend
-from bn_engine.backends.transfer import InPlace, Staged
 from bn_engine.errors import SetupError, Unavailable
-from bn_engine.jit import Array
 from bn_engine.transform import Transform
+
+if TYPE_CHECKING:
+    from bn_engine.backends.torch_ops import TorchBackend
 
 _PROBE_CHANNELS = 64
 _PROBE_SIZES = (1 << 24, 1 << 22, 1 << 20, 1 << 18)
@@ -27,14 +31,14 @@ class Backends:
     def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
         self.device = resolve(device)
         self._fused_dtypes = fused.DTYPES if fused_kernels else frozenset()
-        self._host = TorchBackend(InPlace())
         self._gpu: TorchBackend | None = None
         self.gpu_from_values = math.inf
-        if self.device.type == "cuda":
-            gpu = TorchBackend(Staged(self.device))
+        self.before_torch: Callable[[], None] = lambda: None  # a caller that cannot wait for the import raises here
+        if self.device != "cpu":
+            gpu = _torch_backend(self.device)
             self.use_gpu(gpu, self.crossover(gpu) if device == "auto" else 0)
 
-    def use_gpu(self, gpu: TorchBackend, from_values: float) -> None:
+    def use_gpu(self, gpu: "TorchBackend", from_values: float) -> None:
         self._gpu, self.gpu_from_values = gpu, from_values
 
     def load(self, grid: Array) -> Operand:
@@ -42,10 +46,15 @@ class Backends:
             return fused.FusedOperand(grid)
         return self.torch_for(grid).load(grid)
 
-    def torch_for(self, grid: Array) -> TorchBackend:
+    def torch_for(self, grid: Array) -> "TorchBackend":
         return self._gpu if self._gpu and grid.size >= self.gpu_from_values else self._host
 
-    def crossover(self, gpu: TorchBackend) -> float:
+    @cached_property
+    def _host(self) -> "TorchBackend":
+        self.before_torch()
+        return _torch_backend("cpu")
+
+    def crossover(self, gpu: "TorchBackend") -> float:
         """The smallest probed size from which `gpu` beats the CPU, host to host. Measured on this machine."""
         identity = Transform(np.repeat([[0.0], [1.0], [0.0]], _PROBE_CHANNELS, axis=1))
 
@@ -66,12 +75,26 @@ class Backends:
         return smallest
 
 
-def resolve(device: str) -> torch.device:
+def _torch_backend(device: str) -> "TorchBackend":
+    import torch
+
+    from bn_engine.backends.torch_ops import TorchBackend
+    from bn_engine.backends.transfer import InPlace, Staged
+
+    return TorchBackend(InPlace() if device == "cpu" else Staged(torch.device(device)))
+
+
+def resolve(device: str) -> str:
+    """`cpu` or `cuda:N`. It loads torch only if a GPU is visible or asked for."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", device):
         raise SetupError("invalid_device", f"the device is auto, cpu, cuda or cuda:N; got {device!r}")
-    present = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
-    if device == "cpu" or (device == "auto" and not present):
-        return torch.device("cpu")
+    if device == "cpu" or (device == "auto" and not _driver_sees_a_gpu()):
+        return "cpu"
+    import torch
+
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device == "auto" and not present:
+        return "cpu"
     index = int(device.partition(":")[2] or 0)
     if index >= present:
         build = "" if torch.version.cuda else f" (torch {torch.__version__} is built without CUDA)"
@@ -79,7 +102,14 @@ def resolve(device: str) -> torch.device:
             "invalid_device",
             f"device {device} was asked for, but {present} CUDA GPUs are visible{build}; use cpu or auto",
         )
-    return torch.device("cuda", index)
+    return f"cuda:{index}"
+
+
+def _driver_sees_a_gpu() -> bool:
+    try:
+        return bool(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return Path("/dev/kfd").exists()  # AMD's, which torch's ROCm build also calls cuda
 
 
 def usable_cores() -> int:

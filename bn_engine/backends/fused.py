@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bn_engine.batch import LARGEST
-from bn_engine.jit import Array, Floats, per_value
+from bn_engine.arrays import LARGEST, Array, Floats
+from bn_engine.jit import per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
 

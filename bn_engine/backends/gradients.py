@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
+from bn_engine.arrays import Array, Floats
 from bn_engine.backends.torch_ops import ALL_BUT_CHANNELS, TorchBackend, refusing_when_out_of_memory
 from bn_engine.backends.transfer import as_tensor, split
-from bn_engine.jit import Array, Floats
 
 
 def backpropagate(

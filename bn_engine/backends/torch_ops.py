@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from bn_engine.arrays import Array, Floats
 from bn_engine.backends.transfer import Transfer, as_tensor, split
 from bn_engine.errors import Unavailable
-from bn_engine.jit import Array, Floats
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
 

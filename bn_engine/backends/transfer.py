@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from bn_engine.batch import BFLOAT16
-from bn_engine.jit import Array
+from bn_engine.arrays import BFLOAT16, Array
 
 
 def as_tensor(array: Array) -> torch.Tensor:

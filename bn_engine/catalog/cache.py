@@ -48,7 +48,7 @@ class Cache:
             return head.layer
         if pin.snapshot is None:
             version = pin.version
-            if version is None or version < head.oldest_version or head.layer is None:
+            if type(version) is not int or version < head.oldest_version or head.layer is None:
                 return None
         elif pin.version is None and pin.snapshot in head.tags:
             version = head.tags[pin.snapshot].version

@@ -23,14 +23,14 @@ class Draft:
     Several writes share a draft, so a write makes all its checks before its first change.
     """
 
-    def __init__(self, session: Session, head: Head, keys: Collection[str], policy: Policy) -> None:
+    def __init__(self, session: Session, head: Head, idempotency_keys: Collection[str], policy: Policy) -> None:
         self._session = session
         self._policy = policy
         self._head = head
         self._changed = False
         self._new_versions: list[Layer] = []
         self._new_receipts: dict[str, Receipt] = {}
-        self.receipts = receipts.read(session, head.name, keys, time.time()) if keys else {}
+        self.receipts = receipts.read(session, head.name, idempotency_keys, time.time()) if idempotency_keys else {}
 
     @property
     def head(self) -> Head:
@@ -64,12 +64,12 @@ class Draft:
         self.advance(layer)
         return layer
 
-    def advance(self, layer: Layer, key: str | None = None, fingerprint: bytes = b"") -> None:
+    def advance(self, layer: Layer, idempotency_key: str | None = None, fingerprint: bytes = b"") -> None:
         self._new_versions.append(layer)
         self._changed = True
-        if key is not None:
+        if idempotency_key is not None:
             receipt = Receipt(fingerprint, layer.version, layer.updated_at + self._policy.idempotency_seconds)
-            self.receipts[key] = self._new_receipts[key] = receipt
+            self.receipts[idempotency_key] = self._new_receipts[idempotency_key] = receipt
 
     def delete(self) -> None:
         self._write_pending()

@@ -1,7 +1,7 @@
 """Which version a pin means, or why none."""
 
 from bn_engine.config import check_name, check_tag
-from bn_engine.errors import InvalidInput, NotFound
+from bn_engine.errors import InvalidInput, NotFound, whole_number
 from bn_engine.layer import Layer, Pin
 from bn_engine.store.layers import Head
 
@@ -23,11 +23,12 @@ def pinned_version(head: Head, pin: Pin) -> int:
         return head.tags[pin.snapshot].version
     if pin.version is None:
         return head.version
-    if pin.version > head.version:
-        raise not_yet(head, pin.version)
-    if pin.version < head.oldest_version:
-        raise gone(head, pin.version)
-    return pin.version
+    version = whole_number("version", pin.version)
+    if version > head.version:
+        raise not_yet(head, version)
+    if version < head.oldest_version:
+        raise gone(head, version)
+    return version
 
 
 def not_yet(head: Head, version: int) -> NotFound:

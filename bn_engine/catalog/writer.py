@@ -28,7 +28,7 @@ class Write(Generic[T]):
 
     names: Collection[str]
     apply: Callable[[Mapping[str, Draft]], T]
-    key: str | None = None
+    idempotency_key: str | None = None
     creates: bool = False
 
 
@@ -101,7 +101,7 @@ class Writer:
         keys: defaultdict[str, set[str]] = defaultdict(set)
         for write in writes:
             for name in write.names:
-                keys[name].update(() if write.key is None else (write.key,))
+                keys[name].update(() if write.idempotency_key is None else (write.idempotency_key,))
         if any(write.creates for write in writes):
             session.lock_catalog()
         drafts = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from bn_engine.jit import Floats
+from bn_engine.arrays import Floats
 from bn_engine.monitor.traffic import Traffic
 
 LONGEST_WINDOW = 24 * 3600

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bn_engine.jit import Floats, per_channel
+from bn_engine.arrays import Floats
+from bn_engine.jit import per_channel
 from bn_engine.layer import Layer
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.monitor.traffic import Traffic

@@ -4,14 +4,14 @@ import threading
 import time
 from itertools import islice
 
+from bn_engine.arrays import Floats
 from bn_engine.catalog.cache import Cache
 from bn_engine.errors import Unavailable
-from bn_engine.jit import Floats
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import Moments
+from bn_engine.monitor import bucket_rows
 from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, width_in_tier
 from bn_engine.monitor.traffic import Traffic
-from bn_engine.store import buckets
 from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
 
@@ -64,7 +64,7 @@ class Recorder:
             try:
                 if fresh:
                     with self._database.writing() as session:
-                        buckets.insert(session, fresh)
+                        bucket_rows.insert(session, fresh)
             except Unavailable:
                 with self._lock:
                     for identity in traffic.keys() & self._traffic.keys():
@@ -77,15 +77,15 @@ class Recorder:
         """Merge aged buckets into the next tier's, and drop those past the last."""
         for tier, (_, age) in enumerate(TIERS):
             with self._database.reading() as session:
-                names = iter(buckets.names_older_than(session, tier, _cutoff(tier, 1, now - age)))
+                names = iter(bucket_rows.names_older_than(session, tier, _cutoff(tier, 1, now - age)))
             while some := list(islice(names, _LAYERS_A_TRANSACTION)):
                 with self._database.writing() as session:
                     for name in some:
                         layer = self._cache.peek(name)
                         channels = layer.config.num_features if layer else 1
-                        aged = buckets.take(session, name, tier, _cutoff(tier, channels, now - age))
+                        aged = bucket_rows.take(session, name, tier, _cutoff(tier, channels, now - age))
                         if tier + 1 < len(TIERS):
-                            buckets.insert(session, _promoted(aged, tier + 1))
+                            bucket_rows.insert(session, _promoted(aged, tier + 1))
 
     def _bucket(self, name: str, first_version: int, traffic: Traffic | None) -> Bucket | None:
         layer = self._cache.peek(name)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from bn_engine.catalog.cache import Cache
 from bn_engine.errors import NotFound, Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor import bucket_rows
 from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, total_traffic
 from bn_engine.monitor.drift import Comparison, compare, onset
 from bn_engine.monitor.recorder import Recorder
 from bn_engine.monitor.traffic import Traffic
-from bn_engine.store import buckets
 from bn_engine.store.database import Database
 
 DEFAULT_WINDOW = 300
@@ -57,7 +57,7 @@ class Reports:
         """The drift of every layer that had traffic in the window."""
         self._flush()
         with self._database.reading() as session:
-            names = buckets.names_with_traffic(session, time.time() - window, len(TIERS))
+            names = bucket_rows.names_with_traffic(session, time.time() - window, len(TIERS))
         for layer in filter(None, map(self._cache.peek, names)):
             drift = self._assess(layer, self._read(layer, window), CURRENT)
             if drift.channels.worst_score is not None:
@@ -85,7 +85,7 @@ class Reports:
 
     def _read(self, layer: Layer, window: float) -> list[Bucket]:
         with self._database.reading() as session:
-            return buckets.read(session, layer, time.time() - window)
+            return bucket_rows.read(session, layer, time.time() - window)
 
     def _assess(self, layer: Layer, stored: list[Bucket], pin: Pin) -> Drift:
         traffic = total_traffic(stored, layer.config.num_features)

@@ -4,7 +4,8 @@ from typing import Self
 
 import numpy as np
 
-from bn_engine.jit import Floats, per_channel
+from bn_engine.arrays import Floats
+from bn_engine.jit import per_channel
 from bn_engine.layer import CURRENT, Pin
 from bn_engine.moments import MEAN, SQUARES, Moments, merge_into
 from bn_engine.state import MAX_COUNT

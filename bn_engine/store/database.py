@@ -35,7 +35,7 @@ class Database(Protocol):
 
     label: str  # safe to log
     blob_type: str
-    key_type: str  # text that sorts and compares by byte
+    name_type: str  # text that sorts and compares by byte
 
     def reading(self) -> AbstractContextManager[Session]:
         """A transaction that sees one consistent moment and blocks no writer."""

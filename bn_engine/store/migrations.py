@@ -19,30 +19,30 @@ MIGRATIONS: list[list[str]] = [
     [
         # A deleted layer keeps its row, with a null config, so that its versions never repeat.
         """CREATE TABLE bn_layers (
-            name {key} PRIMARY KEY,
+            name {name} PRIMARY KEY,
             revision BIGINT NOT NULL,
             version BIGINT NOT NULL,
             oldest_version BIGINT NOT NULL,
             first_version BIGINT NOT NULL,
             created_at DOUBLE PRECISION NOT NULL,
             config TEXT)""",
-        f"CREATE TABLE bn_versions (name {{key}} NOT NULL, {_VERSION_COLUMNS}, PRIMARY KEY (name, version))",
+        f"CREATE TABLE bn_versions (name {{name}} NOT NULL, {_VERSION_COLUMNS}, PRIMARY KEY (name, version))",
         f"""CREATE TABLE bn_snapshots (
-            name {{key}} NOT NULL,
-            tag {{key}} NOT NULL,
+            name {{name}} NOT NULL,
+            tag {{name}} NOT NULL,
             tagged_at DOUBLE PRECISION NOT NULL,
             {_VERSION_COLUMNS},
             PRIMARY KEY (name, tag))""",
         """CREATE TABLE bn_receipts (
-            name {key} NOT NULL,
-            key {key} NOT NULL,
+            name {name} NOT NULL,
+            key {name} NOT NULL,
             fingerprint {blob} NOT NULL,
             version BIGINT NOT NULL,
             expires_at DOUBLE PRECISION NOT NULL,
             PRIMARY KEY (name, key))""",
         "CREATE INDEX bn_receipts_by_expiry ON bn_receipts (expires_at)",
         """CREATE TABLE bn_buckets (
-            name {key} NOT NULL,
+            name {name} NOT NULL,
             first_version BIGINT NOT NULL,
             tier SMALLINT NOT NULL,
             starts_at BIGINT NOT NULL,
@@ -51,14 +51,14 @@ MIGRATIONS: list[list[str]] = [
             batch_shift DOUBLE PRECISION,
             samples DOUBLE PRECISION NOT NULL,
             served_at DOUBLE PRECISION NOT NULL,
-            pinned_snapshot {key},
+            pinned_snapshot {name},
             pinned_version BIGINT,
             statistics {blob} NOT NULL,
             traffic {blob})""",
         "CREATE INDEX bn_buckets_by_layer ON bn_buckets (name, ends_at)",
         "CREATE INDEX bn_buckets_by_age ON bn_buckets (tier, ends_at)",
         # Stays empty on PostgreSQL, which has NOTIFY.
-        "CREATE TABLE bn_changes (position INTEGER PRIMARY KEY, name {key} NOT NULL, revision BIGINT NOT NULL)",
+        "CREATE TABLE bn_changes (position INTEGER PRIMARY KEY, name {name} NOT NULL, revision BIGINT NOT NULL)",
     ],
 ]
 
@@ -81,7 +81,7 @@ def migrate(database: Database, *, create: bool = True) -> None:
                 session.run("CREATE TABLE IF NOT EXISTS bn_format (version INTEGER NOT NULL)")
                 for migration in MIGRATIONS[found:]:
                     for statement in migration:
-                        session.run(statement.format(blob=database.blob_type, key=database.key_type))
+                        session.run(statement.format(blob=database.blob_type, name=database.name_type))
                 session.run("DELETE FROM bn_format")
                 session.run("INSERT INTO bn_format VALUES (?)", [len(MIGRATIONS)])
     except Unavailable as error:

@@ -64,7 +64,7 @@ class _Session:
 
 class PostgresDatabase:
     blob_type = "BYTEA"
-    key_type = 'TEXT COLLATE "C"'
+    name_type = 'TEXT COLLATE "C"'
 
     def __init__(self, url: str) -> None:
         try:

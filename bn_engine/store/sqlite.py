@@ -53,7 +53,7 @@ class _Session:
 
 class SqliteDatabase:
     blob_type = "BLOB"
-    key_type = "TEXT"
+    name_type = "TEXT"
 
     def __init__(self, path: str, *, create: bool = True) -> None:
         self.label = path

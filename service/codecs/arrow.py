@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.batch import BFLOAT16
+from bn_engine.arrays import BFLOAT16
+from bn_tables.names import answer_columns, match_columns
 from service.codecs.base import Answer, Codec, Decoding, Payload
 from service.errors import RequestError
-from service.http.reply import Buffer
-from service.tables.names import answer_columns, match_columns
+from service.reply import Buffer
 
 _BYTES_PER_ROW = 96  # one column at a time, on its way from a dictionary or a decimal
 
@@ -34,8 +34,8 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
 def _read(body: Buffer, decoding: Decoding) -> Payload:
     import pyarrow as pa
 
-    from service.tables.arrow_claims import claims_of
-    from service.tables.columns import copy_column, float_type, is_pandas_index
+    from bn_tables.arrow_claims import claims_of
+    from bn_tables.columns import copy_column, float_type, is_pandas_index
 
     config, claims = decoding.config, claims_of(memoryview(body))
     decoding.reserve(claims.memory)
@@ -62,7 +62,7 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
 def encode(answer: Answer) -> list[Buffer]:
     import pyarrow as pa
 
-    from service.tables.columns import to_column
+    from bn_tables.columns import to_column
 
     rows, layout, narrower = answer.rows(), answer.request.layout, answer.request.narrower or {}
     if rows.dtype == BFLOAT16:  # which Arrow lacks

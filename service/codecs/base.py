@@ -4,19 +4,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from bn_engine.arrays import Array
 from bn_engine.config import MAX_RANK, LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array
+from service.codecs.options import FormatQuery
 from service.errors import RequestError
-from service.http.reply import Buffer
+from service.reply import Buffer
 
-if TYPE_CHECKING:
-    from service.routes.queries import FormatQuery
-
+PARSED_GROWTH = 24  # JSON as Python objects, at worst
 _LARGEST_EXTENT = 1 << 40
 _MOST_EMPTY_LISTS = 1 << 16  # they take no bytes in the request, but would in a JSON answer
 
@@ -25,7 +24,7 @@ _MOST_EMPTY_LISTS = 1 << 16  # they take no bytes in the request, but would in a
 class Decoding:
     config: LayerConfig
     fields: Sequence[str]  # the tensors that the route takes
-    options: "FormatQuery"
+    options: FormatQuery
     reserve: Callable[[int], None]  # to be called before allocating in proportion to the body
     content_type: bytes = b""
 

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from bn_engine.arrays import Floats
 from bn_engine.errors import excerpt
-from bn_engine.jit import Floats
+from bn_tables.names import Features, answer_columns, as_spreadsheet_text, listed, match_columns, mismatch
+from bn_tables.options import CsvOptions, character_set
 from service.codecs.base import Answer, Codec, Decoding, Payload
 from service.errors import RequestError
-from service.http.reply import Buffer
-from service.tables.names import Features, answer_columns, as_spreadsheet_text, listed, match_columns, mismatch
-from service.tables.options import CsvOptions, character_set
+from service.reply import Buffer
 
 if TYPE_CHECKING:
-    from service.tables.csv_layout import Dialect
-    from service.tables.source import Chunk
+    from bn_tables.csv_layout import Dialect
+    from bn_tables.source import Chunk
 
 _CHARSET = re.compile(rb';\s*charset="?([^";\s]+)', re.IGNORECASE)
 _LARGEST_BLOCK = 1 << 23  # two of the longest rows
@@ -33,8 +33,8 @@ class _Layout(NamedTuple):
 
 
 def decode(body: Buffer, decoding: Decoding) -> Payload:
-    from service.tables.csv_reader import CsvTable
-    from service.tables.source import Wanted
+    from bn_tables.csv_reader import CsvTable
+    from bn_tables.source import Wanted
 
     config, options = decoding.config, _options(decoding)
     decoding.reserve(len(body) + min(len(body), _LARGEST_BLOCK) * _BYTES_PER_BLOCK_BYTE)
@@ -69,8 +69,8 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
 
 
 def encode(answer: Answer) -> list[Buffer]:
-    from service.tables.csv_layout import Dialect
-    from service.tables.csv_writer import header_text, number_cells, rows_text
+    from bn_tables.csv_layout import Dialect
+    from bn_tables.csv_writer import header_text, number_cells, rows_text
 
     rows, layout = answer.rows(), answer.request.layout
     if not isinstance(layout, _Layout):

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
-from service.http.reply import Buffer
+from service.reply import Buffer
 
 _FLAT = "flat"
 

@@ -3,21 +3,27 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 
+from bn_engine.arrays import Array, Floats
 from bn_engine.config import MAX_RANK
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array, Floats
 from service.errors import RequestError
-from service.http.reply import Buffer
+from service.reply import Buffer
 
-LISTS: Any = (simdjson.Array, list)
-OBJECTS = (simdjson.Object, dict)
+try:
+    import simdjson
+except ImportError:  # it has no wheel for the newest Pythons
+    simdjson = None
+
+HAS_FAST_PARSER = simdjson is not None
+LISTS: Any = (simdjson.Array, list) if simdjson else list
+OBJECTS: Any = (simdjson.Object, dict) if simdjson else dict
 ANSWER_BYTES_PER_VALUE = 26
 
 _MOST_FIELDS = 64  # simdjson finds each key by a scan
@@ -36,13 +42,13 @@ class JsonDocument:
         lists = _occurrences(body, b"[")
         items = len(body) // 2 if len(body) < _SHORT_BYTES else lists + _occurrences(body, b",")
         reserve(2 * len(body) + 40 * items)  # simdjson's copy, strings, index and tape, and our float64
-        try:
-            self.root: Any = simdjson.Parser().parse(body)
-        except (ValueError, RuntimeError):
-            # NaN, Infinity, 1e999 and 30-digit integers are read, so that a refusal can say where they are.
-            reserve(96 * items)
-            self.root, lists = _parse_leniently(body), -1
-        self._lists = lists
+        if simdjson:
+            with suppress(ValueError, RuntimeError):
+                self.root, self._lists = simdjson.Parser().parse(body), lists
+                return
+        # NaN, Infinity, 1e999 and 30-digit integers are read, so that a refusal can say where they are.
+        reserve(96 * items)
+        self.root, self._lists = _parse_leniently(body), -1
 
     def fields(self, node: Any, what: str) -> dict[str, Any]:
         if not isinstance(node, OBJECTS):
@@ -128,11 +134,17 @@ def dump_array(array: Array) -> Iterator[Buffer]:
 
 def _parse_leniently(body: Buffer) -> Any:
     try:
-        return json.loads(str(body, "utf-8-sig"), parse_int=_integer)
+        return json.loads(str(body, "utf-8-sig"), parse_int=_integer, object_pairs_hook=_object)
     except RecursionError:
         raise RequestError("malformed_body", "the JSON is nested too deeply") from None
     except ValueError as error:
         raise RequestError("malformed_body", f"the body is not JSON: {error}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise InvalidInput("invalid_value", "an object in the body gives a field twice")
+    return fields
 
 
 def _integer(digits: str) -> int | float:

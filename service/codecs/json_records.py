@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from bn_engine.arrays import Array, Floats
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array, Floats
+from bn_tables.names import Features, answer_columns, listed, mismatch
 from service.codecs.base import Decoding
 from service.codecs.json_arrays import LISTS, OBJECTS, describe
-from service.http.reply import Buffer
-from service.tables.names import Features, answer_columns, listed, mismatch
+from service.reply import Buffer
 
 _NUMBER_OR_NULL = {int, float, type(None)}
 _BYTES_PER_KEY = 400  # one record at a time becomes Python objects

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from bn_engine.batch import BFLOAT16, result_dtype
+from bn_engine.arrays import BFLOAT16, result_dtype
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape, memory_of, view_as
 from service.errors import RequestError
-from service.http.reply import Buffer
+from service.reply import Buffer
 
 _LONGEST_HEADER = 4096
 

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import orjson
 
-from bn_engine.batch import BFLOAT16
+from bn_engine.arrays import BFLOAT16, Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape, memory_of, view_as
 from service.errors import RequestError
-from service.http.reply import Buffer
+from service.reply import Buffer
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": BFLOAT16,

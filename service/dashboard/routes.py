@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from bn_engine.errors import excerpt
 from service.errors import RequestError
 from service.http.access import Access
-from service.http.operations import serves
+from service.http.routing import serves
 
 router = APIRouter(include_in_schema=False)
 

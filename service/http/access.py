@@ -29,27 +29,32 @@ _PAIR = re.compile(r"([!-~]+):(read|write|admin)")
 
 class Guard:
     def __init__(self, settings: Settings) -> None:
-        self._keys = _read_keys(settings)
+        self._api_keys = _read_api_keys(settings)
         self._origins = {origin.encode() for origin in settings.origins}
 
     @property
-    def has_keys(self) -> bool:
-        return bool(self._keys)
+    def has_api_keys(self) -> bool:
+        return bool(self._api_keys)
 
-    def identify(self, headers: dict[bytes, bytes]) -> Access:
-        if not self._keys:
+    def identify(self, headers: dict[bytes, bytes], requirement: Requirement | None) -> Access:
+        if not self._api_keys or requirement is Access.OPEN:
             return Access.ADMIN
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         # Digests have one length, and all are compared, so the time taken says nothing about any key.
         offered, granted = hashlib.sha256(key.strip()).digest(), Access.OPEN
-        for digest, scope in self._keys.items():
+        for digest, scope in self._api_keys.items():
             if hmac.compare_digest(digest, offered):
                 granted = scope
         if scheme.lower() != b"bearer" or granted is Access.OPEN:
             raise RequestError("unauthenticated", "send a valid API key, as `Authorization: Bearer KEY`")
         return granted
 
-    def authorize(self, headers: dict[bytes, bytes], granted: Access, needed: Access) -> None:
+    def authorize(
+        self, headers: dict[bytes, bytes], granted: Access, requirement: Requirement | None, query: Any
+    ) -> None:
+        if requirement is None:
+            raise RequestError("insufficient_scope", "this route declares no scope, so nobody may call it")
+        needed = requirement if isinstance(requirement, Access) else requirement(query)
         if granted < needed:
             raise RequestError(
                 "insufficient_scope",
@@ -64,7 +69,7 @@ class Guard:
                 )
 
 
-def _read_keys(settings: Settings) -> dict[bytes, Access]:
+def _read_api_keys(settings: Settings) -> dict[bytes, Access]:
     entries = _entries(settings.api_keys.get_secret_value())
     if path := settings.api_keys_file:
         try:

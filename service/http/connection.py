@@ -14,7 +14,8 @@ import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from service.http.cycle import RECEIVE_INTO, Cycle
+from service.http import RECEIVE_INTO
+from service.http.cycle import Cycle
 
 log = logging.getLogger(__name__)
 

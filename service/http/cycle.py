@@ -3,20 +3,28 @@
 import asyncio
 import logging
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Scope
-
-if TYPE_CHECKING:
-    from service.http.connection import Connection
+from uvicorn.server import ServerState
 
 log = logging.getLogger(__name__)
 
-# An ASGI extension: a function that takes the memory for exactly the rest of a body with a Content-Length.
-# From then on the socket writes there, and each message's body is a view of what has newly arrived.
-RECEIVE_INTO = "batchnorm.receive_into"
-
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
+
+
+class Carrier(Protocol):
+    """What a cycle needs of its connection."""
+
+    server: ServerState
+    loop: asyncio.AbstractEventLoop
+    transport: asyncio.Transport
+    drained: asyncio.Future[None] | None
+    stall_seconds: float
+
+    def resume_reading(self) -> None: ...
+
+    def finish(self, cycle: "Cycle", last_bytes: bytes) -> None: ...
 
 
 class Cycle:
@@ -27,7 +35,7 @@ class Cycle:
     _head = b""
     _complete = _delivered = _invited = _over = False
 
-    def __init__(self, connection: "Connection", scope: Scope, keep_alive: bool) -> None:
+    def __init__(self, connection: Carrier, scope: Scope, keep_alive: bool) -> None:
         self._connection = connection
         self._scope = scope
         self.keep_alive = keep_alive

@@ -3,15 +3,12 @@
 import threading
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from bn_engine.catalog.cache import Cache
 from bn_engine.layer import Layer
 from service.errors import STATUS
-
-if TYPE_CHECKING:
-    from service.http.operations import Operation
 
 UNKNOWN_OPERATION = "unknown"
 BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
@@ -36,14 +33,14 @@ class Counters:
         self._samples_lock = threading.Lock()  # the only counts that several threads add to
         self._ticks = 0
 
-    def start_at_zero(self, operations: Iterable["Operation"]) -> None:
+    def start_at_zero(self, paths: Mapping[str, str]) -> None:
         """Series that exist from the start show their first increase, and stray requests add none."""
         self._requests[*_NO_LAYER, "metrics", 200] = self._requests[*_NO_LAYER, UNKNOWN_OPERATION, 404] = 0
         self._durations[UNKNOWN_OPERATION] = _empty_histogram()
-        for operation in operations:
-            self._durations[operation.name] = _empty_histogram()
-            if "{name}" in operation.route.path:
-                self._requests[*_NO_LAYER, operation.name, 404] = 0
+        for operation, path in paths.items():
+            self._durations[operation] = _empty_histogram()
+            if "{name}" in path:
+                self._requests[*_NO_LAYER, operation, 404] = 0
 
     def count_request(self, layer: Layer | None, operation: str, status: int, code: str | None, seconds: float) -> None:
         name, first_version = (layer.name, layer.first_version) if layer else _NO_LAYER

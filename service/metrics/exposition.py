@@ -4,18 +4,18 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from bn_engine import Layer, Unavailable
+from bn_engine.core import Core
 from bn_engine.monitor.reports import DEFAULT_WINDOW
 from service.metrics.counters import BOUNDS, SUM, Tally
-
-if TYPE_CHECKING:
-    from service.runtime import Runtime
+from service.settings import Settings
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 OTHER_LAYERS = "_other"  # no layer can have this name
@@ -25,24 +25,24 @@ _WIDEST_BY_CHANNEL = 256
 Sample = tuple[Sequence[object], float]
 
 
-def render(runtime: "Runtime", own: Tally) -> bytes:
-    return generate_latest(_Scrape(runtime, [own, *runtime.workers.others()]))
+@dataclass
+class Scrape:
+    engine: Core
+    settings: Settings
+    tallies: list[Tally]
+    inflight_bytes: int
 
-
-class _Scrape:
-    def __init__(self, runtime: "Runtime", tallies: list[Tally]) -> None:
-        self._runtime = runtime
-        self._tallies = tallies
+    def __post_init__(self) -> None:
         # The oldest layers keep their series, so that a new layer never displaces one.
-        self._layers = sorted(runtime.engine.cache.current_layers(), key=lambda layer: layer.created_at)
-        self._shown = self._layers[: runtime.settings.metrics_max_layers]
+        self._layers = sorted(self.engine.cache.current_layers(), key=lambda layer: layer.created_at)
+        self._shown = self._layers[: self.settings.metrics_max_layers]
         self._labels = {(layer.name, layer.first_version): OTHER_LAYERS for layer in self._layers}
         self._labels |= {(layer.name, layer.first_version): layer.name for layer in self._shown} | {("", 0): ""}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
         drift_channels = yield from self._drift()
-        yield from self._statistics(self._runtime.settings.metrics_max_channel_series - drift_channels)
+        yield from self._statistics(self.settings.metrics_max_channel_series - drift_channels)
         yield from self._process()
 
     def _traffic(self) -> Iterator[Metric]:
@@ -61,13 +61,13 @@ class _Scrape:
     def _drift(self) -> Generator[Metric, None, int]:
         """Returns how many series with a channel label it made."""
         ranking = []
-        if self._runtime.engine.cache.in_touch:
+        if self.engine.cache.in_touch:
             with suppress(Unavailable):
-                ranking = self._runtime.ranking.get(DEFAULT_WINDOW)
+                ranking = self.engine.ranking.get(DEFAULT_WINDOW)
         names = {layer.name for layer in self._shown}
         shown = [entry for entry in ranking if entry.layer.name in names]
         drifted = {entry.layer.name: entry for entry in shown if entry.drifted}
-        culprits = [*drifted.values()][: self._runtime.settings.metrics_max_channel_series]
+        culprits = [*drifted.values()][: self.settings.metrics_max_channel_series]
         yield _gauge(
             "bn_drift_score",
             "The worst channel's drift over 5 minutes, in σ. Absent without traffic.",
@@ -141,8 +141,8 @@ class _Scrape:
         )
 
     def _process(self) -> Iterator[Metric]:
-        runtime, cache = self._runtime, self._runtime.engine.cache
-        yield _gauge("bn_device_info", "The device in use.", ["device"], [([runtime.device], 1)])
+        cache = self.engine.cache
+        yield _gauge("bn_device_info", "The device in use.", ["device"], [([self.engine.device], 1)])
         for name, meaning, value in (
             ("bn_layers", "The layers in the store.", len(self._layers)),
             ("bn_store_up", "1 while the store answers.", cache.in_touch),
@@ -151,15 +151,15 @@ class _Scrape:
                 "Since the store last confirmed the cache.",
                 time.monotonic() - cache.confirmed_at,
             ),
-            ("bn_inflight_bytes", "The answering worker's budget in use.", runtime.budget.used),
+            ("bn_inflight_bytes", "The answering worker's budget in use.", self.inflight_bytes),
         ):
             yield _gauge(name, meaning, [], [([], value)])
-        if runtime.settings.workers == 1:  # with more, each scrape would describe another process
+        if self.settings.workers == 1:  # with more, each scrape would describe another process
             yield from ProcessCollector(registry=None).collect()
 
     def _summed(self, family: str) -> Counter[tuple[Any, ...]]:
         totals: Counter[tuple[Any, ...]] = Counter()
-        for tally in self._tallies:
+        for tally in self.tallies:
             for *labels, value in tally[family]:
                 totals[*labels] += value
         return totals

@@ -6,18 +6,19 @@ from fastapi import APIRouter, Path, Query, Request
 
 from bn_engine.errors import InvalidInput
 from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.operations import inference
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.codecs.base import extent
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE
-from service.errors import RequestError
 from service.http.access import Access
 from service.http.call import Call, CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
 from service.oip import schemas, wire
 from service.openapi import json_request
-from service.routes.exchange import as_batch
+from service.reply import Reply
 from service.routes.health import require_store
 from service.routes.queries import ClipQuery, LayerName, LayerQuery
+from service.routes.tensor_body import as_batch
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
 
@@ -53,77 +54,80 @@ async def v2_live() -> Reply:
 
 @router.get("/health/ready", response_model=schemas.Ready)
 @serves(Access.OPEN, budgeted=False)
-async def v2_ready(call: CurrentCall) -> Reply:
+async def v2_ready(engine: CurrentEngine) -> Reply:
     """As `/readyz`."""
-    require_store(call)
+    require_store(engine)
     return Reply.json({"ready": True})
 
 
 @router.post("/repository/index", response_model=list[schemas.IndexEntry])
 @serves(Access.READ)
-async def v2_index(call: CurrentCall) -> Reply:
+async def v2_index(engine: CurrentEngine) -> Reply:
     """Every layer. All are always ready."""
-    layers = sorted(call.engine.cache.current_layers(), key=lambda layer: layer.name)
+    layers = sorted(engine.cache.current_layers(), key=lambda layer: layer.name)
     return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
 
 
 @router.get("/models/{name}", response_model=schemas.ModelMetadata)
 @serves(Access.READ)
-async def v2_model(call: CurrentCall, name: LayerName) -> Reply:
+async def v2_model(call: CurrentCall, engine: CurrentEngine, name: LayerName) -> Reply:
     """A layer as a model. Its shape and type are the simplest that it takes; any rank and numeric type will do."""
-    return _metadata(call, await call.layer(name))
+    return _metadata(engine, call.uses(await engine.layer(name)))
 
 
 @router.get("/models/{name}/versions/{version}", response_model=schemas.ModelMetadata)
 @serves(Access.READ)
-async def v2_version(call: CurrentCall, name: LayerName, version: ModelVersion) -> Reply:
+async def v2_version(call: CurrentCall, engine: CurrentEngine, name: LayerName, version: ModelVersion) -> Reply:
     """The same, if this version exists."""
-    return _metadata(call, await call.layer(name, _pin(version)))
+    return _metadata(engine, call.uses(await engine.layer(name, _pin(version))))
 
 
 @router.get("/models/{name}/ready", response_model=schemas.ModelReady)
 @serves(Access.READ)
-async def v2_model_ready(call: CurrentCall, name: LayerName) -> Reply:
+async def v2_model_ready(call: CurrentCall, engine: CurrentEngine, name: LayerName) -> Reply:
     """200 if the layer exists."""
-    return Reply.json({"name": (await call.layer(name)).name, "ready": True})
+    return Reply.json({"name": call.uses(await engine.layer(name)).name, "ready": True})
 
 
 @router.get("/models/{name}/versions/{version}/ready", response_model=schemas.ModelReady)
 @serves(Access.READ)
-async def v2_version_ready(call: CurrentCall, name: LayerName, version: ModelVersion) -> Reply:
+async def v2_version_ready(call: CurrentCall, engine: CurrentEngine, name: LayerName, version: ModelVersion) -> Reply:
     """200 if this version exists."""
-    return Reply.json({"name": (await call.layer(name, _pin(version))).name, "ready": True})
+    return Reply.json({"name": call.uses(await engine.layer(name, _pin(version))).name, "ready": True})
 
 
 @router.post("/models/{name}/infer", **_INFERENCE)
 @serves(Access.READ, direct=True)
-async def v2_infer(call: CurrentCall, name: LayerName, query: Annotated[InferQuery, Query()]) -> Reply:
+async def v2_infer(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[InferQuery, Query()]
+) -> Reply:
     """Normalize with the current statistics."""
-    layer = await call.layer(name, CURRENT, query.min_version)
-    return await call.compute(_infer, call, layer, CURRENT, query)
+    layer = call.uses(await engine.layer(name, CURRENT, query.min_version))
+    return await call.compute(_infer, call, engine, layer, CURRENT, query)
 
 
 @router.post("/models/{name}/versions/{version}/infer", **_INFERENCE)
 @serves(Access.READ, direct=True)
 async def v2_version_infer(
-    call: CurrentCall, name: LayerName, version: ModelVersion, query: Annotated[InferQuery, Query()]
+    call: CurrentCall,
+    engine: CurrentEngine,
+    name: LayerName,
+    version: ModelVersion,
+    query: Annotated[InferQuery, Query()],
 ) -> Reply:
     """Normalize with this version's statistics."""
     pin = _pin(version)
-    return await call.compute(_infer, call, await call.layer(name, pin, query.min_version), pin, query)
+    return await call.compute(
+        _infer, call, engine, call.uses(await engine.layer(name, pin, query.min_version)), pin, query
+    )
 
 
-def _infer(call: Call, layer: Layer, pin: Pin, query: InferQuery) -> Reply:
-    json_length, limit = wire.header_length(call.headers), call.runtime.settings.max_text_bytes
-    if (len(call.body) if json_length is None else min(json_length, len(call.body))) > limit:
-        raise RequestError("body_too_large", f"the JSON part of a body may have {limit} bytes")
-    envelope, values = wire.decode(call.body, json_length, call.reserve)
+def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: InferQuery) -> Reply:
+    envelope, values = wire.decode(call.body, wire.header_length(call.headers), call.reserve)
     batch = as_batch(call, values, layer.config)
     if not envelope.binary_output:
         call.reserve(extent(envelope.shape) * ANSWER_BYTES_PER_VALUE)
-    output = call.engine.serve(layer, pin, batch, query.bound)
-    call.runtime.counters.count_samples(layer, "infer", batch.samples)
-    return wire.encode(envelope, layer, output)
+    return wire.encode(envelope, layer, inference.infer(engine, layer, pin, batch, query.bound))
 
 
 def _pin(version: str) -> Pin:
@@ -134,11 +138,11 @@ def _pin(version: str) -> Pin:
     return Pin(version=int(version))
 
 
-def _metadata(call: Call, layer: Layer) -> Reply:
+def _metadata(engine: AsyncEngine, layer: Layer) -> Reply:
     axis = layer.config.axis
     shape = [-1] * max(2, axis + 1, -axis)
     shape[axis] = layer.config.num_features
-    head = call.engine.cache.heads[layer.name]
+    head = engine.cache.heads[layer.name]
     return Reply.json(
         {
             "name": layer.name,

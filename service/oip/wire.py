@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from bn_engine.batch import BFLOAT16
+from bn_engine.arrays import BFLOAT16, Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.jit import Array
 from bn_engine.layer import Layer
 from service.codecs.base import checked_shape, memory_of, view_as
 from service.codecs.json import reshaped
 from service.codecs.json_arrays import LISTS, JsonDocument, describe, dump_array, small_list
 from service.errors import RequestError
-from service.http.reply import JSON_TYPE, Buffer, Reply
+from service.reply import JSON_TYPE, Buffer, Reply
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": BFLOAT16,

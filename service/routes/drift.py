@@ -8,14 +8,15 @@ import numpy as np
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from bn_engine.config import Model
+from bn_engine.config import StrictSchema
 from bn_engine.errors import InvalidInput
 from bn_engine.monitor.buckets import LONGEST_WINDOW
 from bn_engine.monitor.reports import DEFAULT_WINDOW, Drift, History
+from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
+from service.reply import Reply
 from service.routes.documents import moment
 from service.routes.queries import LayerName, ReadQuery
 
@@ -25,7 +26,7 @@ _MOST_BANDS = 64
 _DEFAULT_CHANNELS = 8
 
 
-class WindowQuery(Model):
+class WindowQuery(StrictSchema):
     window: int = Field(default=DEFAULT_WINDOW, ge=1, le=LONGEST_WINDOW, description="Seconds to look back.")
 
 
@@ -111,7 +112,7 @@ class HistoryDocument(BaseModel):
 
 @router.get("/drift", response_model=DriftRankingDocument)
 @serves(Access.READ)
-async def rank_drift(call: CurrentCall, query: Annotated[WindowQuery, Query()]) -> Reply:
+async def rank_drift(engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
     """Every layer's drift in one line each, worst first."""
     layers = [
         {
@@ -123,32 +124,36 @@ async def rank_drift(call: CurrentCall, query: Annotated[WindowQuery, Query()]) 
             "since": entry.since and moment(entry.since),
             "worst_channel": {"index": entry.channel, "name": entry.layer.config.feature_name(entry.channel)},
         }
-        for entry in await asyncio.to_thread(call.runtime.ranking.get, query.window)
+        for entry in await asyncio.to_thread(engine.ranking.get, query.window)
     ]
     return Reply.json({"window": query.window, "layers": layers})
 
 
 @router.get("/layers/{name}/drift", response_model=DriftDocument)
 @serves(Access.READ)
-async def drift(call: CurrentCall, name: LayerName, query: Annotated[DriftQuery, Query()]) -> Reply:
+async def drift(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[DriftQuery, Query()]
+) -> Reply:
     """The window's inference traffic against the statistics that serve it."""
-    layer = await call.layer(name, query.pin, query.min_version)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     call.reserve(layer.config.num_features * 1024)
-    report = await asyncio.to_thread(call.engine.reports.drift, name, query.window, query.pin)
+    report = await asyncio.to_thread(engine.reports.drift, name, query.window, query.pin)
     call.version = report.reference.version
     return Reply.json(await asyncio.to_thread(_drift_document, report, query.window))
 
 
 @router.get("/layers/{name}/history", response_model=HistoryDocument)
 @serves(Access.READ)
-async def history(call: CurrentCall, name: LayerName, query: Annotated[HistoryQuery, Query()]) -> Reply:
+async def history(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[HistoryQuery, Query()]
+) -> Reply:
     """Statistics, traffic and drift over time, in a size that does not grow with the layer or the window."""
-    layer = await call.layer(name, query.pin, query.min_version)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     channels = None if query.channels is None else [int(index) for index in query.channels.split(",")]
     if channels and max(channels) >= layer.config.num_features:
         raise InvalidInput("invalid_query", f"channels run to {layer.config.num_features - 1}, got {max(channels)}")
     call.reserve(layer.config.num_features * 8192)
-    report = await asyncio.to_thread(call.engine.reports.history, name, query.window, query.pin)
+    report = await asyncio.to_thread(engine.reports.history, name, query.window, query.pin)
     call.version = report.drift.reference.version
     return Reply.json(await asyncio.to_thread(_history_document, report, query.window, channels))
 

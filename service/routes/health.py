@@ -2,16 +2,18 @@
 
 import asyncio
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
 from pydantic import BaseModel
 
 from bn_engine.errors import Unavailable
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
-from service.http.call import Call, CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
-from service.metrics.exposition import CONTENT_TYPE, render
+from service.http.routing import serves
+from service.metrics.exposition import CONTENT_TYPE, Scrape
+from service.reply import Reply
+from service.runtime import Runtime
 
 router = APIRouter(tags=["health"])
 
@@ -33,21 +35,27 @@ async def healthz() -> Reply:
 
 @router.get("/readyz", response_model=Readiness)
 @serves(Access.OPEN, budgeted=False)
-async def readyz(call: CurrentCall) -> Reply:
+async def readyz(engine: CurrentEngine) -> Reply:
     """The store is reachable and the device is warm."""
-    require_store(call)
-    return Reply.json({"status": "ready", "device": call.runtime.device})
+    require_store(engine)
+    return Reply.json({"status": "ready", "device": engine.device})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 @serves(Access.READ, budgeted=False)
-async def metrics(call: CurrentCall) -> Reply:
+async def metrics(request: Request) -> Reply:
     """Prometheus metrics of all this server's workers."""
-    runtime = call.runtime
+    runtime: Runtime = request.app.state.runtime
     runtime.workers.share(runtime.counters)
-    return Reply([await asyncio.to_thread(render, runtime, runtime.counters.tally())], CONTENT_TYPE)
+    own = runtime.counters.tally()
+
+    def render() -> bytes:
+        tallies = [own, *runtime.workers.others()]
+        return generate_latest(Scrape(runtime.engine, runtime.settings, tallies, runtime.budget.used))
+
+    return Reply([await asyncio.to_thread(render)], CONTENT_TYPE)
 
 
-def require_store(call: Call) -> None:
-    if not call.engine.cache.in_touch:
+def require_store(engine: AsyncEngine) -> None:
+    if not engine.cache.in_touch:
         raise Unavailable("store_unavailable", "the store does not answer; inference goes on from the cache")

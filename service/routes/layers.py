@@ -1,6 +1,5 @@
 """Creating, listing, reading, configuring and deleting layers."""
 
-import heapq
 from datetime import datetime
 from typing import Annotated
 
@@ -8,18 +7,20 @@ from fastapi import APIRouter, Body, Query
 from pydantic import BaseModel, Field
 
 from bn_engine import ConfigPatch, LayerConfig, writes
-from bn_engine.config import Model
+from bn_engine.config import StrictSchema
+from bn_engine.operations import listing
+from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
+from service.reply import Reply
 from service.routes.documents import LayerDocument, layer_document, moment
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 
 router = APIRouter(prefix="/v1/layers", tags=["layers"])
 
 
-class ListQuery(Model):
+class ListQuery(StrictSchema):
     limit: int = Field(default=100, ge=1, le=10_000)
     after: str = Field(default="", description="The `next` of the page before.")
     prefix: str = ""
@@ -47,11 +48,9 @@ class LayerPage(BaseModel):
 
 @router.get("", response_model=LayerPage)
 @serves(Access.READ)
-async def list_layers(call: CurrentCall, query: Annotated[ListQuery, Query()]) -> Reply:
+async def list_layers(engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
     """The layers, by name."""
-    cache = call.engine.cache
-    matches = (x for x in cache.current_layers() if x.name > query.after and x.name.startswith(query.prefix))
-    found = heapq.nsmallest(query.limit + 1, matches, key=lambda layer: layer.name)
+    found = listing.layers(engine, query.limit + 1, query.after, query.prefix)
     summaries = [
         {
             "name": layer.name,
@@ -60,7 +59,7 @@ async def list_layers(call: CurrentCall, query: Annotated[ListQuery, Query()]) -
             "averaging": layer.config.averaging,
             "frozen": layer.config.frozen,
             "num_batches_tracked": layer.state.num_batches_tracked,
-            "snapshots": len(cache.heads[layer.name].tags),
+            "snapshots": len(engine.cache.heads[layer.name].tags),
             "updated_at": moment(layer.updated_at),
         }
         for layer in found[: query.limit]
@@ -77,41 +76,47 @@ async def list_layers(call: CurrentCall, query: Annotated[ListQuery, Query()]) -
 @serves(Access.WRITE)
 async def create_layer(
     call: CurrentCall,
+    engine: CurrentEngine,
     name: LayerName,
     query: Annotated[WriteQuery, Query()],
     config: Annotated[LayerConfig, Body(examples=[{"num_features": 3}])],
 ) -> Reply:
     """Create a layer. Repeating the call is harmless; another config under the same name is a conflict."""
-    layer, created = await call.commit(writes.create(name, config, query.if_version))
+    layer, created = await engine.commit(writes.create(name, config, query.if_version))
     call.version = layer.version
     return Reply.json(layer_document(layer), 201 if created else 200)
 
 
 @router.get("/{name}", response_model=LayerDocument)
 @serves(Access.READ)
-async def get_layer(call: CurrentCall, name: LayerName, query: Annotated[ReadQuery, Query()]) -> Reply:
+async def get_layer(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[ReadQuery, Query()]
+) -> Reply:
     """The layer's config and state."""
-    return Reply.json(layer_document(await call.layer(name, query.pin, query.min_version)))
+    return Reply.json(layer_document(call.uses(await engine.layer(name, query.pin, query.min_version))))
 
 
 @router.patch("/{name}", response_model=LayerDocument)
 @serves(Access.ADMIN)
 async def patch_layer(
     call: CurrentCall,
+    engine: CurrentEngine,
     name: LayerName,
     query: Annotated[WriteQuery, Query()],
     changes: Annotated[ConfigPatch, Body(examples=[{"momentum": 0.01}])],
 ) -> Reply:
     """Change settings. A patch that changes nothing makes no version."""
-    layer = await call.commit(writes.patch(name, changes, query.if_version))
+    layer = await engine.commit(writes.patch(name, changes, query.if_version))
     call.version = layer.version
     return Reply.json(layer_document(layer))
 
 
 @router.delete("/{name}", status_code=204)
 @serves(Access.ADMIN)
-async def delete_layer(call: CurrentCall, name: LayerName, query: Annotated[DeleteQuery, Query()]) -> Reply:
+async def delete_layer(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[DeleteQuery, Query()]
+) -> Reply:
     """Delete the layer with its versions and history."""
-    last = await call.commit(writes.delete(name, force=query.force, if_version=query.if_version))
+    last = await engine.commit(writes.delete(name, force=query.force, if_version=query.if_version))
     call.version = last.version
     return Reply(status=204)

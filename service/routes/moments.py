@@ -1,20 +1,22 @@
 """Learning from, or watching, batches that never leave their owner: only their moments come."""
 
-from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, model_validator
 
-from bn_engine import Layer, Shard, writes
-from bn_engine.config import Model
-from bn_engine.layer import CURRENT, Pin
+from bn_engine import Shard
+from bn_engine.config import StrictSchema
+from bn_engine.layer import Pin
+from bn_engine.operations import inference
+from bn_engine.operations.learning import ShardsUpdate
 from bn_engine.state import MAX_COUNT
+from service.async_engine import CurrentEngine
 from service.http.access import Access
-from service.http.call import Call, CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.call import REPLAYED, CurrentCall
+from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
+from service.reply import Reply
 from service.routes.documents import Number, Vector, VersionDocument, read_document
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 
@@ -23,27 +25,23 @@ router = APIRouter(prefix="/v1", tags=["moments"])
 _EXAMPLE = {"shards": [{"count": 2, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100.0, 10000.0]}]}
 
 
-class ShardBody(Model):
+class ShardBody(StrictSchema):
     count: Number | Vector = Field(description="The values behind each channel: one number, or one a channel.")
     mean: Vector
     var: Vector = Field(description="The biased variance.")
     samples: int | None = Field(
-        default=None,
-        ge=1,
-        lt=MAX_COUNT,
-        strict=True,
-        description="The rows behind the values; by default, `count`.",
+        default=None, ge=1, lt=MAX_COUNT, strict=True, description="The rows behind the values; by default, `count`."
     )
 
 
-class Shards(Model):
+class Shards(StrictSchema):
     shards: list[ShardBody] = Field(min_length=1, max_length=100_000, fail_fast=True)
 
     def parts(self) -> list[Shard]:
         return [Shard(shard.count, shard.mean, shard.var, shard.samples) for shard in self.shards]
 
 
-class ModelShards(Model):
+class ModelShards(StrictSchema):
     layers: dict[str, Shards] = Field(min_length=1, max_length=10_000, fail_fast=True)
 
 
@@ -51,7 +49,7 @@ class ModelVersions(BaseModel):
     versions: dict[str, int] = Field(description="For each layer, the version made or, with `mode=infer`, used.")
 
 
-class ModeQuery(Model):
+class ModeQuery(StrictSchema):
     mode: Literal["train", "infer"] = Field(default="train", description="`infer` feeds drift and changes nothing.")
     snapshot: str | None = Field(default=None, description="With `mode=infer`: the tag that served this traffic.")
 
@@ -72,23 +70,22 @@ def _access(query: ModeQuery) -> Access:
 
 
 @router.post(
-    "/layers/{name}/moments",
-    response_model=VersionDocument,
-    openapi_extra=json_request(Shards, _EXAMPLE) | IDEMPOTENT,
+    "/layers/{name}/moments", response_model=VersionDocument, openapi_extra=json_request(Shards, _EXAMPLE) | IDEMPOTENT
 )
 @serves(_access, direct=True)
-async def moments(call: CurrentCall, name: LayerName, query: Annotated[MomentsQuery, Query()]) -> Reply:
+async def moments(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[MomentsQuery, Query()]
+) -> Reply:
     """Merge shards into one batch, as SyncBatchNorm does, and observe that."""
-    layer = await call.layer(name, query.pin, query.min_version)
-    body = await call.compute(read_document, call, Shards)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    shards = {layer: (await call.compute(read_document, call, Shards)).parts()}
     if query.mode == "infer":
-        await call.compute(_watch, call, {layer: body}, query.pin)
+        await call.compute(inference.watch, engine, shards, query.pin)
         return Reply.json({"version": layer.version})
-    change, samples = await call.compute(call.engine.shards_change, layer, body.parts())
-    outcome = await call.update(writes.update(name, change, call.conditions(query.if_version)))
-    if not outcome.replayed:
-        call.runtime.counters.count_samples(layer, "train", samples)
-    return Reply.json({"version": outcome.version})
+    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(query.if_version))
+    outcomes = await engine.commit(update.write)
+    call.made(outcomes[name])
+    return Reply.json({"version": update.finish(outcomes)[name]})
 
 
 @router.post(
@@ -97,29 +94,16 @@ async def moments(call: CurrentCall, name: LayerName, query: Annotated[MomentsQu
     openapi_extra=json_request(ModelShards, {"layers": {"features": _EXAMPLE}}) | IDEMPOTENT,
 )
 @serves(_access, direct=True)
-async def model_moments(call: CurrentCall, query: Annotated[ModeQuery, Query()]) -> Reply:
+async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotated[ModeQuery, Query()]) -> Reply:
     """`moments` for several layers in one call: all, or none."""
     body = await call.compute(read_document, call, ModelShards)
-    pin = Pin(query.snapshot) if query.snapshot is not None else CURRENT
-    batches = {await call.layer(name, pin): shards for name, shards in body.layers.items()}
-    call.version = None  # no one version stands for them all
+    pin = Pin(query.snapshot)
+    shards = {await engine.layer(name, pin): entry.parts() for name, entry in body.layers.items()}
     if query.mode == "infer":
-        await call.compute(_watch, call, batches, pin)
-        return Reply.json({"versions": {layer.name: layer.version for layer in batches}})
-    prepared = await call.compute(
-        lambda: {layer: call.engine.shards_change(layer, shards.parts()) for layer, shards in batches.items()}
-    )
-    changes = {layer.name: change for layer, (change, _) in prepared.items()}
-    outcomes = await call.commit(writes.update_all(changes, call.conditions(None)))
-    for layer, (_, samples) in prepared.items():
-        if not outcomes[layer.name].replayed:
-            call.runtime.counters.count_samples(layer, "train", samples)
+        await call.compute(inference.watch, engine, shards, pin)
+        return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
+    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None))
+    outcomes = await engine.commit(update.write)
     if all(outcome.replayed for outcome in outcomes.values()):
-        call.mark_replayed()
-    return Reply.json({"versions": {name: outcome.version for name, outcome in outcomes.items()}})
-
-
-def _watch(call: Call, traffic: Mapping[Layer, Shards], pin: Pin) -> None:
-    watched = call.engine.watch({layer: shards.parts() for layer, shards in traffic.items()}, pin)
-    for layer, samples in watched.items():
-        call.runtime.counters.count_samples(layer, "infer", samples)
+        call.answer_headers.append(REPLAYED)
+    return Reply.json({"versions": update.finish(outcomes)})

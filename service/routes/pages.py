@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 
 from service.http.access import Access
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
+from service.reply import Reply
 
 router = APIRouter(include_in_schema=False)
 

@@ -8,13 +8,15 @@ from fastapi import APIRouter, Body, Query
 from pydantic import BaseModel, Field
 
 from bn_engine import Layer, Pin, writes
-from bn_engine.config import Model
+from bn_engine.config import StrictSchema
+from bn_engine.operations import listing
 from bn_engine.store.layers import Tag
+from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
 from service.openapi import IDEMPOTENT
+from service.reply import Reply
 from service.routes.documents import LayerDocument, layer_document, moment
 from service.routes.queries import LayerName, LayerQuery, TagName, Version, WriteQuery
 from service.routes.state import apply_change
@@ -22,7 +24,7 @@ from service.routes.state import apply_change
 router = APIRouter(prefix="/v1/layers/{name}", tags=["versions"])
 
 
-class Source(Model):
+class Source(StrictSchema):
     """A version, by its number or by a tag that holds it."""
 
     snapshot: str | None = None
@@ -68,20 +70,24 @@ class VersionList(BaseModel):
 
 @router.get("/versions", response_model=VersionList)
 @serves(Access.READ)
-async def list_versions(call: CurrentCall, name: LayerName, query: Annotated[VersionsQuery, Query()]) -> Reply:
+async def list_versions(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[VersionsQuery, Query()]
+) -> Reply:
     """The newest of the retained versions."""
-    await call.layer(name, min_version=query.min_version)
-    versions = await asyncio.to_thread(call.engine.versions, name, query.limit)
+    call.uses(await engine.layer(name, min_version=query.min_version))
+    versions = await asyncio.to_thread(listing.versions, engine, name, query.limit)
     summaries = [{**summary._asdict(), "updated_at": moment(summary.updated_at)} for summary in versions]
-    return Reply.json({"versions": summaries, "oldest_version": call.engine.cache.heads[name].oldest_version})
+    return Reply.json({"versions": summaries, "oldest_version": engine.cache.heads[name].oldest_version})
 
 
 @router.get("/snapshots", response_model=SnapshotList)
 @serves(Access.READ)
-async def list_snapshots(call: CurrentCall, name: LayerName, query: Annotated[LayerQuery, Query()]) -> Reply:
+async def list_snapshots(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[LayerQuery, Query()]
+) -> Reply:
     """The layer's snapshots, by tag."""
-    await call.layer(name, min_version=query.min_version)
-    tags = call.engine.cache.heads[name].tags
+    call.uses(await engine.layer(name, min_version=query.min_version))
+    tags = engine.cache.heads[name].tags
     return Reply.json({"snapshots": [_summary(tag, tags[tag]) for tag in sorted(tags)]})
 
 
@@ -94,6 +100,7 @@ async def list_snapshots(call: CurrentCall, name: LayerName, query: Annotated[La
 @serves(lambda query: Access.ADMIN if query.replace else Access.WRITE)
 async def put_snapshot(
     call: CurrentCall,
+    engine: CurrentEngine,
     name: LayerName,
     tag: TagName,
     query: Annotated[TagQuery, Query()],
@@ -101,7 +108,7 @@ async def put_snapshot(
 ) -> Reply:
     """Keep a version, by default the current one, under a tag until that is deleted. Makes no version."""
     write = writes.snapshot(name, tag, source.pin(), replace=query.replace, if_version=query.if_version)
-    layer, held, created = await call.commit(write)
+    layer, held, created = await engine.commit(write)
     call.version = layer.version
     return Reply.json(_document(layer, tag, held), 201 if created else 200)
 
@@ -109,12 +116,12 @@ async def put_snapshot(
 @router.get("/snapshots/{tag}", response_model=SnapshotDocument)
 @serves(Access.READ)
 async def get_snapshot(
-    call: CurrentCall, name: LayerName, tag: TagName, query: Annotated[LayerQuery, Query()]
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, tag: TagName, query: Annotated[LayerQuery, Query()]
 ) -> Reply:
     """The layer as the snapshot holds it."""
     while True:  # again only if the tag moves between the two reads
-        layer = await call.layer(name, Pin(snapshot=tag), query.min_version)
-        held = call.engine.cache.heads[name].tags.get(tag)
+        layer = call.uses(await engine.layer(name, Pin(snapshot=tag), query.min_version))
+        held = engine.cache.heads[name].tags.get(tag)
         if held and held.version == layer.version:
             return Reply.json(_document(layer, tag, held))
 
@@ -122,10 +129,10 @@ async def get_snapshot(
 @router.delete("/snapshots/{tag}", status_code=204)
 @serves(Access.ADMIN)
 async def delete_snapshot(
-    call: CurrentCall, name: LayerName, tag: TagName, query: Annotated[WriteQuery, Query()]
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, tag: TagName, query: Annotated[WriteQuery, Query()]
 ) -> Reply:
     """Delete a snapshot."""
-    call.version = await call.commit(writes.delete_snapshot(name, tag, query.if_version))
+    call.version = await engine.commit(writes.delete_snapshot(name, tag, query.if_version))
     return Reply(status=204)
 
 
@@ -133,12 +140,13 @@ async def delete_snapshot(
 @serves(Access.ADMIN)
 async def rollback(
     call: CurrentCall,
+    engine: CurrentEngine,
     name: LayerName,
     query: Annotated[WriteQuery, Query()],
     target: Annotated[Source, Body(examples=[{"snapshot": "prod"}])],
 ) -> Reply:
     """Make an earlier version's state and `eps` the next version."""
-    return await apply_change(call, name, writes.rolling_back(target.pin()), query)
+    return await apply_change(call, engine, name, writes.rolling_back(target.pin()), query)
 
 
 def _summary(tag: str, held: Tag) -> dict[str, Any]:

@@ -6,17 +6,18 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from pydantic import Field, model_validator
 
-from bn_engine import writes
-from bn_engine.catalog.writer import Write
 from bn_engine.layer import Layer
-from bn_engine.learning import Lesson, Output
+from bn_engine.operations import inference
+from bn_engine.operations.learning import BatchUpdate, Output
+from service.async_engine import AsyncEngine, CurrentEngine
+from service.codecs.options import FormatQuery
 from service.http.access import Access
 from service.http.call import Call, CurrentCall
-from service.http.operations import serves
-from service.http.reply import Reply
+from service.http.routing import serves
 from service.openapi import IDEMPOTENT
-from service.routes.exchange import Exchange
-from service.routes.queries import ClipQuery, FormatQuery, LayerName, ReadQuery, WriteQuery
+from service.reply import Reply
+from service.routes.queries import ClipQuery, LayerName, ReadQuery, WriteQuery
+from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import BACKWARD, NORMALIZE, OBSERVE
 
 router = APIRouter(prefix="/v1/layers/{name}", tags=["tensors"])
@@ -50,75 +51,80 @@ class ObserveQuery(TrainQuery, ClipQuery):
 
 @router.post("/train", openapi_extra=NORMALIZE | IDEMPOTENT)
 @serves(Access.WRITE, direct=True)
-async def train(call: CurrentCall, name: LayerName, query: Annotated[TrainQuery, Query()]) -> Reply:
+async def train(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[TrainQuery, Query()]
+) -> Reply:
     """Normalize the batch with its own statistics, and update the running ones."""
-    return await _learn(call, name, query, Output.BATCH, math.inf)
+    return await _learn(call, engine, name, query, Output.BATCH, math.inf)
 
 
 @router.post("/infer", openapi_extra=NORMALIZE)
 @serves(Access.READ, direct=True)
-async def infer(call: CurrentCall, name: LayerName, query: Annotated[InferQuery, Query()]) -> Reply:
+async def infer(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[InferQuery, Query()]
+) -> Reply:
     """Normalize with the stored statistics, and change none."""
-    layer = await call.layer(name, query.pin, query.min_version)
-    return await call.compute(_infer, call, layer, query)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    return await call.compute(_infer, call, engine, layer, query)
 
 
 @router.post("/inverse", openapi_extra=NORMALIZE)
 @serves(Access.READ, direct=True)
-async def inverse(call: CurrentCall, name: LayerName, query: Annotated[InverseQuery, Query()]) -> Reply:
+async def inverse(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[InverseQuery, Query()]
+) -> Reply:
     """Undo `infer`."""
-    layer = await call.layer(name, query.pin, query.min_version)
-    return await call.compute(_inverse, call, layer, query)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    return await call.compute(_inverse, call, engine, layer, query)
 
 
 @router.post("/observe", openapi_extra=OBSERVE | IDEMPOTENT)
 @serves(Access.WRITE, direct=True)
-async def observe(call: CurrentCall, name: LayerName, query: Annotated[ObserveQuery, Query()]) -> Reply:
+async def observe(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[ObserveQuery, Query()]
+) -> Reply:
     """Update the running statistics as `train` does, and answer with the new version."""
-    return await _learn(call, name, query, Output.RUNNING if query.normalize else Output.NONE, query.bound)
+    return await _learn(call, engine, name, query, Output.RUNNING if query.normalize else Output.NONE, query.bound)
 
 
 @router.post("/backward", openapi_extra=BACKWARD)
 @serves(Access.READ, direct=True)
-async def backward(call: CurrentCall, name: LayerName, query: Annotated[BackwardQuery, Query()]) -> Reply:
+async def backward(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[BackwardQuery, Query()]
+) -> Reply:
     """The gradients of the input, γ and β. Changes nothing."""
-    layer = await call.layer(name, query.pin, query.min_version)
-    return await call.compute(_backward, call, layer, query)
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    return await call.compute(_backward, call, engine, layer, query)
 
 
-def _infer(call: Call, layer: Layer, query: InferQuery) -> Reply:
-    exchange = Exchange(call, layer.config, query)
-    [batch] = exchange.batches
-    output = call.engine.serve(layer, query.pin, batch, query.bound)
-    call.runtime.counters.count_samples(layer, "infer", batch.samples)
-    return exchange.reply({"data": output}, layer.version)
+def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> Reply:
+    body = TensorBody(call, layer.config, query)
+    [batch] = body.batches
+    return body.reply({"data": inference.infer(engine, layer, query.pin, batch, query.bound)}, layer.version)
 
 
-def _inverse(call: Call, layer: Layer, query: InverseQuery) -> Reply:
-    exchange = Exchange(call, layer.config, query)
-    return exchange.reply({"data": call.engine.normalizer.inverse(layer, *exchange.batches)}, layer.version)
+def _inverse(call: Call, engine: AsyncEngine, layer: Layer, query: InverseQuery) -> Reply:
+    body = TensorBody(call, layer.config, query)
+    return body.reply({"data": engine.normalizer.inverse(layer, *body.batches)}, layer.version)
 
 
-def _backward(call: Call, layer: Layer, query: BackwardQuery) -> Reply:
-    exchange = Exchange(call, layer.config, query, ("data", "grad_output"))
-    gradients = call.engine.normalizer.backward(layer, *exchange.batches, training=query.mode == "train")
-    return exchange.reply(gradients._asdict(), layer.version)
+def _backward(call: Call, engine: AsyncEngine, layer: Layer, query: BackwardQuery) -> Reply:
+    body = TensorBody(call, layer.config, query, ("data", "grad_output"))
+    gradients = engine.normalizer.backward(layer, *body.batches, training=query.mode == "train")
+    return body.reply(gradients._asdict(), layer.version)
 
 
-async def _learn(call: Call, name: str, query: TrainQuery, output: Output, clip: float) -> Reply:
-    layer = await call.layer(name, min_version=query.min_version)
+async def _learn(call: Call, engine: AsyncEngine, name: str, query: TrainQuery, output: Output, clip: float) -> Reply:
+    layer = call.uses(await engine.layer(name, min_version=query.min_version))
     call.reserve(layer.state.table.nbytes * 3)  # the moments and the next version, while they wait in line
 
-    def prepare() -> tuple[Exchange, Lesson, Write[writes.Outcome]]:
-        conditions = call.conditions(query.if_version)
-        exchange = Exchange(call, layer.config, query, answers=output is not Output.NONE)
-        lesson = Lesson(call.engine.normalizer, exchange.batches[0], output, clip)
-        return exchange, lesson, writes.update(name, lesson.change, conditions)
+    def prepare() -> tuple[TensorBody, BatchUpdate]:
+        body = TensorBody(call, layer.config, query, answers=output is not Output.NONE)
+        return body, BatchUpdate(engine, layer, body.batches[0], output, call.conditions(query.if_version), clip)
 
-    exchange, lesson, write = await call.compute(prepare)
-    outcome = await call.update(write)
-    if not outcome.replayed:
-        call.runtime.counters.count_samples(layer, "train", lesson.batch.samples)
+    body, update = await call.compute(prepare)
+    outcome = call.made(await engine.commit(update.write))
     if output is Output.NONE:
+        update.finish(outcome)
         return Reply.json({"version": outcome.version})
-    return await call.compute(lambda: exchange.reply({"data": lesson.output(outcome.layer)}, outcome.version))
+    return await call.compute(lambda: body.reply({"data": update.finish(outcome)}, outcome.version))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from service.cli import main
+from bn_cli import main
 from tests.support.api import HttpLayer, ok, unique_name
 from tests.support.oracle import assert_close
 

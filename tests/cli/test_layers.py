@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from service.cli import main
+from bn_cli import main
 from tests.support.api import ok, unique_name
 from tests.support.programs import eventually, free_port
 from tests.support.server import BNSERVE, bnserve, environment

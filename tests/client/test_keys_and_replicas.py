@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from bn_cli import main
 from bn_client import AccessDenied, Client, InvalidInput, NotFound
-from service.cli import main
 from tests.client.proxy import Proxy
 from tests.support.api import unique_name
 from tests.support.server import Server

@@ -7,12 +7,12 @@ from pytest import approx
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.layer import CURRENT
+from bn_engine.monitor import bucket_rows as buckets
 from bn_engine.monitor.buckets import TIERS, Bucket, width_in_tier
 from bn_engine.monitor.drift import assumed_tails, compare
 from bn_engine.monitor.recorder import Recorder
 from bn_engine.monitor.reports import Reports
 from bn_engine.monitor.traffic import Traffic
-from bn_engine.store import buckets
 from bn_engine.transform import Transform
 
 CHANNELS = 64

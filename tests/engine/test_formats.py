@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bn_engine import Engine, Pin
-from bn_engine.store import buckets
+from bn_engine.monitor import bucket_rows as buckets
 from bn_engine.store.migrations import MIGRATIONS
 
 

@@ -9,7 +9,7 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import StandardScaler
 
 from bn_engine import InvalidInput, writes
-from bn_engine.batch import BFLOAT16
+from bn_engine.arrays import BFLOAT16
 from tests.support.oracle import as_float64, assert_close, torch_layer, train_output
 
 

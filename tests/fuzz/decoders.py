@@ -14,10 +14,10 @@ from bn_engine import BatchNormError, Layer, LayerConfig
 from bn_engine.batch import Batch
 from service.codecs import CODECS, JSON
 from service.codecs.base import Answer, Decoding, extent
+from service.codecs.options import FormatQuery
 from service.errors import STATUS
 from service.http.budget import Budget
 from service.oip import wire
-from service.routes.queries import FormatQuery
 from tests.support.api import to_npy
 
 LAYER = Layer.new("fuzzed", LayerConfig(feature_names=["a", "b"], missing="skip"))

@@ -1,11 +1,15 @@
 """The OpenAPI document, held against the server."""
 
+import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema_rs
 
-from tests.support.api import HttpLayer, ok
+from tests.support.api import HttpLayer, ok, unique_name
+from tests.support.programs import require_program
 from tests.support.server import Server
 
 
@@ -56,3 +60,18 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
         )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert "passed" in result.stdout
+
+
+def test_a_generated_typescript_client_compiles_and_infers(server, tmp_path):
+    shutil.copytree(Path(__file__).with_name("typescript"), tmp_path, dirs_exist_ok=True)
+    npm, node = require_program("npm"), require_program("node")
+    (tmp_path / "openapi.json").write_bytes(ok(server.http.get("/openapi.json")).content)
+    for command in (
+        [npm, "install", "--ignore-scripts", "--no-audit", "--no-fund"],
+        ["node_modules/.bin/openapi-typescript", "openapi.json", "--default-non-nullable=false", "-o", "api.ts"],
+        ["node_modules/.bin/tsc", "--strict", "--target", "es2022", "--module", "nodenext", "infer.ts"],
+        [node, "infer.js", server.url, unique_name()],
+    ):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout) == {"data": [[1, 2]], "version": 0}

@@ -28,10 +28,17 @@ def bnserve(*arguments, cwd=None, **settings):
 class Server:
     """`bnserve serve` on loopback. It keeps its port and store through `kill` and `start`."""
 
+    http_protocol = "builtin"
+
     def __init__(self, directory, *, launcher=(), **settings):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.settings = {"store": Path(directory) / "store.db", "port": self.port, **settings}
+        self.settings = {
+            "store": Path(directory) / "store.db",
+            "port": self.port,
+            "http_protocol": self.http_protocol,
+            **settings,
+        }
         self.log = Path(directory) / f"server-{self.port}.log"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.launcher = launcher

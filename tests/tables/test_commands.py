@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 import torch
 
-from service.cli import main
-from service.tables import csv_blocks, npy_file
+from bn_cli import main
+from bn_tables import csv_blocks, npy_file
 from tests.support.api import HttpLayer, ok, unique_name
 from tests.support.server import environment
 
@@ -172,7 +172,7 @@ def test_an_array_of_objects_is_never_unpickled(run):
 def test_a_terminal_sees_progress_and_torch_stays_unloaded(server, layer, tmp_path):
     (tmp_path / "t.csv").write_text("x,\x1b[31m\n1,a\n2,b\n")
     script = (
-        "import sys; from service.cli import main; "
+        "import sys; from bn_cli import main; "
         f"sys.exit(main(['fit', '{layer.name}', 't.csv']) or main(['transform', '{layer.name}', 't.csv', '-o', 'o'])"
         " or 'torch' in sys.modules)"
     )

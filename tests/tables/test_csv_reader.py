@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bn_engine.errors import InvalidInput
-from service.tables import csv_blocks, csv_parser
-from service.tables.csv_reader import CsvTable
-from service.tables.names import Features
-from service.tables.options import CsvOptions
-from service.tables.source import Wanted
+from bn_tables import csv_blocks, csv_parser
+from bn_tables.csv_reader import CsvTable
+from bn_tables.names import Features
+from bn_tables.options import CsvOptions
+from bn_tables.source import Wanted
 
 CLEAN = "city,age,pay\nOslo,31,1200.5\nRome,45,\nLima,27,-80.25\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

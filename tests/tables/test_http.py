@@ -246,5 +246,5 @@ def test_no_records_give_a_500(targets, records):
 
 
 def test_the_server_loads_pyarrow_only_for_a_table():
-    script = "import sys, service.app, service.cli; sys.exit('pyarrow' in sys.modules)"
+    script = "import sys, service.app, bn_cli; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,83 @@
+"""`bnserve fit` and `bnserve transform`: their flags."""
+
+import argparse
+from pathlib import Path
+
+from bn_cli.connection import add_connection_flags
+from bn_cli.display import add_json_flag
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    fit = commands.add_parser(
+        "fit",
+        help="add a file's statistics to a layer",
+        description="Measure a file and add it to a layer in one update. A new layer is exact, skips missing "
+        "values, and takes its names from the header.",
+    )
+    _add_common_flags(fit)
+    fit.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
+    new = fit.add_argument_group("for a new layer")
+    new.add_argument("--variance", choices=["unbiased", "biased"], help="Default: unbiased. scikit-learn's is biased.")
+    new.add_argument("--axis", type=int, help="The channel axis of an .npy array. Default: 1.")
+    add_json_flag(fit)
+    fit.set_defaults(run=_fit)
+
+    transform = commands.add_parser(
+        "transform",
+        help="normalize a file with a layer",
+        description="Normalize the layer's columns with one version of it, and pass the others through.",
+    )
+    _add_common_flags(transform)
+    transform.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="Ending it in .csv, .tsv or .parquet picks that format for a table. Default: standard output.",
+    )
+    pin = transform.add_mutually_exclusive_group()
+    pin.add_argument("--snapshot", metavar="TAG", help="Use the version that this tag holds.")
+    pin.add_argument("--version", type=_count, metavar="N", help="Use this version.")
+    transform.add_argument("--inverse", action="store_true", help="Undo the normalization instead.")
+    transform.set_defaults(run=_transform)
+
+
+def _add_common_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="The layer.")
+    parser.add_argument("file", type=Path, metavar="FILE", help="CSV or TSV (also gzipped), Parquet or .npy.")
+    parser.add_argument("--columns", metavar="A,B", help="The columns to use, by name. Quote one as in a CSV.")
+    add_connection_flags(parser)
+    csv = parser.add_argument_group("for a CSV that is ambiguous")
+    csv.add_argument("--separator", metavar="NAME", help="comma, semicolon, tab, pipe or space.")
+    csv.add_argument("--decimal", metavar="MARK", help="point or comma.")
+    csv.add_argument("--header-row", type=_count, metavar="N", help="The row of names, from 1; 0 if there is none.")
+    csv.add_argument("--skip-rows", type=_count, default=0, metavar="N", help="Rows under the header, such as units.")
+    csv.add_argument(
+        "--footer-rows", type=_count, metavar="N", help="Rows at the end, such as totals; 0 if the last is data."
+    )
+    csv.add_argument(
+        "--empty-rows",
+        choices=["skip", "keep"],
+        default="skip",
+        help="Whether a row of bare separators is left out (the default) or is a row of missing values.",
+    )
+    csv.add_argument("--na", metavar="WORD", help="One more word for a missing value, such as ? or -999.")
+    csv.add_argument("--encoding", default="utf-8", metavar="NAME", help="Such as cp1252 or utf-16. Default: utf-8.")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, got {text!r}")
+    return int(text)
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    from bn_cli.table_fit import fit
+
+    fit(arguments)
+
+
+def _transform(arguments: argparse.Namespace) -> None:
+    from bn_cli.table_transform import transform
+
+    transform(arguments)

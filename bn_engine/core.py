@@ -1,0 +1,72 @@
+"""The parts that every operation works on: the maths, the catalog and the monitor, over one store."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from bn_engine.catalog.cache import Cache
+from bn_engine.catalog.policy import Policy
+from bn_engine.catalog.writer import Writer
+from bn_engine.errors import SetupError, Unavailable
+from bn_engine.housekeeping import Housekeeper
+from bn_engine.layer import Layer
+from bn_engine.monitor.ranking import DriftRanking
+from bn_engine.monitor.recorder import Recorder
+from bn_engine.monitor.reports import Reports
+from bn_engine.normalizer import Normalizer
+from bn_engine.store import open_store
+
+
+class Core:
+    """Thread-safe, and any number may share a store. A subclass adds a way to wait for that store."""
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        fused_kernels: bool = True,
+        policy: Policy | None = None,
+    ) -> None:
+        policy = policy or Policy()
+        self.normalizer = Normalizer(device, fused_kernels=fused_kernels)
+        self.database = open_store(store)
+        try:
+            self.cache = Cache(self.database)
+        except Unavailable as error:
+            self.database.close()
+            raise SetupError(error.code, f"cannot open the store {self.database.label}: {error}") from None
+        self.writer = Writer(self.database, self.cache, policy)
+        self.recorder = Recorder(self.database, self.cache)
+        self.reports = Reports(self.database, self.cache, self.recorder)
+        self.ranking = DriftRanking(self.reports)
+        self.on_rows: Callable[[Layer, str, int], None] = lambda layer, mode, rows: None  # learnt from, or served
+        self.writer.on_commit.append(self.recorder.note_commit)
+        self.housekeeper = Housekeeper(self.database, self.cache, self.writer, self.recorder, policy)
+        self._stop = threading.Event()
+        self._threads = [
+            threading.Thread(target=job, args=[self._stop], name=f"bn-{job.__name__}", daemon=True)
+            for job in (self.cache.follow, self.housekeeper.keep_flushing, self.housekeeper.keep_tidying)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        if not self._stop.is_set():
+            self._stop.set()
+            for thread in self._threads:
+                thread.join()
+            self.writer.close()
+            self.housekeeper.flush()
+            self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def device(self) -> str:
+        return self.normalizer.backends.device

@@ -1,0 +1,103 @@
+"""Learning from a batch, or from its shards' moments: measured before the commit, and answered after it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+
+import numpy as np
+import xxhash
+
+from bn_engine.arrays import Array
+from bn_engine.averaging import fewest_values
+from bn_engine.batch import Batch
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.core import Core
+from bn_engine.errors import naming
+from bn_engine.layer import Layer
+from bn_engine.operations import writes
+from bn_engine.operations.conditions import Conditions
+from bn_engine.shards import Shard, merge_shards, require_enough
+from bn_engine.transform import Transform
+
+
+class Output(Enum):
+    """Which statistics normalize the batch that a layer learns from."""
+
+    NONE = "none"
+    BATCH = "batch"
+    RUNNING = "running"  # the ones that the batch has just updated
+
+
+class BatchUpdate:
+    """Commit `write`, then `finish`. Only an output near overflow makes the transaction read the batch."""
+
+    def __init__(
+        self, core: Core, layer: Layer, batch: Batch, output: Output, conditions: Conditions, clip: float = math.inf
+    ) -> None:
+        batch.require_values(2 if output is Output.BATCH else fewest_values(batch.config))
+        self._core, self._layer, self._batch, self._output, self._clip = core, layer, batch, output, clip
+        self._measured = core.normalizer.measure(batch)
+        self._fold = writes.folding(batch.config, self._measured.require_finite())
+        self._checked: Transform | None = None
+        if conditions.key is not None:
+            conditions = conditions._replace(fingerprint=self._fingerprint(conditions.if_version))
+        self._conditions = conditions
+
+    @property
+    def write(self) -> Write[writes.Outcome]:
+        """Not kept, because it refers back to this object, and the batch must not wait for the garbage collector."""
+        return writes.update(self._layer.name, self._change, self._conditions)
+
+    def finish(self, outcome: writes.Outcome) -> Array:
+        """The batch, normalized as asked by the version that the write made or, for a replay, once made."""
+        if not outcome.replayed:
+            self._core.on_rows(self._layer, "train", self._batch.samples)
+        if self._output is not Output.NONE:
+            self._measured.apply(self._checked or self._transform(outcome.layer), self._clip)
+        return self._batch.values
+
+    def _change(self, draft: Draft) -> Layer:
+        layer = self._fold(draft)
+        if self._output is not Output.NONE:  # an output that overflows is refused while nothing has changed
+            self._checked = self._transform(layer)
+            self._core.normalizer.require_fit(self._measured, self._checked, self._clip)
+        return layer
+
+    def _transform(self, layer: Layer) -> Transform:
+        if self._output is Output.BATCH:
+            return Transform.of_batch(layer.config, layer.state, self._measured.moments)
+        return Transform.running(layer.config, layer.state)
+
+    def _fingerprint(self, if_version: int | None) -> bytes:
+        """Of the decoded values, so that it is the same in every format. Stores hold these: only ever append."""
+        values = self._batch.values
+        digest = xxhash.xxh3_128(f"{self._output} {values.dtype} {values.shape}".encode())
+        digest.update(values.reshape(-1).view(np.uint8).data)
+        if (if_version, self._clip) != (None, math.inf):
+            digest.update(f"{if_version} {self._clip}".encode())
+        return digest.digest()
+
+
+class ShardsUpdate:
+    """Each layer learns from its shards as from one batch: all, or none. Commit `write`, then `finish`."""
+
+    def __init__(self, core: Core, shards: Mapping[Layer, Sequence[Shard]], conditions: Conditions) -> None:
+        self._core = core
+        self._prepared = {layer: shards_change(layer, parts) for layer, parts in shards.items()}
+        self.write = writes.update_all({x.name: change for x, (change, _) in self._prepared.items()}, conditions)
+
+    def finish(self, outcomes: Mapping[str, writes.Outcome]) -> dict[str, int]:
+        """The version that each layer made."""
+        for layer, (_, rows) in self._prepared.items():
+            if not outcomes[layer.name].replayed:
+                self._core.on_rows(layer, "train", rows)
+        return {name: outcome.version for name, outcome in outcomes.items()}
+
+
+def shards_change(layer: Layer, shards: Sequence[Shard]) -> tuple[writes.Change, int]:
+    """The change that learns from shards as from one batch, and the rows behind them."""
+    with naming(layer.name):
+        moments, rows = merge_shards(layer.config, shards)
+        require_enough(layer.config, moments)
+    return writes.folding(layer.config, moments), rows

@@ -1,0 +1,21 @@
+"""Which layers and versions there are."""
+
+import heapq
+
+from bn_engine.core import Core
+from bn_engine.errors import whole_number
+from bn_engine.layer import Layer
+from bn_engine.store.layers import VersionSummary, list_versions
+
+
+def layers(core: Core, limit: int, after: str = "", prefix: str = "") -> list[Layer]:
+    """The first by name."""
+    matches = (layer for layer in core.cache.current_layers() if layer.name > after and layer.name.startswith(prefix))
+    return heapq.nsmallest(limit, matches, key=lambda layer: layer.name)
+
+
+def versions(core: Core, name: str, limit: int = 100) -> list[VersionSummary]:
+    """The retained versions, newest first."""
+    core.cache.get(name)
+    with core.database.reading() as session:
+        return list_versions(session, name, whole_number("limit", limit, least=1))

@@ -1,0 +1,245 @@
+"""Every change that a layer can undergo, with its rules. Each function describes a write; none runs it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike
+
+from bn_engine.arrays import as_array
+from bn_engine.averaging import fold
+from bn_engine.catalog import pins
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
+from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, whole_number
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.moments import Moments
+from bn_engine.monitor.drift import batch_shift
+from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, check_idempotency_key
+from bn_engine.store.layers import Tag
+
+T = TypeVar("T")
+Change = Callable[[Draft], Layer]  # computes the next version, and leaves the draft as it is
+
+
+@dataclass(slots=True)
+class _Described:
+    """A change that says what it does, so that its repeat is recognized whichever way that comes in."""
+
+    make: Change
+    kind: str
+    arguments: Mapping[str, ArrayLike | None]
+
+    def __call__(self, draft: Draft) -> Layer:
+        return self.make(draft)
+
+
+class Outcome(NamedTuple):
+    version: int  # the version that the write made
+    layer: Layer  # that version; for a replay that has outlived it, the oldest one retained
+    replayed: bool = False
+
+
+class Snapshot(NamedTuple):
+    layer: Layer
+    tag: Tag
+    created: bool
+
+
+def create(name: str, config: LayerConfig, if_version: int | None = None) -> Write[tuple[Layer, bool]]:
+    """Gives the layer, and whether it is new."""
+
+    def apply(draft: Draft) -> tuple[Layer, bool]:
+        if draft.head.layer is None:
+            if if_version is not None:
+                raise Conflict("version_conflict", f"expected version {if_version}, but {name!r} does not exist")
+            return draft.create(config), True
+        layer = _at_version(draft, if_version)
+        if config not in (layer.config, draft.head.created_config):
+            differences = ", ".join(
+                f"{field} is {excerpt(value)}, not {excerpt(getattr(config, field))}"
+                for field, value in layer.config
+                if value != getattr(config, field)
+            )
+            raise Conflict("config_conflict", f"layer {name!r} exists with another config: {differences}")
+        return layer, False
+
+    return _on_layer(name, apply, creates=True)
+
+
+def patch(name: str, changes: ConfigPatch, if_version: int | None = None) -> Write[Layer]:
+    def apply(draft: Draft) -> Layer:
+        layer = _at_version(draft, if_version)
+        config = changes.applied_to(layer.config)
+        if config != layer.config:
+            draft.advance(layer.next(layer.state, config=config))
+        return draft.layer
+
+    return _on_layer(name, apply)
+
+
+def delete(name: str, *, force: bool = False, if_version: int | None = None) -> Write[Layer]:
+    """Gives the layer's last version."""
+
+    def apply(draft: Draft) -> Layer:
+        layer = _unfrozen(_at_version(draft, if_version))
+        if draft.head.tags and not force:
+            raise Conflict(
+                "has_snapshots",
+                f"layer {name!r} has the snapshots {excerpt(sorted(draft.head.tags), 200)}, which may be "
+                "serving; delete them first, or use force=true",
+            )
+        draft.delete()
+        return layer
+
+    return _on_layer(name, apply)
+
+
+def snapshot(
+    name: str, tag: str, source: Pin = CURRENT, *, replace: bool = False, if_version: int | None = None
+) -> Write[Snapshot]:
+    check_tag(tag)
+
+    def apply(draft: Draft) -> Snapshot:
+        _at_version(draft, if_version)
+        layer, held = draft.read(source), draft.head.tags.get(tag)
+        if held and held.version == layer.version:
+            return Snapshot(layer, held, created=False)
+        if held and not replace:
+            raise Conflict(
+                "snapshot_conflict",
+                f"snapshot {tag!r} holds version {held.version}, not {layer.version}; replace=true moves it",
+            )
+        return Snapshot(layer, draft.tag(tag, layer), created=held is None)
+
+    return _on_layer(name, apply)
+
+
+def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write[int]:
+    """Gives the version that the snapshot held."""
+
+    def apply(draft: Draft) -> int:
+        _at_version(draft, if_version)
+        version = pins.pinned_version(draft.head, Pin(snapshot=tag))
+        draft.untag(tag)
+        return version
+
+    return _on_layer(name, apply)
+
+
+def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) -> Write[Outcome]:
+    """One new version of a layer's statistics or parameters."""
+    conditions = _fingerprinted(conditions, {name: change})
+
+    def apply(draft: Draft) -> Outcome:
+        return _record(draft, _prepare(draft, change, conditions), conditions)
+
+    return _on_layer(name, apply, conditions.key)
+
+
+def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[dict[str, Outcome]]:
+    """`update` for several layers: all, or none."""
+    conditions = _fingerprinted(conditions, changes)
+
+    def apply(drafts: Mapping[str, Draft]) -> dict[str, Outcome]:
+        outcomes = {}
+        for name, change in changes.items():
+            with naming(name):
+                outcomes[name] = _prepare(drafts[name], change, conditions)
+        return {name: _record(drafts[name], outcome, conditions) for name, outcome in outcomes.items()}
+
+    return Write(changes.keys(), apply, conditions.key)
+
+
+def folding(measured_as: LayerConfig, batch: Moments) -> Change:
+    def change(draft: Draft) -> Layer:
+        layer = draft.layer
+        if not layer.config.reads_batches_like(measured_as):
+            raise Conflict("config_conflict", f"layer {layer.name!r} was recreated meanwhile; send it again")
+        return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
+
+    return _Described(change, "moments", {"batch": batch.table})
+
+
+def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Change:
+    step = {"grad_weight": grad_weight, "grad_bias": grad_bias, "lr": lr}
+    return _Described(lambda d: d.layer.next(d.layer.state.stepped(d.layer.config, **step)), "step", step)
+
+
+def importing(fields: Mapping[str, ArrayLike | None]) -> Change:
+    return _Described(lambda d: d.layer.next(d.layer.state.imported(d.layer.config, fields)), "import", fields)
+
+
+resetting: Change = _Described(lambda draft: draft.layer.next(draft.layer.state.reset()), "reset", {})
+
+
+def rolling_back(target: Pin) -> Change:
+    if target == CURRENT:
+        raise InvalidInput("invalid_value", "give the snapshot or the version to roll back to")
+
+    def change(draft: Draft) -> Layer:
+        earlier = draft.read(target)
+        config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
+        return draft.layer.next(earlier.state, config=config)
+
+    return _Described(change, f"rollback {target.snapshot} {target.version}", {})
+
+
+def _on_layer(
+    name: str, apply: Callable[[Draft], T], idempotency_key: str | None = None, *, creates: bool = False
+) -> Write[T]:
+    check_name(name)
+    return Write((name,), lambda drafts: apply(drafts[name]), idempotency_key, creates)
+
+
+def _fingerprinted(conditions: Conditions, changes: Mapping[str, Change]) -> Conditions:
+    if conditions.key is None:
+        return conditions
+    check_idempotency_key(conditions.key)
+    if conditions.fingerprint:
+        return conditions
+    digest = xxhash.xxh3_128(f"{conditions.if_version}".encode())
+    for name, change in sorted(changes.items()):
+        if isinstance(change, _Described):
+            digest.update(f"{name} {change.kind}".encode(errors="replace"))
+            for label, value in sorted(change.arguments.items()):
+                digest.update(label.encode() + as_array(value, label).astype(np.float64).tobytes())
+    # In format 1, a library call had the empty fingerprint.
+    return Conditions(conditions.if_version, conditions.key, digest.digest(), conditions.format_1_fingerprint or bytes)
+
+
+def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
+    receipt = None if conditions.key is None else draft.receipts.get(conditions.key)
+    if receipt is None:
+        _unfrozen(_at_version(draft, conditions.if_version))
+        layer = change(draft)
+        return Outcome(layer.version, layer)
+    if not conditions.recognizes(receipt.fingerprint):
+        raise InvalidInput(
+            "idempotency_key_reused",
+            f"the key {excerpt(conditions.key)} made version {receipt.version} with another request",
+        )
+    nearest = draft.read(Pin(version=max(receipt.version, draft.head.oldest_version)))
+    return Outcome(receipt.version, nearest, replayed=True)
+
+
+def _record(draft: Draft, outcome: Outcome, conditions: Conditions) -> Outcome:
+    if not outcome.replayed:
+        draft.advance(outcome.layer, conditions.key, conditions.fingerprint)
+    return outcome
+
+
+def _at_version(draft: Draft, expected: int | None) -> Layer:
+    layer = draft.layer
+    if expected is not None and layer.version != whole_number("if_version", expected):
+        raise Conflict("version_conflict", f"layer {layer.name!r} is at version {layer.version}, not {expected}")
+    return layer
+
+
+def _unfrozen(layer: Layer) -> Layer:
+    if layer.config.frozen:
+        raise Conflict("layer_frozen", f"layer {layer.name!r} is frozen; set frozen to false to change it")
+    return layer

@@ -1,0 +1,178 @@
+"""A CSV as numbers, block by block.
+
+PyArrow converts a clean block straight to floats. A block that it refuses is read again as text, which either
+makes sense of it or finds the cell to blame.
+"""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from bn_engine.arrays import Floats
+from bn_engine.errors import InvalidInput, excerpt
+from bn_tables import numbers
+from bn_tables.columns import copy_column
+from bn_tables.csv_blocks import Block, Row, cut_blocks, head_of, utf8_chunks
+from bn_tables.csv_footer import refuse_summary_row, without_footer
+from bn_tables.csv_layout import Dialect, find_layout
+from bn_tables.csv_parser import BlockParser
+from bn_tables.names import Features
+from bn_tables.options import CsvOptions
+from bn_tables.source import Chunk, Mapper, T, Wanted, require_finite
+
+_NO_MARK = "\x7f"  # as the decimal mark, it lets whole numbers through and nothing else
+
+
+class CsvTable:
+    def __init__(self, rewind: Callable[[], BinaryIO], options: CsvOptions, features: Features | None = None) -> None:
+        """`rewind` gives the file from its start."""
+        self._rewind, self._options = rewind, options
+        self._layout = layout = find_layout(head_of(utf8_chunks(rewind(), options)), options, features)
+        self._separator = layout.dialect.separator
+        self._decimal = options.decimal_mark
+        self._blank_row = re.compile(rb'(?:\A|[\r\n])[ \t"%b]+(?:[\r\n]|\Z)' % re.escape(self._separator.encode()))
+        self.cells_per_row = layout.width + layout.trailing
+        self._parser = BlockParser(layout, options)
+        self.has_header = layout.header is not None
+        self.names = layout.header or [str(place) for place in range(layout.width)]
+
+    @property
+    def dialect(self) -> Dialect:
+        """Until a number has shown its decimal mark, that is the one usual with the separator."""
+        return replace(self._layout.dialect, decimal=self._decimal or ("," if self._separator == ";" else "."))
+
+    def non_numeric(self) -> dict[int, str]:
+        reasons, unseen = dict[int, str | None](), [*range(len(self.names))]
+        for block in self._blocks():
+            cells = numbers.trimmed(self._cells(block, unseen)[0], self._options)
+            verdicts = dict(zip(unseen, numbers.judge_columns(cells, len(unseen)), strict=True))
+            reasons |= verdicts
+            if not (unseen := [place for place, verdict in verdicts.items() if verdict == numbers.EMPTY]):
+                break
+        return {place: reason for place, reason in reasons.items() if reason}
+
+    def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
+        def work(block: Block) -> tuple[Block, Floats, Floats, int, T]:
+            chunk = self._read(block, wanted)
+            with np.errstate(all="ignore"):
+                sums = chunk.values.sum(axis=1)
+                gaps = np.isnan(sums)
+                sums[gaps] = np.nansum(chunk.values[gaps], axis=1)
+            if not np.isfinite(sums).all() or (gaps.any() and not wanted.allow_missing):
+                require_finite(chunk, self.names, wanted)
+            return block, chunk.values[:, -1:].flatten(), sums, chunk.values.shape[1], process(chunk)
+
+        blocks, totals, rows = self._blocks(), np.zeros(len(wanted.places)), 0
+        if self._parser.wide:
+            mapper = map
+        # The first block goes alone, so that the others start with its decimal mark.
+        for block, last, sums, count, result in chain([work(next(blocks))], mapper(work, blocks)):
+            with np.errstate(all="ignore"):
+                totals, rows = totals + sums, rows + count
+            if block.last and count:
+                refuse_summary_row(block, last, totals, rows, self._separator, self._options)
+            yield result
+
+    def _blocks(self) -> Iterator[Block]:
+        chunks = utf8_chunks(self._rewind(), self._options)
+        head = next(chunks, b"").removeprefix(codecs.BOM_UTF8)
+        for block in cut_blocks(chain([head], chunks), self._separator):
+            if block.first_row < self._layout.first_row:
+                block = block.from_row(self._layout.first_row)
+            yield without_footer(block, self._separator, self._options) if block.last else block
+
+    def _read(self, block: Block, wanted: Wanted) -> Chunk:
+        others = sorted(set(range(len(self.names))) - set(wanted.places)) if wanted.others else []
+        plain_commas = self._separator == "," and b'"' not in block.text  # so no number has a comma in it
+        mark = self._decimal or ("." if plain_commas else _NO_MARK)
+        parsed = self._parser.parse(block.text, [(wanted.places, pa.float64()), (others, pa.string())], mark)
+        values = _matrix(parsed[0], len(wanted.places)) if parsed else None
+        if parsed is None or values is None or self._may_have_blank_rows(block, values):
+            parsed = self._cells(block, wanted.places, others)
+            values = self._numbers(block, numbers.trimmed(parsed[0], self._options), wanted.places)
+        if (code := numbers.missing_code(self._options)) is not None:
+            values[values == code] = np.nan
+        rows = values.shape[1]
+        texts = {place: parsed[1].slice(index * rows, rows) for index, place in enumerate(others)}
+        return Chunk(values, texts, lambda row: self._row_number(block, row))
+
+    def _may_have_blank_rows(self, block: Block, values: Floats) -> bool:
+        return bool(np.isnan(values[:, np.isnan(values[0])]).all(axis=0).any() and self._blank_row.search(block.text))
+
+    def _cells(self, block: Block, *places: Sequence[int]) -> list[pa.Array]:
+        """For each list of places, those columns end to end, as text."""
+        groups = [(group, pa.string()) for group in places]
+        cells = None if self._blank_row.search(block.text) else self._parser.parse(block.text, groups)
+        cells = cells or self._parser.parse(self._evened(block), groups)
+        if cells is None:
+            raise InvalidInput("malformed_body", f"the rows from {block.first_row} on are not CSV")
+        return cells
+
+    def _evened(self, block: Block) -> bytes:
+        """Without blank rows, and with as many trailing separators in each row."""
+        width, text = self._layout.width, io.StringIO()
+        writer = csv.writer(text, delimiter=self._separator)
+        for row in self._data_rows(block):
+            if row.filled and (len(row.cells) < width or any(cell.strip() for cell in row.cells[width:])):
+                raise self._uneven(row)
+            writer.writerow((row.cells if row.filled else [""] * width)[:width] + [""] * self._layout.trailing)
+        return text.getvalue().encode()
+
+    def _data_rows(self, block: Block) -> Iterator[Row]:
+        keep, single = self._options.empty_rows == "keep", self.cells_per_row == 1
+        for row in block.rows(self._separator):
+            # "" is how CSV writers mark a missing value in a table of one column.
+            if row.filled or (single and row.cells == [""]) or (keep and (single or len(row.cells) > 1)):
+                yield row
+
+    def _row_number(self, block: Block, index: int) -> int:
+        return next(islice(self._data_rows(block), index, None), Row(block.first_row, [])).number
+
+    def _numbers(self, block: Block, cells: pa.Array, places: Sequence[int]) -> Floats:
+        if self._decimal is None:
+            names = [self.names[place] for place in places]
+            if found := numbers.decimal_mark_of(cells, names, self._separator, self._options):
+                self._decimal = found
+        mark, rows = self._decimal or ".", len(cells) // len(places)
+        if (index := numbers.first_unreadable(cells, mark)) is not None:
+            raise self._stray(block, index % rows, places[index // rows], cells[index].as_py())
+        return _matrix(numbers.parse(cells, mark), len(places))
+
+    def _stray(self, block: Block, index: int, place: int, cell: str) -> InvalidInput:
+        row, spell = self._row_number(block, index), self._options.spell
+        if not numbers.looks_like_number(cell):
+            advice = f"correct it, or if it means missing give {spell('na', 'WORD')}"
+            if row == self._layout.first_row:
+                advice += f"; {spell('skip_rows', self._options.skip_rows + 1)} leaves out a row of units"
+        elif re.search(r"[^-+.,\w\s]|-$", cell):
+            advice = "save the column as plain numbers, without currency, percent or accounting formats"
+        else:
+            advice = f"the decimal mark is {self.dialect.decimal!r} here, which {spell('decimal', 'MARK')} changes"
+        return InvalidInput(
+            "invalid_value",
+            f"row {row}, column {excerpt(self.names[place])}: expected a number, got {excerpt(cell)}; {advice}",
+        )
+
+    def _uneven(self, row: Row) -> InvalidInput:
+        spell = self._options.spell
+        return InvalidInput(
+            "shape_mismatch",
+            f"row {row.number} has {len(row.cells)} cells separated by {self._separator!r}, and the table has "
+            f"{self._layout.width} columns: {excerpt(self._separator.join(row.cells))}; correct it, or give "
+            f"{spell('separator', 'NAME')}, {spell('header_row', 'N')} or, for notes at the end, "
+            f"{spell('footer_rows', 'N')}",
+        )
+
+
+def _matrix(cells: pa.Array, columns: int) -> Floats:
+    values = np.empty((columns, len(cells) // columns))
+    copy_column(cells, values.reshape(-1))
+    return values

@@ -1,0 +1,46 @@
+"""What a table file has to provide, whatever its format."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from bn_engine.arrays import Floats
+from bn_engine.errors import InvalidInput, excerpt
+
+T = TypeVar("T")
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, perhaps on threads
+
+
+class Wanted(NamedTuple):
+    places: Sequence[int]  # the columns to read as numbers
+    allow_missing: bool = True
+    others: bool = False  # whether the remaining columns are needed too
+
+
+class Chunk(NamedTuple):
+    values: Floats  # [wanted columns, rows]
+    others: dict[int, pa.Array]  # by place, as the file has them
+    row_number: Callable[[int], int]  # where one of its rows is in the file
+
+
+class Table(Protocol):
+    names: list[str]  # positions, where there is no header
+    has_header: bool
+
+    def non_numeric(self) -> dict[int, str]:
+        """The columns that do not hold numbers, each with the reason."""
+
+    def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
+        """Process each chunk of rows, of which there is at least one. The results come in order."""
+
+
+def require_finite(chunk: Chunk, names: Sequence[str], wanted: Wanted) -> None:
+    wrong = np.isinf(chunk.values) if wanted.allow_missing else ~np.isfinite(chunk.values)
+    if wrong.any():
+        row, column = np.argwhere(wrong.T)[0]
+        place = f"row {chunk.row_number(int(row))}, column {excerpt(names[wanted.places[column]])}"
+        if np.isinf(chunk.values[column, row]):
+            raise InvalidInput("non_finite_input", f"{place} is infinite, or too large for float64")
+        raise InvalidInput("non_finite_input", f"{place} is missing; only a layer with missing: 'skip' accepts that")

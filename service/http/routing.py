@@ -1,0 +1,86 @@
+"""The routes as the gateway knows them: how each is matched, who may call it, and what its query is."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, TypeVar, get_type_hints
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+
+from bn_engine.config import StrictSchema
+from bn_engine.errors import excerpt, explain
+from service.errors import RequestError
+from service.http.access import Requirement
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+_REMEMBERED = 1 << 15  # paths and queries; room for a few routes on every layer
+_LONGEST_REMEMBERED = 512
+_DECLARATIONS: dict[Callable[..., Any], tuple[Requirement | None, bool, bool]] = {}
+
+
+def serves(requirement: Requirement, *, direct: bool = False, budgeted: bool = True) -> Callable[[Endpoint], Endpoint]:
+    """Declare who may call an endpoint. One without this declaration is refused to everyone.
+
+    A `direct` endpoint reads its own body, and the gateway calls it without FastAPI's router and dependency
+    resolution, which take longer than all the rest of a small inference.
+    """
+
+    def declare(endpoint: Endpoint) -> Endpoint:
+        _DECLARATIONS[endpoint] = (requirement, direct, budgeted)
+        return endpoint
+
+    return declare
+
+
+class Route:
+    def __init__(self, route: APIRoute) -> None:
+        self.name, self.path, self.methods, self.endpoint = route.name, route.path, route.methods or (), route.endpoint
+        self.pattern, self.documented = route.path_regex, route.include_in_schema
+        self.requirement, self.direct, self.budgeted = _DECLARATIONS.get(route.endpoint, (None, False, True))
+        self.open_inference = route.path.startswith("/v2")
+        self._strict_query = route.path.startswith("/v1/")
+        self._query_model: type[BaseModel] = get_type_hints(route.endpoint).get("query", StrictSchema)
+        self._remembered_query = lru_cache(256)(self._parse_query)
+
+    def query(self, text: bytes) -> BaseModel:
+        return self._remembered_query(text) if len(text) < _LONGEST_REMEMBERED else self._parse_query(text)
+
+    def _parse_query(self, text: bytes) -> BaseModel:
+        known, values = self._query_model.model_fields, {}
+        for name, value in parse_qsl(text.decode("latin-1"), keep_blank_values=True):
+            if name in values:
+                raise RequestError("invalid_query", f"the query gives {excerpt(name)} twice")
+            if name in known:
+                values[name] = value
+            # A misspelt pin must not serve other statistics.
+            elif self._strict_query or (self.open_inference and name in ("snapshot", "version")):
+                takes = ", ".join(known) or "none"
+                raise RequestError("invalid_query", f"unknown parameter {excerpt(name)}; this route takes {takes}")
+        try:
+            return self._query_model.model_validate(values)
+        except ValidationError as error:
+            raise RequestError("invalid_query", explain(error)) from None
+
+
+class RouteTable:
+    def __init__(self, routers: Iterable[APIRouter]) -> None:
+        self.all = [Route(r) for router in routers for r in router.routes if isinstance(r, APIRoute)]
+        self._remembered_match = lru_cache(_REMEMBERED)(self._match)
+
+    def match(self, method: str, path: str) -> tuple[Route, dict[str, str]]:
+        """The route and its path parameters, which the caller must not alter."""
+        return (self._remembered_match if len(path) < _LONGEST_REMEMBERED else self._match)(method, path)
+
+    def methods(self, path: str) -> list[str]:
+        return sorted({method for route in self.all if route.pattern.fullmatch(path) for method in route.methods})
+
+    def _match(self, method: str, path: str) -> tuple[Route, dict[str, str]]:
+        for route in self.all:
+            if method in route.methods and (found := route.pattern.fullmatch(path)):
+                return route, found.groupdict()
+        if methods := self.methods(path):
+            raise RequestError("method_not_allowed", f"{excerpt(path)} takes {', '.join(methods)}, not {method}")
+        raise RequestError("route_not_found", f"there is no route {excerpt(path)}; /docs lists them")
