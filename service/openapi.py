@@ -66,8 +66,9 @@ def describe(app: FastAPI, routes: RouteTable) -> None:
 
 
 def _complete(entry: Schema, route: Route, schemas: Schema) -> None:
-    for body in entry.get("requestBody", {}).get("content", {}).values():
-        schemas |= body["schema"].pop("$defs", {})
+    for message in (entry.get("requestBody", {}), *entry["responses"].values()):
+        for body in message.get("content", {}).values():
+            schemas |= body["schema"].pop("$defs", {})
     for parameter in entry.get("parameters", ()):  # a query can leave a parameter out, but not make it null
         schema = parameter["schema"]
         schema |= schema.pop("anyOf", [{}])[0]

@@ -4,7 +4,7 @@ import codecs
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, WithJsonSchema
 
 from bn_engine.config import MAX_FEATURES, LayerConfig
 from bn_engine.errors import explain
@@ -17,6 +17,8 @@ from service.http.call import Call
 Document = TypeVar("Document", bound=BaseModel)
 Number = Annotated[float, Field(strict=True)]
 Vector = Annotated[list[Number], Field(max_length=MAX_FEATURES, fail_fast=True, description="One number a channel.")]
+# Generated Java clients cannot compile the union of a number and a list, so the document only describes it.
+COUNTS_SCHEMA = WithJsonSchema({"description": "One whole number, or one a channel."})
 
 
 class StateDocument(BaseModel):

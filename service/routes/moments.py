@@ -17,7 +17,7 @@ from service.http.call import REPLAYED, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
-from service.routes.documents import Number, Vector, VersionDocument, read_document
+from service.routes.documents import COUNTS_SCHEMA, Number, Vector, VersionDocument, read_document
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 
 router = APIRouter(prefix="/v1", tags=["moments"])
@@ -26,7 +26,9 @@ _EXAMPLE = {"shards": [{"count": 2, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100
 
 
 class ShardBody(StrictSchema):
-    count: Number | Vector = Field(description="The values behind each channel: one number, or one a channel.")
+    count: Annotated[Number | Vector, COUNTS_SCHEMA] = Field(
+        description="The values behind each channel: one number, or one a channel."
+    )
     mean: Vector
     var: Vector = Field(description="The biased variance.")
     samples: int | None = Field(

@@ -18,7 +18,15 @@ from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, schema_of
 from service.reply import Reply
-from service.routes.documents import LayerDocument, Number, StateDocument, Vector, layer_document, read_document
+from service.routes.documents import (
+    COUNTS_SCHEMA,
+    LayerDocument,
+    Number,
+    StateDocument,
+    Vector,
+    layer_document,
+    read_document,
+)
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 from service.routes.tensor_schemas import content
 
@@ -33,8 +41,8 @@ class StateChanges(StrictSchema):
     weight: Vector | None = None
     bias: Vector | None = None
     num_batches_tracked: Number | None = None
-    count: Number | Vector | None = None
-    batches: Number | Vector | None = None
+    count: Annotated[Number | Vector | None, COUNTS_SCHEMA] = None
+    batches: Annotated[Number | Vector | None, COUNTS_SCHEMA] = None
 
 
 class Step(StrictSchema):

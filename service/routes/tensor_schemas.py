@@ -9,7 +9,7 @@ from service.openapi import reference
 
 _BATCH = [[1.0, 10.0, 100.0], [3.0, 30.0, 300.0]]
 _SHAPE = {
-    "type": "array",
+    "type": ["array", "null"],
     "items": {"type": "integer", "minimum": 0},
     "maxItems": 8,
     "description": "The shape of a flat list.",
@@ -29,45 +29,39 @@ def content(codecs: Iterable[Codec], json_schema: dict[str, Any], example: objec
     }
 
 
-def _object(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": required | optional,
-        "required": [*required],
-        "additionalProperties": False,
-    }
+def _object(name: str, required: dict[str, Any], **optional: Any) -> dict[str, Any]:
+    schema = {"type": "object", "properties": required | optional, "required": [*required]}
+    return reference(name) | {"$defs": {name: schema | {"additionalProperties": False}}}
 
 
 def _operation(request: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": request}, "responses": {"200": {"content": answer}}}
 
 
-_DATA = content(CODECS, _object({"data": _TENSOR}, shape=_SHAPE), {"data": _BATCH})
+_DATA = content(CODECS, _object("BatchRequest", {"data": _TENSOR}, shape=_SHAPE), {"data": _BATCH})
 
 NORMALIZE = _operation(
     _DATA,
     content(
         CODECS,
-        _object({"data": _TENSOR, "version": _VERSION}, shape=_SHAPE),
+        _object("BatchAnswer", {"data": _TENSOR, "version": _VERSION}, shape=_SHAPE),
         {"data": [[-1.0, -1.0, -1.0], [1.0, 1.0, 1.0]], "version": 1},
     ),
 )
-OBSERVE = _operation(_DATA, content(CODECS, _object({"version": _VERSION}, data=_TENSOR, shape=_SHAPE), {"version": 1}))
+OBSERVE = _operation(
+    _DATA, content(CODECS, _object("ObserveAnswer", {"version": _VERSION}, data=_TENSOR, shape=_SHAPE), {"version": 1})
+)
 BACKWARD = _operation(
     content(
         NAMED_TENSOR_CODECS,
-        _object({"data": _TENSOR, "grad_output": _TENSOR}, shape=_SHAPE),
+        _object("BackwardRequest", {"data": _TENSOR, "grad_output": _TENSOR}, shape=_SHAPE),
         {"data": _BATCH, "grad_output": [[1.0, 1.0, 1.0], [1.0, 1.0, 1.0]]},
     ),
     content(
         NAMED_TENSOR_CODECS,
         _object(
-            {
-                "grad_input": _TENSOR,
-                "grad_weight": _PER_CHANNEL,
-                "grad_bias": _PER_CHANNEL,
-                "version": _VERSION,
-            },
+            "BackwardAnswer",
+            {"grad_input": _TENSOR, "grad_weight": _PER_CHANNEL, "grad_bias": _PER_CHANNEL, "version": _VERSION},
             shape=_SHAPE,
         ),
         {"grad_input": [[0.0] * 3] * 2, "grad_weight": [0.0] * 3, "grad_bias": [2.0] * 3, "version": 1},
