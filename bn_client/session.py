@@ -30,7 +30,7 @@ _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once rather than seem to hang
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
-_OWN_HEADERS = {"accept", "content-encoding", "content-length", "content-type", "idempotency-key"}
+_OWN_HEADERS = ("accept", "content-encoding", "content-length", "content-type", "idempotency-key", "transfer-encoding")
 _JITTER = random.SystemRandom()  # training scripts seed the shared generator, all with the same seed
 
 
@@ -47,13 +47,13 @@ class Session:
             raise InvalidInput("invalid_setting", f"retries must be 0 or more, got {retries}")
         self._base = _checked_url(url or os.environ.get("BN_URL") or DEFAULT_URL)
         self.url = str(httpx.URL(self._base).copy_with(userinfo=b""))  # fit to show
-        # httpx applies these three of a pool's options only to requests that the pool builds itself.
-        given = dict(httpx.Headers(options.get("headers")))
-        self._params, self._cookies = str(httpx.QueryParams(options.get("params"))), options.get("cookies")
-        if unused := (given.keys() & _OWN_HEADERS) | (options.keys() & {"base_url"}):
-            warnings.warn(f"{sorted(unused)} cannot be set: `url` and each call decide them", stacklevel=3)
-        self._headers = {"user-agent": "bn_client", **{h: given[h] for h in given.keys() - unused}}
-        self._headers |= _authorization(api_key)
+        # httpx applies these options only to requests that its pool builds, and ours are built here.
+        self._headers, self._cookies = httpx.Headers(options.get("headers")), options.get("cookies")
+        unused = [name for name in _OWN_HEADERS if self._headers.pop(name, None) is not None]
+        if unused := unused + [name for name in ("base_url", "params") if name in options]:
+            warnings.warn(f"{unused} cannot be set: `url` and each call decide them", stacklevel=3)
+        self._headers.setdefault("User-Agent", "bn_client")
+        self._headers.update(_authorization(api_key))
         self._timeout = httpx.Timeout(timeout).as_dict()
         self._retries = retries
         self._newest: dict[str, int] = {}
@@ -132,7 +132,7 @@ class Session:
     def _request(
         self, method: str, path: str, body: Body | None, query: Mapping[str, object], key: str | None
     ) -> httpx.Request:
-        headers = dict(self._headers)
+        headers = self._headers.copy()
         if body:
             headers["Content-Type"] = body.media_type
         if key is not None:
@@ -142,7 +142,7 @@ class Session:
         fields = [f"{field}={_quoted(str(value))}" for field, value in query.items() if value is not None]
         request = httpx.Request(
             method,
-            f"{self._base}{path}?{'&'.join(filter(None, [*fields, self._params]))}".removesuffix("?"),
+            f"{self._base}{path}?{'&'.join(fields)}".removesuffix("?"),
             cookies=self._cookies,
             headers=headers,
             content=body.content if body else None,

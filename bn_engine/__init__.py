@@ -45,4 +45,10 @@ def __getattr__(name: str) -> object:
     """The names that need Numba load on first use, so that `errors`, `config` and `arrays` stay light."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "writes":
+        return import_module(f"{__name__}.operations.writes")
     return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'engine')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

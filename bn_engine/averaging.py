@@ -9,15 +9,7 @@ from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.jit import per_channel
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, all_finite
-from bn_engine.state import (
-    BATCHES,
-    MAX_COUNT,
-    RUNNING_MEAN,
-    RUNNING_VAR,
-    SEEN,
-    State,
-    require_finite_result,
-)
+from bn_engine.state import BATCHES, MAX_COUNT, RUNNING_MEAN, RUNNING_VAR, SEEN, State, require_finite_result
 
 
 def fewest_values(config: LayerConfig) -> int:

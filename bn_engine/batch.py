@@ -94,7 +94,6 @@ def _channel_axis(shape: tuple[int, ...], config: LayerConfig, table: bool) -> i
     if shape[axis] != config.num_features:
         where = "in a single sample" if rank == 1 else f"on axis {axis}"
         raise InvalidInput(
-            "shape_mismatch",
-            f"expected {config.num_features} channels {where}, got {shape[axis]} (shape {[*shape]})",
+            "shape_mismatch", f"expected {config.num_features} channels {where}, got {shape[axis]} (shape {[*shape]})"
         )
     return axis % rank

@@ -11,11 +11,7 @@ MIB = 1 << 20
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="BN_",
-        env_ignore_empty=True,
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
+        env_prefix="BN_", env_ignore_empty=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
     host: str = "127.0.0.1"

@@ -18,4 +18,4 @@ def versions(core: Core, name: str, limit: int = 100) -> list[VersionSummary]:
     """The retained versions, newest first."""
     core.cache.get(name)
     with core.database.reading() as session:
-        return list_versions(session, name, whole_number("limit", limit, least=1))
+        return list_versions(session, name, whole_number("limit", limit))

@@ -13,7 +13,7 @@ from bn_engine.averaging import fold
 from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
+from bn_engine.config import MAX_FEATURES, ConfigPatch, LayerConfig, check_name, check_tag
 from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, whole_number
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.moments import Moments
@@ -206,9 +206,12 @@ def _fingerprinted(conditions: Conditions, changes: Mapping[str, Change]) -> Con
         if isinstance(change, _Described):
             digest.update(f"{name} {change.kind}".encode(errors="replace"))
             for label, value in sorted(change.arguments.items()):
-                digest.update(label.encode() + as_array(value, label).astype(np.float64).tobytes())
-    # In format 1, a library call had the empty fingerprint.
-    return Conditions(conditions.if_version, conditions.key, digest.digest(), conditions.format_1_fingerprint or bytes)
+                array = as_array(value, label)
+                digest.update(f"{label} {array.shape if array.size > 1 else ()}".encode())
+                if array.size <= 3 * MAX_FEATURES:  # a larger one will be refused, so it is not worth a copy
+                    digest.update(array.astype(np.float64).tobytes())
+    # The first release stored the empty fingerprint for a library call.
+    return Conditions(conditions.if_version, conditions.key, digest.digest(), conditions.former_fingerprint or bytes)
 
 
 def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:

@@ -170,19 +170,11 @@ def _from_row(sibling: Layer, row: Row) -> Layer:
     config = sibling.config.model_copy(update=settings)
     state = State(np.frombuffer(blob, "<f8").reshape(-1, config.num_features), tracked)
     return Layer(
-        sibling.name,
-        version,
-        sibling.first_version,
-        config,
-        state,
-        sibling.created_at,
-        updated_at,
-        batch_shift,
+        sibling.name, version, sibling.first_version, config, state, sibling.created_at, updated_at, batch_shift
     )
 
 
 def _corrupt(name: str, version: int) -> Unavailable:
     return Unavailable(
-        "store_corrupt",
-        f"the store is corrupt: version {version} of layer {name!r} is damaged; restore a backup",
+        "store_corrupt", f"the store is corrupt: version {version} of layer {name!r} is damaged; restore a backup"
     )

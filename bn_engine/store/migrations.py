@@ -59,7 +59,7 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX bn_buckets_by_age ON bn_buckets (tier, ends_at)",
         # Stays empty on PostgreSQL, which has NOTIFY.
         "CREATE TABLE bn_changes (position INTEGER PRIMARY KEY, name {name} NOT NULL, revision BIGINT NOT NULL)",
-    ],
+    ]
 ]
 
 

@@ -94,8 +94,7 @@ class SqliteDatabase:
         while not stop.wait(_POLL_SECONDS):
             with self.reading() as session:
                 rows = session.run(
-                    "SELECT name, MAX(revision), MAX(position) FROM bn_changes WHERE position > ? GROUP BY name",
-                    [seen],
+                    "SELECT name, MAX(revision), MAX(position) FROM bn_changes WHERE position > ? GROUP BY name", [seen]
                 )
             before, seen = seen, max((row[2] for row in rows), default=seen)
             yield None if seen - before >= _ANNOUNCEMENTS_KEPT else {row[0]: row[1] for row in rows}

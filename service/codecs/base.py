@@ -74,8 +74,7 @@ def checked_shape(shape: object, field: str) -> tuple[int, ...]:
         or (0 in shape and extent(shape) > _MOST_EMPTY_LISTS)
     ):
         raise InvalidInput(
-            "shape_mismatch",
-            f"the shape of {field} must be up to 8 sizes, none negative or vast; got {excerpt(shape)}",
+            "shape_mismatch", f"the shape of {field} must be up to 8 sizes, none negative or vast; got {excerpt(shape)}"
         )
     return tuple(shape)
 
@@ -90,8 +89,7 @@ def view_as(memory: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...], field:
     expected = math.prod(shape) * dtype.itemsize
     if len(memory) != expected:
         raise RequestError(
-            "malformed_body",
-            f"{field} is {dtype.name} {[*shape]}, which takes {expected} bytes; got {len(memory)}",
+            "malformed_body", f"{field} is {dtype.name} {[*shape]}, which takes {expected} bytes; got {len(memory)}"
         )
     return np.ndarray(shape, dtype, memory)
 

@@ -48,12 +48,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             f"expected a header with {listed(features.names)}; "
             f"{options.spell('header_row', 0)} takes the columns in that order without one"
         )
-    columns = match_columns(
-        config,
-        table.names,
-        ignore_extra=decoding.options.extra == "ignore",
-        positional=positional,
-    )
+    columns = match_columns(config, table.names, ignore_extra=decoding.options.extra == "ignore", positional=positional)
 
     def keep(chunk: "Chunk") -> Floats:
         decoding.reserve(chunk.values.shape[1] * (len(columns) + config.num_features) * 8)

@@ -19,8 +19,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
     shape = fields.pop("shape", None)
     if fields.keys() != set(decoding.fields):
         raise InvalidInput(
-            "invalid_value",
-            f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}",
+            "invalid_value", f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}"
         )
     try:
         tensors = {name: document.array(fields[name], name, isinstance(shape, LISTS)) for name in decoding.fields}
@@ -77,10 +76,5 @@ def encode(answer: Answer) -> list[Buffer]:
 
 
 JSON = Codec(
-    "application/json",
-    decode,
-    encode,
-    binary=False,
-    named_tensors=True,
-    answer_bytes_per_value=ANSWER_BYTES_PER_VALUE,
+    "application/json", decode, encode, binary=False, named_tensors=True, answer_bytes_per_value=ANSWER_BYTES_PER_VALUE
 )

@@ -1,6 +1,7 @@
 """One request, as a route sees it: what came, what it may spend, and what its answer's headers will say."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Annotated, Any, ParamSpec, TypeVar
@@ -9,9 +10,11 @@ import xxhash
 from fastapi import Depends, Request
 from starlette.types import Scope
 
+from bn_engine.errors import excerpt
 from bn_engine.layer import Layer
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.writes import Outcome
+from service.errors import RequestError
 from service.http.budget import Budget
 from service.libraries import LOADER, NotLoaded
 from service.reply import Buffer
@@ -21,6 +24,7 @@ P = ParamSpec("P")
 
 SCOPE_ENTRY = "batchnorm.call"
 REPLAYED = (b"idempotent-replayed", b"true")
+_IDEMPOTENCY_KEY = re.compile(rb'"([ -~]{1,255})"|([ !#-~][ -~]{0,254})')
 _LIGHT_RECORD_CELLS = 1 << 17
 
 
@@ -74,8 +78,10 @@ class Call:
         self.version, header = None, self.headers.get(b"idempotency-key")
         if header is None:
             return Conditions(if_version)
-        text = header[1:-1] if len(header) > 1 and header[0] == header[-1] == ord('"') else header
-        return Conditions(if_version, text.decode("latin-1"), format_1_fingerprint=self._digest)
+        if not (match := _IDEMPOTENCY_KEY.fullmatch(header)):
+            rule = "Idempotency-Key is 1 to 255 ASCII characters, quoted or bare"
+            raise RequestError("malformed_header", f"{rule}; got {excerpt(header)}")
+        return Conditions(if_version, (match[1] or match[2]).decode(), former_fingerprint=self._digest)
 
     def _digest(self) -> bytes:
         query = sorted(self.scope["query_string"].split(b"&"))

@@ -121,10 +121,7 @@ class Scrape:
                 ],
             )
         yield _gauge(
-            "bn_layer_version",
-            "The current version.",
-            ["layer"],
-            [([x.name], x.version) for x in self._shown],
+            "bn_layer_version", "The current version.", ["layer"], [([x.name], x.version) for x in self._shown]
         )
         yield _gauge(
             "bn_batch_shift",

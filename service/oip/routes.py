@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Query, Request
 
 from bn_engine.errors import InvalidInput
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.operations import inference
+from bn_engine.operations import inference, listing
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.codecs.base import extent
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE
@@ -64,7 +64,7 @@ async def v2_ready(engine: CurrentEngine) -> Reply:
 @serves(Access.READ)
 async def v2_index(engine: CurrentEngine) -> Reply:
     """Every layer. All are always ready."""
-    layers = sorted(engine.cache.current_layers(), key=lambda layer: layer.name)
+    layers = listing.layers(engine, len(engine.cache.heads))
     return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
 
 

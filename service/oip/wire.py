@@ -65,18 +65,13 @@ def decode(body: Buffer, json_length: int | None, reserve: Callable[[int], None]
         envelope, values = _read(text, reserve)
     if len(raw) != (envelope.binary_size or 0):
         raise RequestError(
-            "malformed_body",
-            f"binary_data_size is {envelope.binary_size}, and {len(raw)} bytes follow the JSON",
+            "malformed_body", f"binary_data_size is {envelope.binary_size}, and {len(raw)} bytes follow the JSON"
         )
     return envelope, view_as(raw, envelope.dtype, envelope.shape, "the input") if values is None else values
 
 
 def encode(envelope: Envelope, layer: Layer, output: Array) -> Reply:
-    tensor: dict[str, Any] = {
-        "name": envelope.output_name,
-        "datatype": _NAMES[output.dtype],
-        "shape": output.shape,
-    }
+    tensor: dict[str, Any] = {"name": envelope.output_name, "datatype": _NAMES[output.dtype], "shape": output.shape}
     if envelope.binary_output:
         tensor["parameters"] = {"binary_data_size": output.nbytes}
     answer = {"model_name": layer.name, "model_version": str(layer.version)}

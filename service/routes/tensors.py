@@ -119,8 +119,9 @@ async def _learn(call: Call, engine: AsyncEngine, name: str, query: TrainQuery, 
     call.reserve(layer.state.table.nbytes * 3)  # the moments and the next version, while they wait in line
 
     def prepare() -> tuple[TensorBody, BatchUpdate]:
+        conditions = call.conditions(query.if_version)
         body = TensorBody(call, layer.config, query, answers=output is not Output.NONE)
-        return body, BatchUpdate(engine, layer, body.batches[0], output, call.conditions(query.if_version), clip)
+        return body, BatchUpdate(engine, layer, body.batches[0], output, conditions, clip)
 
     body, update = await call.compute(prepare)
     outcome = call.made(await engine.commit(update.write))

@@ -217,15 +217,15 @@ def test_a_store_that_went_back_in_time_is_followed(client, proxy, layer):
     assert [request.url.params.get("min_version") for request in proxy.requests] == ["50", None, "1"]
 
 
-def test_headers_cookies_and_parameters_are_sent_and_those_that_cannot_be_are_named(server, new_layer):
-    name, options = new_layer().name, {"headers": {"X-Team": "a"}, "cookies": {"route": "b"}, "params": {"clip": 1}}
+def test_headers_and_cookies_are_sent_and_those_that_cannot_be_are_named(server, new_layer):
+    name, options = new_layer().name, {"headers": {"X-Team": "a"}, "cookies": {"route": "b"}}
 
     async def infer_asynchronously(url):
         async with AsyncClient(url, **options) as client:
             return await client.infer(name, X)
 
     with Proxy(server.url) as proxy, Client(proxy.url, **options) as client:
-        assert client.infer(name, X).max() == asyncio.run(infer_asynchronously(proxy.url)).max() == 1
+        assert client.infer(name, X).max() == asyncio.run(infer_asynchronously(proxy.url)).max() > 2
         assert [(sent.headers["x-team"], sent.headers["cookie"]) for sent in proxy.requests] == [("a", "route=b")] * 2
     with pytest.warns(UserWarning, match="accept"), Client(server.url, headers={"Accept": "text/csv"}) as client:
         assert client.infer(name, X).shape == X.shape
