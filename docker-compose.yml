@@ -1,4 +1,4 @@
-# The service on :8000, Prometheus on :9090 and Grafana on :3000, all on loopback only.
+# The service on :8000, Prometheus on :9090, Alertmanager on :9093 and Grafana on :3000, all on loopback only.
 # deploy/compose/ has overrides for CUDA, and for PostgreSQL with two replicas.
 name: batchnorm
 
@@ -29,6 +29,15 @@ services:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
     secrets: [metrics_key]
+    restart: unless-stopped
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    ports:
+      - 127.0.0.1:9093:9093
+    volumes:
+      - ./deploy/alertmanager:/etc/alertmanager:ro
+    extra_hosts: ["host.docker.internal:host-gateway"]
     restart: unless-stopped
 
   grafana:

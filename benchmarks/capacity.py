@@ -115,15 +115,16 @@ def layers() -> Iterator[str]:
 
 def drift() -> Iterator[str]:
     """What inference could skip if nothing watched it, as a share of a request's whole time."""
-    from bn_engine import Engine, Pin
+    from bn_engine import Engine
     from bn_engine.batch import Batch
+    from bn_engine.monitor.traffic import Series
 
     with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:
         for name, shape in SHAPES.items():
             layer = engine.create(name, num_features=shape[1])
             batch = Batch(random_batch(shape), layer.config)
             measured = engine.normalizer.measure(batch)
-            record = partial(engine.recorder.record, layer, Pin(), measured.moments, measured.apply(layer.transform), 1)
+            record = partial(engine.recorder.serve, layer, Series(), measured, lambda: None)
             recording, measuring = (
                 min(timeit.repeat(step, number=20, repeat=10)) / 20
                 for step in (record, partial(engine.normalizer.measure, batch))

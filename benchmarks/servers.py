@@ -51,7 +51,7 @@ def web_app(name: str) -> Iterator[Running]:
 
 @contextmanager
 def mlserver(shapes: Shapes) -> Iterator[Running]:
-    environment = _environment("mlserver")
+    venv = environment("mlserver")
     with _scratch() as home:
         port = _free_port()
         ports = {"http_port": port, "grpc_port": _free_port(), "metrics_endpoint": None}
@@ -61,7 +61,7 @@ def mlserver(shapes: Shapes) -> Iterator[Running]:
             (home / name).mkdir()
             model = {"name": name, "implementation": "mlserver_runtime.Runtime"}
             (home / name / "model-settings.json").write_text(json.dumps(model))
-        command = [str(environment / "bin/mlserver"), "start", "."]
+        command = [str(venv / "bin/mlserver"), "start", "."]
         with _running(command, home, port, "/v2/models/matrix/ready", {"OTEL_SDK_DISABLED": "true"}) as running:
             yield running
 
@@ -69,10 +69,10 @@ def mlserver(shapes: Shapes) -> Iterator[Running]:
 @contextmanager
 def triton(shapes: Shapes) -> Iterator[Running]:
     """The Triton server that NVIDIA's PyTriton wheel carries, run directly, with its Python backend."""
-    environment = _environment("triton")
-    [install] = environment.glob("lib/*/site-packages/pytriton/tritonserver")
+    venv = environment("triton")
+    [install] = venv.glob("lib/*/site-packages/pytriton/tritonserver")
     ask = "import sysconfig as s; print(s.get_config_var('LIBDIR'), s.get_python_version())"
-    libraries, python = subprocess.check_output([environment / "bin/python", "-c", ask], text=True).split()
+    libraries, python = subprocess.check_output([venv / "bin/python", "-c", ask], text=True).split()
     with _scratch() as home:
         backend = home / "backends/python"
         for part in (install / "backends/python", install / "python_backend_stubs" / python):
@@ -87,7 +87,7 @@ def triton(shapes: Shapes) -> Iterator[Running]:
         command += ["--http-address=127.0.0.1", f"--http-port={port}", "--http-thread-count=1"]
         command += [f"--allow-{interface}=false" for interface in ("grpc", "metrics", "sagemaker", "vertex-ai")]
         command += ["--disable-auto-complete-config", "--exit-timeout-secs=2"]
-        variables = {"LD_LIBRARY_PATH": libraries, "PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
+        variables = {"LD_LIBRARY_PATH": libraries, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
         with _running(command, home, port, "/v2/health/ready", variables) as running:
             yield running
 
@@ -101,7 +101,7 @@ def _triton_config(shape: Sequence[int]) -> str:
     )
 
 
-def _environment(peer: str) -> Path:
+def environment(peer: str) -> Path:
     """The peers' dependencies conflict with ours and with each other's."""
     directory = WORKSPACE / peer
     if not (directory / "installed").exists():

@@ -38,6 +38,8 @@ def random_batch(shape: tuple[int, ...]) -> Any:
 def create_layer(port: int, name: str, channels: int) -> None:
     Request(port, f"/v1/layers/{name}", _dump({"num_features": channels}), JSON).send("PUT")
     Request(port, f"/v1/layers/{name}/state", _dump(state(channels)), JSON).send("PUT")
+    normal = npy_request(port, name, "baseline", np.random.default_rng(1).standard_normal((1000, channels)))
+    normal.send("PUT")
 
 
 def npy_request(port: int, name: str, mode: str, batch: Any) -> Request:

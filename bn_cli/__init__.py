@@ -24,10 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     atexit.register(gc.freeze)  # or Python spends 0.4 s on the way out, searching numba's objects for garbage
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except (Failure, BatchNormError) as error:
         print("bnserve:", printable(" ".join(str(error).split())), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

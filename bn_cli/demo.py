@@ -100,7 +100,7 @@ def _verdict(drift: "Drift") -> str:
     if not drift.drifted:
         return f"steady over {drift.samples:,} rows"
     worst = max((channel for channel in drift.channels if channel.drifted), key=lambda channel: channel.score or 0)
-    return f"drifted: {worst.name or worst.index} is {worst.score:.2f} σ away over {drift.samples:,} rows"
+    return f"drifted: {worst.name or worst.index} is {worst.score or 0:.2f} σ away over {drift.samples:,} rows"
 
 
 class _City:

@@ -115,12 +115,13 @@ def _show(arguments: argparse.Namespace) -> None:
 
 
 def _describe_drift(drift: "Drift") -> str:
-    if drift.score is None:
+    if not drift.samples:
         return f"no inference in the last {drift.window} s"
-    worst = max(drift.channels, key=lambda channel: channel.score or 0.0)
+    worst = max(drift.channels, key=lambda channel: (channel.drifted, channel.score or 0.0))
+    reasons = f" ({', '.join(worst.reasons)})" if worst.reasons else ""
     verdict = "DRIFTED" if drift.drifted else "not beyond chance"
     return (
-        f"{verdict}: score {drift.score:.3g} at channel {worst.name or worst.index}, "
+        f"{verdict}: score {worst.score or 0:.3g} at channel {worst.name or worst.index}{reasons}, "
         f"from {counted(drift.samples, 'sample')} in {drift.window} s against version {drift.reference_version}"
     )
 

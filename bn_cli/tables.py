@@ -1,4 +1,4 @@
-"""`bnserve fit` and `bnserve transform`: their flags."""
+"""The flags of the commands that read a file: `fit`, `transform`, `baseline` and `compare`."""
 
 import argparse
 from pathlib import Path
@@ -11,15 +11,13 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     fit = commands.add_parser(
         "fit",
         help="add a file's statistics to a layer",
-        description="Measure a file and add it to a layer in one update. A new layer is exact, skips missing "
-        "values, and takes its names from the header.",
+        description="Measure a file and add it to a layer and its baseline in one update. "
+        "A new layer is exact, skips missing values, and takes its names from the header.",
     )
     _add_common_flags(fit)
-    fit.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
     new = fit.add_argument_group("for a new layer")
     new.add_argument("--variance", choices=["unbiased", "biased"], help="Default: unbiased. scikit-learn's is biased.")
     new.add_argument("--axis", type=int, help="The channel axis of an .npy array. Default: 1.")
-    add_json_flag(fit)
     fit.set_defaults(run=_fit)
 
     transform = commands.add_parser(
@@ -35,11 +33,32 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="OUT",
         help="Ending it in .csv, .tsv or .parquet picks that format for a table. Default: standard output.",
     )
-    pin = transform.add_mutually_exclusive_group()
-    pin.add_argument("--snapshot", metavar="TAG", help="Use the version that this tag holds.")
-    pin.add_argument("--version", type=_count, metavar="N", help="Use this version.")
     transform.add_argument("--inverse", action="store_true", help="Undo the normalization instead.")
     transform.set_defaults(run=_transform)
+
+    baseline = commands.add_parser(
+        "baseline",
+        help="take a file for a layer's normal traffic",
+        description="Replace the layer's baseline, which drift is judged against. Its statistics stay as they are.",
+    )
+    _add_common_flags(baseline)
+    baseline.set_defaults(run=_baseline)
+
+    compare = commands.add_parser(
+        "compare",
+        help="check a file for drift",
+        description="Compare a file with the layer's baseline, and exit with 3 if it has drifted. Records nothing.",
+    )
+    _add_common_flags(compare)
+    compare.set_defaults(run=_compare)
+
+    for parser in (fit, baseline, compare):
+        parser.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
+        add_json_flag(parser)
+    for parser in (transform, compare):
+        pin = parser.add_mutually_exclusive_group()
+        pin.add_argument("--snapshot", metavar="TAG", help="Use the version that this tag holds.")
+        pin.add_argument("--version", type=_count, metavar="N", help="Use this version.")
 
 
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
@@ -81,3 +100,15 @@ def _transform(arguments: argparse.Namespace) -> None:
     from bn_cli.table_transform import transform
 
     transform(arguments)
+
+
+def _baseline(arguments: argparse.Namespace) -> None:
+    from bn_cli.table_drift import baseline
+
+    baseline(arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from bn_cli.table_drift import compare
+
+    return compare(arguments)

@@ -1,12 +1,23 @@
 """The Python client. It loads neither the server nor torch; `bn_client.torch` has what needs torch."""
 
 from bn_client.clients import AsyncClient, Client
-from bn_client.documents import ChannelDrift, Drift, Gradients, LayerInfo, LayerSummary, Shard, Snapshot, VersionSummary
+from bn_client.documents import (
+    Baseline,
+    ChannelDrift,
+    Drift,
+    Gradients,
+    LayerInfo,
+    LayerSummary,
+    Shard,
+    Snapshot,
+    VersionSummary,
+)
 from bn_client.errors import AccessDenied, BatchNormError, Conflict, InvalidInput, NotFound, Unavailable, Unreachable
 
 __all__ = [
     "AccessDenied",
     "AsyncClient",
+    "Baseline",
     "BatchNormError",
     "ChannelDrift",
     "Client",

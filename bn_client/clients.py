@@ -106,7 +106,12 @@ class Client(_Base[httpx.Client]):
     reset = _blocking(plans.layers.reset)
     put_state = _blocking(plans.layers.put_state)
     step = _blocking(plans.layers.step)
-    drift = _blocking(plans.layers.drift)
+
+    drift = _blocking(plans.drift.drift)
+    compare = _blocking(plans.drift.compare)
+    put_baseline = _blocking(plans.drift.put_baseline)
+    baseline = _blocking(plans.drift.baseline)
+    delete_baseline = _blocking(plans.drift.delete_baseline)
 
     train = _blocking(plans.batches.train)
     infer = _blocking(plans.batches.infer)
@@ -147,7 +152,12 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     reset = _awaitable(plans.layers.reset)
     put_state = _awaitable(plans.layers.put_state)
     step = _awaitable(plans.layers.step)
-    drift = _awaitable(plans.layers.drift)
+
+    drift = _awaitable(plans.drift.drift)
+    compare = _awaitable(plans.drift.compare)
+    put_baseline = _awaitable(plans.drift.put_baseline)
+    baseline = _awaitable(plans.drift.baseline)
+    delete_baseline = _awaitable(plans.drift.delete_baseline)
 
     train = _awaitable(plans.batches.train)
     infer = _awaitable(plans.batches.infer)

@@ -28,14 +28,19 @@ class _Document:
         **dict.fromkeys(("running_mean", "running_var", "weight", "bias"), _vector),
         **dict.fromkeys(("count", "batches"), _counts),
         **dict.fromkeys(("created_at", "updated_at", "tagged_at", "since"), datetime.fromisoformat),
-        "channels": lambda channels: [ChannelDrift.read(channel) for channel in channels],
+        "quantiles": _vector,
     }
+
+    _lists: ClassVar[Mapping[str, type["_Document"]]] = {}
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> Self:
-        values = {each.name: document[each.name] for each in fields(cls)[1:]}
+        """A field that an older server leaves out keeps its default."""
+        values = {each.name: document[each.name] for each in fields(cls)[1:] if each.name in document}
+        for name in values.keys() & cls._lists.keys():
+            values[name] = [cls._lists[name].read(item) for item in values[name]]
         for name in values.keys() & cls._readers.keys():
-            if values[name] is not None:
+            if isinstance(values[name], list | str):
                 values[name] = cls._readers[name](values[name])
         return cls(document, **values)
 
@@ -97,6 +102,26 @@ class ChannelDrift(_Document):
     std_ratio: float | None
     score: float | None
     drifted: bool
+    reasons: list[str] = field(default_factory=list)
+    missing_rate: float | None = None
+    distance: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PinDrift(_Document):
+    snapshot: str | None
+    version: int | None
+    samples: int
+    score: float | None
+    drifted: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SourceDrift(_Document):
+    source: str
+    samples: int
+    score: float | None
+    drifted: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +134,31 @@ class Drift(_Document):
     drifted: bool
     since: datetime | None
     channels: list[ChannelDrift]
+    against: str = "statistics"
+    pins: list[PinDrift] = field(default_factory=list)
+    sources: list[SourceDrift] = field(default_factory=list)
+
+    _lists: ClassVar = {"channels": ChannelDrift, "pins": PinDrift, "sources": SourceDrift}
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelBaseline(_Document):
+    index: int
+    name: str | None
+    count: int
+    missing_rate: float
+    mean: float | None
+    var: float | None
+    quantiles: Vector | None
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline(_Document):
+    version: int
+    samples: int
+    channels: list[ChannelBaseline]
+
+    _lists: ClassVar = {"channels": ChannelBaseline}
 
 
 class Gradients(NamedTuple, Generic[T]):
@@ -127,3 +177,5 @@ class Shard:
     mean: ArrayLike
     var: ArrayLike  # biased
     samples: int | None = None  # the rows behind the values; by default, `count`
+    missing: ArrayLike | None = None  # one count a channel
+    points: Any = None  # for each channel up to 256 values, the i-th of k at the rank (i + ½)/k

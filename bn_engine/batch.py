@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from bn_engine.arrays import LARGEST, Array, result_dtype
 from bn_engine.config import MAX_RANK, LayerConfig
@@ -36,11 +37,17 @@ class Batch:
         twin.narrower = self.narrower
         return twin
 
-    def require_values(self, fewest: int) -> None:
+    def digest(self, purpose: str) -> xxhash.xxh3_128:
+        """Of the decoded values, so that it is the same in every format. Stores hold these: never change it."""
+        digest = xxhash.xxh3_128(f"{purpose} {self.values.dtype} {self.values.shape}".encode())
+        digest.update(self.values.reshape(-1).view(np.uint8).data)
+        return digest
+
+    def require_values(self, fewest: int, purpose: str = "learn from") -> None:
         """Refuse a batch too small to learn from."""
         present, shape = self.grid.shape[0] * self.grid.shape[2], [*self.values.shape]
         if not present:
-            raise InvalidInput("empty_batch", f"a batch of shape {shape} has no values to learn from")
+            raise InvalidInput("empty_batch", f"a batch of shape {shape} has no values to {purpose}")
         if present < fewest:
             raise InvalidInput(
                 "batch_too_small",

@@ -12,8 +12,9 @@ from bn_engine.catalog.writer import Write
 from bn_engine.config import LayerConfig
 from bn_engine.core import Core
 from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.reports import Drift
 from bn_engine.normalizer import Gradients
-from bn_engine.operations import inference, learning, listing, writes
+from bn_engine.operations import baselines, inference, learning, listing, writes
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.learning import BatchUpdate, Output, ShardsUpdate
 from bn_engine.shards import Shard
@@ -55,9 +56,28 @@ class Engine(Core):
         update = ShardsUpdate(self, {self.layer(name): shards}, Conditions(key=key))
         return update.finish(self.commit(update.write))[name]
 
-    def infer(self, name: str, x: ArrayLike, pin: Pin = CURRENT, *, clip: float = math.inf) -> Array:
+    def infer(
+        self,
+        name: str,
+        x: ArrayLike,
+        pin: Pin = CURRENT,
+        *,
+        clip: float = math.inf,
+        source: str | None = None,
+        record: bool = True,
+    ) -> Array:
         layer, batch = self._batch(name, x, pin)
-        return inference.infer(self, layer, pin, batch, clip)
+        return inference.infer(self, layer, pin, batch, clip, source, record)
+
+    def put_baseline(self, name: str, x: ArrayLike, *, key: str | None = None) -> int:
+        """Take `x` for normal traffic, and return the version made."""
+        change = baselines.taking(self, *self._batch(name, x))
+        return self.commit(writes.update(name, change, Conditions(key=key))).version
+
+    def compare(self, name: str, x: ArrayLike, pin: Pin = CURRENT) -> Drift:
+        """The drift of `x` alone. Records nothing."""
+        layer, batch = self._batch(name, x, pin)
+        return inference.compare(self, layer, pin, batch)
 
     def inverse(self, name: str, y: ArrayLike, pin: Pin = CURRENT) -> Array:
         return self.normalizer.inverse(*self._batch(name, y, pin))

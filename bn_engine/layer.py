@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.baseline import Baseline
 from bn_engine.config import LayerConfig
 from bn_engine.state import State
 from bn_engine.transform import Transform
@@ -20,6 +24,7 @@ class Layer:
     created_at: float
     updated_at: float
     batch_shift: float | None = None  # the last batch's drift score against the statistics it met
+    baseline: Baseline | None = None
 
     @classmethod
     def new(cls, name: str, config: LayerConfig, version: int = 0) -> Self:
@@ -36,11 +41,17 @@ class Layer:
             self.created_at,
             time.time(),
             self.batch_shift if batch_shift is None else batch_shift,
+            self.baseline,
         )
 
     @cached_property
     def transform(self) -> Transform:
         return Transform.running(self.config, self.state)
+
+    @cached_property
+    def yardstick(self) -> Floats:
+        """The mean and σ that it normalizes with, [2, C]."""
+        return np.array([self.state.running_mean, np.sqrt(self.state.running_var + self.config.eps)])
 
 
 class Pin(NamedTuple):

@@ -73,15 +73,21 @@ class Moments:
 
 @per_channel
 def merge_into(total: Floats, part: Floats) -> None:
-    """Chan, Golub and LeVeque's pairwise update."""
     for c in range(total.shape[1]):
-        before, added = total[COUNT, c], part[COUNT, c]
-        if added > 0:
-            share = added / (before + added)
-            gap = part[MEAN, c] - total[MEAN, c]
-            total[COUNT, c] = before + added
-            total[MEAN, c] += gap * share
-            total[SQUARES, c] += part[SQUARES, c] + gap * before * share * gap
+        total[MEAN, c], total[SQUARES, c] = pooled(
+            (total[COUNT, c], total[MEAN, c], total[SQUARES, c]), (part[COUNT, c], part[MEAN, c], part[SQUARES, c])
+        )
+        total[COUNT, c] += part[COUNT, c]
+
+
+@per_channel
+def pooled(first: tuple[float, float, float], second: tuple[float, float, float]) -> tuple[float, float]:
+    """The mean and squares of two sets of values together, by Chan, Golub and LeVeque's update."""
+    (before, mean, squares), (added, other_mean, other_squares) = first, second
+    if not added > 0:
+        return mean, squares
+    share, gap = added / (before + added), other_mean - mean
+    return mean + gap * share, squares + (other_squares + gap * before * share * gap)
 
 
 @per_channel

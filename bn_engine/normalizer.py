@@ -8,10 +8,12 @@ import numpy as np
 from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends import Operand
 from bn_engine.backends.devices import Backends
+from bn_engine.baseline import Profile
 from bn_engine.batch import Batch
 from bn_engine.errors import InvalidInput
 from bn_engine.layer import Layer
 from bn_engine.moments import Moments
+from bn_engine.sampling import Sample
 from bn_engine.state import require_finite_result
 from bn_engine.transform import Transform
 
@@ -25,11 +27,11 @@ class Gradients(NamedTuple):
 class Measured:
     """A batch after its first pass: known to be valid, and waiting on its device for the second."""
 
-    __slots__ = ("_finite", "_operand", "batch", "moments")
+    __slots__ = ("_finite", "batch", "moments", "operand")
 
     def __init__(self, batch: Batch, operand: Operand) -> None:
         self.batch = batch
-        self._operand = operand
+        self.operand = operand
         self.moments = operand.moments(batch.config.missing == "skip")
         self._finite = self.moments.is_finite()
         if not self._finite:  # finite moments prove finite values, so only now is a search needed
@@ -42,14 +44,18 @@ class Measured:
             require_finite_result(self.batch.config, "the batch's variance", self.moments.var)
         return self.moments
 
-    def apply(self, transform: Transform, clip: float = math.inf) -> Floats:
-        """Write the output over the batch's values. Returns each channel's Σ(x - center)⁴."""
-        fits, tails = self._operand.apply(transform, clip)
-        if not fits:
+    def apply(self, transform: Transform, clip: float = math.inf) -> None:
+        """Write the output over the batch's values."""
+        if not self.operand.apply(transform, clip):
             raise self.batch.overflow()
         if self.batch.narrower:
             self.batch.require_narrower_fit()
-        return tails
+
+    def profile(self) -> Profile:
+        moments, sample, (before, _, after) = self.moments, Sample(), self.batch.grid.shape
+        sample.offer(self.batch.grid)
+        rows = self.batch.samples
+        return Profile(rows, moments, before * after - moments.count, sample.summary(moments.count, rows))
 
 
 class Normalizer:

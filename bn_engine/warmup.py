@@ -7,11 +7,12 @@ import numpy as np
 from bn_engine.arrays import LARGEST
 from bn_engine.averaging import fold
 from bn_engine.backends import fused
+from bn_engine.baseline import Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
-from bn_engine.layer import CURRENT, Layer
-from bn_engine.moments import Moments
-from bn_engine.monitor.drift import batch_shift, onset
+from bn_engine.layer import Layer
+from bn_engine.monitor.batch_shift import batch_shift
+from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.traffic import Traffic
 from bn_engine.normalizer import Normalizer
 from bn_engine.transform import Transform
@@ -22,13 +23,14 @@ def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
         layer = Layer.new("warm-up", config)
         for dtype in [dtype for dtype in LARGEST if with_torch or dtype in fused.DTYPES]:
             measured = normalizer.measure(Batch(np.eye(2).astype(dtype), config))
-            moments = Moments.merged([measured.moments], 2)
-            transform = Transform.of_batch(config, fold(config, layer.state, moments), moments)
+            profile = Profile.merged([measured.profile()] * 2, 2)
+            measured.operand.survey(layer.yardstick)
+            transform = Transform.of_batch(config, fold(config, layer.state, profile.moments), profile.moments)
             normalizer.require_fit(measured, transform, math.inf)
-            traffic = Traffic.empty(2)
-            traffic.add(moments.table, measured.apply(transform), 2, CURRENT, 0.0)
-        batch_shift(layer, moments)
-        onset([traffic], 0, layer)
+            measured.apply(transform)
+        batch_shift(layer, profile.moments)
+    reference = Reference(layer.yardstick, config.eps, 1, Baseline(0, profile, layer.yardstick, config.eps))
+    Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])
 
 
 if __name__ == "__main__":  # at install time, so that the first start is as quick and small as later ones

@@ -19,13 +19,15 @@ from service.gateway.pipeline import Gateway
 from service.http.routing import RouteTable
 from service.oip import routes as oip
 from service.openapi import describe
-from service.routes import drift, health, layers, moments, pages, snapshots, state, tensors
+from service.routes import baselines, drift, health, layers, moments, pages, snapshots, state, tensors
 from service.runtime import Runtime
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
-ROUTERS = [m.router for m in (layers, tensors, moments, state, snapshots, drift, oip, health, pages, dashboard)]
+ROUTERS = [
+    m.router for m in (layers, tensors, moments, state, snapshots, drift, baselines, oip, health, pages, dashboard)
+]
 
 
 def create_app(settings: Settings | None = None) -> ASGIApp:

@@ -17,7 +17,7 @@ _CODES_BY_STATUS = {
     400: ["malformed_body", "malformed_header", "client_disconnected"],
     401: ["unauthenticated"],
     403: ["insufficient_scope", "origin_not_allowed"],
-    404: ["route_not_found", "layer_not_found", "snapshot_not_found", "version_not_found"],
+    404: ["route_not_found", "layer_not_found", "snapshot_not_found", "version_not_found", "baseline_not_found"],
     405: ["method_not_allowed"],
     406: ["not_acceptable"],
     408: ["upload_stalled"],

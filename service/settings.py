@@ -65,7 +65,7 @@ class Settings(BaseSettings):
     metrics_max_layers: PositiveInt = 500
     """The most layers with series of their own."""
     metrics_max_channel_series: int = Field(default=5_000, ge=0)
-    """The most series with a channel label."""
+    """The most series with a channel or source label."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """With debug, every request is logged."""
     worker_directory: Path | None = Field(default=None, exclude=True)

@@ -44,6 +44,11 @@ def test_the_readmes_requests_give_its_answer_also_after_kill_9_and_the_manual_g
             assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("[[0. 0.")
 
 
+def test_the_drift_page_gets_the_alarm_that_it_shows(server):
+    [code], [shown] = blocks("docs/drift.md", "python"), blocks("docs/drift.md", "text")
+    assert subprocess.check_output([sys.executable, "-c", code.replace(":8000", f":{server.port}")], text=True) == shown
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -40,10 +40,24 @@ def infer(
     version: int | None = None,
     clip: float | None = None,
     extra: Extra | None = None,
+    source: str | None = None,
+    record: bool | None = None,
 ) -> Plan[Batch]:
-    """Normalize with the stored statistics. `clip` bounds the output to ± that."""
+    """Normalize with the stored statistics. `clip` bounds the output to ± that.
+
+    The batch counts towards drift, also under its `source`, unless `record` is False.
+    """
     output, _ = yield from forward(
-        session, name, x, training=False, snapshot=snapshot, version=version, clip=clip, extra=extra
+        session,
+        name,
+        x,
+        training=False,
+        snapshot=snapshot,
+        version=version,
+        clip=clip,
+        extra=extra,
+        source=source,
+        record=record,
     )
     return output
 
@@ -60,10 +74,13 @@ def forward(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    source: str | None = None,
+    record: bool | None = None,
 ) -> Plan[tuple[Batch, int]]:
     """`train` or `infer`, with the version that it made or used: the one to give to `backward`."""
     body = batch_body(x)
     query = {"snapshot": snapshot, "version": version, "clip": clip, "extra": extra, "if_version": if_version}
+    query |= {"source": source, "record": record}
     if training:
         response = yield from session.update("POST", name, "train", body, idempotency_key, **query)
     else:
@@ -109,9 +126,18 @@ def observe_and_infer(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    source: str | None = None,
+    record: bool | None = None,
 ) -> Plan[Batch]:
     """`observe`, then `infer` at the new version, in one request: what reinforcement-learning normalizers do."""
-    query = {"normalize": True, "clip": clip, "extra": extra, "if_version": if_version}
+    query = {
+        "normalize": True,
+        "clip": clip,
+        "extra": extra,
+        "if_version": if_version,
+        "source": source,
+        "record": record,
+    }
     response = yield from session.update("POST", name, "observe", batch_body(x), idempotency_key, **query)
     output: Batch = read_batch(response, x)
     return output
@@ -146,10 +172,16 @@ def moments(
     version: int | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    source: str | None = None,
+    baseline: bool = False,
 ) -> Plan[int]:
-    """Merge shards into one batch and observe that. With `mode="infer"` they only feed drift."""
-    body = json_body(_shards(shards))
+    """Merge shards into one batch and observe that, and with `baseline` merge them into the baseline too.
+
+    With `mode="infer"` they only feed drift.
+    """
+    body = json_body(shards_document(shards))
     query = {"mode": mode, "snapshot": snapshot, "version": version, "if_version": if_version}
+    query |= {"source": source, "baseline": baseline or None}
     if mode == "infer":
         return version_of((yield from session.read(name, "moments", body, **query)))
     return version_of((yield from session.update("POST", name, "moments", body, idempotency_key, **query)))
@@ -162,11 +194,13 @@ def model_moments(
     mode: Mode = "train",
     snapshot: str | None = None,
     idempotency_key: str | None = None,
+    source: str | None = None,
+    baseline: bool = False,
 ) -> Plan[dict[str, int]]:
     """`moments` for several layers in one call: all, or none."""
-    body = json_body({"layers": {name: _shards(shards) for name, shards in layers.items()}})
+    body = json_body({"layers": {name: shards_document(shards) for name, shards in layers.items()}})
     key = new_key() if idempotency_key is None else idempotency_key
-    query = {"mode": mode, "snapshot": snapshot}
+    query = {"mode": mode, "snapshot": snapshot, "source": source, "baseline": baseline or None}
     response = yield from session.send("POST", "/v1/moments", body, query, key, writes=mode == "train")
     versions: dict[str, int] = response.json()["versions"]
     for name, version in versions.items():
@@ -174,5 +208,5 @@ def model_moments(
     return versions
 
 
-def _shards(shards: Iterable[Shard]) -> dict[str, Any]:
-    return {"shards": [vars(shard) for shard in shards]}
+def shards_document(shards: Iterable[Shard]) -> dict[str, Any]:
+    return {"shards": [{field: x for field, x in vars(shard).items() if x is not None} for shard in shards]}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bn_client.documents import Drift, LayerInfo, LayerSummary
+from bn_client.documents import LayerInfo, LayerSummary
 from bn_client.errors import Conflict, NotFound
 from bn_client.session import Plan, Session, version_of
 from bn_client.wire import json_body, tensors_body
@@ -94,11 +94,3 @@ def step(
     body = tensors_body({"grad_weight": grad_weight, "grad_bias": grad_bias, "lr": lr})
     response = yield from session.update("POST", name, "step", body, idempotency_key, if_version=if_version)
     return LayerInfo.read(response.json())
-
-
-def drift(
-    session: Session, name: str, window: int | None = None, *, snapshot: str | None = None, version: int | None = None
-) -> Plan[Drift]:
-    """How far the last `window` seconds of inference traffic lie from the statistics that serve it."""
-    response = yield from session.read(name, "drift", window=window, snapshot=snapshot, version=version)
-    return Drift.read(response.json())

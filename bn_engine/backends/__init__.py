@@ -6,6 +6,9 @@ from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
 
+# Σd, Σd² and Σd⁴ of the deviations within the fence, and how many lie below and above it.
+SURVEY = SUM, SUM_SQUARES, SUM_FOURTHS, BELOW, ABOVE = range(5)
+
 
 class Operand(Protocol):
     """A non-empty [before, channels, after] array, placed where a backend computes on it."""
@@ -13,9 +16,14 @@ class Operand(Protocol):
     def moments(self, skip_missing: bool) -> Moments:
         """Accurate to float64. Not finite if a value is infinite, or NaN and not skipped."""
 
-    def apply(self, transform: Transform, clip: float) -> tuple[bool, Floats]:
+    def survey(self, yardstick: Floats) -> Floats:
+        """How the values lie around the yardstick's mean: a [5, C] table of the sums that `SURVEY` names.
+
+        Values beyond the fence are only counted. The first two rows may be left out for a channel without such values.
+        """
+
+    def apply(self, transform: Transform, clip: float) -> bool:
         """Write the transformed values, bounded to ±`clip`, over the array. NaN stays NaN.
 
-        Returns whether all fit the array's type, and each channel's Σ(x - center)⁴, by which drift
-        detection tells a wider spread from a few outliers.
+        Returns whether all fit the array's type.
         """

@@ -3,6 +3,8 @@
 import numpy as np
 
 from bn_engine.arrays import LARGEST, Array, Floats
+from bn_engine.backends import ABOVE, BELOW, SUM, SUM_FOURTHS, SUM_SQUARES
+from bn_engine.baseline import FENCE
 from bn_engine.jit import per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
@@ -24,10 +26,13 @@ class FusedOperand:
         _measure(self._grid, skip_missing, table)
         return Moments(table)
 
-    def apply(self, transform: Transform, clip: float) -> tuple[bool, Floats]:
-        grid = self._grid
-        tails = np.zeros(grid.shape[1])
-        return _apply(grid, transform.table, clip, LARGEST[grid.dtype], tails), tails
+    def survey(self, yardstick: Floats) -> Floats:
+        sums = np.zeros((5, self._grid.shape[1]))
+        _survey(self._grid, yardstick, sums)
+        return sums
+
+    def apply(self, transform: Transform, clip: float) -> bool:
+        return _apply(self._grid, transform.table, clip, LARGEST[self._grid.dtype])
 
 
 @per_value
@@ -92,7 +97,52 @@ def _add_present(x: Array, pivot: Floats, counts: Floats, sums: Floats, squares:
 
 
 @per_value
-def _apply(x: Array, transform: Floats, clip: float, largest: float, tails: Floats) -> bool:
+def _survey(x: Array, yardstick: Floats, sums: Floats) -> None:
+    """Most channels have no wild value, so a quick pass that only looks for them comes first."""
+    before, channels, after = x.shape
+    centers, fences, fourths, wild = yardstick[0], yardstick[1] * FENCE, sums[SUM_FOURTHS], sums[ABOVE]
+    if after == 1:
+        rows = x.reshape(before, channels)
+        for i in range(before):
+            for c in range(channels):
+                fourth, beyond = _glance(rows[i, c] - centers[c], fences[c])
+                fourths[c] += fourth
+                wild[c] += beyond
+    else:
+        for i in range(before):
+            for c in range(channels):
+                run, center, fence, total, count = x[i, c], centers[c], fences[c], 0.0, 0.0
+                for k in range(after):
+                    fourth, beyond = _glance(run[k] - center, fence)
+                    total += fourth
+                    count += beyond
+                fourths[c] += total
+                wild[c] += count
+    suspects = np.flatnonzero(wild)
+    for i in range(before if len(suspects) else 0):
+        for index in suspects:
+            c = int(index)
+            center, fence, total, squares, below = centers[c], fences[c], 0.0, 0.0, 0.0
+            for k in range(after):
+                deviation = x[i, c, k] - center
+                below += 1.0 if deviation < -fence else 0.0
+                deviation = deviation if abs(deviation) <= fence else 0.0
+                total += deviation
+                squares += deviation * deviation
+            sums[SUM, c] += total
+            sums[SUM_SQUARES, c] += squares
+            sums[BELOW, c] += below
+            sums[ABOVE, c] -= below
+
+
+@per_value
+def _glance(deviation: float, fence: float) -> tuple[float, float]:
+    square = deviation * deviation
+    return square * square if abs(deviation) <= fence else 0.0, 1.0 if abs(deviation) > fence else 0.0
+
+
+@per_value
+def _apply(x: Array, transform: Floats, clip: float, largest: float) -> bool:
     before, channels, after = x.shape
     centers, scales, shifts = transform[CENTER], transform[SCALE], transform[SHIFT]
     overflows = 0
@@ -100,28 +150,22 @@ def _apply(x: Array, transform: Floats, clip: float, largest: float, tails: Floa
         rows = x.reshape(before, channels)
         for i in range(before):
             for c in range(channels):
-                rows[i, c], tail, overflow = _map(rows[i, c], centers[c], scales[c], shifts[c], clip, largest)
-                tails[c] += tail
+                rows[i, c], overflow = _map(rows[i, c], centers[c], scales[c], shifts[c], clip, largest)
                 overflows += overflow
         return overflows == 0
     for i in range(before):
         for c in range(channels):
-            run, center, scale, shift, total = x[i, c], centers[c], scales[c], shifts[c], 0.0
+            run, center, scale, shift = x[i, c], centers[c], scales[c], shifts[c]
             for k in range(after):
-                run[k], tail, overflow = _map(run[k], center, scale, shift, clip, largest)
-                total += tail
+                run[k], overflow = _map(run[k], center, scale, shift, clip, largest)
                 overflows += overflow
-            tails[c] += total
     return overflows == 0
 
 
 @per_value
-def _map(
-    value: float, center: float, scale: float, shift: float, clip: float, largest: float
-) -> tuple[float, float, bool]:
+def _map(value: float, center: float, scale: float, shift: float, clip: float, largest: float) -> tuple[float, bool]:
     deviation = value - center
     result = deviation * scale + shift
     result = clip if result > clip else result
     result = -clip if result < -clip else result
-    present, square = deviation == deviation, deviation * deviation
-    return result, square * square if present else 0.0, present & (not abs(result) <= largest)
+    return result, (deviation == deviation) & (not abs(result) <= largest)

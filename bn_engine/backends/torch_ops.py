@@ -8,6 +8,7 @@ import torch
 
 from bn_engine.arrays import Array, Floats
 from bn_engine.backends.transfer import Transfer, as_tensor, split
+from bn_engine.baseline import FENCE
 from bn_engine.errors import Unavailable
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
@@ -58,12 +59,18 @@ class TorchOperand:
             tables = torch.stack(parts).cpu().numpy()  # the one wait for the device
         return Moments.merged(map(Moments, tables), tables.shape[2])
 
-    def apply(self, transform: Transform, clip: float) -> tuple[bool, Floats]:
+    def survey(self, yardstick: Floats) -> Floats:
+        with refusing_when_out_of_memory(self._backend.device):
+            center, sigma = torch.from_numpy(yardstick).to(self._backend.device).unsqueeze(2)
+            fence = sigma * FENCE
+            return torch.stack([_survey(block, center, fence) for block in self._resident]).sum(0).cpu().numpy()
+
+    def apply(self, transform: Transform, clip: float) -> bool:
         totals: dict[torch.device, torch.Tensor] = {}
 
         def mapped(block: torch.Tensor) -> torch.Tensor:
-            result, summary = _map(block, self._backend.coefficients(transform, block.device), clip)
-            totals[block.device] = summary + totals.get(block.device, 0)
+            result, overflows = _map(block, self._backend.coefficients(transform, block.device), clip)
+            totals[block.device] = overflows + totals.get(block.device, 0)
             return result
 
         def results() -> Iterator[torch.Tensor]:
@@ -75,8 +82,7 @@ class TorchOperand:
                 yield result
 
         self._backend.transfer.download(results(), self._host)
-        overflows, tails = torch.stack([total.cpu() for total in totals.values()]).sum(0).numpy()
-        return not overflows.any(), tails
+        return not any(totals.values())
 
 
 def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:
@@ -97,11 +103,16 @@ def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:
     return torch.stack([count, mean + sums / divisor, squares.clamp(min=0)])
 
 
+def _survey(block: torch.Tensor, center: torch.Tensor, fence: torch.Tensor) -> torch.Tensor:
+    deviations = (block - center).nan_to_num_(0.0)
+    below, above = deviations < -fence, deviations > fence
+    sums = [deviations.masked_fill_(below | above, 0.0).sum(ALL_BUT_CHANNELS)]
+    sums += [deviations.square_().sum(ALL_BUT_CHANNELS) for _ in range(2)]
+    return torch.stack([*sums, below.sum(ALL_BUT_CHANNELS), above.sum(ALL_BUT_CHANNELS)])
+
+
 def _map(block: torch.Tensor, coefficients: torch.Tensor, clip: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The block's result, and per channel its overflows and its Σ(x - center)⁴."""
+    """The block's result, and whether any of it overflowed."""
     center, scale, shift = coefficients
-    values = block - center
-    tails = values.square().square_().nansum(ALL_BUT_CHANNELS)
-    result = values.mul_(scale).add_(shift).clamp_(-clip, clip).to(block.dtype)
-    overflows = (result.isfinite() == block.isnan()).sum(ALL_BUT_CHANNELS)
-    return result, torch.stack([overflows, tails])
+    result = (block - center).mul_(scale).add_(shift).clamp_(-clip, clip).to(block.dtype)
+    return result, (result.isfinite() == block.isnan()).any()

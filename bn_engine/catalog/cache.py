@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from bn_engine.baseline import Baseline
 from bn_engine.catalog import pins
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
@@ -68,7 +69,7 @@ class Cache:
             return layer
         check_name(name)
         with self._database.reading() as session:
-            head = layers.read_head(session, name)
+            head = layers.read_head(session, name, self.heads.get(name))
             self.publish([head])
             latest = pins.current(head)
             if head.version < min_version:
@@ -81,6 +82,13 @@ class Cache:
             return layer
         with self._lock:
             return self._keep(layer)
+
+    def baseline_for(self, layer: Layer) -> Baseline | None:
+        """A version without a baseline is judged by the current version's."""
+        if layer.baseline:
+            return layer.baseline
+        current = head.layer if (head := self.heads.get(layer.name)) else None
+        return current.baseline if current and current.first_version == layer.first_version else None
 
     def current_layers(self) -> list[Layer]:
         return [head.layer for head in list(self.heads.values()) if head.layer]
@@ -125,7 +133,7 @@ class Cache:
                 self.start_over()
         if behind := [name for name, revision in announced.items() if revision > self._revision(name)]:
             with self._database.reading() as session:
-                heads = [layers.read_head(session, name) for name in behind]
+                heads = [layers.read_head(session, name, self.heads.get(name)) for name in behind]
             self.publish(heads)
 
     def _revision(self, name: str) -> int:
@@ -141,4 +149,5 @@ class Cache:
 
 
 def _footprint(layer: Layer) -> int:
-    return 2 * layer.state.table.nbytes + 4096  # with its transform and its Python objects
+    summary = layer.baseline and layer.baseline.profile.summary  # which it may well share with other versions
+    return 3 * layer.state.table.nbytes + (summary.points.nbytes if summary else 0) + 4096

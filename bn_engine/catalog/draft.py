@@ -9,12 +9,13 @@ from bn_engine.catalog.policy import Policy
 from bn_engine.config import LayerConfig
 from bn_engine.errors import Conflict
 from bn_engine.layer import Layer, Pin
-from bn_engine.store import layers, receipts
+from bn_engine.store import baselines, layers, receipts
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head, Tag
 from bn_engine.store.receipts import Receipt
 
 _ROW_OVERHEAD_BYTES = 256
+_SWEEP_VERSIONS = 32
 
 
 class Draft:
@@ -28,6 +29,7 @@ class Draft:
         self._policy = policy
         self._head = head
         self._changed = False
+        self._freed = False  # whether a snapshot has let go of its version
         self._new_versions: list[Layer] = []
         self._new_receipts: dict[str, Receipt] = {}
         self.receipts = receipts.read(session, head.name, idempotency_keys, time.time()) if idempotency_keys else {}
@@ -79,7 +81,7 @@ class Draft:
 
     def tag(self, tag: str, layer: Layer) -> Tag:
         if tag in self.head.tags:
-            layers.delete_snapshot(self._session, layer.name, tag)
+            self.untag(tag)
         elif len(self.head.tags) >= self._policy.max_snapshots:
             raise Conflict(
                 "limit_reached",
@@ -92,12 +94,19 @@ class Draft:
 
     def untag(self, tag: str) -> None:
         layers.delete_snapshot(self._session, self.head.name, tag)
+        self._freed = True
         self._change(tags={other: held for other, held in self.head.tags.items() if other != tag})
 
     def finish(self) -> Head | None:
         """Write what is pending, and return the head to publish after the commit, if it changed."""
         self._write_pending()
+        oldest = self.head.oldest_version
         self._expire_versions()
+        # Most commits of a busy layer expire a version, and only now and then is it worth looking for leftovers.
+        if (layer := self.head.layer) and (
+            self._freed or oldest // _SWEEP_VERSIONS < self.head.oldest_version // _SWEEP_VERSIONS
+        ):
+            baselines.delete_unused(self._session, layer.name, layer.baseline.taken_at if layer.baseline else -1)
         if not self._changed:
             return None
         self._change(revision=self.head.revision + 1)

@@ -113,7 +113,7 @@ class Writer:
             if not revision:  # no row is locked, so one that appears meanwhile must not be touched
                 head = Head.unused(name)
             elif head is None or head.revision != revision:
-                head = layers.read_head(session, name)
+                head = layers.read_head(session, name, self._cache.heads.get(name))
                 self._cache.publish([head])
             drafts[name] = Draft(session, head, keys[name], self._policy)
         return drafts

@@ -6,18 +6,23 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.layer import Layer, Pin
+from bn_engine.moments import COUNT, MEAN, SQUARES
 from bn_engine.monitor.buckets import Bucket
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.traffic import MISSING, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
 from bn_engine.store.database import Row, Session, placeholders
+from bn_engine.summary import Summary
 
 _COLUMNS = (
     "name, first_version, tier, starts_at, ends_at, version, batch_shift, "
-    "samples, served_at, pinned_snapshot, pinned_version, statistics, traffic"
+    "samples, served_at, pinned_snapshot, pinned_version, statistics, traffic, source, irregular, summary"
 )
+_ALL, _TAME = slice(MEAN, SQUARES + 1), slice(TAME_MEAN, TAME_SQUARES + 1)
+# The rest of a traffic table, kept only for the channels that had missing or wild values.
+_IRREGULAR = np.dtype([("channel", "<u2"), ("tame", "<f8", 2), ("counts", "<f4", 3)])
 
 
 def insert(session: Session, buckets: Iterable[Bucket]) -> None:
-    session.run_many(f"INSERT INTO bn_buckets ({_COLUMNS}) VALUES ({placeholders(13)})", map(_to_row, buckets))
+    session.run_many(f"INSERT INTO bn_buckets ({_COLUMNS}) VALUES ({placeholders(16)})", map(_to_row, buckets))
 
 
 def read(session: Session, layer: Layer, since: float) -> list[Bucket]:
@@ -50,25 +55,36 @@ def take(session: Session, name: str, tier: int, moment: int) -> list[Bucket]:
 
 
 def _to_row(bucket: Bucket) -> Sequence[object]:
-    traffic = bucket.traffic
+    head = (bucket.name, bucket.first_version, bucket.tier, bucket.starts_at, bucket.ends_at, bucket.version)
+    if (traffic := bucket.traffic) is None:
+        return (*head, bucket.batch_shift, 0.0, 0.0, None, None, _to_blob(bucket.statistics), None, None, None, None)
+    table, (pin, source) = traffic.table, traffic.series
+    odd = np.flatnonzero(table[MISSING:].any(axis=0) | (table[_TAME] != table[_ALL]).any(axis=0))
+    irregular = np.empty(len(odd), _IRREGULAR)
+    if len(odd):
+        irregular["channel"], irregular["tame"], irregular["counts"] = odd, table[_TAME, odd].T, table[MISSING:, odd].T
     return (
-        bucket.name,
-        bucket.first_version,
-        bucket.tier,
-        bucket.starts_at,
-        bucket.ends_at,
-        bucket.version,
-        bucket.batch_shift,
-        *((float(traffic.samples), traffic.served_at, *traffic.pin) if traffic else (0.0, 0.0, None, None)),
-        _to_blob(bucket.statistics),
-        _to_blob(traffic.table) if traffic else None,
+        *(*head, bucket.batch_shift, float(traffic.samples), traffic.served_at, *pin),
+        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), source, irregular.tobytes()),
+        traffic.summary and traffic.summary.to_bytes(),
     )
 
 
 def _from_row(row: Row) -> Bucket:
-    *head, samples, served_at, snapshot, version, statistics, table = row
-    traffic = Traffic(_from_blob(table, 4), samples, Pin(snapshot, version), served_at) if table else None
-    return Bucket(*head, _from_blob(statistics, 2), traffic)  # type: ignore[call-arg]
+    *head, samples, served_at, snapshot, version, statistics, sums, source, irregular, summary = row
+    bucket = Bucket(*head, _from_blob(statistics, 2), None)  # type: ignore[call-arg]
+    if sums:
+        table = np.zeros((ROWS, bucket.statistics.shape[1]))
+        table[:TAME_MEAN] = _from_blob(sums, TAME_MEAN)
+        table[_TAME] = table[_ALL]
+        if irregular is None:  # format 1 did not count missing values
+            table[MISSING] = max(table[COUNT].max(), samples) - table[COUNT]
+        elif irregular:
+            odd = np.frombuffer(irregular, _IRREGULAR)
+            table[_TAME, odd["channel"]], table[MISSING:, odd["channel"]] = odd["tame"].T, odd["counts"].T
+        bucket.traffic = Traffic(table, samples, Series(Pin(snapshot, version), source), served_at)
+        bucket.traffic.summary = summary and Summary.from_bytes(summary, table.shape[1])
+    return bucket
 
 
 def _to_blob(table: Floats) -> bytes:

@@ -1,22 +1,37 @@
 """Time buckets of a layer's traffic and statistics, which widen with age."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from bn_engine.arrays import Floats
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.series import within_limits
+from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.sampling import CHANCE
+from bn_engine.summary import Summary
 
-LONGEST_WINDOW = 24 * 3600
+_HOUR, _DAY = 3600, 24 * 3600
+LONGEST_WINDOW = 30 * _DAY
 
 
 class Tier(NamedTuple):
     width: int  # seconds a bucket; each divides the next
     age: int  # when its buckets merge into the next tier's, or are dropped from the last
+    span: int  # seconds a summary, which is far larger than a bucket's moments
+    points: int  # of a summary
 
 
-TIERS = (Tier(1, 20), Tier(10, 600), Tier(60, 7200), Tier(600, LONGEST_WINDOW))
+TIERS = (
+    Tier(1, 20, 1, 48),
+    Tier(10, 600, 10, 24),
+    Tier(60, 2 * _HOUR, 300, 24),
+    Tier(600, 6 * _HOUR, _HOUR // 2, 24),
+    Tier(1200, _DAY, 2 * _HOUR, 24),
+    Tier(_DAY // 2, LONGEST_WINDOW, _DAY // 2, 24),
+)
 _CHANNELS_AT_FULL_DETAIL = 4096
 
 
@@ -34,37 +49,42 @@ class Bucket:
 
 
 def width_in_tier(tier: int, channels: int) -> int:
-    """Wider layers get proportionally wider buckets, so that no layer's history outgrows about 64 MiB."""
+    """Wider layers get proportionally wider buckets, so that a series' history stays near 128 MiB."""
     return TIERS[tier].width << ((channels - 1) // _CHANNELS_AT_FULL_DETAIL).bit_length()
 
 
-def total_traffic(buckets: Iterable[Bucket], channels: int) -> Traffic:
-    total = Traffic.empty(channels)
-    for bucket in buckets:
-        if bucket.traffic:
-            total.absorb(bucket.traffic)
-    return total
+def span_in_tier(tier: int, channels: int) -> int:
+    return math.lcm(TIERS[tier].span, width_in_tier(tier, channels))
 
 
-def coarsened(buckets: Sequence[Bucket], tier: int, width: int) -> list[Bucket]:
-    """One layer's buckets, merged into ones of `width` seconds, oldest first."""
-    merged = []
+def by_slot(buckets: Iterable[Bucket], seconds: int) -> Iterator[tuple[int, list[Bucket]]]:
+    """The buckets of each stretch of so many seconds, with its start, oldest first."""
     in_order = sorted(buckets, key=lambda bucket: bucket.starts_at)
-    for slot, members in groupby(in_order, key=lambda bucket: bucket.starts_at // width):
-        group = list(members)
-        last = max(group, key=lambda bucket: bucket.version)
-        traffic = total_traffic(group, last.statistics.shape[1])
-        merged.append(
-            Bucket(
-                last.name,
-                last.first_version,
-                tier,
-                slot * width,
-                max(bucket.ends_at for bucket in group),
-                last.version,
-                last.batch_shift,
-                last.statistics,
-                traffic if traffic.samples else None,
-            )
-        )
+    for slot, members in groupby(in_order, key=lambda bucket: bucket.starts_at // seconds):
+        yield slot * seconds, list(members)
+
+
+def coarsened(buckets: Sequence[Bucket], tier: int) -> list[Bucket]:
+    """One layer's buckets, merged into those of `tier`: one for each series and stretch of time.
+
+    A series has one summary for each span. It goes with the span's last bucket, which every window that
+    touches the span includes.
+    """
+    channels, merged = buckets[0].statistics.shape[1], []
+    for _, span in by_slot(buckets, span_in_tier(tier, channels)):
+        names = within_limits(bucket.traffic for bucket in span if bucket.traffic)
+        summaries: defaultdict[Series, list[Summary]] = defaultdict(list)
+        latest: dict[Series, Traffic] = {}
+        for start, group in by_slot(span, width_in_tier(tier, channels)):
+            totals: dict[Series, Traffic] = {}
+            for traffic in (bucket.traffic for bucket in group if bucket.traffic):
+                series = names[traffic.series]
+                totals.setdefault(series, Traffic.empty(channels, series)).absorb(traffic)
+                summaries[series] += [traffic.summary] if traffic.summary else []
+            last, end = max(group, key=lambda bucket: bucket.version), max(bucket.ends_at for bucket in group)
+            whole = replace(last, tier=tier, starts_at=start, ends_at=end, traffic=None)
+            merged += [replace(whole, traffic=total) for total in totals.values()] or [whole]
+            latest |= totals
+        for series, parts in summaries.items():
+            latest[series].summary = Summary.merged(parts, TIERS[tier].points, CHANCE.random()) if parts else None
     return merged

@@ -4,11 +4,15 @@ import threading
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from bn_engine.layer import Layer
+from bn_engine.monitor.drift import REASONS
 from bn_engine.monitor.reports import Reports
 
 _MOST_TIME_SHARE = 0.1
 _FREE_SECONDS = 0.02
+_MOST_CULPRITS = 5
 
 
 class Ranked(NamedTuple):
@@ -18,7 +22,9 @@ class Ranked(NamedTuple):
     drifted: bool
     since: int | None
     channel: int  # the one to look at
-    channel_score: float
+    reasons: dict[str, int]  # how many channels have drifted for each
+    culprits: dict[int, float]  # the worst few of those, with their scores
+    sources: dict[str, bool]  # whether each has drifted
 
 
 class DriftRanking:
@@ -49,8 +55,10 @@ class DriftRanking:
                 drift.channels.worst_score or 0.0,
                 drift.drifted,
                 drift.since,
-                channel := drift.channels.culprit,
-                float(drift.channels.score[channel]),
+                drift.channels.culprit,
+                {reason: int(n) for reason, n in zip(REASONS, drift.channels.reasons.sum(axis=1), strict=True) if n},
+                {c: float(np.nan_to_num(drift.channels.score[c])) for c in drift.channels.culprits[:_MOST_CULPRITS]},
+                {source: verdict.drifted for source, verdict in drift.sources.items()},
             )
             for drift in self._reports.all_drift(window)
         ]

@@ -1,49 +1,105 @@
-"""Gathers traffic on the request path at the cost of one merge, and writes it to the store off that path."""
+"""Gathers traffic on the request path, and summarizes and stores it off that path."""
 
 import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+import numpy as np
+
 from bn_engine.arrays import Floats
+from bn_engine.baseline import Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.errors import Unavailable
-from bn_engine.layer import Layer, Pin
-from bn_engine.moments import Moments
+from bn_engine.layer import Layer
 from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, width_in_tier
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, span_in_tier
+from bn_engine.monitor.series import SeriesLimit
+from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.normalizer import Measured
+from bn_engine.sampling import CHANCE, Sample, pick
 from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
+from bn_engine.summary import MOST_CHANNELS, Summary
 
 _LAYERS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
-_BUCKETS_A_SECOND = 300  # storing and thinning this many takes about a twentieth of a core
+_BUCKETS_A_SECOND = 300  # storing and thinning this many takes about a tenth of a core
+_MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16  # for one series, between two flushes
+_VALUES_FOR_ONE_SERIES, _VALUES_FOR_ALL_SERIES = 1 << 19, 1 << 21
+
+_Identity = tuple[str, int]  # a layer's name and first version
+
+
+class _Gathering:
+    """One series since the last flush."""
+
+    __slots__ = ("sample", "summaries", "traffic")
+
+    def __init__(self, channels: int, series: Series) -> None:
+        self.traffic, self.sample = Traffic.empty(channels, series), Sample()
+        self.summaries: list[Summary] = []  # of shards, and of a flush that failed
+
+    def absorb(self, traffic: Traffic) -> None:
+        self.traffic.absorb(traffic)
+        if traffic.summary:
+            self.summaries.append(traffic.summary)
+            if len(self.summaries) > 8:
+                self.summaries = [Summary.merged(self.summaries, start=CHANCE.random())]
+
+    def finished(self) -> Traffic:
+        traffic, points = self.traffic, TIERS[0].points
+        sampled = np.maximum(traffic.moments.count - sum(summary.weight for summary in self.summaries), 0)
+        own = self.sample.summary(sampled, traffic.samples, points, CHANCE.random())
+        if parts := [*self.summaries, own] if own else self.summaries:
+            traffic.summary = Summary.merged(parts, points, CHANCE.random())
+        return traffic
 
 
 class Recorder:
     def __init__(self, database: Database, cache: Cache) -> None:
         self._database = database
         self._cache = cache
-        self._traffic: dict[tuple[str, int], Traffic] = {}  # by name and first version
-        self._updated: set[tuple[str, int]] = set()
+        self._gathering: dict[_Identity, tuple[SeriesLimit, dict[Series, _Gathering]]] = {}
+        self._series = 0
+        self._updated: set[_Identity] = set()
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._flushed_at = time.monotonic()
 
-    def record(self, layer: Layer, pin: Pin, moments: Moments, tails: Floats, samples: int) -> None:
-        identity = (layer.name, layer.first_version)
+    def serve(self, layer: Layer, series: Series, measured: Measured, answer: Callable[[], None]) -> None:
+        """Look at a batch before `answer` overwrites it, and count it unless that fails."""
+        batch, yardstick = measured.batch, self.yardstick(layer)
+        before, channels, after = batch.grid.shape
+        survey, cells, identity = measured.operand.survey(yardstick), before * after, (layer.name, layer.first_version)
+        picked, share = None, 0.0
+        if channels <= MOST_CHANNELS:
+            values = min(_VALUES_FOR_ONE_SERIES, _VALUES_FOR_ALL_SERIES // (self._series + 1))
+            room = min(max(values // channels, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED)
+            with self._lock:
+                share = self._find(identity, series, channels).sample.share_of(cells, room)
+            picked = pick(batch.grid, share)
+        answer()
         with self._lock:
-            traffic = self._traffic.get(identity)
-            if traffic is None:
-                traffic = self._traffic[identity] = Traffic.empty(layer.config.num_features)
-            traffic.add(moments.table, tails, samples, pin, time.time())
+            gathering = self._find(identity, series, channels)
+            gathering.traffic.add(measured.moments, survey, yardstick, cells, batch.samples, time.time())
+            gathering.sample.add(picked, share, cells)
+
+    def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
+        traffic = Traffic.of_shards(profile, self.yardstick(layer))
+        traffic.served_at = time.time()
+        with self._lock:
+            self._find((layer.name, layer.first_version), series, layer.config.num_features).absorb(traffic)
+
+    def yardstick(self, layer: Layer) -> Floats:
+        return (self._cache.baseline_for(layer) or layer).yardstick
 
     def note_commit(self, heads: list[Head], _seconds: float) -> None:
         with self._lock:
             self._updated.update((head.name, head.layer.first_version) for head in heads if head.layer)
 
     def flush_if_due(self, monotonic_now: float) -> None:
-        """The more layers are busy, the longer their traffic gathers, so that the cost stays level."""
-        busy = max(len(self._traffic), len(self._updated))
+        """The more series are busy, the longer their traffic gathers, so that the cost stays level."""
+        busy = max(self._series, len(self._updated))
         if busy <= (monotonic_now - self._flushed_at) * _BUCKETS_A_SECOND:
             self._flushed_at = monotonic_now
             self.flush()
@@ -52,14 +108,18 @@ class Recorder:
         """Store what has gathered. If the store is away, it goes on gathering, in constant memory."""
         with self._flushing:
             with self._lock:
-                taken = {(only.name, only.first_version)} if only else self._updated | self._traffic.keys()
-                traffic = {identity: self._traffic.pop(identity) for identity in taken & self._traffic.keys()}
+                taken = {(only.name, only.first_version)} if only else self._updated | self._gathering.keys()
+                gathered = {each: self._gathering.pop(each)[1] for each in taken & self._gathering.keys()}
+                self._series -= sum(map(len, gathered.values()))
                 updated = taken & self._updated
                 self._updated -= updated
+            traffic = {
+                identity: [each.finished() for each in series.values() if each.traffic.served_at]
+                for identity, series in gathered.items()
+            }
+            del gathered  # the samples, before the wait for the store
             fresh = [
-                bucket
-                for identity in updated | traffic.keys()
-                if (bucket := self._bucket(*identity, traffic.get(identity)))
+                bucket for each in updated | traffic.keys() for bucket in self._buckets(each, traffic.get(each, []))
             ]
             try:
                 if fresh:
@@ -67,15 +127,15 @@ class Recorder:
                         bucket_rows.insert(session, fresh)
             except Unavailable:
                 with self._lock:
-                    for identity in traffic.keys() & self._traffic.keys():
-                        traffic[identity].absorb(self._traffic[identity])
-                    self._traffic |= traffic
+                    for identity, stretches in traffic.items():
+                        for stretch in stretches:
+                            self._find(identity, stretch.series, stretch.table.shape[1]).absorb(stretch)
                     self._updated |= updated
                 raise
 
     def thin(self, now: float) -> None:
         """Merge aged buckets into the next tier's, and drop those past the last."""
-        for tier, (_, age) in enumerate(TIERS):
+        for tier, (_, age, _, _) in enumerate(TIERS):
             with self._database.reading() as session:
                 names = iter(bucket_rows.names_older_than(session, tier, _cutoff(tier, 1, now - age)))
             while some := list(islice(names, _LAYERS_A_TRANSACTION)):
@@ -87,18 +147,27 @@ class Recorder:
                         if tier + 1 < len(TIERS):
                             bucket_rows.insert(session, _promoted(aged, tier + 1))
 
-    def _bucket(self, name: str, first_version: int, traffic: Traffic | None) -> Bucket | None:
-        layer = self._cache.peek(name)
-        if layer is None or layer.first_version != first_version:
-            return None
-        second = int(traffic.served_at if traffic else layer.updated_at)
-        statistics = layer.state.table[:2]
-        return Bucket(name, first_version, 0, second, second + 1, layer.version, layer.batch_shift, statistics, traffic)
+    def _find(self, identity: _Identity, series: Series, channels: int) -> _Gathering:
+        if (entry := self._gathering.get(identity)) is None:
+            entry = self._gathering[identity] = SeriesLimit(), {}
+        limit, by_series = entry
+        if found := by_series.get(series) or by_series.get(series := limit.admit(series)):
+            return found
+        self._series += 1
+        return by_series.setdefault(series, _Gathering(channels, series))
+
+    def _buckets(self, identity: _Identity, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
+        layer = self._cache.peek(identity[0])
+        if layer and layer.first_version == identity[1]:
+            stretches: Sequence[Traffic | None] = traffic or (None,)
+            for stretch in stretches:
+                second, statistics = int(stretch.served_at if stretch else layer.updated_at), layer.state.table[:2]
+                yield Bucket(*identity, 0, second, second + 1, layer.version, layer.batch_shift, statistics, stretch)
 
 
 def _cutoff(tier: int, channels: int, moment: float) -> int:
-    """`moment`, rounded down so that a bucket of the next tier is made once, whole."""
-    width = width_in_tier(min(tier + 1, len(TIERS) - 1), channels)
+    """`moment`, rounded down so that a span of the next tier is made once, whole."""
+    width = span_in_tier(min(tier + 1, len(TIERS) - 1), channels)
     return int(moment) // width * width
 
 
@@ -108,4 +177,4 @@ def _promoted(aged: list[Bucket], tier: int) -> list[Bucket]:
         return []
     newest = max(aged, key=lambda bucket: bucket.first_version)
     own = [bucket for bucket in aged if bucket.first_version == newest.first_version]
-    return coarsened(own, tier, width_in_tier(tier, newest.statistics.shape[1]))
+    return coarsened(own, tier)

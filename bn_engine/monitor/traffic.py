@@ -1,33 +1,83 @@
 """What a stretch of inference traffic looked like."""
 
-from typing import Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from bn_engine import backends
 from bn_engine.arrays import Floats
+from bn_engine.backends.fused import FusedOperand
+from bn_engine.baseline import Profile
 from bn_engine.jit import per_channel
 from bn_engine.layer import CURRENT, Pin
-from bn_engine.moments import MEAN, SQUARES, Moments, merge_into
+from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, pooled
 from bn_engine.state import MAX_COUNT
+from bn_engine.summary import Summary
 
-TAILS = 3  # the row after the moments' three
+# The rows after the moments' three. Wild values are counted as BELOW or ABOVE, and kept out of the tame sums,
+# because one of 1e100 could never be subtracted again. TAILS is the tame values' Σ(x - yardstick's mean)⁴.
+TAILS, TAME_MEAN, TAME_SQUARES, MISSING, BELOW, ABOVE = range(3, 9)
+ROWS = 9
+
+ASSUMED_KURTOSIS = 6.0  # between a Gaussian's 3 and an exponential's 9
 _FARTHEST = 1e150
+_POINTS_THAT_SHOW_TAILS = 128
+
+
+class Series(NamedTuple):
+    """Whose traffic it is."""
+
+    pin: Pin = CURRENT
+    source: str | None = None
+
+
+PLAIN = Series()
 
 
 class Traffic:
-    """A mergeable accumulator: moments, and Σ(x - served mean)⁴, as one [4, C] table."""
+    """A mergeable accumulator. A summary of its distribution is attached when it is stored."""
 
-    __slots__ = ("pin", "samples", "served_at", "table")
+    __slots__ = ("samples", "series", "served_at", "summary", "table")
 
-    def __init__(self, table: Floats, samples: float = 0, pin: Pin = CURRENT, served_at: float = 0) -> None:
+    def __init__(self, table: Floats, samples: float = 0, series: Series = PLAIN, served_at: float = 0) -> None:
         self.table = table
         self.samples = samples  # rows, not values: an image's pixels are not independent
-        self.pin = pin  # of the latest request
+        self.series = series
         self.served_at = served_at
+        self.summary: Summary | None = None
 
     @classmethod
-    def empty(cls, channels: int) -> Self:
-        return cls(np.zeros((4, channels)))
+    def empty(cls, channels: int, series: Series = PLAIN) -> Self:
+        return cls(np.zeros((ROWS, channels)), series=series)
+
+    @classmethod
+    def total(cls, parts: Iterable["Traffic"], channels: int, series: Series = PLAIN) -> Self:
+        total = cls.empty(channels, series)
+        for part in parts:
+            total.absorb(part)
+        return total
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of_shards(cls, profile: Profile, yardstick: Floats) -> Self:
+        """Traffic that was measured elsewhere. Its points, if it has enough, stand in for the values."""
+        moments, summary = profile.moments, profile.summary
+        gap_squared, var = (moments.mean - yardstick[0]) ** 2, moments.var
+        traffic = cls.empty(moments.channels)
+        survey = np.zeros((len(backends.SURVEY), moments.channels))
+        survey[backends.SUM_FOURTHS] = moments.count * (
+            ASSUMED_KURTOSIS * var**2 + 6 * var * gap_squared + gap_squared**2
+        )
+        traffic.add(moments, survey, yardstick, 0, profile.samples, 0)
+        traffic.table[MISSING], traffic.summary = profile.missing, summary
+        if summary and summary.points.shape[1] >= min(_POINTS_THAT_SHOW_TAILS, moments.count.max()):
+            stand_in, points = cls.empty(moments.channels), FusedOperand(summary.points[np.newaxis])
+            stand_in.add(points.moments(False), points.survey(yardstick), yardstick, 0, 0, 0)
+            stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE]] *= moments.count / summary.points.shape[1]
+            for row in (TAILS, TAME_MEAN, TAME_SQUARES, BELOW, ABOVE):
+                np.copyto(traffic.table[row], stand_in.table[row], where=profile.summarized)
+        return traffic
 
     @property
     def rows(self) -> int:
@@ -37,28 +87,62 @@ class Traffic:
     def moments(self) -> Moments:
         return Moments(self.table[:TAILS])
 
-    @property
-    def tails(self) -> Floats:
-        return self.table[TAILS, :]
-
-    def add(self, moments: Floats, tails: Floats, samples: float, pin: Pin, served_at: float) -> None:
-        _add(self.table, moments, tails)
+    def add(self, moments: Moments, survey: Floats, yardstick: Floats, cells: int, samples: int, now: float) -> None:
+        """A batch with `cells` places for each channel's values."""
+        _add(self.table, moments.table, survey, yardstick, cells)
         self.samples += samples
-        if served_at >= self.served_at:
-            self.pin, self.served_at = pin, served_at
+        self.served_at = now
 
     def absorb(self, other: "Traffic") -> None:
-        self.add(other.table[:TAILS], other.tails, other.samples, other.pin, other.served_at)
+        """All but its summary."""
+        _absorb(self.table, other.table)
+        self.samples += other.samples
+        self.served_at = max(self.served_at, other.served_at)
+
+    def channel(self, index: int) -> "Traffic":
+        one = Traffic(self.table[:, index : index + 1].copy(), self.samples)
+        one.summary = self.summary and Summary(*(field[index : index + 1] for field in self.summary))
+        return one
+
+
+_SUM, _SUM_SQUARES, _SUM_FOURTHS, _BELOW, _ABOVE = backends.SURVEY
 
 
 @per_channel
-def _add(table: Floats, moments: Floats, tails: Floats) -> None:
-    bounded = moments.copy()
+def _add(table: Floats, moments: Floats, survey: Floats, yardstick: Floats, cells: int) -> None:
+    batch = np.empty_like(table)
     for c in range(table.shape[1]):
+        count, mean, squares = moments[COUNT, c], moments[MEAN, c], moments[SQUARES, c]
         # Overflow would turn to NaN in the merge, and blind the channel for the whole window.
-        if not abs(bounded[MEAN, c]) <= _FARTHEST:
-            bounded[MEAN, c] = -_FARTHEST if bounded[MEAN, c] < 0 else _FARTHEST
-        if np.isnan(bounded[SQUARES, c]):
-            bounded[SQUARES, c] = np.inf
-        table[TAILS, c] += tails[c]
-    merge_into(table, bounded)
+        if not abs(mean) <= _FARTHEST:
+            mean = -_FARTHEST if mean < 0 else _FARTHEST
+        if np.isnan(squares):
+            squares = np.inf
+        batch[COUNT, c], batch[MEAN, c], batch[SQUARES, c], batch[MISSING, c] = count, mean, squares, cells - count
+        batch[TAILS, c], batch[BELOW, c], batch[ABOVE, c] = (
+            survey[_SUM_FOURTHS, c],
+            survey[_BELOW, c],
+            survey[_ABOVE, c],
+        )
+        wild = survey[_BELOW, c] + survey[_ABOVE, c]
+        if wild > 0:
+            offset = survey[_SUM, c] / max(count - wild, 1.0)
+            mean, squares = yardstick[0, c] + offset, max(survey[_SUM_SQUARES, c] - survey[_SUM, c] * offset, 0.0)
+        batch[TAME_MEAN, c], batch[TAME_SQUARES, c] = mean, squares
+    _absorb(table, batch)
+
+
+@per_channel
+def _absorb(total: Floats, part: Floats) -> None:
+    for c in range(total.shape[1]):
+        before, added = total[COUNT, c], part[COUNT, c]
+        total[TAME_MEAN, c], total[TAME_SQUARES, c] = pooled(
+            (before - total[BELOW, c] - total[ABOVE, c], total[TAME_MEAN, c], total[TAME_SQUARES, c]),
+            (added - part[BELOW, c] - part[ABOVE, c], part[TAME_MEAN, c], part[TAME_SQUARES, c]),
+        )
+        total[MEAN, c], total[SQUARES, c] = pooled(
+            (before, total[MEAN, c], total[SQUARES, c]), (added, part[MEAN, c], part[SQUARES, c])
+        )
+    for row in (COUNT, TAILS, MISSING, BELOW, ABOVE):
+        for c in range(total.shape[1]):
+            total[row, c] += part[row, c]

@@ -5,32 +5,71 @@ from collections.abc import Mapping, Sequence
 
 from bn_engine.arrays import Array
 from bn_engine.batch import Batch
+from bn_engine.config import check_name
 from bn_engine.core import Core
 from bn_engine.errors import InvalidInput, naming
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.monitor.drift import assumed_tails
+from bn_engine.monitor.reports import Drift
+from bn_engine.monitor.traffic import Series, Traffic
 from bn_engine.shards import Shard, merge_shards
 
 
-def infer(core: Core, layer: Layer, pin: Pin, batch: Batch, clip: float = math.inf) -> Array:
+def infer(
+    core: Core,
+    layer: Layer,
+    pin: Pin,
+    batch: Batch,
+    clip: float = math.inf,
+    source: str | None = None,
+    record: bool = True,
+) -> Array:
     """Normalize with the layer's statistics. The output is written over the batch."""
     if not clip > 0:
         raise InvalidInput("invalid_value", f"clip must be above 0, got {clip}")
+    check_source(source, record)
     if batch.grid.size:
         measured = core.normalizer.measure(batch)
-        tails = measured.apply(layer.transform, float(clip))
-        core.recorder.record(layer, pin, measured.moments, tails, batch.samples)
+        if record:
+            core.recorder.serve(
+                layer, Series(pin, source), measured, lambda: measured.apply(layer.transform, float(clip))
+            )
+        else:
+            measured.apply(layer.transform, float(clip))
     core.on_rows(layer, "infer", batch.samples)
     return batch.values
 
 
-def watch(core: Core, traffic: Mapping[Layer, Sequence[Shard]], pin: Pin = CURRENT) -> dict[Layer, int]:
+def watch(
+    core: Core, traffic: Mapping[Layer, Sequence[Shard]], pin: Pin = CURRENT, source: str | None = None
+) -> dict[Layer, int]:
     """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows."""
+    check_source(source)
     merged = {}
     for layer, shards in traffic.items():
         with naming(layer.name):
             merged[layer] = merge_shards(layer.config, shards)
-    for layer, (moments, rows) in merged.items():
-        core.recorder.record(layer, pin, moments, assumed_tails(moments, layer.state.running_mean), rows)
-        core.on_rows(layer, "infer", rows)
-    return {layer: rows for layer, (_, rows) in merged.items()}
+    for layer, profile in merged.items():
+        core.recorder.record_shards(layer, Series(pin, source), profile)
+        core.on_rows(layer, "infer", profile.samples)
+    return {layer: profile.samples for layer, profile in merged.items()}
+
+
+def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -> Drift:
+    """The drift of these rows alone. Records nothing."""
+    yardstick = core.recorder.yardstick(layer)
+    if isinstance(rows, Batch):
+        rows.require_values(1, "compare")
+        measured, traffic = core.normalizer.measure(rows), Traffic.empty(layer.config.num_features)
+        cells = rows.grid.size // layer.config.num_features
+        traffic.add(measured.moments, measured.operand.survey(yardstick), yardstick, cells, rows.samples, 0)
+        traffic.summary = measured.profile().summary
+    else:
+        traffic = Traffic.of_shards(merge_shards(layer.config, rows), yardstick)
+    return core.reports.judge(layer, pin, traffic)
+
+
+def check_source(source: str | None, record: bool = True) -> None:
+    if source is not None:
+        check_name(source, "source")
+        if not record:
+            raise InvalidInput("invalid_value", "a source names recorded traffic, so it needs record=true")

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from enum import Enum
-
-import numpy as np
-import xxhash
+from functools import partial
 
 from bn_engine.arrays import Array
 from bn_engine.averaging import fewest_values
@@ -15,7 +13,8 @@ from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import naming
 from bn_engine.layer import Layer
-from bn_engine.operations import writes
+from bn_engine.monitor.traffic import Series
+from bn_engine.operations import baselines, writes
 from bn_engine.operations.conditions import Conditions
 from bn_engine.shards import Shard, merge_shards, require_enough
 from bn_engine.transform import Transform
@@ -33,8 +32,17 @@ class BatchUpdate:
     """Commit `write`, then `finish`. Only an output near overflow makes the transaction read the batch."""
 
     def __init__(
-        self, core: Core, layer: Layer, batch: Batch, output: Output, conditions: Conditions, clip: float = math.inf
+        self,
+        core: Core,
+        layer: Layer,
+        batch: Batch,
+        output: Output,
+        conditions: Conditions,
+        clip: float = math.inf,
+        record_as: Series | None = None,
     ) -> None:
+        """With `record_as`, the batch also counts as inference traffic."""
+        self._record_as = record_as
         batch.require_values(2 if output is Output.BATCH else fewest_values(batch.config))
         self._core, self._layer, self._batch, self._output, self._clip = core, layer, batch, output, clip
         self._measured = core.normalizer.measure(batch)
@@ -54,7 +62,11 @@ class BatchUpdate:
         if not outcome.replayed:
             self._core.on_rows(self._layer, "train", self._batch.samples)
         if self._output is not Output.NONE:
-            self._measured.apply(self._checked or self._transform(outcome.layer), self._clip)
+            answer = partial(self._measured.apply, self._checked or self._transform(outcome.layer), self._clip)
+            if self._record_as and not outcome.replayed:
+                self._core.recorder.serve(outcome.layer, self._record_as, self._measured, answer)
+            else:
+                answer()
         return self._batch.values
 
     def _change(self, draft: Draft) -> Layer:
@@ -70,10 +82,7 @@ class BatchUpdate:
         return Transform.running(layer.config, layer.state)
 
     def _fingerprint(self, if_version: int | None) -> bytes:
-        """Of the decoded values, so that it is the same in every format. Stores hold these: only ever append."""
-        values = self._batch.values
-        digest = xxhash.xxh3_128(f"{self._output} {values.dtype} {values.shape}".encode())
-        digest.update(values.reshape(-1).view(np.uint8).data)
+        digest = self._batch.digest(str(self._output))
         if (if_version, self._clip) != (None, math.inf):
             digest.update(f"{if_version} {self._clip}".encode())
         return digest.digest()
@@ -82,9 +91,11 @@ class BatchUpdate:
 class ShardsUpdate:
     """Each layer learns from its shards as from one batch: all, or none. Commit `write`, then `finish`."""
 
-    def __init__(self, core: Core, shards: Mapping[Layer, Sequence[Shard]], conditions: Conditions) -> None:
+    def __init__(
+        self, core: Core, shards: Mapping[Layer, Sequence[Shard]], conditions: Conditions, into_baseline: bool = False
+    ) -> None:
         self._core = core
-        self._prepared = {layer: shards_change(layer, parts) for layer, parts in shards.items()}
+        self._prepared = {layer: shards_change(layer, parts, into_baseline) for layer, parts in shards.items()}
         self.write = writes.update_all({x.name: change for x, (change, _) in self._prepared.items()}, conditions)
 
     def finish(self, outcomes: Mapping[str, writes.Outcome]) -> dict[str, int]:
@@ -95,9 +106,10 @@ class ShardsUpdate:
         return {name: outcome.version for name, outcome in outcomes.items()}
 
 
-def shards_change(layer: Layer, shards: Sequence[Shard]) -> tuple[writes.Change, int]:
+def shards_change(layer: Layer, shards: Sequence[Shard], into_baseline: bool = False) -> tuple[writes.Change, int]:
     """The change that learns from shards as from one batch, and the rows behind them."""
     with naming(layer.name):
-        moments, rows = merge_shards(layer.config, shards)
-        require_enough(layer.config, moments)
-    return writes.folding(layer.config, moments), rows
+        profile = merge_shards(layer.config, shards)
+        require_enough(layer.config, profile.moments)
+    change = writes.folding(layer.config, profile.moments)
+    return baselines.extending(change, profile) if into_baseline else change, profile.samples

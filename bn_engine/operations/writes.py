@@ -1,40 +1,26 @@
 """Every change that a layer can undergo, with its rules. Each function describes a write; none runs it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace as replaced
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-import xxhash
 from numpy.typing import ArrayLike
 
-from bn_engine.arrays import as_array
 from bn_engine.averaging import fold
 from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import MAX_FEATURES, ConfigPatch, LayerConfig, check_name, check_tag
+from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
 from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, whole_number
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.moments import Moments
-from bn_engine.monitor.drift import batch_shift
-from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, check_idempotency_key
+from bn_engine.monitor.batch_shift import batch_shift
+from bn_engine.operations.changes import Change as Change
+from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
+from bn_engine.operations.conditions import UNCONDITIONAL, Conditions
 from bn_engine.store.layers import Tag
 
 T = TypeVar("T")
-Change = Callable[[Draft], Layer]  # computes the next version, and leaves the draft as it is
-
-
-@dataclass(slots=True)
-class _Described:
-    """A change that says what it does, so that its repeat is recognized whichever way that comes in."""
-
-    make: Change
-    kind: str
-    arguments: Mapping[str, ArrayLike | None]
-
-    def __call__(self, draft: Draft) -> Layer:
-        return self.make(draft)
 
 
 class Outcome(NamedTuple):
@@ -132,7 +118,7 @@ def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write
 
 def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) -> Write[Outcome]:
     """One new version of a layer's statistics or parameters."""
-    conditions = _fingerprinted(conditions, {name: change})
+    conditions = fingerprinted(conditions, {name: change})
 
     def apply(draft: Draft) -> Outcome:
         return _record(draft, _prepare(draft, change, conditions), conditions)
@@ -142,7 +128,7 @@ def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) ->
 
 def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[dict[str, Outcome]]:
     """`update` for several layers: all, or none."""
-    conditions = _fingerprinted(conditions, changes)
+    conditions = fingerprinted(conditions, changes)
 
     def apply(drafts: Mapping[str, Draft]) -> dict[str, Outcome]:
         outcomes = {}
@@ -157,23 +143,22 @@ def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[d
 def folding(measured_as: LayerConfig, batch: Moments) -> Change:
     def change(draft: Draft) -> Layer:
         layer = draft.layer
-        if not layer.config.reads_batches_like(measured_as):
-            raise Conflict("config_conflict", f"layer {layer.name!r} was recreated meanwhile; send it again")
+        require_same_channels(layer, measured_as)
         return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
 
-    return _Described(change, "moments", {"batch": batch.table})
+    return Described(change, "moments", {"batch": batch.table})
 
 
 def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Change:
     step = {"grad_weight": grad_weight, "grad_bias": grad_bias, "lr": lr}
-    return _Described(lambda d: d.layer.next(d.layer.state.stepped(d.layer.config, **step)), "step", step)
+    return Described(lambda d: d.layer.next(d.layer.state.stepped(d.layer.config, **step)), "step", step)
 
 
 def importing(fields: Mapping[str, ArrayLike | None]) -> Change:
-    return _Described(lambda d: d.layer.next(d.layer.state.imported(d.layer.config, fields)), "import", fields)
+    return Described(lambda d: d.layer.next(d.layer.state.imported(d.layer.config, fields)), "import", fields)
 
 
-resetting: Change = _Described(lambda draft: draft.layer.next(draft.layer.state.reset()), "reset", {})
+resetting: Change = Described(lambda draft: draft.layer.next(draft.layer.state.reset()), "reset", {})
 
 
 def rolling_back(target: Pin) -> Change:
@@ -183,9 +168,9 @@ def rolling_back(target: Pin) -> Change:
     def change(draft: Draft) -> Layer:
         earlier = draft.read(target)
         config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
-        return draft.layer.next(earlier.state, config=config)
+        return replaced(draft.layer.next(earlier.state, config=config), baseline=earlier.baseline)
 
-    return _Described(change, f"rollback {target.snapshot} {target.version}", {})
+    return Described(change, f"rollback {target.snapshot} {target.version}", {})
 
 
 def _on_layer(
@@ -195,29 +180,12 @@ def _on_layer(
     return Write((name,), lambda drafts: apply(drafts[name]), idempotency_key, creates)
 
 
-def _fingerprinted(conditions: Conditions, changes: Mapping[str, Change]) -> Conditions:
-    if conditions.key is None:
-        return conditions
-    check_idempotency_key(conditions.key)
-    if conditions.fingerprint:
-        return conditions
-    digest = xxhash.xxh3_128(f"{conditions.if_version}".encode())
-    for name, change in sorted(changes.items()):
-        if isinstance(change, _Described):
-            digest.update(f"{name} {change.kind}".encode(errors="replace"))
-            for label, value in sorted(change.arguments.items()):
-                array = as_array(value, label)
-                digest.update(f"{label} {array.shape if array.size > 1 else ()}".encode())
-                if array.size <= 3 * MAX_FEATURES:  # a larger one will be refused, so it is not worth a copy
-                    digest.update(array.astype(np.float64).tobytes())
-    # The first release stored the empty fingerprint for a library call.
-    return Conditions(conditions.if_version, conditions.key, digest.digest(), conditions.former_fingerprint or bytes)
-
-
 def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
     receipt = None if conditions.key is None else draft.receipts.get(conditions.key)
     if receipt is None:
-        _unfrozen(_at_version(draft, conditions.if_version))
+        layer = _at_version(draft, conditions.if_version)
+        if not (isinstance(change, Described) and change.despite_frozen):
+            _unfrozen(layer)
         layer = change(draft)
         return Outcome(layer.version, layer)
     if not conditions.recognizes(receipt.fingerprint):

@@ -10,7 +10,16 @@ from bn_engine.errors import SetupError
 from bn_engine.store import layers, open_store
 from bn_engine.store.database import Database, placeholders
 
-_TABLES = ("bn_layers", "bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets")
+_TABLES = (
+    "bn_layers",
+    "bn_versions",
+    "bn_snapshots",
+    "bn_receipts",
+    "bn_buckets",
+    "bn_baselines",
+    "bn_models",
+    "bn_streams",
+)
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB
 
 

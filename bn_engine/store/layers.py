@@ -1,7 +1,7 @@
 """Layers, their versions and their snapshots as rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ from bn_engine.config import LayerConfig
 from bn_engine.errors import Unavailable
 from bn_engine.layer import Layer
 from bn_engine.state import State
+from bn_engine.store import baselines
 from bn_engine.store.database import Row, Session, placeholders
 
 _COLUMNS = (
-    "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state"
+    "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
+    "baseline"
 )
 
 
@@ -61,7 +63,8 @@ def count(session: Session) -> int:
     return int(session.run("SELECT COUNT(*) FROM bn_layers WHERE config IS NOT NULL")[0][0])
 
 
-def read_head(session: Session, name: str) -> Head:
+def read_head(session: Session, name: str, known: Head | None = None) -> Head:
+    """`known`, an earlier reading, saves loading the same baseline again."""
     rows = session.run(
         "SELECT revision, version, oldest_version, first_version, created_at, config FROM bn_layers WHERE name = ?",
         [name],
@@ -76,6 +79,8 @@ def read_head(session: Session, name: str) -> Head:
     except ValueError:
         raise _corrupt(name, version) from None
     origin = Layer(name, first_version, first_version, config, State.initial(0), created_at, created_at)
+    if known and known.layer and known.revision <= revision:
+        origin = replace(origin, baseline=known.layer.baseline)
     layer = read_version(session, origin, version)
     if layer is None:
         raise _corrupt(name, version)
@@ -88,7 +93,7 @@ def read_version(session: Session, sibling: Layer, version: int) -> Layer | None
     for table in ("bn_versions", "bn_snapshots"):
         sql = f"SELECT {_COLUMNS} FROM {table} WHERE name = ? AND version = ? LIMIT 1"
         if rows := session.run(sql, [sibling.name, version]):
-            return _from_row(sibling, rows[0])
+            return _from_row(session, sibling, rows[0])
     return None
 
 
@@ -124,13 +129,16 @@ def update_head(session: Session, head: Head) -> None:
 
 def delete_layer(session: Session, name: str) -> None:
     session.run("UPDATE bn_layers SET config = NULL WHERE name = ?", [name])
-    for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets"):
+    for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets", "bn_baselines", "bn_streams"):
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
 
 
-def insert_versions(session: Session, layers: Iterable[Layer]) -> None:
-    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(11)})"
+def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
+    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(12)})"
     session.run_many(sql, [(layer.name, *_to_row(layer)) for layer in layers])
+    for layer in layers:
+        if layer.baseline and layer.baseline.taken_at == layer.version:
+            baselines.insert(session, layer.name, layer.baseline)
 
 
 def delete_versions_before(session: Session, name: str, version: int) -> None:
@@ -138,7 +146,7 @@ def delete_versions_before(session: Session, name: str, version: int) -> None:
 
 
 def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) -> None:
-    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(13)})"
+    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(14)})"
     session.run(sql, (layer.name, tag, tagged_at, *_to_row(layer)))
 
 
@@ -159,18 +167,32 @@ def _to_row(layer: Layer) -> Sequence[object]:
         layer.batch_shift,
         xxhash.xxh3_64_digest(state),
         state,
+        layer.baseline and layer.baseline.taken_at,
     )
 
 
-def _from_row(sibling: Layer, row: Row) -> Layer:
-    version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row
+def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
+    version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob, taken_at = row
     if not isinstance(blob, bytes) or xxhash.xxh3_64_digest(blob) != checksum:
         raise _corrupt(sibling.name, version)
     settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
     config = sibling.config.model_copy(update=settings)
     state = State(np.frombuffer(blob, "<f8").reshape(-1, config.num_features), tracked)
+    baseline = None if taken_at is None else sibling.baseline
+    if taken_at is not None and not (baseline and baseline.taken_at == taken_at):
+        baseline = baselines.read(session, sibling.name, taken_at, config.num_features)
+        if baseline is None:
+            raise _corrupt(sibling.name, version)
     return Layer(
-        sibling.name, version, sibling.first_version, config, state, sibling.created_at, updated_at, batch_shift
+        sibling.name,
+        version,
+        sibling.first_version,
+        config,
+        state,
+        sibling.created_at,
+        updated_at,
+        batch_shift,
+        baseline,
     )
 
 

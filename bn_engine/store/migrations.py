@@ -59,7 +59,34 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX bn_buckets_by_age ON bn_buckets (tier, ends_at)",
         # Stays empty on PostgreSQL, which has NOTIFY.
         "CREATE TABLE bn_changes (position INTEGER PRIMARY KEY, name {name} NOT NULL, revision BIGINT NOT NULL)",
-    ]
+    ],
+    [
+        # Versions and snapshots name their baseline by the version that took it.
+        """CREATE TABLE bn_baselines (
+            name {name} NOT NULL,
+            taken_at BIGINT NOT NULL,
+            samples BIGINT NOT NULL,
+            eps DOUBLE PRECISION NOT NULL,
+            checksum {blob} NOT NULL,
+            data {blob} NOT NULL,
+            PRIMARY KEY (name, taken_at))""",
+        *(
+            f"ALTER TABLE {table} ADD COLUMN {column}"
+            for table in ("bn_versions", "bn_snapshots")
+            for column in ("baseline BIGINT", "kind TEXT", "author TEXT")
+        ),
+        *(
+            f"ALTER TABLE bn_buckets ADD COLUMN {column}"
+            for column in ("source {name}", "irregular {blob}", "summary {blob}")
+        ),
+        # Reserved, as are `kind` and `author`: a model's layers in their order, as JSON, and where each stream stands.
+        "CREATE TABLE bn_models (name {name} PRIMARY KEY, layers TEXT NOT NULL)",
+        """CREATE TABLE bn_streams (
+            name {name} NOT NULL,
+            stream {name} NOT NULL,
+            position BIGINT NOT NULL,
+            PRIMARY KEY (name, stream))""",
+    ],
 ]
 
 

@@ -2,7 +2,7 @@
 groups:
   - name: batchnorm-data
     rules:
-      # The channel is not a label: when several drift, the worst keeps changing, and the alert would start over.
+      # Channels and reasons are not labels: they keep changing, and the alert would start over each time.
       - alert: BatchNormDrift
         expr: max by (job, layer) (bn_drifted) == 1
         for: 15s
@@ -11,9 +11,21 @@ groups:
         annotations:
           summary: >-
             Layer {{ $labels.layer }} has drifted
-            {{- range printf "topk(1, bn_drifted_channel_score{job=%q, layer=%q})" $labels.job $labels.layer | query }}:
-            channel {{ .Labels.channel }} is {{ .Value | printf "%.2f" }} σ away{{ end }}
+            {{- $own := printf "{job=%q, layer=%q}" $labels.job $labels.layer }}
+            {{- range $i, $x := printf "max by (channel) (bn_drifted_channel_score%s)" $own | query | sortByLabel "channel" }}
+            {{- if $i }},{{ else }} in{{ end }} {{ $x.Labels.channel }}{{ end }}
+            {{- range $i, $x := printf "max by (reason) (bn_drifted_channels%s) > 0" $own | query | sortByLabel "reason" }}
+            {{- if $i }},{{ else }}:{{ end }} {{ $x.Labels.reason }}{{ end }}
           description: The dashboard shows how, and since when, at /#/layers/{{ $labels.layer }}
+
+      - alert: BatchNormSourceDrift
+        expr: max by (job, layer, source) (bn_source_drifted) == 1 unless on (job, layer) bn_drifted == 1
+        for: 15s
+        labels:
+          severity: warning
+        annotations:
+          summary: Source {{ $labels.source }} of layer {{ $labels.layer }} has drifted
+          description: GET /v1/layers/{{ $labels.layer }}/drift?source={{ $labels.source }} has its channels and reasons.
 
       - alert: BatchNormDriftBeyondBudget
         expr: max by (job) (bn_drifted_layers - sum without (layer) (bn_drifted)) > 0

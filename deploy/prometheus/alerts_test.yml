@@ -4,7 +4,7 @@ rule_files:
 evaluation_interval: 15s
 
 tests:
-  - name: drift is one alert for two replicas, names the channel, survives a change of channel, and ends
+  - name: drift is one alert for two replicas, names channels and reasons, survives a change of channel, and ends
     interval: 15s
     input_series:
       - { series: 'bn_drifted{job="batchnorm", instance="a", layer="eta"}', values: 0 1 1 1 0 }
@@ -15,6 +15,10 @@ tests:
         values: _ 0.9 1.5 stale
       - series: 'bn_drifted_channel_score{job="batchnorm", instance="a", layer="eta", channel="distance"}'
         values: _ _ _ 2 stale
+      - series: 'bn_drifted_channel_score{job="batchnorm", instance="b", layer="eta", channel="tip"}'
+        values: _ 0 0 stale
+      - { series: 'bn_drifted_channels{job="batchnorm", instance="a", layer="eta", reason="mean"}', values: 0 1 1 1 0 }
+      - { series: 'bn_drifted_channels{job="batchnorm", instance="a", layer="eta", reason="missing"}', values: 0 1 1 0 0 }
     alert_rule_test:
       - { eval_time: 15s, alertname: BatchNormDrift }
       - eval_time: 30s
@@ -22,17 +26,33 @@ tests:
         exp_alerts:
           - exp_labels: { job: batchnorm, layer: eta, severity: warning }
             exp_annotations:
-              summary: "Layer eta has drifted: channel speed is 1.50 σ away"
+              summary: "Layer eta has drifted in speed, tip: mean, missing"
               description: The dashboard shows how, and since when, at /#/layers/eta
       - eval_time: 45s
         alertname: BatchNormDrift
         exp_alerts:
           - exp_labels: { job: batchnorm, layer: eta, severity: warning }
             exp_annotations:
-              summary: "Layer eta has drifted: channel distance is 2.00 σ away"
+              summary: "Layer eta has drifted in distance: mean"
               description: The dashboard shows how, and since when, at /#/layers/eta
       - { eval_time: 45s, alertname: BatchNormDriftBeyondBudget }
       - { eval_time: 1m, alertname: BatchNormDrift }
+
+  - name: a source alerts only while its layer as a whole does not
+    interval: 15s
+    input_series:
+      - { series: 'bn_drifted{job="batchnorm", instance="a", layer="eta"}', values: 0 0 0 1 }
+      - { series: 'bn_source_drifted{job="batchnorm", instance="a", layer="eta", source="oslo"}', values: 1x3 }
+      - { series: 'bn_source_drifted{job="batchnorm", instance="a", layer="eta", source="rome"}', values: 0x3 }
+    alert_rule_test:
+      - eval_time: 30s
+        alertname: BatchNormSourceDrift
+        exp_alerts:
+          - exp_labels: { job: batchnorm, layer: eta, source: oslo, severity: warning }
+            exp_annotations:
+              summary: Source oslo of layer eta has drifted
+              description: GET /v1/layers/eta/drift?source=oslo has its channels and reasons.
+      - { eval_time: 45s, alertname: BatchNormSourceDrift }
 
   - name: the label budgets hide no drift
     interval: 15s

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from bn_engine import Layer, Unavailable
 from bn_engine.core import Core
+from bn_engine.monitor.drift import REASONS
 from bn_engine.monitor.reports import DEFAULT_WINDOW
 from service.metrics.counters import BOUNDS, SUM, Tally
 from service.settings import Settings
@@ -59,7 +60,7 @@ class Scrape:
         yield _histogram("bn_commit_duration_seconds", "One transaction, with its sync.", [], self._summed("commits"))
 
     def _drift(self) -> Generator[Metric, None, int]:
-        """Returns how many series with a channel label it made."""
+        """Returns how many series with a channel or source label it made."""
         ranking = []
         if self.engine.cache.in_touch:
             with suppress(Unavailable):
@@ -67,7 +68,12 @@ class Scrape:
         names = {layer.name for layer in self._shown}
         shown = [entry for entry in ranking if entry.layer.name in names]
         drifted = {entry.layer.name: entry for entry in shown if entry.drifted}
-        culprits = [*drifted.values()][: self.settings.metrics_max_channel_series]
+        # Within the budget, every drifted layer gets its worst channel before any gets its second.
+        places = [(rank, e.layer, *item) for e in drifted.values() for rank, item in enumerate(e.culprits.items())]
+        budget = self.settings.metrics_max_channel_series
+        culprits = sorted(places, key=lambda place: place[0])[:budget]
+        every_source = [([e.layer.name, source], yes) for e in shown for source, yes in e.sources.items()]
+        sources = sorted(every_source, key=lambda sample: not sample[1])[: budget - len(culprits)]
         yield _gauge(
             "bn_drift_score",
             "The worst channel's drift over 5 minutes, in σ. Absent without traffic.",
@@ -82,13 +88,20 @@ class Scrape:
         )
         yield _gauge(
             "bn_drifted_channel_score",
-            "The score of a drifted layer's worst channel.",
+            "The scores of a drifted layer's worst channels.",
             ["layer", "channel"],
-            [([e.layer.name, _channel_label(e.layer, e.channel)], e.channel_score) for e in culprits],
+            [([layer.name, _channel_label(layer, channel)], score) for _, layer, channel, score in culprits],
         )
+        yield _gauge(
+            "bn_drifted_channels",
+            "How many of a layer's channels have drifted for this reason. Absent without traffic.",
+            ["layer", "reason"],
+            [([entry.layer.name, reason], entry.reasons.get(reason, 0)) for entry in shown for reason in REASONS],
+        )
+        yield _gauge("bn_source_drifted", "1 if this source's traffic has drifted.", ["layer", "source"], sources)
         total = sum(entry.drifted for entry in ranking)
         yield _gauge("bn_drifted_layers", "Drifted layers, with or without series of their own.", [], [([], total)])
-        return len(culprits)
+        return len(culprits) + len(sources)
 
     def _statistics(self, channel_budget: int) -> Iterator[Metric]:
         detailed, summarized = [], []

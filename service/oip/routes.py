@@ -17,7 +17,7 @@ from service.oip import schemas, wire
 from service.openapi import json_request
 from service.reply import Reply
 from service.routes.health import require_store
-from service.routes.queries import ClipQuery, LayerName, LayerQuery
+from service.routes.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
 from service.routes.tensor_body import as_batch
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
@@ -34,7 +34,7 @@ _INFERENCE: dict[str, Any] = {
 }
 
 
-class InferQuery(LayerQuery, ClipQuery):
+class InferQuery(LayerQuery, ClipQuery, RecordQuery):
     pass
 
 
@@ -127,7 +127,10 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     batch = as_batch(call, values, layer.config)
     if not envelope.binary_output:
         call.reserve(extent(envelope.shape) * ANSWER_BYTES_PER_VALUE)
-    return wire.encode(envelope, layer, inference.infer(engine, layer, pin, batch, query.bound))
+    if len({envelope.source, query.source} - {None}) > 1:
+        raise InvalidInput("invalid_value", "the query and the parameters name different sources")
+    source = query.source if envelope.source is None else envelope.source
+    return wire.encode(envelope, layer, inference.infer(engine, layer, pin, batch, query.bound, source, query.record))
 
 
 def _pin(version: str) -> Pin:

@@ -40,6 +40,7 @@ class Envelope(NamedTuple):
     request_id: str | None
     output_name: str
     binary_output: bool
+    source: str | None
 
 
 def header_length(headers: dict[bytes, bytes]) -> int | None:
@@ -101,7 +102,8 @@ def _read(text: Buffer, reserve: Callable[[int], None]) -> tuple[Envelope, Array
     outputs = request.get("outputs")
     none_named = outputs is None or (isinstance(outputs, LISTS) and not len(outputs))
     output = {} if none_named else _only(document, outputs, "outputs")
-    binary_by_default = _typed(_parameters(document, request), "binary_data_output", bool, False)
+    parameters = _parameters(document, request)
+    binary_by_default = _typed(parameters, "binary_data_output", bool, False)
     envelope = Envelope(
         DTYPES[datatype],
         checked_shape(small_list(tensor.get("shape")), "the input"),
@@ -109,6 +111,7 @@ def _read(text: Buffer, reserve: Callable[[int], None]) -> tuple[Envelope, Array
         _typed(request, "id", str, None),
         _typed(output, "name", str, "output"),
         _typed(_parameters(document, output), "binary_data", bool, binary_by_default),
+        _typed(parameters, "source", str, None),
     )
     if (envelope.binary_size is None) == (tensor.get("data") is None):
         raise InvalidInput("invalid_value", "the input needs either data or the parameter binary_data_size")

@@ -5,42 +5,21 @@ from typing import Annotated, Literal, Self
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, model_validator
 
-from bn_engine import Shard
 from bn_engine.config import StrictSchema
 from bn_engine.layer import Pin
 from bn_engine.operations import inference
 from bn_engine.operations.learning import ShardsUpdate
-from bn_engine.state import MAX_COUNT
 from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import REPLAYED, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
-from service.routes.documents import COUNTS_SCHEMA, Number, Vector, VersionDocument, read_document
-from service.routes.queries import LayerName, ReadQuery, WriteQuery
+from service.routes.documents import VersionDocument, read_document
+from service.routes.queries import LayerName, ReadQuery, SourceQuery, WriteQuery
+from service.routes.shards import SHARDS_EXAMPLE, Shards
 
 router = APIRouter(prefix="/v1", tags=["moments"])
-
-_EXAMPLE = {"shards": [{"count": 2, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100.0, 10000.0]}]}
-
-
-class ShardBody(StrictSchema):
-    count: Annotated[Number | Vector, COUNTS_SCHEMA] = Field(
-        description="The values behind each channel: one number, or one a channel."
-    )
-    mean: Vector
-    var: Vector = Field(description="The biased variance.")
-    samples: int | None = Field(
-        default=None, ge=1, lt=MAX_COUNT, strict=True, description="The rows behind the values; by default, `count`."
-    )
-
-
-class Shards(StrictSchema):
-    shards: list[ShardBody] = Field(min_length=1, max_length=100_000, fail_fast=True)
-
-    def parts(self) -> list[Shard]:
-        return [Shard(shard.count, shard.mean, shard.var, shard.samples) for shard in self.shards]
 
 
 class ModelShards(StrictSchema):
@@ -51,13 +30,14 @@ class ModelVersions(BaseModel):
     versions: dict[str, int] = Field(description="For each layer, the version made or, with `mode=infer`, used.")
 
 
-class ModeQuery(StrictSchema):
+class ModeQuery(SourceQuery):
     mode: Literal["train", "infer"] = Field(default="train", description="`infer` feeds drift and changes nothing.")
     snapshot: str | None = Field(default=None, description="With `mode=infer`: the tag that served this traffic.")
+    baseline: bool = Field(default=False, description="With `mode=train`: also merge the shards into the baseline.")
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
-        foreign = {"snapshot", "version"} if self.mode == "train" else {"if_version"}
+        foreign = {"snapshot", "version", "source"} if self.mode == "train" else {"if_version", "baseline"}
         if given := foreign & self.model_fields_set:
             raise ValueError(f"{given.pop()} does not go with mode={self.mode}")
         return self
@@ -72,7 +52,9 @@ def _access(query: ModeQuery) -> Access:
 
 
 @router.post(
-    "/layers/{name}/moments", response_model=VersionDocument, openapi_extra=json_request(Shards, _EXAMPLE) | IDEMPOTENT
+    "/layers/{name}/moments",
+    response_model=VersionDocument,
+    openapi_extra=json_request(Shards, SHARDS_EXAMPLE) | IDEMPOTENT,
 )
 @serves(_access, direct=True)
 async def moments(
@@ -82,9 +64,9 @@ async def moments(
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     shards = {layer: (await call.compute(read_document, call, Shards)).parts()}
     if query.mode == "infer":
-        await call.compute(inference.watch, engine, shards, query.pin)
+        await call.compute(inference.watch, engine, shards, query.pin, query.source)
         return Reply.json({"version": layer.version})
-    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(query.if_version))
+    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(query.if_version), query.baseline)
     outcomes = await engine.commit(update.write)
     call.made(outcomes[name])
     return Reply.json({"version": update.finish(outcomes)[name]})
@@ -93,7 +75,7 @@ async def moments(
 @router.post(
     "/moments",
     response_model=ModelVersions,
-    openapi_extra=json_request(ModelShards, {"layers": {"features": _EXAMPLE}}) | IDEMPOTENT,
+    openapi_extra=json_request(ModelShards, {"layers": {"features": SHARDS_EXAMPLE}}) | IDEMPOTENT,
 )
 @serves(_access, direct=True)
 async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotated[ModeQuery, Query()]) -> Reply:
@@ -102,9 +84,9 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     pin = Pin(query.snapshot)
     shards = {await engine.layer(name, pin): entry.parts() for name, entry in body.layers.items()}
     if query.mode == "infer":
-        await call.compute(inference.watch, engine, shards, pin)
+        await call.compute(inference.watch, engine, shards, pin, query.source)
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
-    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None))
+    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), query.baseline)
     outcomes = await engine.commit(update.write)
     if all(outcome.replayed for outcome in outcomes.values()):
         call.answer_headers.append(REPLAYED)

@@ -42,3 +42,11 @@ class ClipQuery(StrictSchema):
     @cached_property
     def bound(self) -> float:
         return self.clip or math.inf
+
+
+class SourceQuery(StrictSchema):
+    source: str | None = Field(default=None, description="The camera, site or caller that this traffic is from.")
+
+
+class RecordQuery(SourceQuery):
+    record: bool = Field(default=True, description="Whether the batch counts towards drift.")

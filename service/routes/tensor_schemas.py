@@ -67,3 +67,18 @@ BACKWARD = _operation(
         {"grad_input": [[0.0] * 3] * 2, "grad_weight": [0.0] * 3, "grad_bias": [2.0] * 3, "version": 1},
     ),
 )
+
+
+def _rows_request(name: str, example: object, **more: Any) -> dict[str, Any]:
+    """Exactly one of the fields that hold rows. As a `oneOf` it would trouble generated clients."""
+    shards = {"type": ["array", "null"], "items": reference("ShardBody"), "description": "In place of `data`."}
+    schema = _object(name, {}, data={"type": ["array", "null"], "items": {}}, shape=_SHAPE, shards=shards, **more)
+    return {"requestBody": {"required": True, "content": content(CODECS, schema, example)}}
+
+
+COMPARE = _rows_request("CompareRequest", {"data": _BATCH})
+BASELINE = _rows_request(
+    "BaselineRequest",
+    {"shards": [{"count": 100, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100.0, 10000.0]}]},
+    window={"type": "integer", "minimum": 1, "description": "In place of `data`: so many seconds of recorded traffic."},
+)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field, model_validator
 
 from bn_engine.layer import Layer
+from bn_engine.monitor.traffic import Series
 from bn_engine.operations import inference
 from bn_engine.operations.learning import BatchUpdate, Output
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -16,7 +17,7 @@ from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
-from service.routes.queries import ClipQuery, LayerName, ReadQuery, WriteQuery
+from service.routes.queries import ClipQuery, LayerName, ReadQuery, RecordQuery, SourceQuery, WriteQuery
 from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import BACKWARD, NORMALIZE, OBSERVE
 
@@ -27,7 +28,7 @@ class InverseQuery(ReadQuery, FormatQuery):
     pass
 
 
-class InferQuery(InverseQuery, ClipQuery):
+class InferQuery(InverseQuery, ClipQuery, RecordQuery):
     pass
 
 
@@ -39,13 +40,16 @@ class TrainQuery(WriteQuery, FormatQuery):
     pass
 
 
-class ObserveQuery(TrainQuery, ClipQuery):
+class ObserveQuery(TrainQuery, ClipQuery, SourceQuery):
     normalize: bool = Field(default=False, description="Also answer as `infer` would at the new version.")
+    record: bool = Field(default=False, description="With `normalize`: also count the batch towards drift.")
 
     @model_validator(mode="after")
-    def _clip_needs_output(self) -> "ObserveQuery":
+    def _options_need_output(self) -> "ObserveQuery":
         if self.clip and not self.normalize:
             raise ValueError("clip bounds the output, so it needs normalize=true")
+        if self.record and not self.normalize:
+            raise ValueError("record counts a normalized batch, so it needs normalize=true")
         return self
 
 
@@ -55,7 +59,7 @@ async def train(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[TrainQuery, Query()]
 ) -> Reply:
     """Normalize the batch with its own statistics, and update the running ones."""
-    return await _learn(call, engine, name, query, Output.BATCH, math.inf)
+    return await _learn(call, engine, name, query, Output.BATCH)
 
 
 @router.post("/infer", openapi_extra=NORMALIZE)
@@ -84,7 +88,9 @@ async def observe(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[ObserveQuery, Query()]
 ) -> Reply:
     """Update the running statistics as `train` does, and answer with the new version."""
-    return await _learn(call, engine, name, query, Output.RUNNING if query.normalize else Output.NONE, query.bound)
+    inference.check_source(query.source, query.record)
+    output, series = Output.RUNNING if query.normalize else Output.NONE, Series(source=query.source)
+    return await _learn(call, engine, name, query, output, query.bound, series if query.record else None)
 
 
 @router.post("/backward", openapi_extra=BACKWARD)
@@ -100,7 +106,8 @@ async def backward(
 def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> Reply:
     body = TensorBody(call, layer.config, query)
     [batch] = body.batches
-    return body.reply({"data": inference.infer(engine, layer, query.pin, batch, query.bound)}, layer.version)
+    output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record)
+    return body.reply({"data": output}, layer.version)
 
 
 def _inverse(call: Call, engine: AsyncEngine, layer: Layer, query: InverseQuery) -> Reply:
@@ -114,14 +121,22 @@ def _backward(call: Call, engine: AsyncEngine, layer: Layer, query: BackwardQuer
     return body.reply(gradients._asdict(), layer.version)
 
 
-async def _learn(call: Call, engine: AsyncEngine, name: str, query: TrainQuery, output: Output, clip: float) -> Reply:
+async def _learn(
+    call: Call,
+    engine: AsyncEngine,
+    name: str,
+    query: TrainQuery,
+    output: Output,
+    clip: float = math.inf,
+    record_as: Series | None = None,
+) -> Reply:
     layer = call.uses(await engine.layer(name, min_version=query.min_version))
     call.reserve(layer.state.table.nbytes * 3)  # the moments and the next version, while they wait in line
 
     def prepare() -> tuple[TensorBody, BatchUpdate]:
         conditions = call.conditions(query.if_version)
         body = TensorBody(call, layer.config, query, answers=output is not Output.NONE)
-        return body, BatchUpdate(engine, layer, body.batches[0], output, conditions, clip)
+        return body, BatchUpdate(engine, layer, body.batches[0], output, conditions, clip, record_as)
 
     body, update = await call.compute(prepare)
     outcome = call.made(await engine.commit(update.write))

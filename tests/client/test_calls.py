@@ -260,3 +260,22 @@ def test_both_clients_have_every_call():
 
     assert calls(Client) == calls(AsyncClient)
     assert all(name == plan.__name__ for name, plan in calls(Client).items())
+
+
+def test_baselines_sources_and_comparisons(client, name, rng):
+    normal, shifted = rng.normal(size=(500, 3)), rng.normal([0, 2, 0], 1, (200, 3))
+    assert client.put_baseline(name, normal).channels[0].quantiles.shape == (256,)
+    assert [channel.reasons for channel in client.compare(name, shifted).channels] == [[], ["shape", "mean"], []]
+    client.infer(name, shifted, record=False)
+    client.infer(name, normal, source="good")
+    client.moments(name, [Shard(200, shifted.mean(0), shifted.var(0))], mode="infer", source="bad")
+    drift = client.drift(name)
+    assert (drift.against, drift.pins[0].samples) == ("baseline", 700)
+    assert [(each.source, each.drifted) for each in drift.sources] == [("bad", True), ("good", False)]
+    assert client.drift(name, source="bad").samples == 200
+    assert client.put_baseline(name, window=60).samples == client.baseline(name).samples == 700
+    client.delete_baseline(name)
+    with pytest.raises(NotFound, match="no baseline"):
+        client.baseline(name)
+    with pytest.raises(InvalidInput, match="exactly one"):
+        client.put_baseline(name, normal, window=60)

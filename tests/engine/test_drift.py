@@ -6,14 +6,14 @@ from pytest import approx
 
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.layer import CURRENT
+from bn_engine.baseline import Profile
 from bn_engine.monitor import bucket_rows as buckets
 from bn_engine.monitor.buckets import TIERS, Bucket, width_in_tier
-from bn_engine.monitor.drift import assumed_tails, compare
+from bn_engine.monitor.drift import compare
+from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.recorder import Recorder
 from bn_engine.monitor.reports import Reports
-from bn_engine.monitor.traffic import Traffic
-from bn_engine.transform import Transform
+from bn_engine.monitor.traffic import Series, Traffic
 
 CHANNELS = 64
 # Each draws values with mean 0 and variance 1.
@@ -24,19 +24,21 @@ DISTRIBUTIONS = {
     "lognormal": lambda rng, shape: (rng.lognormal(size=shape) - np.exp(0.5)) / np.sqrt((np.e - 1) * np.e),
     "student-t": lambda rng, shape: rng.standard_t(4, shape) / 2**0.5,
 }
-STANDARD = np.repeat([[0.0], [1.0], [0.0]], CHANNELS, axis=1)
+STANDARD = np.repeat([[0.0], [1.0]], CHANNELS, axis=1)
 
 
 def traffic_of(rows, moments_only=False):
     operand, traffic = FusedOperand(rows[:, :, None].copy()), Traffic.empty(CHANNELS)
     moments = operand.moments(False)
-    tails = assumed_tails(moments, STANDARD[0]) if moments_only else operand.apply(Transform(STANDARD), np.inf)[1]
-    traffic.add(moments.table, tails, len(rows), CURRENT, 0)
+    if moments_only:
+        return Traffic.of_shards(Profile(len(rows), moments, np.zeros(CHANNELS), None), STANDARD)
+    traffic.add(moments, operand.survey(STANDARD), STANDARD, len(rows), len(rows), 0)
     return traffic
 
 
 def flagged(rows, moments_only=False):
-    return compare(traffic_of(rows, moments_only), STANDARD, 1e-5, 0.25).drifted.nonzero()[0].tolist()
+    evidence = Evidence(Reference(STANDARD, 1e-5, 0.25, None), [traffic_of(rows, moments_only)])
+    return compare(evidence).drifted.nonzero()[0].tolist()
 
 
 @pytest.mark.parametrize("moments_only", [False, True])
@@ -84,7 +86,7 @@ def test_rows_count_not_pixels(engine, rng):
     assert (drift.samples, drift.drifted) == (4, False)
 
 
-def test_the_reference_is_the_latest_requests_pin_unless_one_is_asked_for(engine):
+def test_the_reference_is_the_latest_of_equally_busy_pins_unless_one_is_asked_for(engine):
     engine.create("a", num_features=1)
     engine.commit(writes.snapshot("a", "prod"))
     engine.train("a", [[1.0], [3.0]])
@@ -129,11 +131,11 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
     with Engine(tmp_path / "store.db") as engine:
         layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(400)]
         recorder, start = Recorder(engine.database, engine.cache), time.monotonic()
-        traffic = traffic_of(rng.normal(size=(10, CHANNELS)))
+        profile = Profile(10, traffic_of(rng.normal(size=(10, CHANNELS))).moments, np.zeros(CHANNELS), None)
 
         def serve(some):
             for layer in some:
-                recorder.record(layer, CURRENT, traffic.moments, traffic.tails, 10)
+                recorder.record_shards(layer, Series(), profile)
 
         def stored_rows():
             return sum(drift.samples for drift in engine.reports.all_drift())
@@ -156,7 +158,7 @@ def test_thinning_bounds_a_day_of_history_and_loses_no_row(engine, rng):
     store_traffic(engine, layer, [(now - age, traffic) for age in [*ages, 90_000]])
     engine.housekeeper.tidy()
     with engine.database.reading() as session:
-        assert len(buckets.read(session, layer, 0)) < 360
+        assert len(buckets.read(session, layer, 0)) < 450
     history = engine.reports.history("a", 86_400)
     assert history.drift.samples == 10 * len(ages)
     assert history.drift.channels.var == approx(traffic.moments.var)

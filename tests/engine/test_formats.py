@@ -1,6 +1,8 @@
 """A store of each format, as the release that introduced it wrote one, opens whole."""
 
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -8,21 +10,74 @@ import pytest
 
 from bn_engine import Engine, Pin
 from bn_engine.monitor import bucket_rows as buckets
+from bn_engine.store import migrations, open_store
+from bn_engine.store.database import placeholders
 from bn_engine.store.migrations import MIGRATIONS
+
+EVER = 10**10  # seconds, so that a report reaches back to when the stores were written
+
+
+def load(store, version):
+    """Each later store holds the earlier ones' layers too. PostgreSQL gets the same rows in its own schema."""
+    script = (Path(__file__).parent / f"stores/format-{version}.sql").read_text("utf-8")
+    on_postgres = store.startswith("postgres")
+    with (
+        closing(sqlite3.connect(":memory:" if on_postgres else store)) as source,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        source.executescript(script)
+        if on_postgres:
+            patch.setattr(migrations, "MIGRATIONS", MIGRATIONS[:version])
+            tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT IN ('bn_format', 'bn_changes')"
+            with closing(open_store(store)) as target, target.writing() as session:
+                for (table,) in source.execute(tables):
+                    for row in source.execute(f"SELECT * FROM {table}"):
+                        session.run(f"INSERT INTO {table} VALUES ({placeholders(len(row))})", row)
+
+
+def assert_whole(engine):
+    layer = engine.layer("features")
+    with engine.database.reading() as session:
+        [traffic] = [bucket.traffic for bucket in buckets.read(session, layer, 0) if bucket.traffic]
+    assert (traffic.moments.mean.tolist(), traffic.series.pin) == ([2, 20], Pin("prod"))
+    drift = engine.reports.drift("features", EVER)
+    assert (drift.samples, drift.reference.version, drift.channels.missing_rate.tolist()) == (1, 1, [0, 0])
+    assert (layer.version, layer.config.feature_names, layer.config.frozen) == (3, ("age", "größe"), True)
+    assert layer.state.table.tolist() == [[1, 10], [1.5, 100.5], [2, 3], [-1, 1], [2, 2], [1, 1]]
+    assert (layer.config.eps, engine.layer("features", Pin("prod")).config.eps) == (0.25, 1e-5)
+    assert engine.layer("features", Pin(version=0)).state.running_mean.tolist() == [0, 0]
+    assert engine.observe("features", [[1.0, 10.0], [3.0, 30.0]], key="first") == 1
+    assert engine.create("deleted", num_features=1).version == 1
+
+
+@pytest.fixture(autouse=True)
+def _keep_old_history(monkeypatch):
+    monkeypatch.setattr("bn_engine.monitor.recorder.Recorder.thin", lambda *_: None)
 
 
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
-def test_a_released_format_opens(tmp_path, version):
-    with closing(sqlite3.connect(tmp_path / "store.db")) as connection:
-        connection.executescript((Path(__file__).parent / f"stores/format-{version}.sql").read_text("utf-8"))
-    with Engine(tmp_path / "store.db", device="cpu") as engine:
-        layer = engine.layer("features")
-        assert (layer.version, layer.config.feature_names, layer.config.frozen) == (3, ("age", "größe"), True)
-        assert layer.state.table.tolist() == [[1, 10], [1.5, 100.5], [2, 3], [-1, 1], [2, 2], [1, 1]]
-        assert (layer.config.eps, engine.layer("features", Pin("prod")).config.eps) == (0.25, 1e-5)
-        assert engine.layer("features", Pin(version=0)).state.running_mean.tolist() == [0, 0]
-        assert engine.observe("features", [[1.0, 10.0], [3.0, 30.0]], key="first") == 1
-        assert engine.create("deleted", num_features=1).version == 1
-        with engine.database.reading() as session:
-            [traffic] = [bucket.traffic for bucket in buckets.read(session, layer, 0) if bucket.traffic]
-        assert (traffic.moments.mean.tolist(), traffic.pin) == ([2, 20], Pin("prod"))
+def test_a_released_format_opens(store, version):
+    load(store, version)
+    with Engine(store, device="cpu") as engine:
+        assert_whole(engine)
+        if version >= 2:
+            profile = engine.layer("watched", Pin("prod")).baseline.profile
+            assert (profile.samples, profile.summary.points.tolist()) == (30, [[*range(30)]])
+            channels = engine.reports.drift("watched", EVER, source="cam").channels
+            assert (channels.missing_rate, channels.distance > 0) == (0.25, True)
+
+
+@pytest.mark.parametrize("statements", [1, len(MIGRATIONS[1]) // 2, len(MIGRATIONS[1])])
+def test_a_kill_in_mid_migration_loses_nothing(store, statements):
+    load(store, 1)
+    program = f"""
+import os, signal
+from bn_engine.store import migrations, open_store
+def dying(steps=migrations.MIGRATIONS[1][:{statements}]):
+    yield from steps
+    os.kill(os.getpid(), signal.SIGKILL)
+migrations.MIGRATIONS[1] = dying()
+open_store({store!r})"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    with Engine(store, device="cpu") as engine:
+        assert_whole(engine)

@@ -60,10 +60,13 @@ def test_the_backends_agree(name, grid, clip):
     moments = fused.moments(skip)
     assert_same_moments(other.moments(skip), moments)
     transform = Transform.of_batch(LayerConfig(num_features=moments.channels), State.initial(moments.channels), moments)
-    (fits, tails), (other_fits, other_tails) = fused.apply(transform, clip), other.apply(transform, clip)
-    assert fits and other_fits
+    yardstick = np.array([moments.mean, np.sqrt(moments.var) / 11])  # so that some values are wild
+    survey, other_survey = fused.survey(yardstick), other.survey(yardstick)
+    np.testing.assert_allclose(survey[2:], other_survey[2:], rtol=1e-9)
+    wild = survey[3:].any(axis=0)
+    np.testing.assert_allclose(survey[1, wild], other_survey[1, wild], rtol=1e-9)
+    assert fused.apply(transform, clip) and other.apply(transform, clip)
     np.testing.assert_array_equal(grid, twin)
-    np.testing.assert_allclose(tails, other_tails, rtol=1e-9)
 
 
 @given(grids(missing=False), st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0), st.booleans())

@@ -33,11 +33,13 @@ def local_copy(directory, key, name="prometheus.yml"):
 class Prometheus:
     """The shipped configuration against these servers, at a test's pace."""
 
-    def __init__(self, directory, servers, key):
+    def __init__(self, directory, servers, key, alertmanager=None):
         path = local_copy(directory, key)
         config = yaml.safe_load(path.read_text())
         config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
         config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{x.port}" for x in servers]}]
+        targets = config["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"]
+        targets[:] = [alertmanager] if alertmanager else []
         path.write_text(yaml.safe_dump(config))
         rules = directory / "alerts.yml"
         rules.write_text(rules.read_text(encoding="utf-8").replace("for: 15s", "for: 0s"), encoding="utf-8")
@@ -47,6 +49,7 @@ class Prometheus:
             require_program("prometheus"),
             f"--config.file={path}",
             f"--storage.tsdb.path={directory / 'data'}",
+            "--rules.alert.resend-delay=1s",
             f"--web.listen-address={address}",
         ]
         self._http = httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False)

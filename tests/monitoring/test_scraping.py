@@ -85,7 +85,7 @@ def test_drift_fires_one_alert_that_names_the_channel(stack):
 
     [alert] = eventually(firing)
     assert alert["labels"]["alertname"] == "BatchNormDrift"
-    assert alert["annotations"]["summary"].startswith("Layer narrow has drifted: channel income is ")
+    assert alert["annotations"]["summary"] == "Layer narrow has drifted in income: mean"
 
 
 def test_an_empty_key_file_opens_only_a_server_without_keys(stack, server):

@@ -19,11 +19,12 @@ LAYER = "/v1/layers/{name}"
 WRITE = {
     ("put", LAYER),
     ("put", f"{LAYER}/state"),
+    ("put", f"{LAYER}/baseline"),
     ("put", f"{LAYER}/snapshots/{{tag}}"),
     ("post", "/v1/moments"),
     *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step")),
 }
-READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward")}
+READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare")}
 
 
 @pytest.fixture(scope="module")

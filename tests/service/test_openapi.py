@@ -20,6 +20,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
         for method, operation in methods.items():
             layer = new_layer(3)
             ok(layer.post("infer", [[1, 2, 3]]))
+            if template.endswith("/baseline"):
+                ok(layer.put_baseline({"data": [[1, 2, 3]] * 30}))
             if (method, template) != ("delete", "/v1/layers/{name}"):
                 ok(layer.put("snapshots/prod"), 201)
             request = operation.get("requestBody", {}).get("content", {}).get("application/json", {})

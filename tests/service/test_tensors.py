@@ -271,14 +271,14 @@ def test_drift_history_and_metrics_name_the_shifted_channel(http, new_layer, rng
     assert [(c["name"], c["drifted"]) for c in drift["channels"]] == [
         ("age", False),
         ('in"come\n', True),
-        ("absent", False),
+        ("absent", True),
     ]
     assert drift["channels"][2]["score"] is None
     history = ok(layer.get("history", channels="1")).json()
     assert sum(point["samples"] for point in history["points"]) == 510
     assert history["points"][-1]["mean"] == [approx(2, abs=0.2)]
     refused(layer.get("history", channels="3"), 422)
-    refused(layer.get("drift", window=86_401), 422)
+    refused(layer.get("drift", window=30 * 86_400 + 1), 422)
 
     ok(layer.post("train", [[3, 0, None], [5, 2, None]]))
     metrics = scrape(http)

@@ -69,6 +69,16 @@ class HttpLayer:
     def put(self, route, body=None, **query):
         return self.http.put(f"{self.path}/{route}", json=body, params=query)
 
+    def put_baseline(self, body, headers=None, **query):
+        if isinstance(body, np.ndarray):
+            return self.http.put(
+                f"{self.path}/baseline", content=to_npy(body), headers=NPY | (headers or {}), params=query
+            )
+        return self.http.put(f"{self.path}/baseline", json=body, headers=headers, params=query)
+
+    def drift(self, **query):
+        return ok(self.get("drift", **query)).json()
+
     def patch(self, **changes):
         return self.http.patch(self.path, json=changes)
 

@@ -37,7 +37,7 @@ def run(server, layer, capfd, tmp_path, monkeypatch):
         found = main([command, layer.name, *arguments, "--url", server.url])
         output = capfd.readouterr()
         assert found == status, output.err
-        return output.err if status else output.out
+        return output.err if status == 1 else output.out
 
     return run
 
@@ -197,3 +197,35 @@ def test_a_feature_cannot_be_dropped_or_renamed_unnoticed(run, layer, tmp_path):
     assert "lacks 'pay'" in run("transform", "renamed.csv", "-o", "out.csv", status=1)
     assert not (tmp_path / "out.csv").exists()
     assert "1200.5" in run("transform", "renamed.csv", "--columns", "age")
+
+
+def test_fit_takes_a_baseline_that_compare_judges_by_and_baseline_replaces(run, layer, frame, rng):
+    frame.to_csv("normal.csv", index=False)
+    frame.assign(x=frame.x.mask(frame.index == 1, 1e100))[["n", "x", "label"]].to_parquet("wild.parquet")
+    frame.assign(x=frame.x.mask(rng.random(900) < 0.5), n=frame.n.clip(upper=500)).to_csv("bad.csv", index=False)
+    assert "only learnt" in run("fit", "staff.csv")
+    ok(layer.http.delete(layer.path), 204)
+    assert "now in its baseline" in run("fit", "normal.csv")
+    baseline = ok(layer.get("baseline")).json()
+    assert (baseline["version"], baseline["samples"]) == (layer.document()["version"], 900)
+    assert baseline["channels"][0]["missing_rate"] == frame.x.isna().mean()
+    assert "No drift: 900 rows against the baseline" in run("compare", "wild.parquet")
+    report = run("compare", "bad.csv", status=3)
+    assert [line.split()[:2] for line in report.splitlines()[1:3]] == [["x", "missing"], ["n", "shape"]]
+    before = layer.document()["running_mean"]
+    assert "Took 900 rows" in run("baseline", "bad.csv")
+    assert (json.loads(run("compare", "bad.csv", "--json"))["drifted"], layer.document()["running_mean"]) == (
+        False,
+        before,
+    )
+    assert layer.drift()["samples"] == 0
+    frame[:29].to_csv("few.csv", index=False)
+    assert "needs 30 rows" in run("baseline", "few.csv", status=1)
+
+
+def test_images_in_an_npy_file_get_points_though_they_are_read_a_channel_at_a_time(run, layer, rng):
+    np.save("images.npy", rng.normal([[0], [10]], 1, (40, 2, 64)))
+    run("fit", "images.npy")
+    baseline = ok(layer.get("baseline")).json()
+    assert baseline["samples"] == 40
+    assert [channel["quantiles"][128] for channel in baseline["channels"]] == pytest.approx([0, 10], abs=0.1)

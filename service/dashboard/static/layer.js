@@ -105,13 +105,15 @@ function headline({ layer: { name, config }, drift, route }) {
 function summary({ layer, drift, ranking: [worst], route, pinned }) {
   const threshold = `threshold ${format.number(layer.config.drift_threshold)} σ`;
   const earlier = format.fillsWindow(drift.since, route.window);
-  const departure = `mean ${format.shift(worst.mean_shift)}, spread ${format.ratio(worst.std_ratio)}`;
+  const unseen = worst.reasons.filter((reason) => reason !== "mean" && reason !== "spread"); // by the two numbers
+  const numbers = () => `mean ${format.shift(worst.mean_shift)}, spread ${format.ratio(worst.std_ratio)}`;
+  const departure = [...(worst.score === null ? [] : [numbers()]), ...unseen].join(", ");
   const version = pinned
     ? `traffic is pinned to ${drift.reference_version}`
     : `updated ${format.ago(layer.updated_at)}`;
   return [
     tile("Drift", format.score(drift.score), threshold, drift.drifted ? "alarming" : ""),
-    worst.score === null
+    worst.score === null && !worst.drifted
       ? tile("Worst channel", format.NOTHING, "no inference traffic", "double")
       : tile("Worst channel", format.channelName(worst), departure, "double"),
     drift.since
@@ -132,7 +134,7 @@ function channelColumns({ layer, route, pinned, channel: selected }) {
   const running = ({ index }) => format.meanAndSigma(layer.running_mean[index], Math.sqrt(layer.running_var[index]));
   return [
     ["Channel", select, "name"],
-    ["Status", (channel) => badge({ ...channel, threshold, samples: channel.score !== null })],
+    ["Status", (channel) => badge({ ...channel, threshold, samples: channel.score !== null || channel.drifted })],
     ["Drift", (channel) => scoreBar(channel.score, channel.drifted)],
     ["Mean shift", (channel) => format.shift(channel.mean_shift), "number roomy"],
     ["Spread", (channel) => format.ratio(channel.std_ratio), "number roomy"],

@@ -19,7 +19,7 @@ const describe = (value) => (value ? format.meanAndSigma(value.mean, value.sigma
 
 export function timeline({ layer, drift, channel, history, pinned }, width) {
   const current = gaussian(layer.running_mean[channel.index], layer.running_var[channel.index]);
-  const served = pinned && channel.score !== null ? referenceMean(channel, layer.config.eps) : null;
+  const served = pinned && drift.against === "statistics" && channel.score !== null ? referenceMean(channel, layer.config.eps) : null;
   const all = [current, gaussian(served, 0), ...history.points.flatMap((point) => [runningAt(point), liveAt(point)])];
   const extremes = all.filter(Boolean).flatMap(({ mean, sigma }) => [mean - sigma, mean + sigma]);
   const values = valueAxis(extremes, TOP, BOTTOM, width);

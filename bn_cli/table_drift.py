@@ -1,0 +1,67 @@
+"""`bnserve baseline` and `bnserve compare`: a file as normal traffic, and a file against it."""
+
+import argparse
+
+from bn_cli.connection import connect
+from bn_cli.display import counted, print_json, print_line, print_table
+from bn_cli.table_survey import Survey, surveyed
+from bn_client import Client
+from bn_engine.config import LayerConfig
+from bn_engine.errors import InvalidInput
+from bn_engine.state import require_finite_result
+
+DRIFTED_STATUS = 3
+
+
+def baseline(arguments: argparse.Namespace) -> None:
+    with connect(arguments) as client:
+        survey = _survey(client, arguments)
+        taken = client.put_baseline(arguments.name, shards=[survey.shard()])
+    if arguments.json:
+        print_json(taken.document)
+        return
+    survey.print_left_out()
+    print_line(
+        f"Took {counted(taken.samples, 'row')} as the baseline of {arguments.name}; it is at version {taken.version}."
+    )
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    with connect(arguments) as client:
+        survey = _survey(client, arguments)
+        drift = client.compare(
+            arguments.name, shards=[survey.shard()], snapshot=arguments.snapshot, version=arguments.version
+        )
+    if arguments.json:
+        print_json(drift.document)
+    else:
+        rows = [
+            (
+                c.name or c.index,
+                ", ".join(c.reasons) or None,
+                c.mean,
+                c.mean_shift,
+                c.std_ratio,
+                c.distance,
+                f"{c.missing_rate:.1%}",
+            )
+            for c in drift.channels
+        ]
+        headings = ["column", "drifted", "mean", "shift, σ", "σ ratio", "distance", "missing"]
+        print_table(headings, rows, text_columns=["column", "drifted"])
+        survey.print_left_out()
+        drifted = sum(channel.drifted for channel in drift.channels)
+        verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
+        print_line(
+            f"{verdict}: {counted(drift.samples, 'row')} "
+            f"against the {drift.against} of version {drift.reference_version}."
+        )
+    return DRIFTED_STATUS if drift.drifted else 0
+
+
+def _survey(client: Client, arguments: argparse.Namespace) -> Survey:
+    with surveyed(arguments, LayerConfig.of(**client.get(arguments.name).config), {}) as survey:
+        if not survey.rows:
+            raise InvalidInput("empty_batch", "there are no rows")
+        require_finite_result(survey.config, "the variance", survey.moments.var)
+    return survey

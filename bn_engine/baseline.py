@@ -1,0 +1,56 @@
+"""What some rows look like, and the rows that a layer takes for normal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.moments import Moments
+from bn_engine.summary import Summary
+
+FEWEST_ROWS = 30
+FENCE = 16.0  # a value farther than this many σ from the mean is wild
+
+
+class Profile(NamedTuple):
+    samples: int  # rows, not values: an image's pixels are not independent
+    moments: Moments
+    missing: Floats
+    summary: Summary | None
+
+    @classmethod
+    def merged(cls, parts: Sequence["Profile"], channels: int) -> "Profile":
+        summaries = [part.summary for part in parts if part.summary]
+        return cls(
+            sum(part.samples for part in parts),
+            Moments.merged((part.moments for part in parts), channels),
+            sum((part.missing for part in parts), np.zeros(channels)),
+            Summary.merged(summaries) if summaries else None,
+        )
+
+    @property
+    def missing_rate(self) -> Floats:
+        return self.missing / np.maximum(self.moments.count + self.missing, 1)
+
+    @property
+    def summarized(self) -> np.typing.NDArray[np.bool_]:
+        """The channels whose summary stands for most of their values."""
+        return 2 * (self.summary.weight if self.summary else 0) > self.moments.count
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    taken_at: int  # the version that took it; later ones share this value
+    profile: Profile
+    statistics: Floats  # the running mean and √(variance + ε) at that version, [2, C]
+    eps: float
+
+    @cached_property
+    def yardstick(self) -> Floats:
+        """The mean and σ that traffic is measured in, [2, C]. ε would hide a channel of small numbers."""
+        mean, sigma = self.profile.moments.mean, np.sqrt(self.profile.moments.var)
+        if_constant = np.maximum(np.sqrt(self.eps), 1e-6 * np.abs(mean))  # with room for float32's rounding
+        return np.array([mean, np.where(sigma > 1e-12 * np.abs(mean), sigma, if_constant)])

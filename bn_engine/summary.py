@@ -1,0 +1,77 @@
+"""A distribution for each channel, as a few equally weighted points. Like moments, summaries merge."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Array, Floats
+from bn_engine.jit import per_value
+
+MOST_POINTS = 256
+MOST_CHANNELS = 1024  # wider layers are judged by their moments alone
+
+ROUNDING = 0.6  # k points blur the ranks as much as a sample of (k / this)² rows would
+_PARTS_AT_ONCE = 32
+
+
+class Summary(NamedTuple):
+    """Of k points, the i-th stands at the rank (i + start)/k. With a random start, thinning adds no bias."""
+
+    points: Floats  # [C, k], ascending; 0 for a channel without values
+    weight: Floats  # the values that each channel's points stand for
+    noise: Floats  # 1 ÷ the independent rows behind them
+
+    @classmethod
+    def of(cls, values: Array, weight: Floats, rows: float, most: int = MOST_POINTS, start: float = 0.5) -> "Summary":
+        """From a sample [C, n], with NaN for missing values, that came from so many independent rows."""
+        ordered = np.array(values, np.float64, order="C")
+        ordered.sort(axis=1)
+        k, present = min(most, ordered.shape[1]), ordered.shape[1] - np.isnan(ordered).sum(axis=1)
+        points = np.take_along_axis(ordered, (np.outer(present, np.arange(k) + start) / k).astype(np.intp), axis=1)
+        points[present == 0] = 0
+        noise = 1 / np.clip(present, 1, max(rows, 1)) + (present != k) * (ROUNDING / k) ** 2
+        return cls(points, weight * (present > 0), noise)
+
+    @classmethod
+    def merged(cls, parts: Sequence["Summary"], most: int = MOST_POINTS, start: float = 0.5) -> "Summary":
+        if len(parts) == 1 and parts[0].points.shape[1] <= most:
+            return parts[0]
+        if len(parts) > _PARTS_AT_ONCE:  # in rounds, to bound the memory
+            groups = (parts[first : first + _PARTS_AT_ONCE] for first in range(0, len(parts), _PARTS_AT_ONCE))
+            return cls.merged([cls.merged(group) for group in groups], most, start)
+        sizes = np.array([part.points.shape[1] for part in parts])
+        weights = np.array([part.weight for part in parts])
+        values, total = np.concatenate([part.points for part in parts], axis=1), weights.sum(axis=0)
+        shares = weights / np.where(total > 0, total, 1)
+        points = np.zeros((len(values), min(most, values.shape[1])))
+        _thin(values, np.repeat(shares.T / sizes, sizes, axis=1), values.argsort(axis=1), start, points)
+        noise = (shares**2 * [part.noise for part in parts]).sum(axis=0)
+        return cls(points, total, noise + (values.shape[1] > most) * (ROUNDING / most) ** 2)
+
+    def to_bytes(self) -> bytes:
+        """In float32, as offsets from the point nearest 0. So a 0 stays exact, and timestamps keep their seconds."""
+        origin = np.take_along_axis(self.points, np.abs(self.points).argmin(axis=1)[:, None], axis=1)
+        with np.errstate(over="ignore"):
+            rest = np.column_stack([self.weight, self.noise, self.points - origin])
+        return origin.astype("<f8").tobytes() + rest.clip(-3e38, 3e38).astype("<f4").tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, channels: int) -> "Summary":
+        origin = np.frombuffer(data, "<f8", channels)
+        rest = np.frombuffer(data, "<f4", offset=origin.nbytes).reshape(channels, -1).astype(np.float64)
+        return cls(rest[:, 2:] + origin[:, None], rest[:, 0].copy(), rest[:, 1].copy())
+
+
+@per_value
+def _thin(values: Floats, shares: Floats, order: Array, start: float, points: Floats) -> None:
+    k = points.shape[1]
+    for c in range(len(values)):
+        taken, reached = 0, 0.0
+        for i in order[c]:
+            if shares[c, i] > 0 and taken < k:
+                reached += shares[c, i] * k
+                points[c, k - 1] = values[c, i]  # in case rounding leaves the last rank unreached
+                while taken < k and taken + start < reached:
+                    points[c, taken] = values[c, i]
+                    taken += 1

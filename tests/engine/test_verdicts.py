@@ -1,0 +1,181 @@
+"""The alarm with a baseline: what it catches, what it lets pass, and what it does not depend on."""
+
+import itertools
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from bn_engine import Engine
+from bn_engine.arrays import BFLOAT16
+
+NAMES = map("layer-{}".format, itertools.count())
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Engine(tmp_path_factory.mktemp("verdicts") / "store.db", device="cpu") as opened:
+        yield opened
+
+
+def fitted(engine, normal, *, baseline=True, **config):
+    name, channels = next(NAMES), normal.shape[config.get("axis", 1)]
+    engine.create(name, num_features=channels, averaging="exact", missing="skip", **config)
+    engine.observe(name, normal)
+    if baseline:
+        engine.put_baseline(name, normal)
+    return name
+
+
+def served(engine, normal, rows, **options):
+    name = fitted(engine, normal, **options)
+    engine.infer(name, rows)
+    return engine.reports.drift(name).channels
+
+
+def mixed(rng, x, share, value):
+    return np.where(rng.random(x.shape) < share, value, x)
+
+
+def gaussian(rng, rows):
+    return rng.normal(50, 5, (rows, 1))
+
+
+def flag(share):
+    return lambda rng, rows: (rng.random((rows, 1)) < share) * 1.0
+
+
+# The normal values, what becomes of them, the reason, and whether it shows without a baseline too.
+FAULTS = {
+    "all null": (gaussian, lambda rng, x: x * np.nan, "missing", True),
+    "30% null": (gaussian, lambda rng, x: mixed(rng, x, 0.3, np.nan), "missing", False),
+    "a leaked default": (gaussian, lambda rng, x: mixed(rng, x, 0.25, 50), "shape", False),
+    "the same moments": (gaussian, lambda rng, x: 50 + 5 * np.sign(x - 50), "shape", False),
+    "a shift": (gaussian, lambda rng, x: x + 4, "mean", True),
+    "wider": (gaussian, lambda rng, x: 2 * x - 50, "spread", True),
+    "a far sentinel": (gaussian, lambda rng, x: mixed(rng, x, 0.04, -9999), "spread", True),
+    "a rare flag grows": (flag(0.001), lambda rng, x: mixed(rng, x, 0.04, 1), "spread", True),
+    "a flag sticks": (flag(0.1), lambda rng, x: x * 0, "spread", False),
+    "a constant moves": (lambda rng, rows: np.full((rows, 1), 0.1), lambda rng, x: x + 0.1, "mean", True),
+    "tiny numbers shift": (lambda rng, rows: gaussian(rng, rows) * 1e-9, lambda rng, x: x + 4e-9, "mean", False),
+    "timestamps": (
+        lambda rng, rows: gaussian(rng, rows) + 1.7e9,
+        lambda rng, x: mixed(rng, x, 0.25, 1.7e9 + 50),
+        "shape",
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("wild", [None, -9999, 1e100])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_caught_for_its_reason_also_beside_a_wild_value(shared, rng, fault, wild):
+    draw, spoil, reason, shows_without = FAULTS[fault]
+    rows = spoil(rng, draw(rng, 1000))
+    rows[0] = rows[0] if wild is None else wild
+    assert reason in served(shared, draw(rng, 5000), rows).reasons_of(0)
+    if shows_without:
+        assert served(shared, draw(rng, 5000), rows, baseline=False).drifted[0]
+
+
+@pytest.mark.parametrize("baseline", [True, False])
+@pytest.mark.parametrize("rows", [100, 1000, 50_000])
+def test_one_value_of_any_size_neither_sets_nor_clears_an_alarm(shared, rng, rows, baseline):
+    sizes = [sign * size for sign in (1, -1) for size in (5, 10, 15, 17, 30, 100, 1e4, 1e30, 1e100, 1e300)]
+    normal = rng.normal(size=(5000, len(sizes)))
+    for change, drifted in ((lambda x: x, False), (lambda x: x + 1.2, True), (lambda x: x * 3, True)):
+        traffic = change(rng.normal(size=(rows, len(sizes))))
+        traffic[0] = sizes
+        assert served(shared, normal, traffic, baseline=baseline).drifted.tolist() == [drifted] * len(sizes)
+
+
+HARMLESS = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "lognormal": lambda rng, shape: rng.lognormal(0, 2, shape),
+    "pareto": lambda rng, shape: rng.pareto(1.5, shape),
+    "flags": lambda rng, shape: (rng.random(shape) < np.geomspace(1e-4, 0.5, shape[1])) * 1.0,
+    "gaps": lambda rng, shape: mixed(rng, rng.poisson(2, shape), np.linspace(0, 1, shape[1]), np.nan),
+}
+
+
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_unchanged_traffic_of_500_channels_is_quiet(shared, rng, kind):
+    name = fitted(shared, HARMLESS[kind](rng, (5000, 500)))
+    sizes = [10] * 40 + [30] * 30 + [100] * 20 + [1000] * 9 + [8000]
+    assert sum(shared.compare(name, HARMLESS[kind](rng, (rows, 500))).drifted for rows in sizes) <= 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16], ids=str)
+def test_values_are_the_same_values_in_a_narrower_type(shared, rng, dtype):
+    def draw(rows):
+        return np.column_stack([rng.choice([0.1, 0.7, 1.3], rows), np.full(rows, 0.3), rng.random(rows) < 0.5])
+
+    assert served(shared, draw(5000), draw(1000).astype(dtype)).distance.max() < 0.1
+
+
+def test_every_backend_sees_the_same(engine, rng):
+    normal, rows = rng.normal(size=(2000, 3, 40)), rng.normal([[0], [1], [0]], 1, (1000, 3, 40))
+    rows[0, :, 0], rows[1, 0, 0], rows[2, 2, :5] = 1e100, np.nan, -1e6
+    channels = served(engine, normal, rows)
+    assert [channels.reasons_of(c) for c in range(3)] == [[], ["shape", "mean"], []]
+    assert channels.strength[1] == approx(4, abs=0.5)
+
+
+def test_batching_and_replicas_change_nothing(store, rng):
+    normal, rows = rng.lognormal(size=(5000, 6)), rng.lognormal(size=(1000, 6))
+    rows[:, 1] *= 1.8
+    rows[:, 2], rows[:300, 3], rows[0, 4] = mixed(rng, rows[:, 2], 0.25, 0), np.nan, 1e100
+    with Engine(store, device="cpu") as first, Engine(store, device="cpu") as second:
+        whole, singly, shared_out = (fitted(first, normal) for _ in range(3))
+        first.infer(whole, rows)
+        for row in rows:
+            first.infer(singly, row)
+        for number, batch in enumerate(np.array_split(rows, 14)):
+            (first, second)[number % 2].infer(shared_out, batch)
+            second.recorder.flush()
+        expected = first.compare(whole, rows).channels
+        assert expected.drifted.tolist() == [False, True, True, True, False, False]
+        for name in (whole, singly, shared_out):
+            channels = first.reports.drift(name).channels
+            assert channels.drifted.tolist() == expected.drifted.tolist()
+            assert channels.mean == approx(expected.mean)
+            assert channels.distance == approx(expected.distance, abs=0.03)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_an_images_pixels_count_as_one_row(shared, rng, axis):
+    def images(count, brightness=0.0):
+        """Nearly all the variance is between images."""
+        return np.moveaxis(
+            rng.normal(brightness, 1, (count, 8, 1, 1)) + rng.normal(0, 0.1, (count, 8, 12, 12)), 1, axis
+        )
+
+    name = fitted(shared, images(500), axis=axis)
+    assert not any(shared.compare(name, images(count)).drifted for count in [1, 4, 16, 64, 256] * 10)
+    for _ in range(50):
+        shared.infer(name, images(4, brightness=1.2))
+    drift = shared.reports.drift(name)
+    assert (drift.samples, drift.channels.drifted.all()) == (200, True)
+
+
+def test_a_sample_of_heavy_traffic_covers_early_and_late_rows_alike(shared, rng):
+    name = fitted(shared, rng.random((5000, 1)))
+    for batch in np.array_split(np.sort(rng.random((400_000, 1)), axis=0), 400):
+        shared.infer(name, batch)
+    assert shared.reports.drift(name).channels.distance[0] < 0.07
+
+
+def test_traffic_from_before_the_fit_is_judged_by_the_later_baseline(shared, rng):
+    name = next(NAMES)
+    shared.create(name, num_features=1, averaging="exact")
+    shared.infer(name, rng.normal(1000, 100, (1000, 1)))
+    shared.observe(name, normal := rng.normal(1000, 100, (5000, 1)))
+    shared.put_baseline(name, normal)
+    assert not shared.reports.drift(name).drifted
+
+
+def test_a_wide_layer_is_judged_by_its_moments(shared, rng):
+    rows = rng.normal(size=(500, 1100))
+    rows[:, 7], rows[:, 8], rows[0, 9] = rows[:, 7] + 1, 0, 1e100
+    channels = served(shared, rng.normal(size=(1000, 1100)), rows)
+    assert (sorted(channels.culprits), np.isnan(channels.distance).all()) == ([7, 8], True)
