@@ -5,11 +5,13 @@ import random
 import numpy as np
 
 from bn_engine.arrays import Array, Floats
+from bn_engine.jit import per_channel
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS, Summary
 
 MOST_VALUES_OFFERED = 1 << 22
 CHANCE = random.Random(0)
-_CHOICES = np.random.default_rng(0)
+_BITS = {size: np.dtype(f"u{size}") for size in (2, 4, 8)}  # Numba has no half-precision type
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def pick(grid: Array, share: float) -> Array | None:
@@ -17,16 +19,25 @@ def pick(grid: Array, share: float) -> Array | None:
 
     A cell is one value of each channel: a row of a table, or a pixel of an image.
     """
-    before, _, after = grid.shape
+    before, channels, after = grid.shape
     if after == 1 and share == 1:
         return grid.copy()
     if not (wanted := int(before * after * share + CHANCE.random())):
         return None
-    if wanted == 1:
-        row, place = divmod(CHANCE.randrange(before * after), after)
-        return grid[row : row + 1, :, place : place + 1].copy()
-    rows, places = np.divmod(_CHOICES.choice(before * after, wanted, replace=False, shuffle=False), after)
-    return grid[rows, :, places, np.newaxis]
+    picked, bits = np.empty((wanted, channels, 1), grid.dtype), _BITS[grid.itemsize]
+    _pick_spread_out(grid.view(bits), CHANCE.random(), picked.view(bits))
+    return picked
+
+
+@per_channel
+def _pick_spread_out(grid: Array, chance: float, picked: Array) -> None:
+    """One cell from each of so many equal stretches. Stepping by the golden ratio follows no period in the data."""
+    before, channels, after = grid.shape
+    for i in range(len(picked)):
+        chance = (chance + _GOLDEN) % 1
+        row, place = divmod(min(int((i + chance) * (before * after / len(picked))), before * after - 1), after)
+        for c in range(channels):
+            picked[i, c, 0] = grid[row, c, place]
 
 
 class Sample:

@@ -15,6 +15,7 @@ from bn_engine.monitor.batch_shift import batch_shift
 from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.traffic import Traffic
 from bn_engine.normalizer import Normalizer
+from bn_engine.sampling import pick
 from bn_engine.transform import Transform
 
 
@@ -28,6 +29,8 @@ def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
             transform = Transform.of_batch(config, fold(config, layer.state, profile.moments), profile.moments)
             normalizer.require_fit(measured, transform, math.inf)
             measured.apply(transform)
+        for dtype in LARGEST:
+            pick(np.zeros((1, 1, 2), dtype), 1)
         batch_shift(layer, profile.moments)
     reference = Reference(layer.yardstick, config.eps, 1, Baseline(0, profile, layer.yardstick, config.eps))
     Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])

@@ -1,5 +1,7 @@
 """Single-pass CPU kernels for float32 and float64, which compute in float64."""
 
+from typing import Any
+
 import numpy as np
 
 from bn_engine.arrays import LARGEST, Array, Floats
@@ -13,6 +15,8 @@ DTYPES = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 # Sums about a pivot k·σ from the mean lose about k² in relative precision.
 _MOST_CANCELLATION = 64.0
+# In float32, so that they widen nothing.
+_ZERO, _NEARLY_WILD, _INFINITE = np.array([0, (FENCE - 1) ** 2, np.inf], np.float32)
 
 
 class FusedOperand:
@@ -98,47 +102,54 @@ def _add_present(x: Array, pivot: Floats, counts: Floats, sums: Floats, squares:
 
 @per_value
 def _survey(x: Array, yardstick: Floats, sums: Floats) -> None:
-    """Most channels have no wild value, so a quick pass that only looks for them comes first."""
+    """Most channels have no wild value. So a quick pass in the values' own type comes first, and is exact enough."""
     before, channels, after = x.shape
-    centers, fences, fourths, wild = yardstick[0], yardstick[1] * FENCE, sums[SUM_FOURTHS], sums[ABOVE]
+    centers, scales = yardstick[0].astype(x.dtype), (1 / yardstick[1]).astype(x.dtype)
+    fourths = np.zeros(channels, x.dtype)
     if after == 1:
         rows = x.reshape(before, channels)
         for i in range(before):
             for c in range(channels):
-                fourth, beyond = _glance(rows[i, c] - centers[c], fences[c])
-                fourths[c] += fourth
-                wild[c] += beyond
+                fourths[c] += _tame_fourth((rows[i, c] - centers[c]) * scales[c])
     else:
         for i in range(before):
             for c in range(channels):
-                run, center, fence, total, count = x[i, c], centers[c], fences[c], 0.0, 0.0
+                run, center, scale, total = x[i, c], centers[c], scales[c], fourths[c]
                 for k in range(after):
-                    fourth, beyond = _glance(run[k] - center, fence)
-                    total += fourth
-                    count += beyond
-                fourths[c] += total
-                wild[c] += count
-    suspects = np.flatnonzero(wild)
-    for i in range(before if len(suspects) else 0):
-        for index in suspects:
-            c = int(index)
-            center, fence, total, squares, below = centers[c], fences[c], 0.0, 0.0, 0.0
-            for k in range(after):
-                deviation = x[i, c, k] - center
-                below += 1.0 if deviation < -fence else 0.0
-                deviation = deviation if abs(deviation) <= fence else 0.0
-                total += deviation
-                squares += deviation * deviation
-            sums[SUM, c] += total
-            sums[SUM_SQUARES, c] += squares
-            sums[BELOW, c] += below
-            sums[ABOVE, c] -= below
+                    total += _tame_fourth((run[k] - center) * scale)
+                fourths[c] = total
+    for c in range(channels):
+        sums[SUM_FOURTHS, c] = 0.0 if np.isinf(fourths[c]) else fourths[c] * yardstick[1, c] ** 4
+    _survey_exactly(x, yardstick, np.flatnonzero(np.isinf(fourths)), sums)
 
 
 @per_value
-def _glance(deviation: float, fence: float) -> tuple[float, float]:
-    square = deviation * deviation
-    return square * square if abs(deviation) <= fence else 0.0, 1.0 if abs(deviation) > fence else 0.0
+def _tame_fourth(z: Any) -> Any:
+    """Infinite for a value near the fence or beyond it, and 0 for a missing one."""
+    square = z * z
+    fourth = square * square if square < _NEARLY_WILD else _ZERO
+    return _INFINITE if square >= _NEARLY_WILD else fourth
+
+
+@per_value
+def _survey_exactly(x: Array, yardstick: Floats, channels: Array, sums: Floats) -> None:
+    for i in range(x.shape[0] if len(channels) else 0):
+        for c in channels:
+            center, fence = yardstick[0, c], yardstick[1, c] * FENCE
+            total = squares = fourths = below = above = 0.0
+            for k in range(x.shape[2]):
+                deviation = x[i, c, k] - center
+                below += 1.0 if deviation < -fence else 0.0
+                above += 1.0 if deviation > fence else 0.0
+                deviation = deviation if abs(deviation) <= fence else 0.0
+                total += deviation
+                squares += deviation**2
+                fourths += deviation**4
+            sums[SUM, c] += total
+            sums[SUM_SQUARES, c] += squares
+            sums[SUM_FOURTHS, c] += fourths
+            sums[BELOW, c] += below
+            sums[ABOVE, c] += above
 
 
 @per_value

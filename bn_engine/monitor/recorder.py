@@ -5,61 +5,34 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-import numpy as np
-
 from bn_engine.arrays import Floats
+from bn_engine.backends import fused
 from bn_engine.baseline import Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.errors import Unavailable
 from bn_engine.layer import Layer
 from bn_engine.monitor import bucket_rows
 from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, span_in_tier
+from bn_engine.monitor.gathering import Gathering, room_for_rows
 from bn_engine.monitor.series import SeriesLimit
 from bn_engine.monitor.traffic import Series, Traffic
 from bn_engine.normalizer import Measured
-from bn_engine.sampling import CHANCE, Sample, pick
+from bn_engine.sampling import pick
 from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
-from bn_engine.summary import MOST_CHANNELS, Summary
 
+_SMALL_BATCH = 1024  # values
 _LAYERS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
 _BUCKETS_A_SECOND = 300  # storing and thinning this many takes about a tenth of a core
-_MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16  # for one series, between two flushes
-_VALUES_FOR_ONE_SERIES, _VALUES_FOR_ALL_SERIES = 1 << 19, 1 << 21
 
 _Identity = tuple[str, int]  # a layer's name and first version
-
-
-class _Gathering:
-    """One series since the last flush."""
-
-    __slots__ = ("sample", "summaries", "traffic")
-
-    def __init__(self, channels: int, series: Series) -> None:
-        self.traffic, self.sample = Traffic.empty(channels, series), Sample()
-        self.summaries: list[Summary] = []  # of shards, and of a flush that failed
-
-    def absorb(self, traffic: Traffic) -> None:
-        self.traffic.absorb(traffic)
-        if traffic.summary:
-            self.summaries.append(traffic.summary)
-            if len(self.summaries) > 8:
-                self.summaries = [Summary.merged(self.summaries, start=CHANCE.random())]
-
-    def finished(self) -> Traffic:
-        traffic, points = self.traffic, TIERS[0].points
-        sampled = np.maximum(traffic.moments.count - sum(summary.weight for summary in self.summaries), 0)
-        own = self.sample.summary(sampled, traffic.samples, points, CHANCE.random())
-        if parts := [*self.summaries, own] if own else self.summaries:
-            traffic.summary = Summary.merged(parts, points, CHANCE.random())
-        return traffic
 
 
 class Recorder:
     def __init__(self, database: Database, cache: Cache) -> None:
         self._database = database
         self._cache = cache
-        self._gathering: dict[_Identity, tuple[SeriesLimit, dict[Series, _Gathering]]] = {}
+        self._gathering: dict[_Identity, tuple[SeriesLimit, dict[Series, Gathering]]] = {}
         self._series = 0
         self._updated: set[_Identity] = set()
         self._lock = threading.Lock()
@@ -68,20 +41,21 @@ class Recorder:
 
     def serve(self, layer: Layer, series: Series, measured: Measured, answer: Callable[[], None]) -> None:
         """Look at a batch before `answer` overwrites it, and count it unless that fails."""
-        batch, yardstick = measured.batch, self.yardstick(layer)
-        before, channels, after = batch.grid.shape
-        survey, cells, identity = measured.operand.survey(yardstick), before * after, (layer.name, layer.first_version)
-        picked, share = None, 0.0
-        if channels <= MOST_CHANNELS:
-            values = min(_VALUES_FOR_ONE_SERIES, _VALUES_FOR_ALL_SERIES // (self._series + 1))
-            room = min(max(values // channels, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED)
+        grid, samples, yardstick = measured.batch.grid, measured.batch.samples, self.yardstick(layer)
+        identity, (before, channels, after) = (layer.name, layer.first_version), grid.shape
+        if grid.size <= _SMALL_BATCH and after == 1 and grid.dtype in fused.DTYPES:
+            rows = grid.copy()
+            answer()
             with self._lock:
-                share = self._find(identity, series, channels).sample.share_of(cells, room)
-            picked = pick(batch.grid, share)
+                self._find(identity, series, channels).defer(rows, samples, yardstick)
+            return
+        with self._lock:
+            share = self._find(identity, series, channels).share_of(cells := before * after)
+        survey, picked = measured.operand.survey(yardstick), pick(grid, share)
         answer()
         with self._lock:
             gathering = self._find(identity, series, channels)
-            gathering.traffic.add(measured.moments, survey, yardstick, cells, batch.samples, time.time())
+            gathering.traffic.add(measured.moments, survey, yardstick, cells, samples, time.time())
             gathering.sample.add(picked, share, cells)
 
     def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
@@ -147,14 +121,14 @@ class Recorder:
                         if tier + 1 < len(TIERS):
                             bucket_rows.insert(session, _promoted(aged, tier + 1))
 
-    def _find(self, identity: _Identity, series: Series, channels: int) -> _Gathering:
+    def _find(self, identity: _Identity, series: Series, channels: int) -> Gathering:
         if (entry := self._gathering.get(identity)) is None:
             entry = self._gathering[identity] = SeriesLimit(), {}
         limit, by_series = entry
         if found := by_series.get(series) or by_series.get(series := limit.admit(series)):
             return found
         self._series += 1
-        return by_series.setdefault(series, _Gathering(channels, series))
+        return by_series.setdefault(series, Gathering(channels, series, room_for_rows(channels, self._series)))
 
     def _buckets(self, identity: _Identity, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
         layer = self._cache.peek(identity[0])
