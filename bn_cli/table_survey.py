@@ -67,7 +67,7 @@ def _survey_table(
     if config is None:
         names = [table_columns.feature_name(table.names[place]) for place in columns] if table.has_header else None
         config = LayerConfig.of(num_features=len(columns), feature_names=names, **_NEW_LAYER, **settings)
-    present, sample, rows = Moments.empty(len(columns)), Sample(), 0
+    present, sample, rows = Moments.empty(len(columns)), Sample(len(columns)), 0
     for part, values in source.tracked(table.scan(Wanted([*columns], config.missing == "skip"), _measure, in_threads)):
         present.absorb(part)
         sample.offer(values[np.newaxis])
@@ -96,13 +96,14 @@ def _survey_array(
         return piece, FusedOperand(piece.grid).moments(layer.missing == "skip")
 
     moments, every_channel = Moments.empty(layer.num_features), range(layer.num_features)
-    samples: defaultdict[range, Sample] = defaultdict(Sample)  # a huge row comes one channel at a time
+    # A huge row comes one channel at a time.
+    samples: defaultdict[range, Sample] = defaultdict(lambda: Sample(layer.num_features))
     for piece, part in source.tracked(in_threads(measure, array.pieces(layer.axis))):
         so_far = Moments(moments.table[:, piece.channels].copy())
         so_far.absorb(part)
         moments.table[:, piece.channels] = so_far.table
         if layer.num_features <= MOST_CHANNELS:
-            samples[every_channel[piece.channels]].offer(piece.grid, layer.num_features)
+            samples[every_channel[piece.channels]].offer(piece.grid)
     points = {channel: x for channels, sample in samples.items() for channel, x in _points(sample, [*channels]).items()}
     return Survey(layer, moments, array.samples(layer.axis), math.prod(array.shape) // layer.num_features, points, [])
 

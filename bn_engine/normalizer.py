@@ -52,7 +52,8 @@ class Measured:
             self.batch.require_narrower_fit()
 
     def profile(self) -> Profile:
-        moments, sample, (before, _, after) = self.moments, Sample(), self.batch.grid.shape
+        moments, (before, channels, after) = self.moments, self.batch.grid.shape
+        sample = Sample(channels)
         sample.offer(self.batch.grid)
         rows = self.batch.samples
         return Profile(rows, moments, before * after - moments.count, sample.summary(moments.count, rows))

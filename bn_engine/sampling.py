@@ -8,9 +8,10 @@ from bn_engine.arrays import Array, Floats
 from bn_engine.jit import per_channel
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS, Summary
 
-MOST_VALUES_OFFERED = 1 << 22
+MOST_VALUES_AT_ONCE = 1 << 22
 CHANCE = random.Random(0)
 _BITS = {size: np.dtype(f"u{size}") for size in (2, 4, 8)}  # Numba has no half-precision type
+_CHANCES = np.random.default_rng(0)
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -41,35 +42,49 @@ def _pick_spread_out(grid: Array, chance: float, picked: Array) -> None:
 
 
 class Sample:
-    """It keeps every cell until its room is full, and then an ever smaller share: room·(1 + ln(seen/room)) in all."""
+    """It keeps every cell until its room is full, and then an ever smaller share. It holds at most thrice its room."""
 
-    __slots__ = ("_picked", "_seen")
+    __slots__ = ("_cells", "_room", "_seen", "_shares", "_size")
 
-    def __init__(self) -> None:
-        self._picked: list[tuple[Array, float]] = []
-        self._seen = 0
+    def __init__(self, channels: int, room: int | None = None) -> None:
+        """By default, with the room for a batch or a file that is judged as a whole."""
+        room = min(MOST_VALUES_AT_ONCE // channels, 1 << 16) if room is None else room
+        self._room = room if channels <= MOST_CHANNELS else 0
+        self._cells: Array = np.empty((0, 0), np.float32)
+        self._shares = np.empty(0)  # the chance with which each cell was picked
+        self._seen = self._size = 0
 
-    def share_of(self, cells: int, room: int) -> float:
-        return min(room / (self._seen + cells), 1.0)
+    def share_of(self, cells: int) -> float:
+        return min(self._room / (self._seen + cells), 1.0)
+
+    def offer(self, grid: Array) -> None:
+        if cells := grid.shape[0] * grid.shape[2]:
+            self.add(pick(grid, share := self.share_of(cells)), share, cells)
 
     def add(self, picked: Array | None, share: float, cells: int) -> None:
+        """Into one array: many small ones, among the requests' buffers, would keep those from being used again."""
         self._seen += cells
-        if picked is not None:
-            self._picked.append((picked, share))
-
-    def offer(self, grid: Array, of_channels: int = 0) -> None:
-        """For a batch or a file that is judged as a whole, and so gets far more room than passing traffic."""
-        cells, channels = grid.shape[0] * grid.shape[2], of_channels or grid.shape[1]
-        if cells and channels <= MOST_CHANNELS:
-            share = self.share_of(cells, min(MOST_VALUES_OFFERED // channels, 1 << 16))
-            self.add(pick(grid, share), share, cells)
+        if picked is None:
+            return
+        if self._size + len(picked) > 2 * self._room:
+            self._thin(share)
+        start, end = self._size, self._size + len(picked)
+        if end > len(self._cells) or picked.itemsize > self._cells.itemsize:
+            capacity = max(end, min(4 * start, 2 * self._room))
+            grown = np.empty((capacity, picked.shape[1]), np.promote_types(self._cells.dtype, f"f{picked.itemsize}"))
+            if start:
+                grown[:start] = self._cells[:start]
+            self._cells, self._shares = grown, np.resize(self._shares, capacity)
+        self._cells[start:end], self._shares[start:end], self._size = picked[:, :, 0], share, end
 
     def summary(self, weight: Floats, rows: float, most: int = MOST_POINTS, start: float = 0.5) -> Summary | None:
-        """Earlier cells were picked more readily, so they are thinned to the share of the latest."""
-        least = min((share for _, share in self._picked), default=1)
-        thinned = [cells if share == least else pick(cells, least / share) for cells, share in self._picked]
-        if not (kept := [cells for cells in thinned if cells is not None]):
-            return None
-        return Summary.of(
-            np.concatenate(kept, dtype=np.float64, casting="unsafe")[:, :, 0].T, weight, rows, most, start
-        )
+        self._thin(self._shares[: self._size].min(initial=1))
+        return Summary.of(self._cells[: self._size].T, weight, rows, most, start) if self._size else None
+
+    def _thin(self, share: float) -> None:
+        """Earlier cells were picked more readily. Afterwards all have had the same chance."""
+        shares = self._shares[: self._size]
+        if shares.max(initial=0) > share:
+            kept = np.flatnonzero(_CHANCES.random(self._size) * shares < share)
+            self._size = len(kept)
+            self._cells[: self._size], self._shares[: self._size] = self._cells[kept], np.minimum(shares[kept], share)

@@ -8,8 +8,8 @@ from bn_engine.arrays import Array, Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.monitor.buckets import TIERS
 from bn_engine.monitor.traffic import Series, Traffic
-from bn_engine.sampling import CHANCE, Sample, pick
-from bn_engine.summary import MOST_CHANNELS, Summary
+from bn_engine.sampling import CHANCE, Sample
+from bn_engine.summary import Summary
 
 _MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16
 _VALUES_FOR_ALL_SERIES = 1 << 21
@@ -19,8 +19,6 @@ _MOST_SUMMARIES = 8
 
 
 def room_for_rows(channels: int, busy_series: int) -> int:
-    if channels > MOST_CHANNELS:
-        return 0
     share = _VALUES_FOR_ALL_SERIES // (busy_series * channels)
     return min(max(share, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED // (1 if channels <= _NARROW else 2))
 
@@ -29,7 +27,7 @@ class Gathering:
     __slots__ = ("_deferred", "_deferred_rows", "_room", "_summaries", "_yardstick", "sample", "traffic")
 
     def __init__(self, channels: int, series: Series, room: int) -> None:
-        self.traffic, self.sample, self._room = Traffic.empty(channels, series), Sample(), room
+        self.traffic, self.sample, self._room = Traffic.empty(channels, series), Sample(channels, room), room
         self._summaries: list[Summary] = []  # of shards, and of a flush that failed
         self._deferred: list[Array] = []
         self._deferred_rows = 0
@@ -54,9 +52,6 @@ class Gathering:
             if len(self._summaries) > _MOST_SUMMARIES:
                 self._summaries = [Summary.merged(self._summaries, start=CHANCE.random())]
 
-    def share_of(self, cells: int) -> float:
-        return self.sample.share_of(cells, self._room)
-
     def finished(self) -> Traffic:
         self._catch_up()
         traffic, points = self.traffic, TIERS[0].points
@@ -69,7 +64,7 @@ class Gathering:
     def _catch_up(self) -> None:
         if self._deferred and self._yardstick is not None:
             grid, yardstick, traffic = np.concatenate(self._deferred), self._yardstick, self.traffic
-            operand, cells, share = FusedOperand(grid), len(grid), self.share_of(len(grid))
-            traffic.add(operand.moments(True), operand.survey(yardstick), yardstick, cells, 0, traffic.served_at)
-            self.sample.add(pick(grid, share), share, cells)
+            operand = FusedOperand(grid)
+            traffic.add(operand.moments(True), operand.survey(yardstick), yardstick, len(grid), 0, traffic.served_at)
+            self.sample.offer(grid)
             self._deferred, self._deferred_rows = [], 0

@@ -50,7 +50,7 @@ class Recorder:
                 self._find(identity, series, channels).defer(rows, samples, yardstick)
             return
         with self._lock:
-            share = self._find(identity, series, channels).share_of(cells := before * after)
+            share = self._find(identity, series, channels).sample.share_of(cells := before * after)
         survey, picked = measured.operand.survey(yardstick), pick(grid, share)
         answer()
         with self._lock:

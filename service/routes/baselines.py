@@ -13,7 +13,7 @@ from bn_engine.config import StrictSchema
 from bn_engine.layer import Layer
 from bn_engine.monitor.buckets import LONGEST_WINDOW
 from bn_engine.operations import baselines, inference, writes
-from bn_engine.sampling import MOST_VALUES_OFFERED
+from bn_engine.sampling import MOST_VALUES_AT_ONCE
 from bn_engine.shards import Shard
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS
 from service.async_engine import CurrentEngine
@@ -34,7 +34,7 @@ from service.routes.tensor_schemas import BASELINE, COMPARE
 router = APIRouter(prefix="/v1/layers/{name}", tags=["drift"])
 
 _FIRST_FIELD = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(\w+)"')
-_BYTES_PER_SAMPLED_VALUE = 28  # picked, widened and sorted
+_BYTES_PER_SAMPLED_VALUE = 36  # picked, kept, thinned and sorted
 _BYTES_PER_ANSWERED_NUMBER = 64
 
 
@@ -129,7 +129,7 @@ def _rows(call: Call, layer: Layer, query: FormatQuery) -> Batch | list[Shard]:
     if _first_field(call) == b"shards":
         return read_document(call, Shards).parts()
     [batch] = TensorBody(call, layer.config, query, answers=False).batches
-    call.reserve(min(batch.values.size, MOST_VALUES_OFFERED) * _BYTES_PER_SAMPLED_VALUE)
+    call.reserve(min(batch.values.size, MOST_VALUES_AT_ONCE) * _BYTES_PER_SAMPLED_VALUE)
     return batch
 
 
