@@ -4,11 +4,13 @@ import argparse
 
 from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_table
+from bn_cli.failure import Failure
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import Client
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.state import require_finite_result
+from bn_tables.names import listed
 
 DRIFTED_STATUS = 3
 
@@ -16,6 +18,11 @@ DRIFTED_STATUS = 3
 def baseline(arguments: argparse.Namespace) -> None:
     with connect(arguments) as client:
         survey = _survey(client, arguments)
+        if survey.absent and not arguments.columns:
+            raise Failure(
+                f"{arguments.file} lacks {listed(survey.absent)}, which would then be normal only when missing; "
+                "if that is meant, name the other columns with --columns"
+            )
         taken = client.put_baseline(arguments.name, shards=[survey.shard()])
     if arguments.json:
         print_json(taken.document)

@@ -19,6 +19,7 @@ from bn_engine.config import LayerConfig
 from bn_engine.moments import Moments
 from bn_engine.sampling import Sample
 from bn_engine.summary import MOST_CHANNELS
+from bn_tables.names import Features
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.source import Chunk, Table, Wanted
 
@@ -32,6 +33,7 @@ class Survey(NamedTuple):
     values: int  # a channel, missing ones included
     points: dict[int, Floats]  # by channel
     left_out: list[tuple[str, str]]
+    absent: list[str]  # the layer's features that the file has no column for
 
     def print_left_out(self) -> None:
         for name, reason in self.left_out:
@@ -75,7 +77,8 @@ def _survey_table(
     moments = Moments.empty(config.num_features)
     moments.table[:, [*columns.values()]] = present.table
     reasons = [(table.names[place], left_out[place]) for place in sorted(left_out)]
-    return Survey(config, moments, rows, rows, _points(sample, [*columns.values()]), reasons)
+    absent = Features(config.feature_names or ()).absent(columns)
+    return Survey(config, moments, rows, rows, _points(sample, [*columns.values()]), reasons, absent)
 
 
 def _measure(chunk: Chunk) -> tuple[Moments, Floats]:
@@ -105,7 +108,9 @@ def _survey_array(
         if layer.num_features <= MOST_CHANNELS:
             samples[every_channel[piece.channels]].offer(piece.grid)
     points = {channel: x for channels, sample in samples.items() for channel, x in _points(sample, [*channels]).items()}
-    return Survey(layer, moments, array.samples(layer.axis), math.prod(array.shape) // layer.num_features, points, [])
+    return Survey(
+        layer, moments, array.samples(layer.axis), math.prod(array.shape) // layer.num_features, points, [], []
+    )
 
 
 def _points(sample: Sample, channels: list[int]) -> dict[int, Floats]:

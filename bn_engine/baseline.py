@@ -13,6 +13,8 @@ from bn_engine.summary import Summary
 
 FEWEST_ROWS = 30
 FENCE = 16.0  # a value farther than this many σ from the mean is wild
+FAR_FENCE = 100.0
+POINTS_THAT_SHOW_TAILS = 128
 
 
 class Profile(NamedTuple):
@@ -45,12 +47,25 @@ class Profile(NamedTuple):
 class Baseline:
     taken_at: int  # the version that took it; later ones share this value
     profile: Profile
-    statistics: Floats  # the running mean and √(variance + ε) at that version, [2, C]
+    statistics: Floats  # the running mean and √(variance + ε) that it was taken under, [2, C]
     eps: float
+
+    @cached_property
+    @np.errstate(over="ignore")
+    def has_outliers(self) -> np.typing.NDArray[np.bool_]:
+        """Where σ exceeds the whole range of the points. It then says nothing about the channel's usual values."""
+        summary, moments = self.profile.summary, self.profile.moments
+        if summary is None or summary.points.shape[1] < POINTS_THAT_SHOW_TAILS:
+            return np.zeros(moments.channels, bool)
+        extent = np.ptp(summary.points, axis=1)
+        return np.asarray(self.profile.summarized & (extent > 0) & (np.sqrt(moments.var) > extent))
 
     @cached_property
     def yardstick(self) -> Floats:
         """The mean and σ that traffic is measured in, [2, C]. ε would hide a channel of small numbers."""
         mean, sigma = self.profile.moments.mean, np.sqrt(self.profile.moments.var)
+        if summary := self.profile.summary:
+            mean = np.where(self.has_outliers, summary.points.mean(axis=1), mean)
+            sigma = np.where(self.has_outliers, np.ptp(summary.points, axis=1), sigma)
         if_constant = np.maximum(np.sqrt(self.eps), 1e-6 * np.abs(mean))  # with room for float32's rounding
         return np.array([mean, np.where(sigma > 1e-12 * np.abs(mean), sigma, if_constant)])

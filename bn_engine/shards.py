@@ -15,6 +15,9 @@ from bn_engine.moments import Moments
 from bn_engine.state import channel_counter, channel_vector, require_finite_result
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS, ROUNDING, Summary
 
+_FEWEST_POINTS = 16  # unless they are all the values; fewer would be taken for a change of shape
+_SHARDS_AT_ONCE = 8
+
 Points = Sequence[ArrayLike | None] | Array
 
 
@@ -29,8 +32,22 @@ class Shard(NamedTuple):
 
 def merge_shards(config: LayerConfig, shards: Sequence[Shard]) -> Profile:
     """The shards as one batch."""
-    parts = [_profile(config, f"shards[{index}]", shard) for index, shard in enumerate(shards)]
-    total = Profile.merged(parts, config.num_features)
+    coarsest = MOST_POINTS
+
+    def merged(indices: range) -> Profile:
+        """In halves, so that only a few shards' points are unpacked at a time."""
+        nonlocal coarsest
+        if len(indices) > _SHARDS_AT_ONCE:
+            parts = [merged(indices[: len(indices) // 2]), merged(indices[len(indices) // 2 :])]
+        else:
+            parts = [_profile(config, f"shards[{index}]", shards[index]) for index in indices]
+            widths = [(part.summary.points.shape[1], part.moments.count.max()) for part in parts if part.summary]
+            coarsest = min([coarsest, *(width for width, count in widths if width < count)])
+        return Profile.merged(parts, config.num_features)
+
+    total = merged(range(len(shards)))
+    if total.summary:  # many coarse shards are no finer than one, because they all round alike
+        total = total._replace(summary=Summary.merged([total.summary], coarsest))
     require_finite_result(config, "the shards' mean", total.moments.mean)
     require_finite_result(config, "the shards' variance", total.moments.var)
     if not (total.moments.count.any() or total.missing.any()):
@@ -64,15 +81,17 @@ def _summary(config: LayerConfig, name: str, points: Points, count: Floats, rows
             raise InvalidInput("invalid_value", f"{name} needs {rule} at {config.describe_channel(channel)}")
         if not np.isfinite(values).all():
             raise InvalidInput("non_finite_input", f"{name} must be finite at {config.describe_channel(channel)}")
-    if not (k := max(map(len, lists))) or len(lists) > MOST_CHANNELS:
+    sizes = np.array([*map(len, lists)])
+    sizes[sizes < np.minimum(count, _FEWEST_POINTS)] = 0
+    if not sizes.any() or len(lists) > MOST_CHANNELS:
         return None
-    padded = np.full((len(lists), k), np.nan)
-    for channel, values in enumerate(lists):
-        padded[channel, : len(values)] = values
+    padded = np.full((len(lists), sizes.max()), np.nan)
+    for channel in np.flatnonzero(sizes).tolist():
+        padded[channel, : sizes[channel]] = lists[channel]
     # The points are the ranks of all the shard's values, so only their fewness adds to those values' noise.
-    sizes = np.array([max(len(values), 1) for values in lists])
-    noise = 1 / np.clip(count, 1, max(rows, 1)) + (sizes < count) * (ROUNDING / sizes) ** 2
-    return Summary.of(padded, count, rows)._replace(noise=noise)
+    noise = 1 / np.clip(count, 1, max(rows, 1)) + (sizes < count) * (ROUNDING / np.maximum(sizes, 1)) ** 2
+    coarsest = sizes[(sizes > 0) & (sizes < count)].min(initial=MOST_POINTS)
+    return Summary.of(padded, count, rows, int(coarsest))._replace(noise=noise)
 
 
 def require_enough(config: LayerConfig, batch: Moments) -> None:

@@ -27,7 +27,7 @@ def write_tables(folder: Path) -> None:
 
 
 def judge(folder: Path) -> None:
-    """Each column's default drift test. A column that it cannot test, because it is empty, counts as flagged."""
+    """Each column's default drift test. A window that it cannot test, such as an empty column, counts as flagged."""
     from evidently import DataDefinition, Dataset, Report
     from evidently.metrics import ValueDrift
 
@@ -36,7 +36,10 @@ def judge(folder: Path) -> None:
             return True
         definition = DataDefinition(numerical_columns=columns)
         current, normal = (Dataset.from_pandas(frame[columns], definition) for frame in (window, reference))
-        run = Report([ValueDrift(column=column) for column in columns], include_tests=True).run(current, normal)
+        try:
+            run = Report([ValueDrift(column=column) for column in columns], include_tests=True).run(current, normal)
+        except ValueError:  # its histogram fails on a large constant
+            return True
         return any(test["status"] == "FAIL" for test in run.dict()["tests"])
 
     arrays, verdicts = np.load(folder / "windows.npz"), []

@@ -6,8 +6,9 @@ from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
 
-# Σd, Σd² and Σd⁴ of the deviations within the fence, and how many lie below and above it.
-SURVEY = SUM, SUM_SQUARES, SUM_FOURTHS, BELOW, ABOVE = range(5)
+# Σd, Σd² and Σd⁴ of the deviations within the fence, how many lie below and above it, and how many of those
+# lie beyond the far fence.
+SURVEY = SUM, SUM_SQUARES, SUM_FOURTHS, BELOW, ABOVE, FAR = range(6)
 
 
 class Operand(Protocol):
@@ -17,7 +18,7 @@ class Operand(Protocol):
         """Accurate to float64. Not finite if a value is infinite, or NaN and not skipped."""
 
     def survey(self, yardstick: Floats) -> Floats:
-        """How the values lie around the yardstick's mean: a [5, C] table of the sums that `SURVEY` names.
+        """How the values lie around the yardstick's mean: a [6, C] table of the sums that `SURVEY` names.
 
         Values beyond the fence are only counted. The first two rows may be left out for a channel without such values.
         """

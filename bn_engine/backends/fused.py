@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from bn_engine.arrays import LARGEST, Array, Floats
-from bn_engine.backends import ABOVE, BELOW, SUM, SUM_FOURTHS, SUM_SQUARES
-from bn_engine.baseline import FENCE
+from bn_engine.backends import ABOVE, BELOW, FAR, SUM, SUM_FOURTHS, SUM_SQUARES, SURVEY
+from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.jit import per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
@@ -31,7 +31,7 @@ class FusedOperand:
         return Moments(table)
 
     def survey(self, yardstick: Floats) -> Floats:
-        sums = np.zeros((5, self._grid.shape[1]))
+        sums = np.zeros((len(SURVEY), self._grid.shape[1]))
         _survey(self._grid, yardstick, sums)
         return sums
 
@@ -135,12 +135,13 @@ def _tame_fourth(z: Any) -> Any:
 def _survey_exactly(x: Array, yardstick: Floats, channels: Array, sums: Floats) -> None:
     for i in range(x.shape[0] if len(channels) else 0):
         for c in channels:
-            center, fence = yardstick[0, c], yardstick[1, c] * FENCE
-            total = squares = fourths = below = above = 0.0
+            center, fence, far_fence = yardstick[0, c], yardstick[1, c] * FENCE, yardstick[1, c] * FAR_FENCE
+            total = squares = fourths = below = above = far = 0.0
             for k in range(x.shape[2]):
                 deviation = x[i, c, k] - center
                 below += 1.0 if deviation < -fence else 0.0
                 above += 1.0 if deviation > fence else 0.0
+                far += 1.0 if abs(deviation) > far_fence else 0.0
                 deviation = deviation if abs(deviation) <= fence else 0.0
                 total += deviation
                 squares += deviation**2
@@ -150,6 +151,7 @@ def _survey_exactly(x: Array, yardstick: Floats, channels: Array, sums: Floats) 
             sums[SUM_FOURTHS, c] += fourths
             sums[BELOW, c] += below
             sums[ABOVE, c] += above
+            sums[FAR, c] += far
 
 
 @per_value

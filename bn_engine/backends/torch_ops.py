@@ -8,7 +8,7 @@ import torch
 
 from bn_engine.arrays import Array, Floats
 from bn_engine.backends.transfer import Transfer, as_tensor, split
-from bn_engine.baseline import FENCE
+from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.errors import Unavailable
 from bn_engine.moments import Moments
 from bn_engine.transform import Transform
@@ -62,8 +62,7 @@ class TorchOperand:
     def survey(self, yardstick: Floats) -> Floats:
         with refusing_when_out_of_memory(self._backend.device):
             center, sigma = torch.from_numpy(yardstick).to(self._backend.device).unsqueeze(2)
-            fence = sigma * FENCE
-            return torch.stack([_survey(block, center, fence) for block in self._resident]).sum(0).cpu().numpy()
+            return torch.stack([_survey(block, center, sigma) for block in self._resident]).sum(0).cpu().numpy()
 
     def apply(self, transform: Transform, clip: float) -> bool:
         totals: dict[torch.device, torch.Tensor] = {}
@@ -103,12 +102,12 @@ def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:
     return torch.stack([count, mean + sums / divisor, squares.clamp(min=0)])
 
 
-def _survey(block: torch.Tensor, center: torch.Tensor, fence: torch.Tensor) -> torch.Tensor:
+def _survey(block: torch.Tensor, center: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
     deviations = (block - center).nan_to_num_(0.0)
-    below, above = deviations < -fence, deviations > fence
+    below, above, far = deviations < -FENCE * sigma, deviations > FENCE * sigma, deviations.abs() > FAR_FENCE * sigma
     sums = [deviations.masked_fill_(below | above, 0.0).sum(ALL_BUT_CHANNELS)]
     sums += [deviations.square_().sum(ALL_BUT_CHANNELS) for _ in range(2)]
-    return torch.stack([*sums, below.sum(ALL_BUT_CHANNELS), above.sum(ALL_BUT_CHANNELS)])
+    return torch.stack([*sums, *(flags.sum(ALL_BUT_CHANNELS) for flags in (below, above, far))])
 
 
 def _map(block: torch.Tensor, coefficients: torch.Tensor, clip: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -27,9 +27,9 @@ class Draft:
     def __init__(self, session: Session, head: Head, idempotency_keys: Collection[str], policy: Policy) -> None:
         self._session = session
         self._policy = policy
-        self._head = head
+        self._head, self._version_before = head, head.version
         self._changed = False
-        self._freed = False  # whether a snapshot has let go of its version
+        self._freed = False  # whether a baseline may have lost its last version or snapshot
         self._new_versions: list[Layer] = []
         self._new_receipts: dict[str, Receipt] = {}
         self.receipts = receipts.read(session, head.name, idempotency_keys, time.time()) if idempotency_keys else {}
@@ -135,6 +135,9 @@ class Draft:
             recent = layers.first_version_since(self._session, head.name, time.time() - policy.retain_seconds)
             oldest = oldest if recent is None else min(oldest, recent)
         oldest = max(oldest, head.version - affordable + 1)
+        if head.layer.baseline and head.layer.baseline.taken_at > self._version_before:
+            oldest = max(oldest, baselines.oldest_affordable(self._session, head.name, policy.retain_bytes))
+            self._freed = True
         if oldest > head.oldest_version:
             layers.delete_versions_before(self._session, head.name, oldest)
             self._change(oldest_version=oldest)

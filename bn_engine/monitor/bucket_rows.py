@@ -18,7 +18,7 @@ _COLUMNS = (
 )
 _ALL, _TAME = slice(MEAN, SQUARES + 1), slice(TAME_MEAN, TAME_SQUARES + 1)
 # The rest of a traffic table, kept only for the channels that had missing or wild values.
-_IRREGULAR = np.dtype([("channel", "<u2"), ("tame", "<f8", 2), ("counts", "<f4", 3)])
+_IRREGULAR = np.dtype([("channel", "<u2"), ("tame", "<f8", 2), ("counts", "<f4", 4)])
 
 
 def insert(session: Session, buckets: Iterable[Bucket]) -> None:

@@ -9,19 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bn_engine.arrays import Floats
-from bn_engine.baseline import FENCE, FEWEST_ROWS, Baseline
+from bn_engine.baseline import FAR_FENCE, FENCE, FEWEST_ROWS, POINTS_THAT_SHOW_TAILS, Baseline
 from bn_engine.monitor.evidence import Evidence, Reference, Tamed
 from bn_engine.monitor.traffic import MISSING, Traffic
 
 Flags = NDArray[np.bool_]
 
 REASONS = ("missing", "shape", "mean", "spread", "statistics")
+_MISSING, _SHAPE, _MEAN, _SPREAD, _STATISTICS = range(len(REASONS))
 
 _LARGEST = sys.float_info.max
 _MISSING_CHANGE = 0.05
 _DISTANCE_PER_SIGMA = 0.4  # the default threshold of 0.25 σ asks for a distance of 0.1
 _WIDENING_MARGIN = 2.5  # standard errors; these come from the traffic's own tails, and so grow with a false lead
-_BLOWN_VARIANCE = 4.0  # beyond this, wild values say nothing about whether a channel has narrowed
+_UNSEEN_ROWS = 12  # a baseline misses a tail in which it should have had this many once in 160,000 times
+_FEWEST_FLAGS = 30  # that a window must expect, before their absence counts
 _MARGIN_WITHOUT_BASELINE = 4.0
 
 
@@ -83,7 +85,7 @@ def compare(evidence: Evidence) -> Comparison:
     else:
         changes, margins = _against_statistics(evidence, tamed, whole_var, missing_rate)
     reasons = changes > margins
-    reasons[-1] &= ~reasons[:-1].any(axis=0)  # the statistics are to blame only if the traffic is as it was
+    reasons[_STATISTICS] &= reasons.sum(axis=0) == 1  # the statistics are to blame only if the traffic is as it was
     strength = np.fmax.reduce(changes, axis=0, initial=0)
     return Comparison(mean, var, mean_shift, std_ratio, score, missing_rate, distance, reasons, strength)
 
@@ -136,12 +138,21 @@ def _against_baseline(
     central_fourth = np.maximum(tamed.fourth - 6 * tamed.shift**2 * tamed.var - tamed.shift**4, tamed.var**2)
     widening_margin = _WIDENING_MARGIN * noise * np.sqrt(central_fourth) / (2 * ratio)
     widening = (ratio - 1) / threshold, 1 + np.maximum(widening_margin, errors * noise) / threshold
-    narrowed_to = np.sqrt(np.where(whole_var < _BLOWN_VARIANCE, np.fmax(whole_var, tamed.var), tamed.var))
+    var = np.where(
+        normal.summarized, tamed.var, _unless_rare(tamed, whole_var, normal.moments.mean, normal.moments.var)
+    )
+    narrowed_to = np.sqrt(var)
     narrowing = (
         (1 - narrowed_to / _dependable_sigma(baseline, errors * noise)) / threshold,
         1 + errors * noise / threshold,
     )
     spread = np.where(ratio > 1, widening, narrowing)
+    # At the fence, a few values in a thousand move nothing. But the baseline's variance leaves hardly any room for far
+    # ones, by Chebyshev's inequality, and its rows little for a tail that they happened to miss.
+    possible = np.where(baseline.has_outliers, 1 / POINTS_THAT_SHOW_TAILS, FAR_FENCE**-2) + _UNSEEN_ROWS / normal_rows
+    far, rows = tamed.far / tamed.count, np.minimum(tamed.count, samples)
+    too_far = 2 * (np.sqrt(far * rows) - np.sqrt(possible * rows)) > errors
+    spread = np.where(too_far, [np.sqrt(far) * FAR_FENCE / threshold, np.ones_like(far)], spread)
 
     # The baseline stands in for the traffic's tails, and the traffic has to bear the misfit out.
     center, sigma = baseline.yardstick
@@ -154,6 +165,16 @@ def _against_baseline(
 
     changes, margins = zip(missing, shape, mean, spread, statistics, strict=True)
     return np.array(changes), np.array(margins)
+
+
+def _unless_rare(tamed: Tamed, whole_var: Floats, mean: Floats, var: Floats) -> Floats:
+    """The variance to judge a narrowing by, where no ranks tell how much of the normal one comes from rare values.
+
+    Several wild values may be just those, so only a lone one is left out. A flag shows by its variance, p(1 - p).
+    """
+    is_flag = np.abs(var - mean * (1 - mean)) < var / 20
+    too_rare = is_flag & (np.minimum(mean, 1 - mean) * tamed.count < _FEWEST_FLAGS)
+    return np.where(too_rare, 1, np.where(tamed.wild < 1.5, tamed.var, whole_var))
 
 
 def _dependable_sigma(baseline: Baseline, margin: Floats) -> Floats:
@@ -181,15 +202,16 @@ def _against_statistics(
     largest_square = np.sqrt(tamed.fourth * tamed.count)  # no single squared deviation exceeds this
     shift = np.maximum(np.abs(tamed.shift) - np.sqrt(largest_square) / tamed.count, 0)
     widening = np.sqrt(np.maximum(tamed.var + eps - 2 * largest_square / tamed.count, 1)) - 1
-    # A rare flag's ones are wild, and without them it would look stuck. Only a lone, absurd value is left out here.
-    absurd = (tamed.wild < 1.5) & (whole_var > _BLOWN_VARIANCE**2)
-    narrowing = 1 - np.sqrt(np.where(absurd, tamed.var, whole_var) + eps)
+    mean, var = reference.statistics[0], reference.statistics[1] ** 2 - reference.eps
+    narrowing = 1 - np.sqrt(_unless_rare(tamed, whole_var, mean, var) + eps)
     spread = np.maximum(widening, narrowing)
     size, larger = np.hypot(shift, spread), np.maximum(shift, spread)
     changes = np.zeros((len(REASONS), len(shift)))
-    changes[0] = np.where(np.isnan(tamed.count) & (missing_rate > 0) & (samples >= FEWEST_ROWS), 1 / _MISSING_CHANGE, 0)
-    changes[2:4] = [np.where(part == larger, size, part) / reference.threshold for part in (shift, spread)]
+    changes[_MISSING] = np.where(
+        np.isnan(tamed.count) & (missing_rate > 0) & (samples >= FEWEST_ROWS), 1 / _MISSING_CHANGE, 0
+    )
+    changes[[_MEAN, _SPREAD]] = [np.where(part == larger, size, part) / reference.threshold for part in (shift, spread)]
     margin = 1 + _MARGIN_WITHOUT_BASELINE / np.sqrt(np.minimum(tamed.count, samples)) / reference.threshold
     margins = np.tile(margin, (len(REASONS), 1))
-    margins[0] = 1
+    margins[_MISSING] = 1
     return changes, margins

@@ -10,11 +10,11 @@ from bn_engine.arrays import Floats
 from bn_engine.baseline import FENCE, Baseline, Profile
 from bn_engine.jit import per_channel, per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
-from bn_engine.monitor.traffic import ABOVE, ASSUMED_KURTOSIS, BELOW, TAILS, TAME_MEAN, TAME_SQUARES, Traffic
+from bn_engine.monitor.traffic import ABOVE, ASSUMED_KURTOSIS, BELOW, FAR, TAILS, TAME_MEAN, TAME_SQUARES, Traffic
 from bn_engine.summary import Summary
 
 _MOST_LEFT_OUT = 3  # wild values on each side
-_FARTHEST = 1e30  # in σ, so that a fourth power stays finite
+_LARGEST_SHIFT = 1e30  # in σ, so that a fourth power stays finite
 
 
 class Reference:
@@ -32,6 +32,7 @@ class Reference:
         )
 
     @cached_property
+    @np.errstate(over="ignore")
     def bounds(self) -> Floats | None:
         """Around each of the baseline's points, the values that count as equal to it, [2, C, k].
 
@@ -42,6 +43,7 @@ class Reference:
         points, sigma = summary.points, self.yardstick[1]
         extent = points[:, -1] - points[:, 0]
         slack = np.minimum(np.abs(points) / 256, np.where(extent > 0, np.minimum(sigma, extent) / 100, sigma)[:, None])
+        slack += 1e-5 * sigma[:, None]  # a 0 that has been through arithmetic
         return np.array([points - slack, points + slack])
 
     def channel(self, index: int) -> "Reference":
@@ -62,22 +64,26 @@ class Tamed(NamedTuple):
     var: Floats
     fourth: Floats  # the mean fourth power about the reference's mean
     wild: Floats
+    far: Floats
 
 
 class Evidence:
     def __init__(self, reference: Reference, traffic: Iterable[Traffic] = ()) -> None:
         channels, bounds = reference.yardstick.shape[1], reference.bounds
         self.reference, self.traffic = reference, Traffic.empty(channels)
-        self._sums = np.zeros((5, channels))  # Σz, Σz² and Σz⁴ of the tame values, and the wild ones below and above
+        self._sums = np.zeros((6, channels))  # Σz, Σz² and Σz⁴ of the tame values; the wild ones: below, above and far
         self._ranks = np.zeros(0 if bounds is None else bounds.shape)  # the weight under each bound
         self._summarized = np.zeros((2, channels))  # the weight behind the ranks, and Σ weight²·noise
         for stretch in traffic:
             self.add(stretch)
 
-    def add(self, traffic: Traffic, *, with_summary: bool = True) -> None:
+    def add(self, traffic: Traffic) -> None:
         self.traffic.absorb(traffic)
         _add_sums(self._sums, traffic.table, self.reference.yardstick)
-        if with_summary and (bounds := self.reference.bounds) is not None and (summary := traffic.summary):
+        self.add_summary(traffic.summary)
+
+    def add_summary(self, summary: Summary | None) -> None:
+        if summary and (bounds := self.reference.bounds) is not None:
             _add_ranks(self._ranks, bounds, summary.points, summary.weight)
             self._summarized += summary.weight, summary.weight**2 * summary.noise
 
@@ -88,14 +94,14 @@ class Evidence:
         self._ranks += other._ranks
 
     def tamed(self) -> Tamed:
-        first, second, fourth, *sides = self._sums
+        (first, second, fourth), sides, far = self._sums[:3], self._sums[3:5], self._sums[5]
         count = self.traffic.moments.count
         below, above = np.maximum(sides - np.minimum(1 + count // 10, _MOST_LEFT_OUT), 0)
         wild, kept = sides[0] + sides[1], below + above
         count = np.where(count - wild + kept > 0.5, count - wild + kept, np.nan)
         shift = (first + (above - below) * FENCE) / count
         var = np.maximum((second + kept * FENCE**2) / count - shift**2, 0)
-        return Tamed(count, shift, var, (fourth + kept * FENCE**4) / count, wild)
+        return Tamed(count, shift, var, (fourth + kept * FENCE**4) / count, wild, np.maximum(far - _MOST_LEFT_OUT, 0))
 
     def distance(self) -> tuple[Floats, Floats]:
         """Kuiper's distance from the baseline, or NaN, and the size of its sampling error.
@@ -117,24 +123,24 @@ class Evidence:
 def _add_sums(sums: Floats, traffic: Floats, yardstick: Floats) -> None:
     for c in range(sums.shape[1]):
         center, sigma, count = yardstick[0, c], yardstick[1, c], traffic[COUNT, c]
-        below, above = traffic[BELOW, c], traffic[ABOVE, c]
+        below, above, far = traffic[BELOW, c], traffic[ABOVE, c], traffic[FAR, c]
         tame = max(count - below - above, 0.0)
         first, second = _about(tame, traffic[TAME_MEAN, c] - center, traffic[TAME_SQUARES, c], sigma)
         fourth = min(traffic[TAILS, c] / sigma**2 / sigma**2, second * second)
         whole_first, whole_second = _about(count, traffic[MEAN, c] - center, traffic[SQUARES, c], sigma)
         if whole_second < 0.999 * (second + (below + above) * FENCE**2):
             # Wild by the yardstick of their time, such as an unfitted layer's, but not by this one.
-            first, second, below, above = whole_first, whole_second, 0.0, 0.0
+            first, second, below, above, far = whole_first, whole_second, 0.0, 0.0, 0.0
             fourth = ASSUMED_KURTOSIS * second * second / count
-        for row, value in enumerate((first, second, fourth if fourth >= 0 else second * second, below, above)):
+        for row, value in enumerate((first, second, fourth if fourth >= 0 else second * second, below, above, far)):
             sums[row, c] += value
 
 
 @per_channel
 def _about(count: float, gap: float, squares: float, sigma: float) -> tuple[float, float]:
     """Σz and Σz² of values whose mean lies `gap` from the centre."""
-    shift = min(max(gap / sigma, -_FARTHEST), _FARTHEST)
-    return count * shift, count * shift * shift + min(squares / sigma / sigma, count * _FARTHEST**2)
+    shift = min(max(gap / sigma, -_LARGEST_SHIFT), _LARGEST_SHIFT)
+    return count * shift, count * shift * shift + min(squares / sigma / sigma, count * _LARGEST_SHIFT**2)
 
 
 @per_value

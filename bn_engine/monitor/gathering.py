@@ -24,11 +24,21 @@ def room_for_rows(channels: int, busy_series: int) -> int:
 
 
 class Gathering:
-    __slots__ = ("_deferred", "_deferred_rows", "_room", "_summaries", "_yardstick", "sample", "traffic")
+    __slots__ = (
+        "_deferred",
+        "_deferred_rows",
+        "_not_sampled",
+        "_room",
+        "_summaries",
+        "_yardstick",
+        "sample",
+        "traffic",
+    )
 
     def __init__(self, channels: int, series: Series, room: int) -> None:
         self.traffic, self.sample, self._room = Traffic.empty(channels, series), Sample(channels, room), room
         self._summaries: list[Summary] = []  # of shards, and of a flush that failed
+        self._not_sampled: Floats | float = 0.0  # the values that came that way
         self._deferred: list[Array] = []
         self._deferred_rows = 0
         self._yardstick: Floats | None = None
@@ -47,15 +57,16 @@ class Gathering:
 
     def absorb(self, traffic: Traffic) -> None:
         self.traffic.absorb(traffic)
+        self._not_sampled = self._not_sampled + traffic.moments.count
         if traffic.summary:
             self._summaries.append(traffic.summary)
             if len(self._summaries) > _MOST_SUMMARIES:
-                self._summaries = [Summary.merged(self._summaries, start=CHANCE.random())]
+                self._summaries = [Summary.merged(self._summaries, 2 * TIERS[0].points, CHANCE.random())]
 
     def finished(self) -> Traffic:
         self._catch_up()
         traffic, points = self.traffic, TIERS[0].points
-        sampled = np.maximum(traffic.moments.count - sum(summary.weight for summary in self._summaries), 0)
+        sampled = np.maximum(traffic.moments.count - self._not_sampled, 0)
         own = self.sample.summary(sampled, traffic.samples, points, CHANCE.random())
         if parts := [*self._summaries, own] if own else self._summaries:
             traffic.summary = Summary.merged(parts, points, CHANCE.random())

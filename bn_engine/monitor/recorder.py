@@ -17,9 +17,10 @@ from bn_engine.monitor.gathering import Gathering, room_for_rows
 from bn_engine.monitor.series import SeriesLimit
 from bn_engine.monitor.traffic import Series, Traffic
 from bn_engine.normalizer import Measured
-from bn_engine.sampling import pick
+from bn_engine.sampling import CHANCE, pick
 from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
+from bn_engine.summary import Summary
 
 _SMALL_BATCH = 1024  # values
 _LAYERS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
@@ -61,6 +62,8 @@ class Recorder:
     def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
         traffic = Traffic.of_shards(profile, self.yardstick(layer))
         traffic.served_at = time.time()
+        if traffic.summary:  # here, so that there is little left to merge under the lock
+            traffic.summary = Summary.merged([traffic.summary], TIERS[0].points, CHANCE.random())
         with self._lock:
             self._find((layer.name, layer.first_version), series, layer.config.num_features).absorb(traffic)
 

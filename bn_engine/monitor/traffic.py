@@ -8,7 +8,7 @@ import numpy as np
 from bn_engine import backends
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.baseline import Profile
+from bn_engine.baseline import POINTS_THAT_SHOW_TAILS, Profile
 from bn_engine.jit import per_channel
 from bn_engine.layer import CURRENT, Pin
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, pooled
@@ -17,12 +17,11 @@ from bn_engine.summary import Summary
 
 # The rows after the moments' three. Wild values are counted as BELOW or ABOVE, and kept out of the tame sums,
 # because one of 1e100 could never be subtracted again. TAILS is the tame values' Σ(x - yardstick's mean)⁴.
-TAILS, TAME_MEAN, TAME_SQUARES, MISSING, BELOW, ABOVE = range(3, 9)
-ROWS = 9
+TAILS, TAME_MEAN, TAME_SQUARES, MISSING, BELOW, ABOVE, FAR = range(3, 10)
+ROWS = 10
 
 ASSUMED_KURTOSIS = 6.0  # between a Gaussian's 3 and an exponential's 9
 _FARTHEST = 1e150
-_POINTS_THAT_SHOW_TAILS = 128
 
 
 class Series(NamedTuple):
@@ -71,11 +70,11 @@ class Traffic:
         )
         traffic.add(moments, survey, yardstick, 0, profile.samples, 0)
         traffic.table[MISSING], traffic.summary = profile.missing, summary
-        if summary and summary.points.shape[1] >= min(_POINTS_THAT_SHOW_TAILS, moments.count.max()):
+        if summary and summary.points.shape[1] >= min(POINTS_THAT_SHOW_TAILS, moments.count.max()):
             stand_in, points = cls.empty(moments.channels), FusedOperand(summary.points[np.newaxis])
             stand_in.add(points.moments(False), points.survey(yardstick), yardstick, 0, 0, 0)
-            stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE]] *= moments.count / summary.points.shape[1]
-            for row in (TAILS, TAME_MEAN, TAME_SQUARES, BELOW, ABOVE):
+            stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE, FAR]] *= moments.count / summary.points.shape[1]
+            for row in (TAILS, TAME_MEAN, TAME_SQUARES, BELOW, ABOVE, FAR):
                 np.copyto(traffic.table[row], stand_in.table[row], where=profile.summarized)
         return traffic
 
@@ -105,7 +104,7 @@ class Traffic:
         return one
 
 
-_SUM, _SUM_SQUARES, _SUM_FOURTHS, _BELOW, _ABOVE = backends.SURVEY
+_SUM, _SUM_SQUARES, _SUM_FOURTHS, _BELOW, _ABOVE, _FAR = backends.SURVEY
 
 
 @per_channel
@@ -119,16 +118,12 @@ def _add(table: Floats, moments: Floats, survey: Floats, yardstick: Floats, cell
         if np.isnan(squares):
             squares = np.inf
         batch[COUNT, c], batch[MEAN, c], batch[SQUARES, c], batch[MISSING, c] = count, mean, squares, cells - count
-        batch[TAILS, c], batch[BELOW, c], batch[ABOVE, c] = (
-            survey[_SUM_FOURTHS, c],
-            survey[_BELOW, c],
-            survey[_ABOVE, c],
-        )
+        batch[BELOW, c], batch[ABOVE, c], batch[FAR, c] = survey[_BELOW, c], survey[_ABOVE, c], survey[_FAR, c]
         wild = survey[_BELOW, c] + survey[_ABOVE, c]
         if wild > 0:
             offset = survey[_SUM, c] / max(count - wild, 1.0)
             mean, squares = yardstick[0, c] + offset, max(survey[_SUM_SQUARES, c] - survey[_SUM, c] * offset, 0.0)
-        batch[TAME_MEAN, c], batch[TAME_SQUARES, c] = mean, squares
+        batch[TAME_MEAN, c], batch[TAME_SQUARES, c], batch[TAILS, c] = mean, squares, survey[_SUM_FOURTHS, c]
     _absorb(table, batch)
 
 
@@ -143,6 +138,6 @@ def _absorb(total: Floats, part: Floats) -> None:
         total[MEAN, c], total[SQUARES, c] = pooled(
             (before, total[MEAN, c], total[SQUARES, c]), (added, part[MEAN, c], part[SQUARES, c])
         )
-    for row in (COUNT, TAILS, MISSING, BELOW, ABOVE):
+    for row in (COUNT, TAILS, MISSING, BELOW, ABOVE, FAR):
         for c in range(total.shape[1]):
             total[row, c] += part[row, c]

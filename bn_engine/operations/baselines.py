@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from bn_engine.arrays import Floats
 from bn_engine.baseline import FEWEST_ROWS, Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.catalog.draft import Draft
@@ -12,6 +14,7 @@ from bn_engine.core import Core
 from bn_engine.errors import InvalidInput, NotFound, whole_number
 from bn_engine.layer import Layer
 from bn_engine.monitor.buckets import LONGEST_WINDOW
+from bn_engine.monitor.drift import misfit
 from bn_engine.operations.changes import Change, Described, require_same_channels
 from bn_engine.shards import Shard, merge_shards
 from bn_engine.state import require_finite_result
@@ -47,8 +50,14 @@ def extending(learn: Change, profile: Profile) -> Change:
 
     def change(draft: Draft) -> Layer:
         layer = learn(draft)
-        parts = [layer.baseline.profile, profile] if layer.baseline else [profile]
-        return _with_baseline(layer, Profile.merged(parts, layer.config.num_features), "the shards")
+        if (earlier := layer.baseline) is None:
+            return _with_baseline(layer, profile, layer.yardstick, "the shards")
+        merged = Profile.merged([earlier.profile, profile], layer.config.num_features)
+        # Statistics that a bad batch has spoilt must not become the standard, only because good rows followed.
+        with np.errstate(all="ignore"):
+            values = np.array([merged.moments.mean, np.sqrt(merged.moments.var + layer.config.eps)])
+            were_better = misfit(values, earlier.statistics) < misfit(values, layer.yardstick)
+        return _with_baseline(layer, merged, np.where(were_better, earlier.statistics, layer.yardstick), "the shards")
 
     return Described(change, "moments and baseline", _arguments(profile))
 
@@ -68,12 +77,12 @@ def _replacing(
         draft: Draft,
     ) -> Layer:  # it checks only now, so that a repeat is recognized after its window has emptied
         require_same_channels(draft.layer, measured_on.config)
-        return _with_baseline(draft.layer.next(draft.layer.state), profile, origin)
+        return _with_baseline(draft.layer.next(draft.layer.state), profile, draft.layer.yardstick, origin)
 
     return Described(change, kind, arguments, despite_frozen=True)
 
 
-def _with_baseline(layer: Layer, profile: Profile, origin: str) -> Layer:
+def _with_baseline(layer: Layer, profile: Profile, statistics: Floats, origin: str) -> Layer:
     if not profile.moments.count.any():
         raise InvalidInput("empty_batch", f"a baseline needs values, and there are none in {origin}")
     if profile.samples < FEWEST_ROWS:
@@ -82,7 +91,7 @@ def _with_baseline(layer: Layer, profile: Profile, origin: str) -> Layer:
         )
     require_finite_result(layer.config, "the baseline's mean", profile.moments.mean)
     require_finite_result(layer.config, "the baseline's variance", profile.moments.var)
-    return replace(layer, baseline=Baseline(layer.version, profile, layer.yardstick, layer.config.eps))
+    return replace(layer, baseline=Baseline(layer.version, profile, statistics, layer.config.eps))
 
 
 def _arguments(profile: Profile) -> dict[str, ArrayLike]:

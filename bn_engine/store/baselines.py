@@ -1,5 +1,7 @@
 """Baselines as rows. Each is stored once, however many versions and snapshots have it."""
 
+from itertools import accumulate
+
 import numpy as np
 import xxhash
 
@@ -38,3 +40,10 @@ def delete_unused(session: Session, name: str, in_use: int) -> None:
         f"AND {unused.format('bn_versions')}",
         [name, in_use],
     )
+
+
+def oldest_affordable(session: Session, name: str, most_bytes: int) -> int:
+    """The first version whose baselines, with all later ones, fit. The last two always stay, for a rollback."""
+    sizes = session.run("SELECT taken_at, LENGTH(data) FROM bn_baselines WHERE name = ? ORDER BY taken_at DESC", [name])
+    affordable = max(sum(total <= most_bytes for total in accumulate(size for _, size in sizes)), 2)
+    return int(sizes[affordable - 1][0]) if len(sizes) > affordable else 0

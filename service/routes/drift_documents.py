@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from bn_engine.monitor.assessment import Drift, Verdict
 from bn_engine.monitor.drift import REASONS
 from bn_engine.monitor.ranking import Ranked
-from bn_engine.monitor.reports import Drift, History, Verdict
+from bn_engine.monitor.reports import History
 from bn_engine.monitor.series import OTHER_PINS
 from service.routes.documents import moment
 

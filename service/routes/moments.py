@@ -1,17 +1,20 @@
 """Learning from, or watching, batches that never leave their owner: only their moments come."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, model_validator
 
 from bn_engine.config import StrictSchema
-from bn_engine.layer import Pin
+from bn_engine.layer import Layer, Pin
 from bn_engine.operations import inference
 from bn_engine.operations.learning import ShardsUpdate
+from bn_engine.shards import Shard
+from bn_engine.summary import MOST_CHANNELS, MOST_POINTS
 from service.async_engine import CurrentEngine
 from service.http.access import Access
-from service.http.call import REPLAYED, CurrentCall
+from service.http.call import REPLAYED, Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
@@ -38,7 +41,7 @@ class ModeQuery(SourceQuery):
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
         foreign = {"snapshot", "version", "source"} if self.mode == "train" else {"if_version", "baseline"}
-        if given := foreign & self.model_fields_set:
+        if given := {field for field in foreign & self.model_fields_set if getattr(self, field) is not False}:
             raise ValueError(f"{given.pop()} does not go with mode={self.mode}")
         return self
 
@@ -63,6 +66,7 @@ async def moments(
     """Merge shards into one batch, as SyncBatchNorm does, and observe that."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     shards = {layer: (await call.compute(read_document, call, Shards)).parts()}
+    _weigh(call, shards)
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, query.pin, query.source)
         return Reply.json({"version": layer.version})
@@ -83,6 +87,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     body = await call.compute(read_document, call, ModelShards)
     pin = Pin(query.snapshot)
     shards = {await engine.layer(name, pin): entry.parts() for name, entry in body.layers.items()}
+    _weigh(call, shards)
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, pin, query.source)
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
@@ -91,3 +96,11 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     if all(outcome.replayed for outcome in outcomes.values()):
         call.answer_headers.append(REPLAYED)
     return Reply.json({"versions": update.finish(outcomes)})
+
+
+def _weigh(call: Call, shards: Mapping[Layer, list[Shard]]) -> None:
+    """Points are sorted, in arrays that can be far larger than the body."""
+    for layer, parts in shards.items():
+        if any(shard.points is not None for shard in parts):
+            call.heavy = True
+            call.reserve(min(layer.config.num_features, MOST_CHANNELS) * MOST_POINTS * 32 * min(len(parts), 8))

@@ -119,3 +119,22 @@ def test_thinning_again_and_again_adds_no_bias():
         assert sum(summary.weight[0] for summary in summaries) == 300_000
         if len(summaries) >= 100:
             assert np.mean([summary.points.mean() for summary in summaries]) == approx(0.01, abs=0.005)
+
+
+def test_baselines_count_towards_a_layers_bytes(store, rng):
+    with Engine(store, policy=Policy(retain_bytes=20_000)) as engine:
+        engine.create("a", num_features=2)
+        for _ in range(12):
+            engine.put_baseline("a", rng.normal(size=(300, 2)))
+        assert count(engine, "bn_baselines") == len(engine.versions("a")) == 4
+
+
+def test_each_step_of_an_hours_history_shows_a_change_of_shape(tmp_path, rng):
+    with Engine(tmp_path / "store.db") as engine:
+        faulty = second_of(engine, rng.choice([-1.0, 1.0], (500, 1)))
+        layer, now = engine.create("a", num_features=1), int(time.time())
+        engine.put_baseline("a", rng.normal(size=(5000, 1)))
+        store_seconds(engine, layer, [(now - age, faulty) for age in range(60, 3500, 60)])
+        engine.housekeeper.tidy()
+        points = [verdict for bucket, verdict in engine.reports.history("a", 3600).points if bucket.traffic.samples]
+        assert [verdict.reasons_of(0) for verdict in points] == [["shape"]] * 58

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from bn_engine import Engine
+from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.arrays import BFLOAT16
 
 NAMES = map("layer-{}".format, itertools.count())
@@ -179,3 +179,71 @@ def test_a_wide_layer_is_judged_by_its_moments(shared, rng):
     rows[:, 7], rows[:, 8], rows[0, 9] = rows[:, 7] + 1, 0, 1e100
     channels = served(shared, rng.normal(size=(1000, 1100)), rows)
     assert (sorted(channels.culprits), np.isnan(channels.distance).all()) == ([7, 8], True)
+
+
+@pytest.mark.parametrize(("rows", "wild"), [(1000, 250), (10_000, 999), (200_000, -9999)])
+@pytest.mark.parametrize("baseline", [True, False])
+def test_a_stuck_channel_stays_stuck_beside_a_value_that_restores_its_variance(shared, rng, rows, wild, baseline):
+    traffic = np.full((rows, 1), 50.0)
+    traffic[0] = wild
+    assert "spread" in served(shared, gaussian(rng, 5000), traffic, baseline=baseline).reasons_of(0)
+
+
+@pytest.mark.parametrize("baseline", [True, False])
+def test_a_rare_flag_does_not_cry_wolf(shared, rng, baseline):
+    name = fitted(shared, (np.arange(5000) < 5)[:, None] * 1.0, baseline=baseline)
+    assert sum(shared.compare(name, flag(0.001)(rng, 1000)).drifted for _ in range(200)) <= 2
+
+
+def shard_of(rows, k):
+    points = np.quantile(rows, (np.arange(k) + 0.5) / k, axis=0).T if k else None
+    return Shard(len(rows), rows.mean(0), rows.var(0), points=points)
+
+
+@pytest.mark.parametrize("k", [0, 2, 5, 16, 64, 256])
+def test_many_shards_of_few_points_are_judged_rightly(shared, rng, k):
+    for scale, expected in ((1, False), (1.6, True)):
+        name = fitted(shared, rng.normal(size=(5000, 2)))
+        shared.watch({shared.layer(name): [shard_of(rng.normal(0, scale, (300, 2)), k) for _ in range(100)]})
+        shared.infer(name, [[0, 0]])
+        channels = shared.reports.drift(name).channels
+        assert ("spread" in channels.reasons_of(0), channels.drifted.any()) == (expected, expected)
+        assert np.isnan(channels.distance).all() == (k < 16)
+
+
+def test_pins_beyond_the_limit_do_not_decide(shared, rng):
+    name = next(NAMES)
+    shared.create(name, num_features=1)
+    for number in range(20):
+        version = shared.put_baseline(name, rng.normal(10 * number, 1, (500, 1)))
+        shared.infer(name, rng.normal(10 * number, 1, (200 - number, 1)), Pin(version=version))
+    assert not shared.reports.drift(name).drifted
+
+
+def test_good_rows_after_a_bad_batch_do_not_excuse_the_statistics(shared, rng):
+    name = fitted(shared, gaussian(rng, 5000))
+    shared.infer(name, gaussian(rng, 1000))
+    shared.observe(name, gaussian(rng, 5000) + 100)
+    change, _ = shared.shards_change(shared.layer(name), [shard_of(gaussian(rng, 50), 50)], True)
+    shared.commit(writes.update(name, change))
+    assert shared.reports.drift(name).channels.reasons_of(0) == ["statistics"]
+
+
+@pytest.mark.parametrize("wild", [50, 1e100])
+def test_a_sentinel_in_three_rows_of_a_thousand_shows_in_a_large_window(shared, rng, wild):
+    rows = mixed(rng, gaussian(rng, 20_000), 0.003, -999)
+    rows[0] = wild
+    assert served(shared, gaussian(rng, 20_000), rows).reasons_of(0) == ["spread"]
+
+
+def test_a_wild_value_in_the_baseline_does_not_blind_its_channel(shared, rng):
+    normal = gaussian(rng, 10_000)
+    normal[0] = 1e9
+    name = fitted(shared, normal)
+    assert not shared.compare(name, gaussian(rng, 2000)).drifted
+    assert not shared.compare(name, np.tile(normal, (20, 1))).drifted
+    assert "spread" in shared.compare(name, mixed(rng, gaussian(rng, 2000), 0.03, -999)).channels.reasons_of(0)
+
+
+def test_a_zero_that_has_been_through_arithmetic_is_still_zero(shared, rng):
+    assert not served(shared, flag(0.2)(rng, 5000), flag(0.2)(rng, 1000) + 1e-7).drifted[0]

@@ -219,6 +219,8 @@ def test_fit_takes_a_baseline_that_compare_judges_by_and_baseline_replaces(run, 
         before,
     )
     assert layer.drift()["samples"] == 0
+    frame.rename(columns={"n": "m"}).to_csv("renamed.csv", index=False)
+    assert "lacks 'n'" in run("baseline", "renamed.csv", status=1)
     frame[:29].to_csv("few.csv", index=False)
     assert "needs 30 rows" in run("baseline", "few.csv", status=1)
 

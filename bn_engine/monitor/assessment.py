@@ -1,0 +1,157 @@
+"""One layer's verdict on a stretch of traffic: for each pin, for each source, and as a whole."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.baseline import Baseline
+from bn_engine.catalog.cache import Cache
+from bn_engine.errors import NotFound
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.buckets import Bucket, by_slot
+from bn_engine.monitor.drift import Comparison, compare, misfit, onset
+from bn_engine.monitor.evidence import Evidence, Reference
+from bn_engine.monitor.series import OTHER_PINS, within_limits
+from bn_engine.monitor.traffic import Traffic
+
+_LEAST_SHARE = 0.1  # of the rows, for a pin to decide the verdict
+_ONSET_STEPS = 60
+
+
+class Verdict(NamedTuple):
+    """On the traffic of one pin."""
+
+    pin: Pin
+    version: Layer  # that it is compared with
+    samples: int
+    served_at: float
+    channels: Comparison
+
+    @property
+    def drifted(self) -> bool:
+        return bool(self.channels.reasons.any())
+
+
+@dataclass(frozen=True)
+class Drift:
+    layer: Layer  # as it is now
+    reference: Layer  # the version that the traffic is compared with
+    pin: Pin
+    samples: int
+    channels: Comparison
+    since: int | None  # when the worst drifted channel most likely began to shift
+    baseline: Baseline | None
+    pins: list[Verdict]
+    sources: dict[str, Verdict]
+
+    @property
+    def drifted(self) -> bool:
+        return bool(self.channels.reasons.any())
+
+
+class Assessment:
+    def __init__(self, cache: Cache, layer: Layer, asked: Pin = CURRENT) -> None:
+        """With an `asked` pin, all traffic is held against that version."""
+        self._cache, self._layer, self._asked = cache, layer, asked
+        self._versions: dict[Pin, tuple[Layer, Pin]] = {}
+        self._references: dict[int, Reference] = {}
+
+    def of_window(self, stored: Sequence[Bucket]) -> Drift:
+        served = [(bucket, bucket.traffic) for bucket in stored if bucket.traffic]
+        names = within_limits(traffic for _, traffic in served)
+        by_source: defaultdict[str | None, defaultdict[Pin, list[Traffic]]] = defaultdict(lambda: defaultdict(list))
+        for _, traffic in served:
+            pin, source = names[traffic.series]
+            by_source[source][pin].append(traffic)
+        totals = {pin: self._evidence(pin) for pin in {series.pin for series in names.values()} or {CURRENT}}
+        sources = {}
+        for source, by_pin in by_source.items():  # one at a time, since evidence is far larger than traffic
+            own = {pin: self._evidence(pin, stretches) for pin, stretches in by_pin.items()}
+            for pin, evidence in own.items():
+                totals[pin].absorb(evidence)
+            if source:
+                deciding, each = self._verdicts(own)
+                sources[source] = deciding._replace(samples=sum(verdict.samples for verdict in each))
+        main, pins = self._verdicts(totals)
+        since, reference = None, self.reference(main.version)
+        if main.drifted:
+            numbers = {series: self._version(name.pin)[0].version for series, name in names.items()}
+            since = _since(
+                [b for b, traffic in served if numbers[traffic.series] == main.version.version], main, reference
+            )
+        pin, pins, sources = self._version(main.pin)[1], pins if served else [], dict(sorted(sources.items()))
+        return Drift(
+            self._layer, main.version, pin, main.samples, main.channels, since, reference.baseline, pins, sources
+        )
+
+    def of_batch(self, version: Layer, traffic: Traffic) -> Drift:
+        reference = self.reference(version)
+        verdict = _verdict(self._asked, version, Evidence(reference, [traffic]))
+        samples, channels = verdict.samples, verdict.channels
+        return Drift(self._layer, version, self._asked, samples, channels, None, reference.baseline, [verdict], {})
+
+    def reference(self, version: Layer) -> Reference:
+        if version.version not in self._references:
+            threshold, baseline = self._layer.config.drift_threshold, self._cache.baseline_for(version)
+            self._references[version.version] = Reference(version.yardstick, version.config.eps, threshold, baseline)
+        return self._references[version.version]
+
+    def _evidence(self, pin: Pin, traffic: Sequence[Traffic] = ()) -> Evidence:
+        return Evidence(self.reference(self._version(pin)[0]), traffic)
+
+    def _verdicts(self, by_pin: Mapping[Pin, Evidence]) -> tuple[Verdict, list[Verdict]]:
+        """The one that decides, and that of each pin, busiest first."""
+        each = [_verdict(pin, self._version(pin)[0], evidence) for pin, evidence in by_pin.items()]
+        each.sort(key=lambda verdict: (verdict.samples, verdict.served_at), reverse=True)
+        # A canary's few rows must not flip the verdict, nor may pooled pins, which are held against the wrong version.
+        enough = _LEAST_SHARE * sum(verdict.samples for verdict in each)
+        named = [verdict for verdict in each if verdict.pin != OTHER_PINS] or each
+        drifted = [verdict for verdict in named if verdict.drifted and verdict.samples >= enough]
+        deciding = max(drifted, key=lambda verdict: verdict.channels.worst_score or 0, default=named[0])
+        alike = [by_pin[verdict.pin] for verdict in each if verdict.version.version == deciding.version.version]
+        if len(alike) == 1:
+            return deciding, each
+        # A tag and its version's number serve the same statistics, so they count together unless they disagree.
+        total = self._evidence(deciding.pin)
+        for evidence in alike:
+            total.absorb(evidence)
+        pooled = _verdict(deciding.pin, deciding.version, total)
+        return pooled if self._asked != CURRENT or pooled.drifted == deciding.drifted else deciding, each
+
+    def _version(self, served: Pin) -> tuple[Layer, Pin]:
+        """The version that a pin's traffic is held against, and the pin that leads to it."""
+        pin, layer = served if self._asked == CURRENT else self._asked, self._layer
+        if pin not in self._versions:
+            self._versions[pin] = layer, CURRENT  # also for a pin that has since expired or been deleted
+            if self._asked != CURRENT:
+                self._versions[pin] = self._cache.get(layer.name, pin), pin
+            elif pin not in (CURRENT, OTHER_PINS):
+                with suppress(NotFound):
+                    self._versions[pin] = self._cache.get(layer.name, pin), pin
+        return self._versions[pin] if self._versions[pin][0].first_version == layer.first_version else (layer, CURRENT)
+
+
+def _verdict(pin: Pin, version: Layer, evidence: Evidence) -> Verdict:
+    return Verdict(pin, version, evidence.traffic.rows, evidence.traffic.served_at, compare(evidence))
+
+
+def _since(served: Sequence[Bucket], verdict: Verdict, reference: Reference) -> int:
+    channel = verdict.channels.culprit
+    if verdict.channels.reasons_of(channel) == ["statistics"]:
+        # The traffic never changed. The question is since when the statistics have been about as they are now.
+        now = reference.statistics[:, channel]
+        with np.errstate(all="ignore"):
+            gaps = [misfit(now, reference.serving(each.statistics).statistics[:, channel]) for each in served]
+        earlier = [index for index, gap in enumerate(gaps) if gap > reference.threshold]
+        later = served[earlier[-1] + 1 :] if earlier else served
+        return later[0].starts_at if later else max(int(verdict.version.updated_at), served[0].starts_at)
+    slots = [*by_slot(served, 1)]
+    size = math.ceil(len(slots) / _ONSET_STEPS)
+    groups = [slots[first : first + size] for first in range(0, len(slots), size)]
+    stretches = [[each.traffic for _, slot in group for each in slot if each.traffic] for group in groups]
+    return groups[onset(stretches, channel, reference)][0][0]
