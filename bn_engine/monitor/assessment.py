@@ -14,8 +14,9 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.errors import NotFound
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.buckets import Bucket, by_slot
-from bn_engine.monitor.drift import Comparison, compare, misfit, onset
+from bn_engine.monitor.drift import Comparison, compare, onset
 from bn_engine.monitor.evidence import Evidence, Reference
+from bn_engine.monitor.rules import misfit
 from bn_engine.monitor.series import OTHER_PINS, within_limits
 from bn_engine.monitor.traffic import Traffic
 
