@@ -117,7 +117,7 @@ def generated_columns(engine: Engine, repeats: int, rng: Rng) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=10, help="of each kind on each table")
-    parser.add_argument("--trials", type=int, default=20, help="of each generated case")
+    parser.add_argument("--trials", type=int, default=10, help="of each generated case")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--without-evidently", action="store_true", help="which takes most of the time")
     arguments = parser.parse_args()

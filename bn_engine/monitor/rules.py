@@ -99,7 +99,7 @@ class WithBaseline(_Rules):
         return Finding(np.abs(self.missing_rate - was) / _MISSING_CHANGE, np.where(beyond_chance, 1, np.inf))
 
     def _shape(self) -> Finding:
-        least, errors = _DISTANCE_PER_SIGMA * self.threshold, math.sqrt((math.log(len(self.distance)) + 10.5) / 2)
+        least, errors = _DISTANCE_PER_SIGMA * self.threshold, math.sqrt((math.log(len(self.distance)) + 12.5) / 2)
         return Finding(self.distance / least, np.maximum(least + self.rank_noise, errors * self.rank_noise) / least)
 
     def _widening(self) -> Finding:
