@@ -31,6 +31,10 @@ class Conflict(BatchNormError):
     """The layer's present state forbids the change. Nothing changed."""
 
 
+class Forbidden(BatchNormError):
+    """The change turns out to need more than the caller may do. Nothing changed."""
+
+
 class Unavailable(BatchNormError):
     """The store or the device cannot do the work now. Retry, with the same idempotency key."""
 

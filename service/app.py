@@ -19,14 +19,41 @@ from service.gateway.pipeline import Gateway
 from service.http.routing import RouteTable
 from service.oip import routes as oip
 from service.openapi import describe
-from service.routes import baselines, drift, health, layers, moments, pages, snapshots, state, tensors
+from service.routes import (
+    baselines,
+    drift,
+    health,
+    layers,
+    model_drift,
+    models,
+    moments,
+    pages,
+    snapshots,
+    state,
+    tensors,
+)
 from service.runtime import Runtime
 from service.settings import Settings
 
 log = logging.getLogger(__name__)
 
 ROUTERS = [
-    m.router for m in (layers, tensors, moments, state, snapshots, drift, baselines, oip, health, pages, dashboard)
+    m.router
+    for m in (
+        layers,
+        tensors,
+        moments,
+        state,
+        snapshots,
+        drift,
+        baselines,
+        models,
+        model_drift,
+        oip,
+        health,
+        pages,
+        dashboard,
+    )
 ]
 
 
@@ -74,5 +101,5 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         allow_origins=runtime.settings.origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["BN-Version", "BN-Computed-With", "Idempotent-Replayed", "Retry-After"],
+        expose_headers=["BN-Version", "BN-Computed-With", "ETag", "Idempotent-Replayed", "Retry-After"],
     )

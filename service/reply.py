@@ -19,7 +19,7 @@ class Reply(Response):
         self.status_code = status
         self.size = sum(map(len, parts))
         self.background = None
-        self.raw_headers = [] if status == 204 else [(b"content-length", b"%d" % self.size)]
+        self.raw_headers = [] if status in (204, 304) else [(b"content-length", b"%d" % self.size)]
         if media_type:
             self.raw_headers.append((b"content-type", media_type))
 

@@ -1,18 +1,20 @@
 """This process's view of the store. It holds committed state only, and reading it takes no query."""
 
 import logging
+import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
 
 from bn_engine.baseline import Baseline
 from bn_engine.catalog import pins
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.names import family_of, within
 from bn_engine.store import layers
-from bn_engine.store.database import Database, Revisions
+from bn_engine.store.database import Database, Revisions, Session
 from bn_engine.store.layers import Head
 
 log = logging.getLogger(__name__)
@@ -23,11 +25,15 @@ _SILENCE_SECONDS = 5.0
 
 
 class Cache:
-    """Every layer's head, and the pinned versions last used."""
+    """Every layer's head, and the pinned versions last used.
+
+    The layers of a family are brought up to date together, so that no reader sees part of a write to a model.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self.heads: dict[str, Head] = {}
+        self._families: defaultdict[str, set[str]] = defaultdict(set)
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
         self._pinned_bytes = 0
         self._lock = threading.Lock()
@@ -70,7 +76,8 @@ class Cache:
         check_name(name)
         with self._database.reading() as session:
             head = layers.read_head(session, name, self.heads.get(name))
-            self.publish([head])
+            if head.revision > self._revision(name):
+                self.publish(self._newer(session, layers.revisions_in(session, family_of(name))))
             latest = pins.current(head)
             if head.version < min_version:
                 raise pins.not_yet(head, min_version)
@@ -83,6 +90,13 @@ class Cache:
         with self._lock:
             return self._keep(layer)
 
+    def lasting(self, name: str, pin: Pin) -> Pin:
+        """For a version that has expired, a snapshot that still holds it."""
+        head = self.heads.get(name)
+        if head is None or pin.version is None or pin.version >= head.oldest_version:
+            return pin
+        return next((Pin(tag) for tag, held in head.tags.items() if held.version == pin.version), pin)
+
     def baseline_for(self, layer: Layer) -> Baseline | None:
         """A version without a baseline is judged by the current version's."""
         if layer.baseline:
@@ -93,11 +107,51 @@ class Cache:
     def current_layers(self) -> list[Layer]:
         return [head.layer for head in list(self.heads.values()) if head.layer]
 
+    def members(self, model: str) -> list[Head]:
+        """The model's layers at one moment: in their order if they have one, and else by name."""
+        with self._lock:
+            heads = [self.heads[name] for name in self._families.get(family_of(model), ()) if within(name, model)]
+        return in_order(model, heads)
+
+    def at_versions(self, wanted: Sequence[tuple[Layer, int]]) -> list[Layer] | None:
+        """Another version of each layer, or None if the store no longer has one of them."""
+        with self._lock:
+            found = [x if x.version == version else self._pinned.get((x.name, version)) for x, version in wanted]
+        if not all(found):
+            with self._database.reading() as session:
+                found = [
+                    known or layers.read_version(session, *each) for known, each in zip(found, wanted, strict=True)
+                ]
+        with self._lock:
+            return [self._keep(layer) for layer in found if layer] if all(found) else None
+
+    def locked(self, session: Session, revisions: Revisions) -> dict[str, Head]:
+        """The heads of the layers that a writer has locked at these revisions."""
+        stale = [name for name, revision in revisions.items() if revision != self._revision(name)]
+        self.refresh(name for name in stale if "." in name or len(self._families.get(name, ())) > 1)
+        heads = {
+            name: head for name in revisions if (head := self.heads.get(name)) and head.revision == revisions[name]
+        }
+        for name in revisions.keys() - heads.keys():
+            heads[name] = layers.read_head(session, name, self.heads.get(name))
+            self.publish([heads[name]])
+        return heads
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Bring these layers' families up to date."""
+        if families := set(map(family_of, names)):
+            with self._database.reading() as session:
+                heads = [head for each in families for head in self._newer(session, layers.revisions_in(session, each))]
+            self.publish(heads)
+
     def publish(self, heads: Iterable[Head]) -> None:
         with self._lock:
-            for head in heads:
-                if head.revision > self._revision(head.name):  # a slow reader must not undo a newer commit
-                    self.heads[head.name] = head
+            # A slow reader must not undo a newer commit.
+            newer = {head.name: head for head in heads if head.revision > self._revision(head.name)}
+            for name in newer:
+                if name not in self.heads:
+                    self._families[family_of(name)].add(name)
+            self.heads.update(newer)
 
     def start_over(self) -> None:
         """The store has gone back in time, as after a failover that lost commits, so nothing cached can be trusted."""
@@ -106,6 +160,9 @@ class Cache:
             heads = {name: layers.read_head(session, name) for name in layers.revisions(session)}
         with self._lock:
             self.heads, self._pinned, self._pinned_bytes = heads, OrderedDict(), 0
+            self._families.clear()
+            for name in heads:
+                self._families[family_of(name)].add(name)
         self._catch_up(None)  # with whatever was committed meanwhile
 
     def follow(self, stop: threading.Event) -> None:
@@ -125,16 +182,19 @@ class Cache:
                 stop.wait(_RECONNECT_SECONDS)
 
     def _catch_up(self, announced: Revisions | None) -> None:
-        if announced is None:
-            known = list(self.heads.values())
-            with self._database.reading() as session:
-                announced = layers.revisions(session)
-            if any(head.revision > announced.get(head.name, 0) for head in known):
-                self.start_over()
-        if behind := [name for name, revision in announced.items() if revision > self._revision(name)]:
-            with self._database.reading() as session:
-                heads = [layers.read_head(session, name, self.heads.get(name)) for name in behind]
-            self.publish(heads)
+        if announced is not None:
+            self.refresh(name for name, revision in announced.items() if revision > self._revision(name))
+            return
+        known = list(self.heads.values())
+        with self._database.reading() as session:
+            heads = self._newer(session, stored := layers.revisions(session))
+        self.publish(heads)
+        if any(head.revision > stored.get(head.name, 0) for head in known):
+            self.start_over()
+
+    def _newer(self, session: Session, stored: Revisions) -> list[Head]:
+        behind = [name for name, revision in stored.items() if revision > self._revision(name)]
+        return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
 
     def _revision(self, name: str) -> int:
         head = self.heads.get(name)
@@ -146,6 +206,13 @@ class Cache:
         while self._pinned_bytes > _PINNED_BYTES and self._pinned:
             self._pinned_bytes -= _footprint(self._pinned.popitem(last=False)[1])
         return layer
+
+
+def in_order(model: str, heads: Iterable[Head]) -> list[Head]:
+    def position(head: Head) -> tuple[float, str]:
+        return head.place.depth if head.place and within(model, head.place.model) else math.inf, head.name
+
+    return sorted((head for head in heads if head.layer), key=position)
 
 
 def _footprint(layer: Layer) -> int:

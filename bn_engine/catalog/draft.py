@@ -1,17 +1,14 @@
 """One layer inside a write transaction."""
 
 import time
-from collections.abc import Collection
-from dataclasses import replace
 
 from bn_engine.catalog import pins
-from bn_engine.catalog.policy import Policy
+from bn_engine.catalog.ledger import Ledger
 from bn_engine.config import LayerConfig
 from bn_engine.errors import Conflict
 from bn_engine.layer import Layer, Pin
-from bn_engine.store import baselines, layers, receipts
-from bn_engine.store.database import Session
-from bn_engine.store.layers import Head, Tag
+from bn_engine.store import baselines, layers
+from bn_engine.store.layers import Head, Place, Tag
 from bn_engine.store.receipts import Receipt
 
 _ROW_OVERHEAD_BYTES = 256
@@ -19,125 +16,103 @@ _SWEEP_VERSIONS = 32
 
 
 class Draft:
-    """The stored head plus the changes of this transaction. New versions and receipts are written together.
+    """The stored head plus the changes of this transaction.
 
-    Several writes share a draft, so a write makes all its checks before its first change.
+    Several writes share a draft, so a write makes all its checks before its first change, unless it is `compound`.
     """
 
-    def __init__(self, session: Session, head: Head, idempotency_keys: Collection[str], policy: Policy) -> None:
-        self._session = session
-        self._policy = policy
-        self._head, self._version_before = head, head.version
-        self._changed = False
-        self._freed = False  # whether a baseline may have lost its last version or snapshot
-        self._new_versions: list[Layer] = []
-        self._new_receipts: dict[str, Receipt] = {}
-        self.receipts = receipts.read(session, head.name, idempotency_keys, time.time()) if idempotency_keys else {}
+    __slots__ = ("_freed", "_stored", "head", "ledger", "receipts")
 
-    @property
-    def head(self) -> Head:
-        if self._new_versions and self._head.layer is not (latest := self._new_versions[-1]):
-            self._head = replace(self._head, version=latest.version, layer=latest)
-        return self._head
+    def __init__(self, ledger: Ledger, head: Head, receipts: dict[str, Receipt]) -> None:
+        self.ledger, self.receipts = ledger, receipts
+        self.head = self._stored = head
+        self._freed = False  # whether a baseline may have lost its last version or snapshot
 
     @property
     def layer(self) -> Layer:
-        return self._new_versions[-1] if self._new_versions else pins.current(self._head)
+        return self.head.layer or pins.current(self.head)
 
     def read(self, pin: Pin) -> Layer:
         latest = self.layer
         version = pins.pinned_version(self.head, pin)
         if version == latest.version:
             return latest
-        self._write_pending()
-        layer = layers.read_version(self._session, latest, version)
+        self.ledger.flush()
+        layer = layers.read_version(self.ledger.session, latest, version)
         if layer is None:
             raise pins.gone(self.head, version)
         return layer
 
     def create(self, config: LayerConfig) -> Layer:
-        if layers.count(self._session) >= self._policy.max_layers:
-            raise Conflict(
-                "limit_reached", f"the store holds its limit of {self._policy.max_layers} layers; delete one"
-            )
+        self.ledger.require_room(1)
         layer = Layer.new(self.head.name, config, self.head.version + 1)
-        layers.insert_layer(self._session, layer)
-        self._change(oldest_version=layer.version, created_config=config)
+        layers.insert_layer(self.ledger.session, layer)
+        self.ledger.count(1)
+        self.head = self.head._replace(oldest_version=layer.version, created_config=config)
         self.advance(layer)
         return layer
 
     def advance(self, layer: Layer, idempotency_key: str | None = None, fingerprint: bytes = b"") -> None:
-        self._new_versions.append(layer)
-        self._changed = True
+        name, revision, _, oldest_version, _, *rest = self.head
+        self.head = Head(name, revision, layer.version, oldest_version, layer, *rest)  # type: ignore[arg-type]
+        self.ledger.versions.append(layer)
         if idempotency_key is not None:
-            receipt = Receipt(fingerprint, layer.version, layer.updated_at + self._policy.idempotency_seconds)
-            self.receipts[idempotency_key] = self._new_receipts[idempotency_key] = receipt
+            receipt = Receipt(fingerprint, layer.version, layer.updated_at + self.ledger.policy.idempotency_seconds)
+            self.receipts[idempotency_key] = receipt
+            self.ledger.receipts.append((name, idempotency_key, receipt))
 
     def delete(self) -> None:
-        self._write_pending()
-        layers.delete_layer(self._session, self.head.name)
+        self.ledger.flush()
+        layers.delete_layer(self.ledger.session, self.head.name)
+        self.ledger.count(-1)
         self.receipts.clear()
-        self._change(layer=None, created_config=None, tags={})
+        self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None)
 
-    def tag(self, tag: str, layer: Layer) -> Tag:
+    def move_to(self, place: Place) -> None:
+        if place != self.head.place:
+            self.head = self.head._replace(place=place)
+
+    def tag(self, tag: str, layer: Layer, tagged_at: float | None = None) -> Tag:
         if tag in self.head.tags:
             self.untag(tag)
-        elif len(self.head.tags) >= self._policy.max_snapshots:
-            raise Conflict(
-                "limit_reached",
-                f"layer {layer.name!r} has its limit of {self._policy.max_snapshots} snapshots; delete one",
-            )
-        held = Tag(layer.version, time.time())
-        layers.insert_snapshot(self._session, layer, tag, held.tagged_at)
-        self._change(tags={**self.head.tags, tag: held})
+        elif len(self.head.tags) >= (most := self.ledger.policy.max_snapshots):
+            raise Conflict("limit_reached", f"layer {layer.name!r} has its limit of {most} snapshots; delete one")
+        held = Tag(layer.version, tagged_at or time.time())
+        layers.insert_snapshot(self.ledger.session, layer, tag, held.tagged_at)
+        self.head = self.head._replace(tags={**self.head.tags, tag: held})
         return held
 
     def untag(self, tag: str) -> None:
-        layers.delete_snapshot(self._session, self.head.name, tag)
+        layers.delete_snapshot(self.ledger.session, self.head.name, tag)
         self._freed = True
-        self._change(tags={other: held for other, held in self.head.tags.items() if other != tag})
+        self.head = self.head._replace(tags={other: held for other, held in self.head.tags.items() if other != tag})
 
-    def finish(self) -> Head | None:
-        """Write what is pending, and return the head to publish after the commit, if it changed."""
-        self._write_pending()
-        oldest = self.head.oldest_version
-        self._expire_versions()
-        # Most commits of a busy layer expire a version, and only now and then is it worth looking for leftovers.
-        if (layer := self.head.layer) and (
-            self._freed or oldest // _SWEEP_VERSIONS < self.head.oldest_version // _SWEEP_VERSIONS
-        ):
-            baselines.delete_unused(self._session, layer.name, layer.baseline.taken_at if layer.baseline else -1)
-        if not self._changed:
-            return None
-        self._change(revision=self.head.revision + 1)
-        layers.update_head(self._session, self.head)
-        return self.head
+    def finish(self, hurried: bool) -> Head | None:
+        """Once the ledger is flushed: the head to store and publish, if it changed.
 
-    def _change(self, **fields: object) -> None:
-        self._head = replace(self.head, **fields)  # type: ignore[arg-type]
-        self._changed = True
+        A `hurried` transaction leaves versions that are merely old to housekeeping.
+        """
+        if layer := self.head.layer:
+            oldest = self.head.oldest_version
+            self._expire_versions(layer, hurried and self.head is not self._stored)
+            # Most commits of a busy layer expire a version, and only now and then is it worth looking for leftovers.
+            if self._freed or oldest // _SWEEP_VERSIONS < self.head.oldest_version // _SWEEP_VERSIONS:
+                in_use = layer.baseline.taken_at if layer.baseline else -1
+                baselines.delete_unused(self.ledger.session, layer.name, in_use)
+        name, revision, *rest = self.head
+        return None if self.head is self._stored else Head(name, revision + 1, *rest)  # type: ignore[arg-type]
 
-    def _write_pending(self) -> None:
-        name = self.head.name
-        if self._new_versions:
-            layers.insert_versions(self._session, self._new_versions)
-        if self._new_receipts:
-            receipts.write(self._session, name, self._new_receipts)
-        self._new_versions, self._new_receipts = [], {}
-
-    def _expire_versions(self) -> None:
-        head, policy = self.head, self._policy
-        if head.layer is None:
-            return
-        affordable = max(policy.retain_bytes // (head.layer.state.table.nbytes + _ROW_OVERHEAD_BYTES), 1)
-        oldest = head.version - policy.retain_versions + 1
+    def _expire_versions(self, layer: Layer, hurried: bool) -> None:
+        head, policy, session = self.head, self.ledger.policy, self.ledger.session
+        affordable = max(policy.retain_bytes // (layer.state.table.nbytes + _ROW_OVERHEAD_BYTES), 1)
+        oldest = head.oldest_version if hurried else head.version - policy.retain_versions + 1
         if oldest > head.oldest_version:
-            recent = layers.first_version_since(self._session, head.name, time.time() - policy.retain_seconds)
+            recent = layers.first_version_since(session, head.name, time.time() - policy.retain_seconds)
             oldest = oldest if recent is None else min(oldest, recent)
         oldest = max(oldest, head.version - affordable + 1)
-        if head.layer.baseline and head.layer.baseline.taken_at > self._version_before:
-            oldest = max(oldest, baselines.oldest_affordable(self._session, head.name, policy.retain_bytes))
+        if layer.baseline and layer.baseline.taken_at > self._stored.version:
+            oldest = max(oldest, baselines.oldest_affordable(session, head.name, policy.retain_bytes))
             self._freed = True
         if oldest > head.oldest_version:
-            layers.delete_versions_before(self._session, head.name, oldest)
-            self._change(oldest_version=oldest)
+            layers.delete_versions_before(session, head.name, oldest)
+            self.head = head._replace(oldest_version=oldest)

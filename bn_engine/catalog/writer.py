@@ -11,15 +11,17 @@ from typing import Any, Generic, TypeVar
 
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.ledger import Ledger
 from bn_engine.catalog.policy import Policy
 from bn_engine.errors import BatchNormError, Unavailable
-from bn_engine.store import layers
-from bn_engine.store.database import Database, Session
+from bn_engine.store import layers, receipts
+from bn_engine.store.database import Database
 from bn_engine.store.layers import Head
 
 T = TypeVar("T")
 
 _LARGEST_GROUP = 256
+_MANY_LAYERS = 64
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Write(Generic[T]):
     apply: Callable[[Mapping[str, Draft]], T]
     idempotency_key: str | None = None
     creates: bool = False
+    model: str | None = None  # `apply` also gets this model's layers, which only the transaction can list
+    compound: bool = False  # it may be refused after its first change, and then the transaction is rolled back
 
 
 _Queued = tuple[Write[Any], Callable[[Any], object]]
@@ -83,13 +87,15 @@ class Writer:
         start = time.perf_counter()
         try:
             with self._database.writing() as session:
-                drafts = self._lock(session, writes)
+                drafts = self._lock(ledger := Ledger(session, self._policy), writes)
                 outcomes = [_attempt(write, drafts) for write in writes]
-                heads = [head for draft in drafts.values() if (head := draft.finish())]
-                session.announce({head.name: head.revision for head in heads})
+                ledger.flush()
+                if heads := [head for draft in drafts.values() if (head := draft.finish(len(drafts) > _MANY_LAYERS))]:
+                    layers.update_heads(session, heads)
+                    session.announce({head.name: head.revision for head in heads})
         except Unavailable as error:  # refusals too rested on state that was never committed
             return [error] * len(writes)
-        except Exception as error:  # all is rolled back, and one write's bug must not fail its neighbours
+        except Exception as error:  # all is rolled back, and one write must not fail its neighbours
             return [error] if len(writes) == 1 else [self._commit([write])[0] for write in writes]
         if heads:
             self._cache.publish(heads)
@@ -97,26 +103,23 @@ class Writer:
                 listener(heads, time.perf_counter() - start)
         return outcomes
 
-    def _lock(self, session: Session, writes: list[Write[Any]]) -> dict[str, Draft]:
+    def _lock(self, ledger: Ledger, writes: list[Write[Any]]) -> dict[str, Draft]:
+        session, cache = ledger.session, self._cache
+        if any(write.creates or write.model for write in writes):
+            session.lock_catalog()
         keys: defaultdict[str, set[str]] = defaultdict(set)
         for write in writes:
-            for name in write.names:
-                keys[name].update(() if write.idempotency_key is None else (write.idempotency_key,))
-        if any(write.creates for write in writes):
-            session.lock_catalog()
-        drafts = {}
-        for name in sorted(keys):  # one order for everyone, so that no two transactions deadlock
-            head = self._cache.heads.get(name)
-            revision = layers.lock(session, name)
-            if head and head.revision > revision:
-                self._cache.start_over()
-            if not revision:  # no row is locked, so one that appears meanwhile must not be touched
-                head = Head.unused(name)
-            elif head is None or head.revision != revision:
-                head = layers.read_head(session, name, self._cache.heads.get(name))
-                self._cache.publish([head])
-            drafts[name] = Draft(session, head, keys[name], self._policy)
-        return drafts
+            own = () if write.idempotency_key is None else (write.idempotency_key,)
+            for name in [*write.names, *layers.revisions_in(session, write.model)] if write.model else write.names:
+                keys[name].update(own)
+        known = [head for name in keys if (head := cache.heads.get(name))]
+        revisions = layers.lock(session, keys)
+        if any(head.revision > revisions.get(head.name, 0) for head in known):
+            cache.start_over()
+        heads = cache.locked(session, revisions)
+        found = receipts.read(session, keys, time.time())
+        # A name without a row is not locked, so a layer that appears under it meanwhile must not be touched.
+        return {name: Draft(ledger, heads.get(name) or Head.unused(name), found.get(name, {})) for name in keys}
 
 
 def _attempt(write: Write[Any], drafts: Mapping[str, Draft]) -> Any:
@@ -124,4 +127,6 @@ def _attempt(write: Write[Any], drafts: Mapping[str, Draft]) -> Any:
     try:
         return write.apply(drafts)
     except BatchNormError as refusal:
+        if write.compound:
+            raise
         return refusal

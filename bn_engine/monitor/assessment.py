@@ -16,6 +16,7 @@ from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.buckets import Bucket, by_slot
 from bn_engine.monitor.drift import Comparison, compare, onset
 from bn_engine.monitor.evidence import Evidence, Reference
+from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.rules import misfit
 from bn_engine.monitor.series import OTHER_PINS, within_limits
 from bn_engine.monitor.traffic import Traffic
@@ -53,6 +54,11 @@ class Drift:
     @property
     def drifted(self) -> bool:
         return bool(self.channels.reasons.any())
+
+    def reading(self, part: Verdict | None = None) -> Reading:
+        """Of all the traffic, or of one source's."""
+        samples, channels = (part.samples, part.channels) if part else (self.samples, self.channels)
+        return Reading.of(samples, channels, self.layer.config.drift_threshold, self.baseline is not None)
 
 
 class Assessment:
@@ -133,7 +139,7 @@ class Assessment:
                 self._versions[pin] = self._cache.get(layer.name, pin), pin
             elif pin not in (CURRENT, OTHER_PINS):
                 with suppress(NotFound):
-                    self._versions[pin] = self._cache.get(layer.name, pin), pin
+                    self._versions[pin] = self._cache.get(layer.name, self._cache.lasting(layer.name, pin)), pin
         return self._versions[pin] if self._versions[pin][0].first_version == layer.first_version else (layer, CURRENT)
 
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_engine.layer import Layer
+from bn_engine.monitor.assessment import Drift
 from bn_engine.monitor.drift import REASONS
+from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.reports import Reports
 
 _MOST_TIME_SHARE = 0.1
@@ -24,7 +26,24 @@ class Ranked(NamedTuple):
     channel: int  # the one to look at
     reasons: dict[str, int]  # how many channels have drifted for each
     culprits: dict[int, float]  # the worst few of those, with their scores
-    sources: dict[str, bool]  # whether each has drifted
+    reading: Reading
+    sources: dict[str, Reading]
+
+    @classmethod
+    def of(cls, drift: Drift) -> "Ranked":
+        channels = drift.channels
+        return cls(
+            drift.layer,
+            drift.samples,
+            channels.worst_score or 0.0,
+            drift.drifted,
+            drift.since,
+            channels.culprit,
+            {reason: int(n) for reason, n in zip(REASONS, channels.reasons.sum(axis=1), strict=True) if n},
+            {c: float(np.nan_to_num(channels.score[c])) for c in channels.culprits[:_MOST_CULPRITS]},
+            drift.reading(),
+            {source: drift.reading(verdict) for source, verdict in drift.sources.items()},
+        )
 
 
 class DriftRanking:
@@ -41,24 +60,10 @@ class DriftRanking:
             self._recent = {seconds: kept for seconds, kept in self._recent.items() if kept[0] > start}
             if window in self._recent:
                 return self._recent[window][1]
-            ranking = sorted(self._assess(window), key=lambda entry: (not entry.drifted, -entry.score))
+            ranking = sorted(
+                map(Ranked.of, self._reports.all_drift(window)), key=lambda entry: (not entry.drifted, -entry.score)
+            )
             end = time.monotonic()
             if end - start > _FREE_SECONDS:
                 self._recent[window] = (start + (end - start) / _MOST_TIME_SHARE, ranking)
             return ranking
-
-    def _assess(self, window: int) -> list[Ranked]:
-        return [
-            Ranked(
-                drift.layer,
-                drift.samples,
-                drift.channels.worst_score or 0.0,
-                drift.drifted,
-                drift.since,
-                drift.channels.culprit,
-                {reason: int(n) for reason, n in zip(REASONS, drift.channels.reasons.sum(axis=1), strict=True) if n},
-                {c: float(np.nan_to_num(drift.channels.score[c])) for c in drift.channels.culprits[:_MOST_CULPRITS]},
-                {source: verdict.drifted for source, verdict in drift.sources.items()},
-            )
-            for drift in self._reports.all_drift(window)
-        ]

@@ -51,13 +51,13 @@ def extending(learn: Change, profile: Profile) -> Change:
     def change(draft: Draft) -> Layer:
         layer = learn(draft)
         if (earlier := layer.baseline) is None:
-            return _with_baseline(layer, profile, layer.yardstick, "the shards")
+            return with_baseline(layer, profile, layer.yardstick, "the shards")
         merged = Profile.merged([earlier.profile, profile], layer.config.num_features)
         # Statistics that a bad batch has spoilt must not become the standard, only because good rows followed.
         with np.errstate(all="ignore"):
             values = np.array([merged.moments.mean, np.sqrt(merged.moments.var + layer.config.eps)])
             were_better = misfit(values, earlier.statistics) < misfit(values, layer.yardstick)
-        return _with_baseline(layer, merged, np.where(were_better, earlier.statistics, layer.yardstick), "the shards")
+        return with_baseline(layer, merged, np.where(were_better, earlier.statistics, layer.yardstick), "the shards")
 
     return Described(change, "moments and baseline", _arguments(profile))
 
@@ -77,12 +77,12 @@ def _replacing(
         draft: Draft,
     ) -> Layer:  # it checks only now, so that a repeat is recognized after its window has emptied
         require_same_channels(draft.layer, measured_on.config)
-        return _with_baseline(draft.layer.next(draft.layer.state), profile, draft.layer.yardstick, origin)
+        return with_baseline(draft.layer.next(draft.layer.state), profile, draft.layer.yardstick, origin)
 
     return Described(change, kind, arguments, despite_frozen=True)
 
 
-def _with_baseline(layer: Layer, profile: Profile, statistics: Floats, origin: str) -> Layer:
+def with_baseline(layer: Layer, profile: Profile, statistics: Floats, origin: str) -> Layer:
     if not profile.moments.count.any():
         raise InvalidInput("empty_batch", f"a baseline needs values, and there are none in {origin}")
     if profile.samples < FEWEST_ROWS:

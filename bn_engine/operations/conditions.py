@@ -23,3 +23,7 @@ def check_idempotency_key(key: object) -> None:
     """The code is the one that HTTP gives. A header is narrower still: 255 ASCII characters at most."""
     if not (key and isinstance(key, str)) or "\0" in key:
         raise InvalidInput("malformed_header", f"an idempotency key is text, and not empty; got {excerpt(key)}")
+
+
+def key_reused(key: str | None, effect: str) -> InvalidInput:
+    return InvalidInput("idempotency_key_reused", f"the key {excerpt(key)} {effect} with another request")

@@ -40,7 +40,11 @@ def infer(
 
 
 def watch(
-    core: Core, traffic: Mapping[Layer, Sequence[Shard]], pin: Pin = CURRENT, source: str | None = None
+    core: Core,
+    traffic: Mapping[Layer, Sequence[Shard]],
+    pin: Pin = CURRENT,
+    source: str | None = None,
+    own_pins: Mapping[str, Pin] | None = None,
 ) -> dict[Layer, int]:
     """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows."""
     check_source(source)
@@ -49,7 +53,7 @@ def watch(
         with naming(layer.name):
             merged[layer] = merge_shards(layer.config, shards)
     for layer, profile in merged.items():
-        core.recorder.record_shards(layer, Series(pin, source), profile)
+        core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile)
         core.on_rows(layer, "infer", profile.samples)
     return {layer: profile.samples for layer, profile in merged.items()}
 

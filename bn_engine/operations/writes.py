@@ -17,7 +17,7 @@ from bn_engine.moments import Moments
 from bn_engine.monitor.batch_shift import batch_shift
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
-from bn_engine.operations.conditions import UNCONDITIONAL, Conditions
+from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, key_reused
 from bn_engine.store.layers import Tag
 
 T = TypeVar("T")
@@ -189,10 +189,7 @@ def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
         layer = change(draft)
         return Outcome(layer.version, layer)
     if not conditions.recognizes(receipt.fingerprint):
-        raise InvalidInput(
-            "idempotency_key_reused",
-            f"the key {excerpt(conditions.key)} made version {receipt.version} with another request",
-        )
+        raise key_reused(conditions.key, f"made version {receipt.version}")
     nearest = draft.read(Pin(version=max(receipt.version, draft.head.oldest_version)))
     return Outcome(receipt.version, nearest, replayed=True)
 

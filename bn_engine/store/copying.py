@@ -17,7 +17,6 @@ _TABLES = (
     "bn_receipts",
     "bn_buckets",
     "bn_baselines",
-    "bn_models",
     "bn_streams",
 )
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 Row = tuple[Any, ...]
 Revisions = Mapping[str, int]  # by layer name
 
+_MOST_NAMES = 10_000
+
 
 class Session(Protocol):
     """One transaction. Statements use `?` placeholders and the SQL that both databases share."""
@@ -54,3 +56,10 @@ class Database(Protocol):
 
 def placeholders(count: int) -> str:
     return ", ".join("?" * count)
+
+
+def run_for_each(session: Session, sql: str, names: Sequence[str], before: Sequence[Any] = ()) -> Iterator[Row]:
+    """Run a statement whose `{}` stands for a list of names, in as few parts as the databases allow."""
+    for start in range(0, len(names), _MOST_NAMES):
+        some = names[start : start + _MOST_NAMES]
+        yield from session.run(sql.format(placeholders(len(some))), [*before, *some])

@@ -1,7 +1,7 @@
 """Layers, their versions and their snapshots as rows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from bn_engine.errors import Unavailable
 from bn_engine.layer import Layer
 from bn_engine.state import State
 from bn_engine.store import baselines
-from bn_engine.store.database import Row, Session, placeholders
+from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
 _COLUMNS = (
     "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
@@ -32,8 +32,14 @@ class VersionSummary(NamedTuple):
     batch_shift: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Place(NamedTuple):
+    """In a model that was put whole."""
+
+    model: str
+    depth: int
+
+
+class Head(NamedTuple):
     """All that is current about a name. Its `revision` rises with every commit, also one that only tags."""
 
     name: str
@@ -43,6 +49,7 @@ class Head:
     layer: Layer | None  # None if deleted or never created
     created_config: LayerConfig | None
     tags: Mapping[str, Tag]
+    place: Place | None = None
 
     @classmethod
     def unused(cls, name: str) -> "Head":
@@ -53,10 +60,23 @@ def revisions(session: Session) -> dict[str, int]:
     return dict(session.run("SELECT name, revision FROM bn_layers"))
 
 
-def lock(session: Session, name: str) -> int:
-    """Wait for the layer's other writers, and return its revision."""
-    rows = session.run(f"SELECT revision FROM bn_layers WHERE name = ? {session.row_lock}", [name])
-    return int(rows[0][0]) if rows else 0
+def revisions_in(session: Session, model: str) -> dict[str, int]:
+    """Of the model's layers, deleted ones included. A slash is the next character after a dot."""
+    sql = "SELECT name, revision FROM bn_layers WHERE name = ? OR (name >= ? AND name < ?)"
+    return dict(session.run(sql, [model, f"{model}.", f"{model}/"]))
+
+
+def lock(session: Session, names: Iterable[str]) -> dict[str, int]:
+    """Wait for the layers' other writers, and return their revisions. One order for all prevents deadlocks."""
+    sql = f"SELECT name, revision FROM bn_layers WHERE name IN ({{}}) ORDER BY name {session.row_lock}"
+    return dict(run_for_each(session, sql, sorted(names)))
+
+
+def whole_models(session: Session, names: Sequence[str]) -> list[str]:
+    """Those of the names that a model was put under."""
+    return [
+        name for (name,) in run_for_each(session, "SELECT DISTINCT model FROM bn_layers WHERE model IN ({})", names)
+    ]
 
 
 def count(session: Session) -> int:
@@ -66,12 +86,13 @@ def count(session: Session) -> int:
 def read_head(session: Session, name: str, known: Head | None = None) -> Head:
     """`known`, an earlier reading, saves loading the same baseline again."""
     rows = session.run(
-        "SELECT revision, version, oldest_version, first_version, created_at, config FROM bn_layers WHERE name = ?",
+        "SELECT revision, version, oldest_version, first_version, created_at, config, model, place "
+        "FROM bn_layers WHERE name = ?",
         [name],
     )
     if not rows:
         return Head.unused(name)
-    revision, version, oldest_version, first_version, created_at, config_json = rows[0]
+    revision, version, oldest_version, first_version, created_at, config_json, model, depth = rows[0]
     if config_json is None:
         return Head(name, revision, version, oldest_version, None, None, {})
     try:
@@ -85,7 +106,8 @@ def read_head(session: Session, name: str, known: Head | None = None) -> Head:
     if layer is None:
         raise _corrupt(name, version)
     tags = session.run("SELECT tag, version, tagged_at FROM bn_snapshots WHERE name = ?", [name])
-    return Head(name, revision, version, oldest_version, layer, config, {t[0]: Tag(*t[1:]) for t in tags})
+    place = model and Place(model, depth)
+    return Head(name, revision, version, oldest_version, layer, config, {t[0]: Tag(*t[1:]) for t in tags}, place)
 
 
 def read_version(session: Session, sibling: Layer, version: int) -> Layer | None:
@@ -114,21 +136,21 @@ def first_version_since(session: Session, name: str, moment: float) -> int | Non
 
 def insert_layer(session: Session, layer: Layer) -> None:
     session.run(
-        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
+        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT (name) DO UPDATE SET "
         "first_version = excluded.first_version, created_at = excluded.created_at, config = excluded.config",
         [layer.name, *[layer.version] * 3, layer.created_at, layer.config.model_dump_json()],
     )
 
 
-def update_head(session: Session, head: Head) -> None:
-    session.run(
-        "UPDATE bn_layers SET revision = ?, version = ?, oldest_version = ? WHERE name = ?",
-        [head.revision, head.version, head.oldest_version, head.name],
+def update_heads(session: Session, heads: Iterable[Head]) -> None:
+    session.run_many(
+        "UPDATE bn_layers SET revision = ?, version = ?, oldest_version = ?, model = ?, place = ? WHERE name = ?",
+        [(h.revision, h.version, h.oldest_version, *(h.place or (None, None)), h.name) for h in heads],
     )
 
 
 def delete_layer(session: Session, name: str) -> None:
-    session.run("UPDATE bn_layers SET config = NULL WHERE name = ?", [name])
+    session.run("UPDATE bn_layers SET config = NULL, model = NULL WHERE name = ?", [name])
     for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets", "bn_baselines", "bn_streams"):
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
 

@@ -79,8 +79,8 @@ MIGRATIONS: list[list[str]] = [
             f"ALTER TABLE bn_buckets ADD COLUMN {column}"
             for column in ("source {name}", "irregular {blob}", "summary {blob}")
         ),
-        # Reserved, as are `kind` and `author`: a model's layers in their order, as JSON, and where each stream stands.
-        "CREATE TABLE bn_models (name {name} PRIMARY KEY, layers TEXT NOT NULL)",
+        # Where a layer stands in a model that was put whole.
+        *(f"ALTER TABLE bn_layers ADD COLUMN {column}" for column in ("model {name}", "place BIGINT")),
         """CREATE TABLE bn_streams (
             name {name} NOT NULL,
             stream {name} NOT NULL,

@@ -1,9 +1,9 @@
 """Idempotency keys, each committed with the write that used it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from bn_engine.store.database import Session, placeholders
+from bn_engine.store.database import Session, placeholders, run_for_each
 
 
 class Receipt(NamedTuple):
@@ -12,21 +12,27 @@ class Receipt(NamedTuple):
     expires_at: float
 
 
-def read(session: Session, name: str, keys: Collection[str], now: float) -> dict[str, Receipt]:
-    rows = session.run(
-        "SELECT key, fingerprint, version, expires_at FROM bn_receipts "
-        f"WHERE name = ? AND key IN ({placeholders(len(keys))})",
-        [name, *keys],
-    )
-    return {row[0]: Receipt(*row[1:]) for row in rows if row[3] > now}
+def read(session: Session, keys: Mapping[str, Collection[str]], now: float) -> dict[str, dict[str, Receipt]]:
+    """For each layer, the receipts that it has for its keys."""
+    found: dict[str, dict[str, Receipt]] = {}
+    wanted = {key for own in keys.values() for key in own}
+    sql = f"SELECT * FROM bn_receipts WHERE key IN ({placeholders(len(wanted))}) AND name IN ({{}})"
+    for name, key, *receipt in run_for_each(session, sql, [name for name, own in keys.items() if own], [*wanted]):
+        if receipt[-1] > now:
+            found.setdefault(name, {})[key] = Receipt(*receipt)
+    return found
 
 
-def write(session: Session, name: str, receipts: Mapping[str, Receipt]) -> None:
+def write(session: Session, receipts: Sequence[tuple[str, str, Receipt]]) -> None:
     session.run_many(
         "INSERT INTO bn_receipts VALUES (?, ?, ?, ?, ?) ON CONFLICT (name, key) DO UPDATE SET "
         "fingerprint = excluded.fingerprint, version = excluded.version, expires_at = excluded.expires_at",
-        [(name, key, *receipt) for key, receipt in receipts.items()],
+        [(name, key, *receipt) for name, key, receipt in receipts],
     )
+
+
+def forget(session: Session, name: str) -> None:
+    session.run("DELETE FROM bn_receipts WHERE name = ?", [name])
 
 
 def delete_expired(session: Session, now: float, most: int) -> int:

@@ -43,12 +43,11 @@ class _Session:
         pass
 
     def announce(self, revisions: Revisions) -> None:
-        for change in revisions.items():
-            cursor = self._connection.execute(
-                "INSERT INTO bn_changes SELECT COALESCE(MAX(position), 0) + 1, ?, ? FROM bn_changes", change
-            )
-            if (position := cursor.lastrowid or 0) % 1000 == 0:
-                self.run("DELETE FROM bn_changes WHERE position <= ?", [position - _ANNOUNCEMENTS_KEPT])
+        [(last,)] = self.run("SELECT COALESCE(MAX(position), 0) FROM bn_changes")
+        rows = [(position, *change) for position, change in enumerate(revisions.items(), last + 1)]
+        self.run_many("INSERT INTO bn_changes VALUES (?, ?, ?)", rows)
+        if last // 1000 < (last + len(rows)) // 1000:
+            self.run("DELETE FROM bn_changes WHERE position <= ?", [last + len(rows) - _ANNOUNCEMENTS_KEPT])
 
 
 class SqliteDatabase:

@@ -4,7 +4,7 @@ groups:
     rules:
       # Channels and reasons are not labels: they keep changing, and the alert would start over each time.
       - alert: BatchNormDrift
-        expr: max by (job, layer) (bn_drifted) == 1
+        expr: max by (job, layer) (bn_drifted) == 1 unless on (job, layer) bn_layer_model_info
         for: 15s
         labels:
           severity: warning
@@ -19,13 +19,37 @@ groups:
           description: The dashboard shows how, and since when, at /#/layers/{{ $labels.layer }}
 
       - alert: BatchNormSourceDrift
-        expr: max by (job, layer, source) (bn_source_drifted) == 1 unless on (job, layer) bn_drifted == 1
+        expr: |
+          max by (job, layer, source) (bn_source_drifted) == 1
+            unless on (job, layer) (bn_drifted == 1 or bn_layer_model_info)
         for: 15s
         labels:
           severity: warning
         annotations:
           summary: Source {{ $labels.source }} of layer {{ $labels.layer }} has drifted
           description: GET /v1/layers/{{ $labels.layer }}/drift?source={{ $labels.source }} has its channels and reasons.
+
+      # One alert for a model that was put whole, in place of one for each of its layers.
+      - alert: BatchNormModelDrift
+        expr: max by (job, model) (bn_model_drifted) == 1
+        for: 15s
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Model {{ $labels.model }} has drifted
+            {{- range printf "max by (kind) (bn_model_drifted{job=%q, model=%q}) == 1" $labels.job $labels.model | query }}:
+            {{ .Labels.kind }}{{ end }}
+          description: The dashboard shows where, and what to do, at /#/models/{{ $labels.model }}
+
+      - alert: BatchNormModelSourceDrift
+        expr: max by (job, model, source) (bn_model_source_drifted) == 1 unless on (job, model) bn_model_drifted == 1
+        for: 15s
+        labels:
+          severity: warning
+        annotations:
+          summary: Source {{ $labels.source }} of model {{ $labels.model }} has drifted
+          description: The dashboard shows how, at /#/models/{{ $labels.model }}?source={{ $labels.source }}
 
       - alert: BatchNormDriftBeyondBudget
         expr: max by (job) (bn_drifted_layers - sum without (layer) (bn_drifted)) > 0

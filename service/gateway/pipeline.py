@@ -33,7 +33,7 @@ class Gateway:
             try:
                 route, path = self._routes.match(scope["method"], scope["path"])
                 operation = route.name
-                granted = runtime.guard.identify(call.headers, route.requirement)
+                call.granted = granted = runtime.guard.identify(call.headers, route.requirement)
                 layer_name = path.get("name", "")  # only now, so that a stranger learns nothing about it
                 query = route.query(scope["query_string"])
                 runtime.guard.authorize(call.headers, granted, route.requirement, query)

@@ -13,8 +13,10 @@ from starlette.types import Scope
 from bn_engine.errors import excerpt
 from bn_engine.layer import Layer
 from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.model_writes import ModelConditions
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError
+from service.http.access import Access
 from service.http.budget import Budget
 from service.libraries import LOADER, NotLoaded
 from service.reply import Buffer
@@ -29,11 +31,23 @@ _LIGHT_RECORD_CELLS = 1 << 17
 
 
 class Call:
-    __slots__ = ("_threads", "answer_headers", "body", "budget", "headers", "heavy", "reserved", "scope", "version")
+    __slots__ = (
+        "_threads",
+        "answer_headers",
+        "body",
+        "budget",
+        "granted",
+        "headers",
+        "heavy",
+        "reserved",
+        "scope",
+        "version",
+    )
 
     def __init__(self, scope: Scope, budget: Budget, threads: Executor) -> None:
         self.scope, self.budget, self._threads = scope, budget, threads
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.granted = Access.OPEN
         self.body: Buffer = b""
         self.heavy = False  # whether its work would hold up the event loop
         self.reserved = 0
@@ -83,11 +97,22 @@ class Call:
             raise RequestError("malformed_header", f"{rule}; got {excerpt(header)}")
         return Conditions(if_version, (match[1] or match[2]).decode(), former_fingerprint=self._digest)
 
+    def model_conditions(self) -> ModelConditions:
+        once, header = self.conditions(None), self.headers.get(b"if-match")
+        if once.key is not None:
+            once = Conditions(None, once.key, xxhash.xxh3_128_digest(self.scope["method"].encode() + self._digest()))
+        return ModelConditions(None if header is None else entity_tags(header), once)
+
     def _digest(self) -> bytes:
         query = sorted(self.scope["query_string"].split(b"&"))
         digest = xxhash.xxh3_128(b"%b?%b\n" % (self.scope["path"].encode(), b"&".join(query)))
         digest.update(self.body)
         return digest.digest()
+
+
+def entity_tags(header: bytes) -> list[str]:
+    """A proxy that compresses marks an ETag as weak, which here changes nothing."""
+    return [tag.strip().removeprefix("W/").strip('"') for tag in header.decode("latin-1").split(",")]
 
 
 async def _current_call(request: Request) -> Any:

@@ -14,7 +14,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from bn_engine import Layer, Unavailable
 from bn_engine.core import Core
 from bn_engine.monitor.drift import REASONS
+from bn_engine.monitor.ranking import Ranked
 from bn_engine.monitor.reports import DEFAULT_WINDOW
+from bn_engine.operations import model_drift, models
 from service.metrics.counters import BOUNDS, SUM, Tally
 from service.settings import Settings
 
@@ -37,6 +39,7 @@ class Scrape:
         # The oldest layers keep their series, so that a new layer never displaces one.
         self._layers = sorted(self.engine.cache.current_layers(), key=lambda layer: layer.created_at)
         self._shown = self._layers[: self.settings.metrics_max_layers]
+        self._whole = {head.place.model for head in list(self.engine.cache.heads.values()) if head.place}
         self._labels = {(layer.name, layer.first_version): OTHER_LAYERS for layer in self._layers}
         self._labels |= {(layer.name, layer.first_version): layer.name for layer in self._shown} | {("", 0): ""}
 
@@ -67,13 +70,16 @@ class Scrape:
                 ranking = self.engine.ranking.get(DEFAULT_WINDOW)
         names = {layer.name for layer in self._shown}
         shown = [entry for entry in ranking if entry.layer.name in names]
+        in_models = {layer.name for layer in self._shown if self._model_of(layer)}
         drifted = {entry.layer.name: entry for entry in shown if entry.drifted}
         # Within the budget, every drifted layer gets its worst channel before any gets its second.
         places = [(rank, e.layer, *item) for e in drifted.values() for rank, item in enumerate(e.culprits.items())]
-        budget = self.settings.metrics_max_channel_series
+        of_models = yield from self._models(ranking, self.settings.metrics_max_channel_series // 2)
+        budget = self.settings.metrics_max_channel_series - of_models
         culprits = sorted(places, key=lambda place: place[0])[:budget]
-        every_source = [([e.layer.name, source], yes) for e in shown for source, yes in e.sources.items()]
-        sources = sorted(every_source, key=lambda sample: not sample[1])[: budget - len(culprits)]
+        every_source = [([e.layer.name, source], x.drifted) for e in shown for source, x in e.sources.items()]
+        every_source.sort(key=lambda sample: (sample[0][0] in in_models, not sample[1]))
+        sources = every_source[: budget - len(culprits)]
         yield _gauge(
             "bn_drift_score",
             "The worst channel's drift over 5 minutes, in σ. Absent without traffic.",
@@ -99,9 +105,39 @@ class Scrape:
             [([entry.layer.name, reason], entry.reasons.get(reason, 0)) for entry in shown for reason in REASONS],
         )
         yield _gauge("bn_source_drifted", "1 if this source's traffic has drifted.", ["layer", "source"], sources)
-        total = sum(entry.drifted for entry in ranking)
+        # Beyond the budget, a whole model's layers would raise a second alert beside the model's.
+        total = sum(
+            entry.drifted and (entry.layer.name in names or not self._model_of(entry.layer)) for entry in ranking
+        )
         yield _gauge("bn_drifted_layers", "Drifted layers, with or without series of their own.", [], [([], total)])
-        return len(culprits) + len(sources)
+        return len(culprits) + len(sources) + of_models
+
+    def _models(self, ranking: list[Ranked], source_budget: int) -> Generator[Metric, None, int]:
+        whole = [report for report in model_drift.of_ranking(self.engine, ranking) if report.whole]
+        whole = whole[: self.settings.metrics_max_layers]
+        yield _gauge(
+            "bn_model_drifted",
+            "1 if a whole model's traffic has drifted in this way. Absent without traffic.",
+            ["model", "kind"],
+            [
+                ([report.name, kind or "other"], report.verdict.drifted and report.verdict.kind == kind)
+                for report in whole
+                for kind in ("input", "content", None)
+            ],
+        )
+        every_source = [([x.name, source], verdict.drifted) for x in whole for source, verdict in x.sources.items()]
+        sources = sorted(every_source, key=lambda sample: not sample[1])[:source_budget]
+        yield _gauge("bn_model_source_drifted", "1 if this source's traffic has drifted.", ["model", "source"], sources)
+        yield _gauge(
+            "bn_layer_model_info",
+            "The whole model that a layer belongs to, whose alert stands for the layer's.",
+            ["layer", "model"],
+            [([layer.name, model], 1) for layer in self._shown if (model := self._model_of(layer))],
+        )
+        return len(sources)
+
+    def _model_of(self, layer: Layer) -> str | None:
+        return next((name for name in models.enclosing(layer.name) if name in self._whole), None)
 
     def _statistics(self, channel_budget: int) -> Iterator[Metric]:
         detailed, summarized = [], []

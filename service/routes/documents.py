@@ -54,6 +54,11 @@ def layer_document(layer: Layer) -> dict[str, Any]:
     }
 
 
+def document_bytes(config: LayerConfig) -> int:
+    """The memory for a layer's document: its numbers as text, twice over because the buffer grows by doubling."""
+    return 2048 + 2 * (150 * config.num_features + 2 * sum(map(len, config.feature_names or ())))
+
+
 def moment(timestamp: float) -> datetime:
     return datetime.fromtimestamp(timestamp, UTC)
 

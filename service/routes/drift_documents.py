@@ -145,7 +145,7 @@ def ranking_line(entry: Ranked) -> dict[str, Any]:
         "since": entry.since and moment(entry.since),
         "worst_channel": {"index": entry.channel, "name": entry.layer.config.feature_name(entry.channel)},
         "reasons": [*entry.reasons],
-        "drifted_sources": [source for source, drifted in entry.sources.items() if drifted],
+        "drifted_sources": [source for source, reading in entry.sources.items() if reading.drifted],
     }
 
 

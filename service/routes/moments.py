@@ -7,26 +7,34 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, model_validator
 
 from bn_engine.config import StrictSchema
+from bn_engine.errors import InvalidInput, NotFound
 from bn_engine.layer import Layer, Pin
 from bn_engine.operations import inference
 from bn_engine.operations.learning import ShardsUpdate
 from bn_engine.shards import Shard
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS
-from service.async_engine import CurrentEngine
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
 from service.http.call import REPLAYED, Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
 from service.routes.documents import VersionDocument, read_document
-from service.routes.queries import LayerName, ReadQuery, SourceQuery, WriteQuery
+from service.routes.queries import LayerName, ReadQuery, SourceQuery, Version, WriteQuery
 from service.routes.shards import SHARDS_EXAMPLE, Shards
 
 router = APIRouter(prefix="/v1", tags=["moments"])
 
 
+class LayerShards(Shards):
+    version: Annotated[Version, Field(strict=True)] | None = Field(
+        default=None,
+        description="With `mode=infer`: the version that served, unless it has expired.",
+    )
+
+
 class ModelShards(StrictSchema):
-    layers: dict[str, Shards] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    layers: dict[str, LayerShards] = Field(min_length=1, max_length=10_000, fail_fast=True)
 
 
 class ModelVersions(BaseModel):
@@ -66,7 +74,7 @@ async def moments(
     """Merge shards into one batch, as SyncBatchNorm does, and observe that."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     shards = {layer: (await call.compute(read_document, call, Shards)).parts()}
-    _weigh(call, shards)
+    weigh(call, shards)
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, query.pin, query.source)
         return Reply.json({"version": layer.version})
@@ -85,11 +93,18 @@ async def moments(
 async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotated[ModeQuery, Query()]) -> Reply:
     """`moments` for several layers in one call: all, or none."""
     body = await call.compute(read_document, call, ModelShards)
-    pin = Pin(query.snapshot)
-    shards = {await engine.layer(name, pin): entry.parts() for name, entry in body.layers.items()}
-    _weigh(call, shards)
+    pin, shards, own_pins = Pin(query.snapshot), {}, {}
+    for name, entry in body.layers.items():
+        layer = None
+        if entry.version is not None:
+            if query.mode != "infer":
+                raise InvalidInput("invalid_value", f"layer {name!r}: version does not go with mode={query.mode}")
+            if layer := await _unless_expired(engine, name, entry.version):
+                own_pins[name] = Pin(version=entry.version)
+        shards[layer or await engine.layer(name, pin)] = entry.parts()
+    weigh(call, shards)
     if query.mode == "infer":
-        await call.compute(inference.watch, engine, shards, pin, query.source)
+        await call.compute(inference.watch, engine, shards, pin, query.source, own_pins)
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
     update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), query.baseline)
     outcomes = await engine.commit(update.write)
@@ -98,7 +113,16 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     return Reply.json({"versions": update.finish(outcomes)})
 
 
-def _weigh(call: Call, shards: Mapping[Layer, list[Shard]]) -> None:
+async def _unless_expired(engine: AsyncEngine, name: str, version: int) -> Layer | None:
+    try:
+        return await engine.layer(name, engine.cache.lasting(name, Pin(version=version)))
+    except NotFound as error:
+        if error.code != "version_gone":
+            raise
+        return None
+
+
+def weigh(call: Call, shards: Mapping[Layer, list[Shard]]) -> None:
     """Points are sorted, in arrays that can be far larger than the body."""
     for layer, parts in shards.items():
         if any(shard.points is not None for shard in parts):

@@ -13,6 +13,7 @@ from bn_engine.layer import Pin
 _NAME_SCHEMA = {"pattern": f"^{NAME_PATTERN}$"}  # the engine enforces it, in better words
 
 LayerName = Annotated[str, Path(examples=["features"], json_schema_extra=_NAME_SCHEMA)]
+ModelName = Annotated[str, Path(examples=["resnet"], json_schema_extra=_NAME_SCHEMA)]
 TagName = Annotated[str, Path(examples=["prod"], description="Not all digits.", json_schema_extra=_NAME_SCHEMA)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
 

@@ -16,15 +16,19 @@ from tests.support.server import Server
 KEYS = {"read": "secret-r", "write": "secret:w", "admin": "secret-a"}
 OPEN = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
 LAYER = "/v1/layers/{name}"
+MODEL = "/v1/models/{model}"
 WRITE = {
     ("put", LAYER),
     ("put", f"{LAYER}/state"),
     ("put", f"{LAYER}/baseline"),
     ("put", f"{LAYER}/snapshots/{{tag}}"),
     ("post", "/v1/moments"),
+    ("put", MODEL),
+    ("put", f"{MODEL}/snapshots/{{tag}}"),
     *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step")),
 }
 READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare")}
+READ |= {("post", f"{MODEL}/compare")}
 
 
 @pytest.fixture(scope="module")

@@ -22,11 +22,12 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
             ok(layer.post("infer", [[1, 2, 3]]))
             if template.endswith("/baseline"):
                 ok(layer.put_baseline({"data": [[1, 2, 3]] * 30}))
-            if (method, template) != ("delete", "/v1/layers/{name}"):
+            if (method, template) not in [("delete", "/v1/layers/{name}"), ("delete", "/v1/models/{model}")]:
                 ok(layer.put("snapshots/prod"), 201)
             request = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             example = request.get("example") or request.get("schema", {}).get("examples", [None])[0]
-            response = http.request(method, template.format(name=layer.name, tag="prod", version="prod"), json=example)
+            steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod"}
+            response = http.request(method, template.format(**steps), json=example)
             assert response.is_success, (method, template, response.text)
             assert operation["description"]
             if response.content:

@@ -46,11 +46,10 @@ CREATE TABLE bn_layers (
             oldest_version BIGINT NOT NULL,
             first_version BIGINT NOT NULL,
             created_at DOUBLE PRECISION NOT NULL,
-            config TEXT);
-INSERT INTO "bn_layers" VALUES('features',5,3,0,0,1.79823692773533105847e+09,'{"num_features":2,"feature_names":["age","größe"],"axis":1,"eps":0.00001,"averaging":"ema","momentum":0.5,"variance":"unbiased","init":"standard","affine":true,"missing":"skip","frozen":false,"drift_threshold":0.25}');
-INSERT INTO "bn_layers" VALUES('deleted',2,0,0,0,1.7982369282204401493e+09,NULL);
-INSERT INTO "bn_layers" VALUES('watched',3,1,0,0,1.79831825698519039155e+09,'{"num_features":1,"feature_names":null,"axis":1,"eps":0.00001,"averaging":"ema","momentum":0.1,"variance":"unbiased","init":"standard","affine":true,"missing":"skip","frozen":false,"drift_threshold":0.25}');
-CREATE TABLE bn_models (name TEXT PRIMARY KEY, layers TEXT NOT NULL);
+            config TEXT, model TEXT, place BIGINT);
+INSERT INTO "bn_layers" VALUES('features',5,3,0,0,1.79823692773533105847e+09,'{"num_features":2,"feature_names":["age","größe"],"axis":1,"eps":0.00001,"averaging":"ema","momentum":0.5,"variance":"unbiased","init":"standard","affine":true,"missing":"skip","frozen":false,"drift_threshold":0.25}',NULL,NULL);
+INSERT INTO "bn_layers" VALUES('deleted',2,0,0,0,1.7982369282204401493e+09,NULL,NULL,NULL);
+INSERT INTO "bn_layers" VALUES('watched',3,1,0,0,1.79831825698519039155e+09,'{"num_features":1,"feature_names":null,"axis":1,"eps":0.00001,"averaging":"ema","momentum":0.1,"variance":"unbiased","init":"standard","affine":true,"missing":"skip","frozen":false,"drift_threshold":0.25}',NULL,NULL);
 CREATE TABLE bn_receipts (
             name TEXT NOT NULL,
             key TEXT NOT NULL,

@@ -1,0 +1,72 @@
+"""A model's drift: its layers' reports, read together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from bn_engine.core import Core
+from bn_engine.errors import NotFound, naming
+from bn_engine.layer import Pin
+from bn_engine.monitor.model_verdict import ModelVerdict, Reading, judge
+from bn_engine.monitor.ranking import Ranked
+from bn_engine.operations import inference, models
+from bn_engine.shards import Shard
+from bn_engine.store.layers import Head
+
+
+class ModelDrift(NamedTuple):
+    name: str
+    whole: bool
+    verdict: ModelVerdict
+    layers: list[Ranked]  # in the model's order
+    sources: dict[str, ModelVerdict]
+
+    @classmethod
+    def of(cls, name: str, whole: bool, layers: list[Ranked]) -> "ModelDrift":
+        by_source: defaultdict[str, list[Reading]] = defaultdict(list)
+        for entry in layers:
+            for source, reading in entry.sources.items():
+                by_source[source].append(reading)
+        sources = {source: judge(by_source[source], whole) for source in sorted(by_source)}
+        return cls(name, whole, judge([entry.reading for entry in layers], whole), layers, sources)
+
+
+def drift(core: Core, model: str, window: float, snapshot: str | None, source: str | None) -> ModelDrift:
+    members = _members(core, model, snapshot)
+    layers = [Ranked.of(core.reports.drift(head.name, window, Pin(snapshot), source)) for head in members]
+    return ModelDrift.of(model, _is_whole(model, members), layers)
+
+
+def compare(core: Core, model: str, shards: Mapping[str, Sequence[Shard]], snapshot: str | None) -> ModelDrift:
+    """The verdict on these shards alone, given by each layer's full name. Records nothing."""
+    members, pin, layers = _members(core, model, snapshot), Pin(snapshot), []
+    if strangers := shards.keys() - {head.name for head in members}:
+        raise NotFound("layer_not_found", f"model {model!r} has no layer {min(strangers)[:200]!r}")
+    for name in (head.name for head in members if head.name in shards):
+        with naming(name):
+            layers.append(Ranked.of(inference.compare(core, core.cache.get(name, pin), pin, shards[name])))
+    return ModelDrift.of(model, _is_whole(model, members), layers)
+
+
+def of_ranking(core: Core, ranking: Iterable[Ranked]) -> list[ModelDrift]:
+    """Of every model that had traffic, worst first."""
+    listed = {summary.name: summary.whole for summary in models.summaries(core)}
+    by_model: defaultdict[str, list[Ranked]] = defaultdict(list)
+    for entry in ranking:
+        if owner := next((name for name in reversed(models.enclosing(entry.layer.name)) if name in listed), None):
+            by_model[owner].append(entry)
+    reports = []
+    for name, entries in by_model.items():
+        depth = {head.name: depth for depth, head in enumerate(core.cache.members(name))}
+        entries.sort(key=lambda entry: depth.get(entry.layer.name, len(depth)))
+        reports.append(ModelDrift.of(name, listed[name], entries))
+    return sorted(reports, key=lambda report: (not report.verdict.drifted, -(report.verdict.score or 0)))
+
+
+def _members(core: Core, model: str, snapshot: str | None) -> list[Head]:
+    members = models.heads(core, model)
+    return members if snapshot is None else models.holding(model, members, snapshot)
+
+
+def _is_whole(model: str, members: Sequence[Head]) -> bool:
+    return any(head.place and head.place.model == model for head in members)

@@ -1,0 +1,106 @@
+"""One verdict on a model's traffic."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
+
+from bn_engine.config import StrictSchema
+from bn_engine.monitor.model_verdict import Kind
+from bn_engine.operations import model_drift as reports
+from bn_engine.operations.model_drift import ModelDrift
+from service.async_engine import CurrentEngine
+from service.http.access import Access
+from service.http.call import CurrentCall
+from service.http.routing import serves
+from service.openapi import json_request
+from service.reply import Reply
+from service.routes.documents import read_document
+from service.routes.drift import WindowQuery
+from service.routes.queries import ModelName
+from service.routes.shards import SHARDS_EXAMPLE, Shards
+
+router = APIRouter(prefix="/v1/models/{model}", tags=["models"])
+
+
+class SnapshotQuery(StrictSchema):
+    snapshot: str | None = Field(default=None, description="Hold all traffic against the versions of this tag.")
+
+
+class ModelDriftQuery(SnapshotQuery, WindowQuery):
+    source: str | None = Field(default=None, description="Only this source's traffic.")
+
+
+class ModelComparison(StrictSchema):
+    layers: dict[str, Shards] = Field(
+        min_length=1, max_length=10_000, fail_fast=True, description="By each layer's name, relative to the model."
+    )
+
+
+class ModelVerdict(BaseModel):
+    samples: int
+    score: float | None = Field(description="The mean of the layers' scores; null without traffic.")
+    drifted: bool
+    kind: Kind | None = Field(description="`input` if the early layers moved, `content` if only the deep ones did.")
+
+
+class ModelSourceDrift(ModelVerdict):
+    source: str
+
+
+class ModelLayerDrift(BaseModel):
+    name: str
+    samples: int
+    score: float | None = Field(description="Its median channel's; null without traffic.")
+    drifted: bool = Field(description="The layer's own verdict.")
+
+
+class ModelDriftDocument(ModelVerdict):
+    name: str
+    window: int = Field(description="0 for `compare`.")
+    against: Literal["baseline", "statistics"] = Field(description="`baseline` if every layer has one.")
+    layers: list[ModelLayerDrift]
+    sources: list[ModelSourceDrift]
+
+
+@router.get("/drift", response_model=ModelDriftDocument)
+@serves(Access.READ)
+async def model_drift(engine: CurrentEngine, model: ModelName, query: Annotated[ModelDriftQuery, Query()]) -> Reply:
+    """Whether the window's traffic has moved, and whether that is the input or the content."""
+    report = await asyncio.to_thread(reports.drift, engine, model, query.window, query.snapshot, query.source)
+    return Reply.json(_document(report, query.window))
+
+
+@router.post(
+    "/compare",
+    response_model=ModelDriftDocument,
+    openapi_extra=json_request(ModelComparison, {"layers": {"": SHARDS_EXAMPLE}}),
+)
+@serves(Access.READ, direct=True)
+async def compare_model(
+    call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[SnapshotQuery, Query()]
+) -> Reply:
+    """The verdict on these shards alone. Records nothing."""
+    body = await call.compute(read_document, call, ModelComparison)
+    shards = {f"{model}.{name}" if name else model: entry.parts() for name, entry in body.layers.items()}
+    return Reply.json(_document(await asyncio.to_thread(reports.compare, engine, model, shards, query.snapshot), 0))
+
+
+def _document(report: ModelDrift, window: int) -> dict[str, Any]:
+    return {
+        "name": report.name,
+        "window": window,
+        "against": "baseline" if all(entry.reading.has_baseline for entry in report.layers) else "statistics",
+        **report.verdict._asdict(),
+        "layers": [
+            {
+                "name": entry.layer.name,
+                "samples": entry.samples,
+                "score": entry.reading.median if entry.samples else None,
+                "drifted": entry.drifted,
+            }
+            for entry in report.layers
+        ],
+        "sources": [{"source": source, **verdict._asdict()} for source, verdict in report.sources.items()],
+    }
