@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import safetensors.torch
 import torch
 
 from bn_cli.failure import Failure
-from bn_cli.output_file import whole_output, writing
 from bn_client.torch.entries import batchnorm_paths
 
 StateDict = Mapping[str, Any]
@@ -21,6 +21,21 @@ StateDict = Mapping[str, Any]
 _USUAL_KEY = "state_dict"
 _DEEPEST_NESTING = 3
 _WRAPPERS = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
+# What training scripts save beside the weights. None of it is needed, so none of it is built.
+_BYSTANDERS = [
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"{home}.{name}" for home in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
+    *(f"datetime.{name}" for name in ("date", "datetime", "timedelta", "timezone")),
+    *("numpy.dtype", "numpy.ndarray", "builtins.range", "uuid.UUID"),
+]
+
+
+class _Ignored:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
 def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]:
@@ -38,15 +53,11 @@ def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]
     return key, _unwrapped(found[key])
 
 
-def write_state_dict(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """The whole file or, on any failure, whatever was there before."""
-    if path.suffix.lower() == ".safetensors":
-        content = safetensors.torch.save(tensors, {"format": "pt"})
-    else:
-        torch.save(tensors, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    with whole_output(path) as file, writing(path):
-        file.write(content)
+def state_dict_bytes(tensors: dict[str, torch.Tensor], suffix: str) -> bytes:
+    if suffix == ".safetensors":
+        return safetensors.torch.save(tensors, {"format": "pt"})
+    torch.save(tensors, buffer := io.BytesIO())
+    return buffer.getvalue()
 
 
 def _load(path: Path) -> object:
@@ -63,8 +74,11 @@ def _load(path: Path) -> object:
             return safetensors.torch.load_file(path)
         except (safetensors.SafetensorError, OSError) as error:
             raise Failure(f"{path} is a truncated or damaged safetensors file: {error}") from None
+    if head.startswith(b"\x89HDF"):
+        raise Failure(f"{path} is an HDF5 file, such as Keras's older format; save the model as .keras")
     if not head.startswith((b"PK", b"\x80")):
-        raise Failure(f"{path} is {'neither safetensors nor a PyTorch checkpoint' if head else 'empty'}")
+        kinds = "neither safetensors nor a PyTorch, ONNX or Keras file"
+        raise Failure(f"{path} is {kinds if head else 'empty'}")
     return _load_torch(path, zipped=head.startswith(b"PK"))
 
 
@@ -75,7 +89,9 @@ def _load_torch(path: Path, *, zipped: bool) -> object:
         # Training scripts save their flags beside the weights, and a Namespace is only data.
         with (
             path.open("rb") as file,
-            torch.serialization.safe_globals([argparse.Namespace]),
+            torch.serialization.safe_globals(
+                [argparse.Namespace, _Ignored, *((_Ignored, name) for name in _BYSTANDERS)]
+            ),
             warnings.catch_warnings(action="ignore"),
         ):
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -87,7 +103,23 @@ def _load_torch(path: Path, *, zipped: bool) -> object:
                 f"{path} holds a {foreign[1][:100]!r}, and loading that could run code; "
                 "save the weights alone, with torch.save(model.state_dict(), FILE)"
             ) from None
+        if (protocol := _pickle_protocol(path, zipped)) > 3:
+            raise Failure(
+                f"{path} was saved with pickle_protocol={protocol}, which torch cannot load without running its code; "
+                "save it with the default protocol, or as safetensors"
+            ) from None
         raise Failure(f"{path} is truncated, damaged or not a PyTorch checkpoint") from None
+
+
+def _pickle_protocol(path: Path, zipped: bool) -> int:
+    with suppress(zipfile.BadZipFile, StopIteration, OSError), ExitStack() as stack:
+        if zipped:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            file = stack.enter_context(archive.open(next(x for x in archive.namelist() if x.endswith("/data.pkl"))))
+        else:
+            file = stack.enter_context(path.open("rb"))
+        return int.from_bytes(file.read(2)[1:])
+    return 0
 
 
 def _check_archive(path: Path) -> None:
@@ -96,6 +128,10 @@ def _check_archive(path: Path) -> None:
         members = archive.infolist()
         if any(member.filename.endswith("/constants.pkl") for member in members):
             raise Failure(f"{path} is a TorchScript program; save its state_dict() instead")
+        if not any(member.filename.endswith("/data.pkl") for member in members):
+            raise Failure(
+                f"{path} is a zip archive, such as an .npz, but neither a PyTorch checkpoint nor a Keras model"
+            )
         if all(member.CRC for member in members if member.file_size) and (damaged := archive.testzip()):
             raise Failure(f"{path} is damaged: the checksum of {damaged!r} is wrong")
 

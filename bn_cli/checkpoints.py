@@ -2,22 +2,29 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bn_cli.connection import add_connection_flags, connect
 from bn_cli.display import add_json_flag, counted, print_json, print_line, print_table
+from bn_cli.failure import Failure
+from bn_cli.output_file import whole_output, writing
+
+if TYPE_CHECKING:
+    from bn_client.torch.state_dicts import Upload
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     importing = commands.add_parser(
         "import",
         help="store a checkpoint's BatchNorm layers",
-        description="Store each BatchNorm layer of a checkpoint as PREFIX.module.path. "
-        "A checkpoint holds neither eps nor momentum: give them if the model does not use PyTorch's defaults.",
+        description="Store each BatchNorm layer of a model as PREFIX.module.path: all of them, or none. "
+        "A PyTorch checkpoint holds neither eps nor momentum: give them if the model does not use the defaults.",
     )
-    importing.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="A safetensors or PyTorch file.")
-    importing.add_argument("--eps", type=float, default=1e-5, metavar="X", help="Default: 1e-5.")
+    importing.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="safetensors, PyTorch, ONNX or .keras.")
+    unset = argparse.SUPPRESS
+    importing.add_argument("--eps", type=float, default=unset, metavar="X", help="Default: 1e-5.")
     importing.add_argument(
-        "--momentum", type=momentum, default=0.1, metavar="X", help="`none` for a cumulative average. Default: 0.1."
+        "--momentum", type=momentum, default=unset, metavar="X", help="`none` for a cumulative average. Default: 0.1."
     )
     importing.add_argument("--key", help="Which of a file's several state dicts to read, such as `model_ema`.")
     importing.set_defaults(run=_import)
@@ -25,12 +32,20 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     exporting = commands.add_parser(
         "export",
         help="write layers as a checkpoint",
-        description="Write the layers PREFIX.* as a state dict, for load_state_dict(strict=False).",
+        description="Write the layers PREFIX.* as they are at one moment. The suffix picks the format.",
     )
     exporting.add_argument(
-        "-o", "--output", required=True, type=Path, metavar="FILE", help="*.safetensors, or else PyTorch's format."
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help="*.safetensors, *.onnx, *.json, *.npz, or else PyTorch's format.",
     )
     exporting.add_argument("--snapshot", metavar="TAG", help="Export this snapshot of every layer.")
+    exporting.add_argument(
+        "--into", type=Path, metavar="MODEL.onnx", help="Write this model, with the layers set in it."
+    )
     exporting.set_defaults(run=_export)
 
     for parser in (importing, exporting):
@@ -45,33 +60,69 @@ def momentum(text: str) -> float | None:
 
 
 def _import(arguments: argparse.Namespace) -> None:
-    from bn_cli.checkpoint_files import read_state_dict
-    from bn_client.torch.state_dicts import upload
+    from bn_client.torch.state_dicts import send
 
-    key, state_dict = read_state_dict(arguments.checkpoint, arguments.key)
+    uploads, origin = _read(arguments)
     with connect(arguments) as client:
-        layers = upload(client, state_dict, arguments.prefix, eps=arguments.eps, momentum=arguments.momentum)
+        layers = send(client, arguments.prefix, uploads)
     if arguments.json:
         print_json([{"name": x.name, "version": x.version, "num_features": len(x.running_mean)} for x in layers])
         return
     rows = [[x.name, x.version, len(x.running_mean), x.num_batches_tracked] for x in layers]
     print_table(["name", "version", "channels", "batches"], rows, text_columns={"name"})
-    print_line(
-        f"Imported {counted(len(layers), 'layer')} from {arguments.checkpoint}{f' (under {key!r})' if key else ''}, "
-        f"with eps {arguments.eps} and momentum {arguments.momentum}."
-    )
+    print_line(f"Imported {counted(len(layers), 'layer')} from {arguments.checkpoint}{origin}.")
+
+
+def _read(arguments: argparse.Namespace) -> tuple[list["Upload"], str]:
+    """The file's layers, and words on where their settings came from."""
+    from bn_cli.checkpoint_files import read_state_dict
+    from bn_cli.keras_files import is_keras, keras_uploads
+    from bn_cli.onnx_files import OnnxModel, is_onnx
+    from bn_client import BatchNormError
+    from bn_client.torch.entries import batchnorm_paths
+    from bn_client.torch.state_dicts import Upload
+
+    path, prefix, given = arguments.checkpoint, arguments.prefix, vars(arguments)
+    try:
+        if (keras := is_keras(path)) or is_onnx(path):
+            if arguments.key is not None or given.keys() & {"eps", "momentum"}:
+                raise Failure(f"{path} has each layer's own settings, so it takes no --eps, --momentum or --key")
+            uploads = keras_uploads(path, prefix) if keras else OnnxModel(path).uploads(prefix)
+            return uploads, ", each with its own eps, momentum and axis"
+        key, state_dict = read_state_dict(path, arguments.key)
+        eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
+        uploads = [Upload.of(state_dict, prefix, each, eps, momentum) for each in batchnorm_paths(state_dict)]
+    except BatchNormError as error:
+        raise Failure(error.detail) from None
+    return uploads, f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from bn_cli.checkpoint_files import write_state_dict
-    from bn_client.torch.entries import batchnorm_paths
-    from bn_client.torch.state_dicts import download
+    from bn_cli.checkpoint_files import state_dict_bytes
+    from bn_cli.onnx_files import OnnxModel, onnx_bytes
+    from bn_cli.plain_files import json_bytes, npz_bytes
+    from bn_client.torch.entries import relative
+    from bn_client.torch.state_dicts import as_state_dict, fetch
 
+    prefix, output, suffix = arguments.prefix, arguments.output, arguments.output.suffix.lower()
+    if arguments.into and suffix != ".onnx":
+        raise Failure(f"--into writes an ONNX model, so the output must end in .onnx; got {output}")
     with connect(arguments) as client:
-        tensors = download(client, arguments.prefix, snapshot=arguments.snapshot)
-    write_state_dict(tensors, arguments.output)
-    modules = batchnorm_paths(tensors)
+        layers = fetch(client, prefix, arguments.snapshot)
+        modules = [relative(prefix, layer.name) for layer in layers]
+        if arguments.into:
+            content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers)
+        elif encode := {".onnx": onnx_bytes, ".json": json_bytes, ".npz": npz_bytes}.get(suffix):
+            content = encode(prefix, layers)
+        else:
+            content = state_dict_bytes(as_state_dict(prefix, layers), suffix)
+    with whole_output(output) as file, writing(output):
+        file.write(content)
     if arguments.json:
-        print_json({"file": str(arguments.output), "modules": modules})
-    else:
-        print_line(f"Exported {counted(len(modules), 'layer')} to {arguments.output}.")
+        print_json({"file": str(output), "modules": modules})
+        return
+    print_line(f"Exported {counted(len(modules), 'layer')} to {output}.")
+    if len(modules) < len(layers):
+        print_line(
+            f"{arguments.into} has no node for the other {len(layers) - len(modules)}, which may be folded away."
+        )

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from bn_cli import models
 from bn_cli.connection import add_connection_flags, connect
 from bn_cli.display import add_json_flag, cell, counted, print_json, print_line, print_table
 
@@ -18,7 +19,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         add_connection_flags(parser)
         add_json_flag(parser)
-        parser.set_defaults(run=run)
+        parser.set_defaults(run=run, command=name)
         return parser
 
     layers = add("layers", _layers, "list the layers")
@@ -47,6 +48,10 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     delete.add_argument("name", metavar="NAME")
     delete.add_argument("--force", action="store_true", help="Delete its snapshots too.")
 
+    for parser in (show, snapshot, rollback, delete):
+        parser.add_argument(
+            "--model", dest="run", action="store_const", const=models.run, help="NAME is a model: take all its layers."
+        )
     for parser in (snapshot, rollback, delete):
         parser.add_argument("--if-version", type=int, metavar="N", help="Fail unless the layer is at this version.")
 

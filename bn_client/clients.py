@@ -129,6 +129,17 @@ class Client(_Base[httpx.Client]):
     rollback = _blocking(plans.history.rollback)
     versions = _blocking(plans.history.versions)
 
+    models = _blocking(plans.models.models)
+    get_model = _blocking(plans.models.get_model)
+    put_model = _blocking(plans.models.put_model)
+    delete_model = _blocking(plans.models.delete_model)
+    snapshot_model = _blocking(plans.models.snapshot_model)
+    model_snapshots = _blocking(plans.models.model_snapshots)
+    delete_model_snapshot = _blocking(plans.models.delete_model_snapshot)
+    rollback_model = _blocking(plans.models.rollback_model)
+    model_drift = _blocking(plans.models.model_drift)
+    compare_model = _blocking(plans.models.compare_model)
+
 
 class AsyncClient(_Base[httpx.AsyncClient]):
     """`Client` for asyncio: the same options, and the same methods as coroutines."""
@@ -174,3 +185,14 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     delete_snapshot = _awaitable(plans.history.delete_snapshot)
     rollback = _awaitable(plans.history.rollback)
     versions = _awaitable(plans.history.versions)
+
+    models = _awaitable(plans.models.models)
+    get_model = _awaitable(plans.models.get_model)
+    put_model = _awaitable(plans.models.put_model)
+    delete_model = _awaitable(plans.models.delete_model)
+    snapshot_model = _awaitable(plans.models.snapshot_model)
+    model_snapshots = _awaitable(plans.models.model_snapshots)
+    delete_model_snapshot = _awaitable(plans.models.delete_model_snapshot)
+    rollback_model = _awaitable(plans.models.rollback_model)
+    model_drift = _awaitable(plans.models.model_drift)
+    compare_model = _awaitable(plans.models.compare_model)

@@ -25,7 +25,7 @@ class _Document:
     document: dict[str, Any] = field(repr=False)  # the JSON as it came, with any field newer than this client
 
     _readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
-        **dict.fromkeys(("running_mean", "running_var", "weight", "bias"), _vector),
+        **dict.fromkeys(("running_mean", "running_var", "weight", "bias", "sigma"), _vector),
         **dict.fromkeys(("count", "batches"), _counts),
         **dict.fromkeys(("created_at", "updated_at", "tagged_at", "since"), datetime.fromisoformat),
         "quantiles": _vector,
@@ -61,6 +61,7 @@ class LayerInfo(_Document):
     batches: NDArray[np.int64]
     created_at: datetime
     updated_at: datetime
+    sigma: Vector | None = None  # what each channel is divided by, under `scaling: "standard"`
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +160,59 @@ class Baseline(_Document):
     channels: list[ChannelBaseline]
 
     _lists: ClassVar = {"channels": ChannelBaseline}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInfo(_Document):
+    """A model's layers at one moment, in their order."""
+
+    name: str
+    layers: list[LayerInfo]
+    etag: str
+
+    _lists: ClassVar = {"layers": LayerInfo}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSummary(_Document):
+    name: str
+    layers: int
+    whole: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSnapshot(_Document):
+    tag: str
+    layers: int
+    tagged_at: datetime
+
+
+@dataclass(frozen=True, eq=False)
+class ModelLayerDrift(_Document):
+    name: str
+    samples: int
+    score: float | None
+    drifted: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSourceDrift(SourceDrift):
+    kind: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelDrift(_Document):
+    name: str
+    window: int
+    against: str
+    samples: int
+    score: float | None
+    drifted: bool
+    kind: str | None  # "input", "content" or None
+    layers: list[ModelLayerDrift]
+    sources: list[ModelSourceDrift]
+
+    _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
 
 
 class Gradients(NamedTuple, Generic[T]):

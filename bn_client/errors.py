@@ -39,7 +39,7 @@ class Unreachable(Unavailable):
     """No answer came: the connection failed, broke or timed out."""
 
 
-_KINDS = {401: AccessDenied, 403: AccessDenied, 404: NotFound, 409: Conflict, 410: NotFound}
+_KINDS = {401: AccessDenied, 403: AccessDenied, 404: NotFound, 409: Conflict, 410: NotFound, 412: Conflict}
 TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 

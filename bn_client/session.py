@@ -92,9 +92,11 @@ class Session:
         key: str | None = None,
         *,
         writes: bool = False,
+        headers: Mapping[str, str] | None = None,
     ) -> Plan[httpx.Response]:
         """A successful answer, after as many attempts as that takes and the settings allow."""
         request = self._request(method, path, body, query, key)
+        request.headers.update(headers)
         attempt, maybe_applied = 0, False
         while True:
             error: BatchNormError
@@ -104,7 +106,7 @@ class Session:
                 error, asked_wait = self._unreachable(cause), 0.0
                 maybe_applied |= not isinstance(cause, _NEVER_SENT)
             else:
-                if response.is_success and _is_from_the_service(response, path):
+                if (response.is_success or response.status_code == 304) and _is_from_the_service(response, path):
                     return response
                 error, asked_wait = error_of(response, self.url), _retry_after(response)
                 maybe_applied |= response.is_server_error and error.code != "overloaded"
@@ -205,7 +207,7 @@ def _is_from_the_service(response: httpx.Response, path: str) -> bool:
     """A wrong URL, or a proxy's login page, can answer 200 too."""
     if path.startswith("/v1/layers/"):
         return "bn-version" in response.headers
-    return bool(response.headers.get("content-type") == "application/json")
+    return response.status_code in (204, 304) or response.headers.get("content-type") == "application/json"
 
 
 def _retry_after(response: httpx.Response) -> float:

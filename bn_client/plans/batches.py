@@ -196,16 +196,18 @@ def model_moments(
     idempotency_key: str | None = None,
     source: str | None = None,
     baseline: bool = False,
+    versions: Mapping[str, int] | None = None,
 ) -> Plan[dict[str, int]]:
-    """`moments` for several layers in one call: all, or none."""
-    body = json_body({"layers": {name: shards_document(shards) for name, shards in layers.items()}})
+    """`moments` for several layers in one call: all, or none. With `mode="infer"`, `versions` are those that served."""
+    served = {name: {"version": version} for name, version in (versions or {}).items()}
+    body = json_body({"layers": {name: shards_document(x) | served.get(name, {}) for name, x in layers.items()}})
     key = new_key() if idempotency_key is None else idempotency_key
     query = {"mode": mode, "snapshot": snapshot, "source": source, "baseline": baseline or None}
     response = yield from session.send("POST", "/v1/moments", body, query, key, writes=mode == "train")
-    versions: dict[str, int] = response.json()["versions"]
-    for name, version in versions.items():
+    answered: dict[str, int] = response.json()["versions"]
+    for name, version in answered.items():
         session.saw(name, version)
-    return versions
+    return answered
 
 
 def shards_document(shards: Iterable[Shard]) -> dict[str, Any]:

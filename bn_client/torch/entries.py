@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bn_client import InvalidInput, LayerInfo
+from bn_client import Conflict, InvalidInput, LayerInfo
 
 STATISTICS = ("running_mean", "running_var")
 PARAMETERS = ("weight", "bias")
 COUNTER = "num_batches_tracked"
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 _MAX_FEATURES = 65_536
 _MAX_COUNT = 2**53
+_NEGLIGIBLE_EPS = 1e-37  # just above the least that float32 holds
 
 
 def dotted(*parts: str) -> str:
@@ -24,9 +25,18 @@ def dotted(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
+def uncompiled(path: str) -> str:
+    """Without the steps that `torch.compile`'s wrappers add."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def relative(prefix: str, name: str) -> str:
+    return name[len(prefix) + 1 :]
+
+
 def layer_name(prefix: str, path: str) -> str:
     name = dotted(prefix, path)
-    if not prefix or not _NAME.fullmatch(name):
+    if not prefix or not NAME.fullmatch(name):
         raise InvalidInput(
             "invalid_name",
             f"the prefix {prefix[:200]!r} and the module {path[:200]!r} make no layer name, which is 1 to 200 "
@@ -70,6 +80,25 @@ def layer_entries(layer: LayerInfo) -> dict[str, Tensor]:
     return entries | {COUNTER: torch.tensor(layer.num_batches_tracked)}
 
 
+def own_eps(layer: LayerInfo) -> float:
+    """For a BatchNorm that can be told its eps. Standard scaling adds none, which torch does not allow."""
+    return float(layer.config["eps"]) if layer.sigma is None else _NEGLIGIBLE_EPS
+
+
+def equivalent_entries(layer: LayerInfo, eps: float) -> dict[str, Tensor]:
+    """The entries with which a BatchNorm that adds `eps` gives this layer's output."""
+    entries = layer_entries(layer)
+    if layer.sigma is not None:
+        entries["running_var"] = torch.tensor(layer.sigma**2 - eps)
+        if (entries["running_var"] < 0).any():
+            raise Conflict(
+                "config_conflict",
+                f"layer {layer.name!r} divides by a σ of {layer.sigma.min():.3g}, which no BatchNorm with eps {eps} "
+                "can; export it as .onnx, .json or .npz",
+            )
+    return entries
+
+
 def check_settings(name: str, eps: float, momentum: float | None) -> None:
     if not 0 < eps < math.inf:
         raise InvalidInput("invalid_value", f"layer {name!r}: eps must be finite and above 0, got {eps}")
@@ -105,7 +134,7 @@ def _refuse_where(wrong: Tensor, vector: Tensor, code: str, rule: str) -> None:
 def _counter(key: str, value: object) -> int:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         value = value.item()
-    if not isinstance(value, int | float) or not 0 <= value < _MAX_COUNT or value % 1:
+    if not isinstance(value, int | float) or not 0 <= value < _MAX_COUNT:
         shown = value if isinstance(value, int | float) else f"a {type(value).__name__}"
         raise InvalidInput("invalid_value", f"{key!r} must be one whole number from 0 to 2**53 - 1, got {shown}")
-    return int(value)
+    return round(value)  # averaging several checkpoints leaves a fraction

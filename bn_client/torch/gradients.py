@@ -10,6 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from bn_client import BatchNormError, Client, Gradients, LayerInfo
 
+NOT_FINITE = ("non_finite_input", "non_finite_result")
+
 
 @dataclass(frozen=True)
 class Forward:
@@ -27,6 +29,9 @@ class Forward:
         try:
             return self.client.backward(name, x, grad_output, mode=mode, version=self.version)
         except BatchNormError as error:
+            if error.code in NOT_FINITE:  # as torch would pass it on, so that a GradScaler skips the step
+                per_channel = torch.full([self.layer.config["num_features"]], torch.nan)
+                return Gradients(torch.full_like(x, torch.nan), per_channel, per_channel.clone())
             if error.code != "version_gone":
                 raise
             # A long unrolled graph or an old snapshot outlives its version. Checking afterwards leaves no

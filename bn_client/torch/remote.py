@@ -1,8 +1,11 @@
 """A BatchNorm module whose state lives in the service."""
 
 import copy
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -12,10 +15,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bn_client import BatchNormError, Client, Conflict, InvalidInput, LayerInfo
 from bn_client.torch.entries import COUNTER, layer_entries, read_state
-from bn_client.torch.gradients import Forward, ServerBackward
+from bn_client.torch.gradients import NOT_FINITE, Forward, ServerBackward
+from bn_client.torch.stand_in import ReadOnly, is_recomputing, normalized_by_itself, refuse_update_bn
 from bn_client.torch.state_dicts import find
 
 _writers: "weakref.WeakSet[RemoteBatchNorm]" = weakref.WeakSet()
+_only_reading = ContextVar("only_reading", default=False)
+
+
+@contextmanager
+def without_writing() -> Iterator[None]:
+    """Within it, loading a checkpoint leaves remote layers as they are, and their modules take the service's state."""
+    token = _only_reading.set(True)
+    try:
+        yield
+    finally:
+        _only_reading.reset(token)
 
 
 class RemoteBatchNorm(nn.Module):
@@ -65,27 +80,76 @@ class RemoteBatchNorm(nn.Module):
 
     @property
     def running_mean(self) -> Tensor:
-        """A float64 copy, read from the service."""
-        return torch.tensor(self._fetch().running_mean)
+        """A read-only float64 copy, read from the service."""
+        return torch.tensor(self._fetch().running_mean).as_subclass(ReadOnly)
 
     @property
     def running_var(self) -> Tensor:
-        """A float64 copy, read from the service."""
-        return torch.tensor(self._fetch().running_var)
+        """A read-only float64 copy, read from the service."""
+        return torch.tensor(self._fetch().running_var).as_subclass(ReadOnly)
+
+    @property
+    def num_batches_tracked(self) -> Tensor:
+        return torch.tensor(self._fetch().num_batches_tracked).as_subclass(ReadOnly)
+
+    @property
+    def track_running_stats(self) -> bool:
+        return True
+
+    @property
+    def eps(self) -> float:
+        return float(self._fetch().config["eps"])
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self._configure("eps", value)
+
+    @property
+    def momentum(self) -> float | None:
+        return self._fetch().config["momentum"]  # type: ignore[no-any-return]
+
+    @momentum.setter
+    def momentum(self, value: float | None) -> None:
+        self._configure("momentum", value)
+
+    def reset_running_stats(self) -> None:
+        self._require_unpinned()
+        self.client.reset(self.name)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            refuse_update_bn(self.name)
+        return super().named_modules(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
+        # A compiler cannot trace a request.
+        return torch.compiler.disable(self._call)(input) if torch.compiler.is_compiling() else self._call(input)  # type: ignore[no-any-return]
+
+    def _call(self, input: Tensor) -> Tensor:
         self.push()
         training = self.training and not self.pinned
-        output, version = self.client.forward(
-            self.name, input.detach(), training=training, snapshot=self.snapshot, version=self.version
-        )
-        others_wrote = version != self._seen + training  # so other γ and β may have made this output
+        output, version = self._output(input, training)
+        others_wrote = version not in (self._seen, self._seen + training)  # so other γ and β may have made this output
         needs_statistics = not training and torch.is_grad_enabled() and version != self._layer.version
         if others_wrote or needs_statistics:
             self._adopt(self._fetch() if self.pinned else self._fetch_near(version))
         self._seen = version
         call = Forward(self.client, self._layer, version, training, self.snapshot)
         return ServerBackward.apply(input, self.weight, self.bias, call, [output])  # type: ignore[no-any-return, no-untyped-call]
+
+    def _output(self, x: Tensor, training: bool) -> tuple[Tensor, int]:
+        if training and is_recomputing():  # the service has counted this batch already
+            eps = self._layer.config["eps"] if self._layer.sigma is None else None
+            return normalized_by_itself(x, self._layer.config["axis"], eps, self.weight, self.bias), self._seen
+        try:
+            return self.client.forward(
+                self.name, x.detach(), training=training, snapshot=self.snapshot, version=self.version
+            )
+        except InvalidInput as error:
+            mixed_precision = x.dtype == torch.float16 or torch.is_autocast_enabled(x.device.type)
+            if not (training and mixed_precision and error.code in NOT_FINITE):
+                raise
+            return torch.full_like(x, torch.nan), self._seen  # so a GradScaler skips the step
 
     def push(self) -> None:
         """Send γ and β, if they were changed here."""
@@ -140,9 +204,15 @@ class RemoteBatchNorm(nn.Module):
         unexpected_keys += [prefix + field for field in given if field not in held]
         given = {field: value for field, value in given.items() if field in held}
         state = read_state({prefix + field: value for field, value in (held | given).items()}, prefix[:-1])
-        if all(_same(value, held[field]) for field, value in given.items()):
+        if _only_reading.get() or all(_same(value, held[field]) for field, value in given.items()):
             self.pull()  # needs no write, so a pinned or frozen layer can load its own checkpoint
         else:
+            if not self.pinned and state[COUNTER] < (batches := int(held[COUNTER])):
+                warnings.warn(
+                    f"this load rewinds the layer {self.name!r} from {batches} batches to {state[COUNTER]}, for all "
+                    "who use it; to leave it alone, load within bn_client.torch.without_writing()",
+                    stacklevel=2,
+                )
             self._write(**state | {field: _as_array(given[field]) for field in given.keys() & {"count", "batches"}})
 
     def _open(self, config: dict[str, Any]) -> LayerInfo:
@@ -176,11 +246,19 @@ class RemoteBatchNorm(nn.Module):
         return any(own is not None and not torch.equal(own, agreed) for own, agreed in pairs)
 
     def _write(self, **fields: Any) -> None:
+        self._require_unpinned()
+        self._adopt(self.client.put_state(self.name, **fields))
+
+    def _configure(self, field: str, value: float | None) -> None:
+        if value != self._fetch().config[field]:
+            self._require_unpinned()
+            self.client.patch(self.name, **{field: value})
+
+    def _require_unpinned(self) -> None:
         if self.pinned:
             raise Conflict(
                 "layer_frozen", f"RemoteBatchNorm({self.extra_repr()}) is pinned, so it cannot change; pull() resets it"
             )
-        self._adopt(self.client.put_state(self.name, **fields))
 
     def _adopt(self, layer: LayerInfo) -> None:
         if (layer.config["num_features"], layer.config["affine"]) != (self.num_features, self.affine):

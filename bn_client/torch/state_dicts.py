@@ -1,83 +1,105 @@
 """Moving the BatchNorm entries of a state dict to the service and back."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bn_client import BatchNormError, Client, Conflict, InvalidInput, LayerInfo, NotFound
-from bn_client.torch.entries import batchnorm_paths, check_settings, dotted, layer_entries, layer_name, read_state
+from bn_client import Client, Conflict, InvalidInput, LayerInfo, NotFound, Shard
+from bn_client.torch.entries import (
+    batchnorm_paths,
+    check_settings,
+    dotted,
+    equivalent_entries,
+    layer_name,
+    read_state,
+    relative,
+    uncompiled,
+)
 
 
 class Upload(NamedTuple):
     """One layer's checked settings and state."""
 
-    name: str
+    name: str  # relative to the model
     config: dict[str, Any]
     state: dict[str, Any]
+    baseline: list[Shard] | None = None
 
     @classmethod
     def of(
-        cls, state_dict: Mapping[str, object], prefix: str, path: str, eps: float, momentum: float | None
+        cls, state_dict: Mapping[str, object], prefix: str, path: str, eps: float, momentum: float | None, **config: Any
     ) -> "Upload":
-        name, state = layer_name(prefix, path), read_state(state_dict, path)
+        name, state = layer_name(prefix, uncompiled(path)), read_state(state_dict, path)
         check_settings(name, eps, momentum)
-        config = {
+        config |= {
             "num_features": len(state["running_mean"]),
             "affine": "weight" in state,
             "averaging": "cumulative" if momentum is None else "ema",
             "eps": eps,
             "momentum": momentum,
         }
-        return cls(name, config, state)
+        return cls(uncompiled(path), config, state | {"count": 0})
 
 
 def upload(
     client: Client, state_dict: Mapping[str, object], prefix: str, *, eps: float = 1e-5, momentum: float | None = 0.1
 ) -> list[LayerInfo]:
-    """Store each BatchNorm of a state dict as the layer `PREFIX.module.path`, and return the layers.
+    """Store each BatchNorm of a state dict as the layer `PREFIX.module.path`: all, or none. Returns the layers.
 
     A state dict holds neither `eps` nor `momentum`, so all its layers get the ones given here.
     """
     paths = batchnorm_paths(state_dict)
     if not paths:
         raise InvalidInput("invalid_value", "found no BatchNorm layer: no key ends in running_mean or running_var")
-    return send(client, [Upload.of(state_dict, prefix, path, eps, momentum) for path in paths])
+    return send(client, prefix, [Upload.of(state_dict, prefix, path, eps, momentum) for path in paths])
 
 
 def download(client: Client, prefix: str, snapshot: str | None = None) -> dict[str, Tensor]:
-    """The layers under a prefix, as `load_state_dict(strict=False)` takes them.
+    """The layers under a prefix at one moment, as `load_state_dict(strict=False)` takes them.
 
     The tensors are float32 if that rounds none of them, as after importing a float32 model, and else float64.
     """
-    names = [layer.name for layer in client.layers(prefix) if f"{layer.name}.".startswith(f"{prefix}.")]
-    if not names:
-        raise NotFound("layer_not_found", f"no layer is named {prefix!r} or starts with {prefix + '.'!r}")
-    entries = {
-        dotted(name[len(prefix) + 1 :], field): tensor
-        for name in names
-        for field, tensor in layer_entries(client.get(name, snapshot=snapshot)).items()
-    }
-    narrowed = {key: tensor.float() for key, tensor in entries.items() if tensor.is_floating_point()}
-    lossless = all(torch.equal(tensor.double(), entries[key]) for key, tensor in narrowed.items())
-    return entries | narrowed if lossless else entries
+    return as_state_dict(prefix, fetch(client, prefix, snapshot))
 
 
-def send(client: Client, uploads: list[Upload]) -> list[LayerInfo]:
-    """Write the layers, once all that exist already are known to take them."""
-    existing = {item.name: layer for item in uploads if (layer := find(client, item.name))}
-    for item in uploads:
-        if item.name in existing:
-            _require_compatible(item, existing[item.name])
-    # Two refusals cannot be foreseen: a key that may not patch, and a store with no room for another layer.
-    # So settings go first, where they are easy to take back, and no state is overwritten until they all hold.
-    with ExitStack() as undo:
-        for item in sorted(uploads, key=lambda item: item.name not in existing):
-            _configure(client, item, existing.get(item.name), undo)
-        undo.pop_all()
-    return [client.put_state(item.name, count=0, **item.state) for item in uploads]
+def as_state_dict(prefix: str, layers: Sequence[LayerInfo]) -> dict[str, Tensor]:
+    return narrowed(
+        {
+            dotted(relative(prefix, layer.name), field): tensor
+            for layer in layers
+            for field, tensor in equivalent_entries(layer, 1e-5).items()
+        }
+    )
+
+
+def narrowed(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    floats = {key: tensor.float() for key, tensor in entries.items() if tensor.is_floating_point()}
+    lossless = all(torch.equal(tensor.double(), entries[key]) for key, tensor in floats.items())
+    return entries | floats if lossless else entries
+
+
+def fetch(client: Client, prefix: str, snapshot: str | None, *, partial: bool = False) -> list[LayerInfo]:
+    try:
+        return client.get_model(prefix, snapshot=snapshot, partial=partial).layers
+    except NotFound as error:  # callers have always had this code here
+        raise NotFound(error.code.replace("model_", "layer_"), error.detail, error.status) from None
+
+
+def send(client: Client, prefix: str, uploads: Sequence[Upload], snapshot: str | None = None) -> list[LayerInfo]:
+    """Put the model whole, and return these layers of it."""
+    layers = [item._asdict() for item in uploads]
+    try:
+        model = client.put_model(prefix, layers, snapshot=snapshot, replace=True)
+    except Conflict as error:
+        if error.code != "model_conflict" or snapshot is not None or any(item.baseline for item in uploads):
+            raise
+        model = client.put_model(prefix, layers, ordered=False)
+        warnings.warn(f"the layers are stored, but not as a model with a verdict of its own: {error}", stacklevel=3)
+    stored = {relative(prefix, layer.name): layer for layer in model.layers}
+    return [stored[item.name] for item in uploads]
 
 
 def find(client: Client, name: str) -> LayerInfo | None:
@@ -87,32 +109,3 @@ def find(client: Client, name: str) -> LayerInfo | None:
         if error.code != "layer_not_found":
             raise
         return None
-
-
-def _require_compatible(item: Upload, layer: LayerInfo) -> None:
-    if layer.config["frozen"]:
-        raise Conflict("layer_frozen", f"layer {item.name!r} is frozen; unfreeze it, or use another prefix")
-    for field in ("num_features", "affine", "averaging"):
-        if layer.config[field] != item.config[field]:
-            raise Conflict(
-                "config_conflict",
-                f"layer {item.name!r} exists with {field} {layer.config[field]!r}, not {item.config[field]!r}; "
-                "delete it, or use another prefix",
-            )
-
-
-def _configure(client: Client, item: Upload, layer: LayerInfo | None, undo: ExitStack) -> None:
-    def take_back() -> None:
-        with suppress(BatchNormError):  # the caller needs to see the first error
-            if layer is None:
-                client.delete(item.name, if_version=made.version)
-            else:
-                client.patch(item.name, if_version=made.version, **{field: layer.config[field] for field in changed})
-
-    if layer is None:
-        made = client.create(item.name, **item.config)
-    elif changed := [field for field in ("eps", "momentum") if layer.config[field] != item.config[field]]:
-        made = client.patch(item.name, **{field: item.config[field] for field in changed})
-    else:
-        return
-    undo.callback(take_back)

@@ -2,43 +2,70 @@
 
 import atexit
 import logging
+import sys
 import threading
-import weakref
-from collections.abc import Callable
+import time
+import warnings
+from collections import defaultdict
+from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
+import torch
 from torch import Tensor, nn
 
-from bn_client import Client, InvalidInput
-from bn_client.torch.entries import layer_name
-from bn_client.torch.models import batchnorm_modules
+from bn_client import Client, InvalidInput, NotFound
+from bn_client.torch.entries import NAME, layer_name
+from bn_client.torch.hooks import Probe, is_probed
+from bn_client.torch.modules import (
+    BatchNorm,
+    batchnorm_modules,
+    forget_if_changed,
+    held_version,
+    is_compiled,
+    is_frozen,
+)
+from bn_client.torch.passes import purpose
 from bn_client.torch.tally import Tally
 
 logger = logging.getLogger("bn_client.torch")
 
-# Hooks find their watcher here instead of holding it, so that a watched model can still be copied and saved.
-_recorders: "weakref.WeakKeyDictionary[nn.Module, Callable[[Tensor], None]]" = weakref.WeakKeyDictionary()
+_START_SECONDS = 2.0  # that `watch` waits to learn the versions
+_SILENCE_SECONDS = 60.0
+
+_Tallies = dict[tuple[str, int | None], Tally]  # by layer, and by the version that the module held
 
 
 class Watcher:
     """What `watch` returns. Nothing that goes wrong in here reaches the model; it is counted and logged."""
 
-    def __init__(self, modules: dict[str, nn.Module], client: Client, *, snapshot: str | None, interval: float) -> None:
+    def __init__(
+        self,
+        modules: dict[str, BatchNorm],
+        client: Client,
+        *,
+        snapshot: str | None,
+        interval: float,
+        prefix: str | None = None,
+        source: str | None = None,
+    ) -> None:
         self.reports_sent = 0
         self.reports_dropped = 0
         self.rows_skipped = dict.fromkeys(modules, 0)  # by layer, for holding NaN or infinity
         self.last_error: Exception | None = None  # None again after a report has arrived
-        self._modules, self._client, self._snapshot = modules, client, snapshot
-        self._tallies: dict[str, Tally] = {}
+        self._modules, self._client, self._prefix = modules, client, prefix
+        self._snapshot, self._source = snapshot, source
+        self._at_start: dict[str, int] = {}  # the versions of modules that neither `load` nor `publish` has set
+        self._tallies: _Tallies = {}
+        self._silent_since: float | None = time.monotonic()
         self._recording = threading.Lock()  # never held across a request
         self._sending = threading.Lock()
-        self._closing = threading.Event()
-        _recorders.update({module: partial(self._record, name) for name, module in modules.items()})
-        self._hooks = [module.register_forward_pre_hook(_on_input, with_kwargs=True) for module in modules.values()]
+        self._started, self._closing = threading.Event(), threading.Event()
+        self._probes = [Probe(module, partial(self._record, name)) for name, module in modules.items()]
         self._thread = threading.Thread(target=self._keep_reporting, args=[interval], name="bn-watch", daemon=True)
         self._thread.start()
         atexit.register(self.close)
+        self._started.wait(_START_SECONDS)
 
     def flush(self) -> bool:
         """Report now, and wait for the answer. False if the report was dropped."""
@@ -57,9 +84,9 @@ class Watcher:
         """Remove the hooks, and wait up to `timeout` seconds for the last report."""
         if not self._closing.is_set():
             atexit.unregister(self.close)
-            for hook, module in zip(self._hooks, self._modules.values(), strict=True):
-                hook.remove()
-                del _recorders[module]
+            for probe in self._probes:
+                probe.remove()
+            self._mention_silence(0)
             self._closing.set()
         self._thread.join(timeout)
 
@@ -71,29 +98,67 @@ class Watcher:
 
     def _record(self, name: str, x: Tensor) -> None:
         try:
-            if x.ndim < 2 or x.shape[1] != self._modules[name].num_features or not x.numel():
+            module = self._modules[name]
+            if purpose.measuring or x.ndim < 2 or x.shape[1] != len(module.running_mean) or not x.numel():
                 return  # nothing to report, and it would spoil the other layers' report
-            tally = Tally.of(x)
+            tally, key = Tally.of(x), (name, held_version(module, name))
             with self._recording:
-                earlier = self._tallies.get(name)
-                self._tallies[name] = tally if earlier is None else earlier.merged(tally)
+                earlier = self._tallies.get(key)
+                self._tallies[key], self._silent_since = tally if earlier is None else earlier.merged(tally), None
         except Exception as error:
             self._note(error)
 
     def _keep_reporting(self, interval: float) -> None:
+        with suppress(Exception):  # the first report tries again, and says why it cannot
+            self._resolve()
+        self._started.set()
         while not self._closing.wait(interval):
             self.flush()
+            self._mention_silence(_SILENCE_SECONDS)
         self.flush()
 
-    def _report(self, tallies: dict[str, Tally]) -> None:
-        for name, tally in tallies.items():
+    def _resolve(self) -> None:
+        if self._prefix and not self._at_start:
+            with suppress(NotFound):
+                model = self._client.get_model(self._prefix, snapshot=self._snapshot, partial=True)
+                self._at_start = {layer.name: layer.version for layer in model.layers}
+                if unknown := [
+                    name for name, x in self._modules.items() if name not in self._at_start and is_frozen(x)
+                ]:
+                    logger.warning("watch: the frozen layer %s is not published, and goes unwatched", unknown[0])
+
+    def _report(self, tallies: _Tallies) -> None:
+        if tallies:
+            self._resolve()
+        rounds: defaultdict[int, _Tallies] = defaultdict(dict)  # a call takes one version of each layer
+        seen: defaultdict[str, int] = defaultdict(int)
+        for (name, version), tally in tallies.items():
             if (skipped := int(tally.skipped)) and not self.rows_skipped[name]:
                 logger.warning("watch: the input of %s is not finite; such batches are left out", name)
             self.rows_skipped[name] += skipped
-        if shards := {name: [tally.shard()] for name, tally in tallies.items() if tally.values}:
-            self._client.model_moments(shards, mode="infer", snapshot=self._snapshot)
+            unpublished = self._at_start and name not in self._at_start and is_frozen(self._modules[name])
+            if tally.values and not unpublished:
+                rounds[seen[name]][name, self._at_start.get(name) if version is None else version] = tally
+                seen[name] += 1
+        for some in rounds.values():
+            self._client.model_moments(
+                {name: [tally.shard()] for (name, _), tally in some.items()},
+                mode="infer",
+                snapshot=self._snapshot,
+                source=self._source,
+                versions={name: version for name, version in some if version is not None},
+            )
             self.reports_sent += 1
             self.last_error = None
+
+    def _mention_silence(self, seconds: float) -> None:
+        if self._silent_since and time.monotonic() - self._silent_since >= seconds and "torch._dynamo" in sys.modules:
+            self._silent_since = None
+            warnings.warn(
+                "watch has seen no input in eval mode. If the model runs through torch.compile, pass watch the "
+                "compiled model: code that was compiled earlier does not notice new hooks",
+                stacklevel=3,
+            )
 
     def _note(self, error: Exception) -> None:
         if self.last_error is None:  # once an outage
@@ -102,21 +167,32 @@ class Watcher:
 
 
 def watch(
-    model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, interval: float = 1.0
+    model: nn.Module,
+    client: Client,
+    prefix: str,
+    *,
+    snapshot: str | None = None,
+    interval: float = 1.0,
+    source: str | None = None,
 ) -> Watcher:
     """Report the inputs of the model's BatchNorm layers in `eval()` mode, every `interval` seconds.
 
-    They count as inference traffic of the layers that `publish` made under `prefix`, or of their `snapshot`.
+    They count as inference traffic, from `source`, of the versions that the model holds: those that `publish`, `load`
+    or `follow` gave it, or else those that the layers under `prefix`, or their `snapshot`, have now.
     """
+    check_interval(interval)
+    if source is not None and not NAME.fullmatch(source):
+        raise InvalidInput("invalid_name", f"a source is named as a layer is; got {source[:200]!r}")
+    modules = {layer_name(prefix, path): module for path, module in batchnorm_modules(model).items()}
+    if any(map(is_probed, modules.values())):
+        raise InvalidInput("invalid_value", "this model is watched already; close that watcher first")
+    for module in modules.values():
+        forget_if_changed(module)
+    if is_compiled(model):
+        torch.compiler.reset()  # code that is compiled already would not notice the hooks
+    return Watcher(modules, client, snapshot=snapshot, interval=interval, prefix=prefix, source=source)
+
+
+def check_interval(interval: float) -> None:
     if not 0 < interval <= threading.TIMEOUT_MAX:
         raise InvalidInput("invalid_value", f"interval must be a finite number of seconds above 0, got {interval}")
-    modules: dict[str, nn.Module] = {layer_name(prefix, path): m for path, m in batchnorm_modules(model).items()}
-    if any(module in _recorders for module in modules.values()):
-        raise InvalidInput("invalid_value", "this model is watched already; close that watcher first")
-    return Watcher(modules, client, snapshot=snapshot, interval=interval)
-
-
-def _on_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    record = _recorders.get(module)
-    if record is not None and not module.training and (args or kwargs):
-        record(args[0] if args else next(iter(kwargs.values())))

@@ -2,16 +2,17 @@ import argparse
 import errno
 import json
 import os
+from datetime import datetime
 from fractions import Fraction
+from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bn_cli import main
-from tests.support.api import HttpLayer, ok, unique_name
+from tests.support.api import HttpLayer, ok
+from tests.support.hub import hub_file
 from tests.support.oracle import assert_close
 
 
@@ -29,29 +30,6 @@ def state():
     return model.state_dict()
 
 
-@pytest.fixture
-def prefix():
-    return unique_name("model")
-
-
-@pytest.fixture
-def run(server, prefix, capsys):
-    """A command's output or, if it has to fail, its one line."""
-
-    def run(*arguments, fails=False):
-        status = main([*map(str, arguments), "--prefix", prefix, "--url", server.url])
-        out, err = capsys.readouterr()
-        assert (status, len(err.splitlines())) == (fails, fails), err
-        return err if fails else out
-
-    return run
-
-
-@pytest.fixture
-def stored(http, prefix):
-    return lambda: [layer["name"] for layer in http.get("/v1/layers", params={"prefix": prefix}).json()["layers"]]
-
-
 def wrapped(state, wrapper):
     return {wrapper + key: value for key, value in state.items()}
 
@@ -63,6 +41,10 @@ FORMS = {
     "parallel": lambda state, path: save_file(wrapped(state, "module."), path),
     "compiled": lambda state, path: torch.save(wrapped(state, "_orig_mod.module."), path),
     "nested": lambda state, path: torch.save({"model_state_dict": state, "optimizer": {"state": {0: {}}}}, path),
+    "bystanders": lambda state, path: torch.save(
+        {"state_dict": state, "best": np.float32(0.5), "losses": np.ones(3), "to": Path("a"), "at": datetime.now()},
+        path,
+    ),
     "training": lambda state, path: torch.save(
         {"ema": new_model().state_dict(), "state_dict": wrapped(state, "module."), "args": argparse.Namespace(lr=1)},
         path,
@@ -92,6 +74,12 @@ def test_settings_and_an_old_checkpoint_without_counters(run, state, http, prefi
         0,
     )
     assert layer["running_var"] == state["1.running_var"].tolist()
+
+
+def test_an_averaged_counter_is_rounded(run, state, http, prefix, tmp_path):
+    torch.save(state | {"1.num_batches_tracked": torch.tensor(10.6)}, tmp_path / "in.pt")
+    run("import", tmp_path / "in.pt")
+    assert HttpLayer(http, f"{prefix}.1").document()["num_batches_tracked"] == 11
 
 
 def test_a_module_named_module_keeps_its_name(run, state, stored, prefix, tmp_path):
@@ -134,6 +122,7 @@ def flip_a_bit(state, path):
         (lambda state, path: path.write_text("a,b\n1,2\n"), "neither safetensors nor"),
         (lambda state, path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
         (flip_a_bit, "checksum"),
+        (lambda state, path: torch.save(state, path, pickle_protocol=4), "pickle_protocol=4"),
         (lambda state, path: torch.save(new_model(), path), "could run code"),
         (lambda state, path: torch.save({"state_dict": state, "lr": Fraction(1)}, path), "'fractions.Fraction'"),
         (lambda state, path: torch.save(torch.ones(1), path), "no BatchNorm"),
@@ -179,11 +168,7 @@ def test_a_failed_export_leaves_the_old_file(run, new_layer, prefix, tmp_path, m
 
 
 def test_resnet18(run, http, prefix, tmp_path, rng):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        path = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except (OSError, httpx.HTTPError) as error:
-        pytest.skip(f"the model hub cannot be reached: {error}")
+    path = hub_file("timm/resnet18.a1_in1k", "model.safetensors")
     original = load_file(path)
     layers = json.loads(run("import", path, "--json"))
     assert len(layers) == 20

@@ -136,7 +136,7 @@ def test_the_model_runs_while_a_report_hangs(model):
                 assert (watcher.reports_sent, watcher.reports_dropped) == (0, 0)
                 silent.close()
             watcher.close()
-    assert watcher.reports_dropped == 2
+    assert (watcher.reports_sent, watcher.reports_dropped) == (0, 1)
 
 
 def test_reports_resume_once_the_layers_exist(client, model):

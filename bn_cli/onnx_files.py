@@ -1,0 +1,172 @@
+"""The BatchNormalization nodes of ONNX models: reading them, writing them, and setting them in place."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bn_cli.extras import optional
+from bn_cli.failure import Failure
+from bn_client import LayerInfo
+from bn_client.torch.entries import dotted, equivalent_entries, own_eps, relative
+from bn_client.torch.state_dicts import Upload, narrowed
+
+_FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, after the data
+_OPERATOR = "BatchNormalization"
+_OPSET, _IR_VERSION = 15, 8  # old enough for runtimes in the field
+
+
+def is_onnx(path: Path) -> bool:
+    """Protobuf has no magic number. A model starts with its IR version, and then with another of its first fields."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.fullmatch(rb'\x08[\x01-\x1f][\x12\x1a"(2:B]', file.read(3)))
+    return False
+
+
+class OnnxModel:
+    def __init__(self, path: Path) -> None:
+        self._onnx, self._path = optional("onnx", "onnx"), path
+        try:
+            self._model = self._onnx.load(path, format="protobuf")
+        except Exception as error:  # protobuf, the checker of external data and the file system each have their own
+            raise Failure(f"cannot read {path} as ONNX: {getattr(error, 'strerror', None) or error}") from None
+        graph = self._model.graph
+        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+                self._constants[node.output[0]] = node.attribute[0].t
+            elif node.op_type == "Identity" and node.input[0] in self._constants:  # how exporters share equal tensors
+                self._constants[node.output[0]] = self._constants[node.input[0]]
+        self._nodes = self._find_layers()
+
+    def uploads(self, prefix: str) -> list[Upload]:
+        found = []
+        for path, (node, *_) in self._nodes.items():
+            entries = {
+                dotted(path, field): self._vector(name) for field, name in zip(_FIELDS, node.input[1:], strict=True)
+            }
+            settings = {"epsilon": 1e-5, "momentum": 0.9} | {each.name: _decimal(each.f) for each in node.attribute}
+            # ONNX's momentum weights the old state.
+            found.append(
+                Upload.of(entries, prefix, path, settings["epsilon"], round(1 - settings["momentum"], 9), axis=1)
+            )
+        return found
+
+    def with_statistics(self, prefix: str, layers: Sequence[LayerInfo]) -> tuple[bytes, list[str]]:
+        """The model with every node set from its layer, and those layers' paths."""
+        by_path, graph = {relative(prefix, layer.name): layer for layer in layers}, self._model.graph
+        for path, nodes in self._nodes.items():
+            if path not in by_path:
+                raise Failure(f"{self._path} has the node {path!r}, and there is no layer {dotted(prefix, path)!r}")
+            layer = by_path[path]
+            for place, (field, values) in enumerate(_inputs(layer).items(), 1):
+                old = self._onnx.numpy_helper.to_array(self._constants[nodes[0].input[place]])
+                with np.errstate(over="ignore"):
+                    new = values.numpy().astype(old.dtype)
+                if new.shape != old.shape or not np.isfinite(new).all():
+                    raise Failure(f"the {field} of {layer.name!r} does not fit its node's {old.dtype} {[*old.shape]}")
+                self._set_input(nodes, place, dotted(path, field), new)
+            for node in nodes:
+                kept = [each for each in node.attribute if each.name != "epsilon"]
+                del node.attribute[:]
+                node.attribute.extend([*kept, self._onnx.helper.make_attribute("epsilon", own_eps(layer))])
+        if graph.ByteSize() >= 2**31:
+            raise Failure(f"{self._path} takes over 2 GiB with its weights, which one ONNX file cannot hold")
+        return self._model.SerializeToString(), [*self._nodes]
+
+    def _set_input(self, nodes: list[Any], place: int, label: str, values: np.typing.NDArray[Any]) -> None:
+        """In place, so that the file imports under the same names again, unless other nodes read that tensor too."""
+        graph, name = self._model.graph, nodes[0].input[place]
+        readers = sum([*node.input].count(name) for node in _all_nodes(graph.node))
+        own = next((tensor for tensor in graph.initializer if tensor.name == name), None)
+        alias = next((node for node in graph.node if name in node.output), None)
+        if readers > len(nodes):
+            taken = self._constants.keys() | {output for node in graph.node for output in node.output}
+            name = next(free for count in range(len(taken) + 1) if (free := label + "_" * count) not in taken)
+            for node in nodes:
+                node.input[place] = name
+        elif own is not None:
+            graph.initializer.remove(own)
+        else:
+            graph.node.remove(alias)
+        self._constants[name] = self._onnx.numpy_helper.from_array(values, name)
+        graph.initializer.append(self._constants[name])
+
+    def _find_layers(self) -> dict[str, list[Any]]:
+        """A module that runs twice is two nodes and one layer."""
+        graph = self._model.graph
+        nodes = [node for node in graph.node if node.op_type == _OPERATOR]
+        everywhere = [*_all_nodes([*graph.node, *(node for each in self._model.functions for node in each.node)])]
+        if sum(node.op_type == _OPERATOR for node in everywhere) > len(nodes):
+            raise Failure(f"{self._path} has {_OPERATOR} within a function, branch or loop, which cannot be read")
+        if not nodes:
+            folded = (
+                ": its BatchNorm layers, if it had any, were folded into its convolutions, and their statistics are "
+                "gone. Import the checkpoint instead, or export with optimize=False or do_constant_folding=False"
+            )
+            has_convolutions = any("Conv" in node.op_type or node.op_type == "Gemm" for node in everywhere)
+            raise Failure(f"{self._path} has no {_OPERATOR} node{folded if has_convolutions else ''}")
+        layers: dict[str, list[Any]] = {}
+        for index, node in enumerate(nodes):
+            if len(node.input) != 5 or not self._constants.keys() >= {*node.input[1:]}:
+                raise Failure(f"{self._path}: the node {node.name or index!r} has statistics that are not constants")
+            by_tensor = re.fullmatch(r"(?:(.+)\.)?running_mean_*", node.input[3])
+            path = _as_path((by_tensor[1] or "") if by_tensor else node.name or f"bn{index}")
+            if path in layers and layers[path][0].input[1:] != node.input[1:]:
+                path = f"{path}-{index}"
+            layers.setdefault(path, []).append(node)
+        return layers
+
+    def _vector(self, name: str) -> torch.Tensor:
+        return torch.tensor(self._onnx.numpy_helper.to_array(self._constants[name]).astype(np.float64))
+
+
+def onnx_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:
+    """A model with one node for each layer, from its own input [N, C] to its own output."""
+    onnx = optional("onnx", "onnx")
+    paths = {relative(prefix, layer.name): layer for layer in layers}
+    tensors = narrowed({dotted(path, field): x for path, layer in paths.items() for field, x in _inputs(layer).items()})
+    constants = [onnx.numpy_helper.from_array(tensor.numpy(), name) for name, tensor in tensors.items()]
+    nodes, inputs, outputs = [], list[Any](), list[Any]()
+    for path, layer in paths.items():
+        ends = [dotted(path, end) for end in ("input", "output")]
+        for name, declared in zip(ends, (inputs, outputs), strict=True):
+            shape = [f"{ends[0]}.rows", layer.config["num_features"]]
+            declared.append(onnx.helper.make_tensor_value_info(name, constants[0].data_type, shape))
+        momentum = 0.1 if layer.config["momentum"] is None else layer.config["momentum"]
+        reads = [ends[0], *(dotted(path, field) for field in _FIELDS)]
+        nodes.append(
+            onnx.helper.make_node(
+                _OPERATOR, reads, ends[1:], layer.name, epsilon=own_eps(layer), momentum=1.0 - momentum
+            )
+        )
+    graph = onnx.helper.make_graph(nodes, prefix, inputs, outputs, constants)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    return bytes(model.SerializeToString())
+
+
+def _inputs(layer: LayerInfo) -> dict[str, torch.Tensor]:
+    entries = equivalent_entries(layer, own_eps(layer))
+    entries = {"weight": torch.ones_like(mean := entries["running_mean"]), "bias": torch.zeros_like(mean)} | entries
+    return {field: entries[field] for field in _FIELDS}
+
+
+def _all_nodes(nodes: Sequence[Any]) -> Iterator[Any]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _all_nodes(graph.node)
+
+
+def _as_path(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", name.strip("/").replace("/", ".").removesuffix(f".{_OPERATOR}"))
+
+
+def _decimal(value: float) -> float:
+    """Attributes are float32, so 1e-5 arrives as 9.99999974e-6."""
+    return float(str(np.float32(value)))

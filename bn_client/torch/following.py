@@ -1,0 +1,129 @@
+"""Keeping a running model at a tag."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch import nn
+
+from bn_client import Client, InvalidInput, ModelInfo
+from bn_client.torch.entries import relative
+from bn_client.torch.hooks import Hook
+from bn_client.torch.models import assign, fitting
+from bn_client.torch.modules import batchnorm_modules, is_compiled
+from bn_client.torch.passes import purpose
+from bn_client.torch.watching import check_interval
+
+logger = logging.getLogger("bn_client.torch")
+
+_LONGEST_WAIT_SECONDS = 10.0  # of a pass, for other threads' passes to end; then the change waits instead
+
+
+class _Gate:
+    """Lets a change in only while no thread is within a forward pass."""
+
+    def __init__(self) -> None:
+        self._condition = threading.Condition()
+        self._within: dict[int, str] = {}  # by thread: where it came in, so that it leaves by the same way
+        self._change: Callable[[], None] | None = None
+
+    def offer(self, change: Callable[[], None] | None) -> None:
+        with self._condition:
+            self._change = change
+            self._admit()
+
+    def enter(self, way: str) -> None:
+        with self._condition:
+            if way == "model" or self._within.get(threading.get_ident()) != "model":
+                self._within.pop(threading.get_ident(), None)  # a pass that was cut short never left
+                self._admit()
+                if not self._condition.wait_for(lambda: not self._change or purpose.measuring, _LONGEST_WAIT_SECONDS):
+                    alive = {thread.ident for thread in threading.enumerate()}
+                    self._within = {thread: how for thread, how in self._within.items() if thread in alive}
+                self._within[threading.get_ident()] = way
+
+    def leave(self, way: str) -> None:
+        with self._condition:
+            if self._within.get(threading.get_ident()) == way:
+                del self._within[threading.get_ident()]
+                self._admit()
+
+    def _admit(self) -> None:
+        if self._change and not self._within and not purpose.measuring:
+            change, self._change = self._change, None
+            change()
+        self._condition.notify_all()
+
+
+class Follower:
+    """What `follow` returns. Nothing that goes wrong after the first load reaches the model; it is logged."""
+
+    def __init__(self, model: nn.Module, client: Client, prefix: str, snapshot: str | None, interval: float) -> None:
+        self.updates = 0  # since the first load
+        self.last_error: Exception | None = None  # None again once the service answers
+        self._modules, self._client, self._prefix, self._snapshot = batchnorm_modules(model), client, prefix, snapshot
+        self._known: ModelInfo = client.get_model(prefix, snapshot=snapshot, partial=True)
+        assign(self._modules, fitting(self._modules, prefix, snapshot, self._known.layers))
+        self._gate, self._closing = _Gate(), threading.Event()
+        self._hooks = self._guard(model, model, "model")
+        if not is_compiled(model):  # for callers that go round the model's own hooks, as `model.forward(x)` does
+            paths = [path for layer in self._known.layers if (path := relative(prefix, layer.name)) in self._modules]
+            self._hooks += self._guard(self._modules[paths[0]], self._modules[paths[-1]], "layers")
+        self._thread = threading.Thread(target=self._keep_asking, args=[interval], name="bn-follow", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop following. The model keeps the statistics that it has."""
+        self._closing.set()
+        self._gate.offer(None)
+        for hook in self._hooks:
+            hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _guard(self, first: nn.Module, last: nn.Module, way: str) -> list[Any]:
+        return [
+            first.register_forward_pre_hook(Hook(lambda *_: self._gate.enter(way)), prepend=True),
+            last.register_forward_hook(Hook(lambda *_: self._gate.leave(way)), always_call=True),
+        ]
+
+    def _keep_asking(self, interval: float) -> None:
+        while not self._closing.wait(interval):
+            try:
+                self._ask()
+                self.last_error = None
+            except Exception as error:
+                if self.last_error is None and not self._closing.is_set():  # once an outage
+                    logger.warning("follow: the model serves on with the statistics that it has: %s", error)
+                self.last_error = error
+
+    def _ask(self) -> None:
+        latest = self._client.get_model(self._prefix, snapshot=self._snapshot, partial=True, known=self._known)
+        if latest is self._known:
+            return
+        layers = fitting(self._modules, self._prefix, self._snapshot, latest.layers)
+
+        def change() -> None:
+            if not self._closing.is_set():
+                assign(self._modules, layers)
+                self.updates += 1
+
+        self._known = latest
+        self._gate.offer(change)
+
+
+def follow(
+    model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, interval: float = 1.0
+) -> Follower:
+    """`load`, and then again whenever the tag has moved, between two forward passes. It asks every `interval` s."""
+    check_interval(interval)
+    if model._compiled_call_impl:
+        raise InvalidInput(
+            "invalid_value", "after model.compile(), a pass's start cannot be seen; follow torch.compile(model) instead"
+        )
+    return Follower(model, client, prefix, snapshot, interval)
