@@ -7,9 +7,13 @@ import numpy as np
 
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
+from bn_engine.operations.keyed import Grouping
+from bn_tables.csv_reader import CsvTable
+from bn_tables.keys import distinct_keys
 from bn_tables.names import Columns, Features, listed, match_columns, mismatch, without_text_mark
 from bn_tables.npy_file import NpyFile, Piece
-from bn_tables.source import Table
+from bn_tables.numbers import EMPTY
+from bn_tables.source import Chunk, Table
 
 
 class Choice(NamedTuple):
@@ -25,7 +29,8 @@ def names_in(flag: str | None) -> list[str]:
 
 def known_names(config: LayerConfig | None, chosen: list[str]) -> Features | None:
     """The names that the header is expected to have."""
-    names = (config and config.feature_names) or chosen
+    may_be_places = all(name.isdecimal() and len(name) < 4 for name in chosen)  # a row of data may hold these
+    names = (config and config.feature_names) or ([] if may_be_places else chosen)
     return Features(names) if names else None
 
 
@@ -33,12 +38,16 @@ def feature_name(column: str) -> str:
     return without_text_mark(column).strip()
 
 
-def choose_columns(table: Table, config: LayerConfig | None, chosen: list[str], excluded: list[str]) -> Choice:
+def choose_columns(
+    table: Table, config: LayerConfig | None, chosen: list[str], excluded: list[str], key: int | None = None
+) -> Choice:
     """For a layer, or with no `config` for one that is yet to be made."""
     everything = range(len(table.names))
     left_out = dict.fromkeys(_find(table, excluded, "--exclude"), "excluded")
     places = _find(table, chosen, "--columns") if chosen else [*everything]
     left_out |= dict.fromkeys(set(everything) - set(places), "not chosen")
+    if key is not None:
+        left_out[key] = "the key"
     places = [place for place in places if place not in left_out]
     if config and config.feature_names and table.has_header:
         if needed := Features(config.feature_names).match(excluded):
@@ -61,13 +70,22 @@ def choose_columns(table: Table, config: LayerConfig | None, chosen: list[str], 
             f"({listed([table.names[place] for place in places])}); --columns picks them"
         )
     if not places:
-        raise mismatch(
-            f"none of the columns ({listed(table.names)}) holds numbers; if they are split wrongly, give --separator"
-        )
+        reasons = [f"{table.names[place][:40]!r} is {reason}" for place, reason in sorted(left_out.items())]
+        if set(left_out.values()) <= {EMPTY, "no name"}:
+            raise InvalidInput(
+                "empty_batch", f"no column holds numbers: there are no rows of values under {listed(table.names)}"
+            )
+        split = "; if they are split wrongly, give --separator" if isinstance(table, CsvTable) else ""
+        raise mismatch(f"none of the columns holds numbers to scale: {', '.join(reasons[:5])}{split}")
     if config is None:
         names = [feature_name(table.names[place]) for place in places]
         Features(names).match(names)  # refuses a name that comes twice
     return Choice({place: channel for channel, place in enumerate(places)}, left_out)
+
+
+def grouping_of(table: Table, chunk: Chunk, key: int, model: str) -> Grouping:
+    name = table.names[key]
+    return Grouping.of(model, *distinct_keys(table.key_cells(chunk.others[key], name), name, chunk.row_number))
 
 
 def require_header(table: Table, config: LayerConfig | None, header_row: int | None) -> None:

@@ -44,7 +44,7 @@ def compare(arguments: argparse.Namespace) -> int:
     else:
         rows = [
             (
-                c.name or c.index,
+                c.name or survey.labels.get(c.index, str(c.index)),
                 ", ".join(c.reasons) or None,
                 c.mean,
                 c.mean_shift,

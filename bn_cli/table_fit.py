@@ -10,7 +10,7 @@ from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_table
 from bn_cli.failure import Failure
 from bn_cli.table_survey import Survey, surveyed
-from bn_client import Client, NotFound
+from bn_client import Client, NotFound, Shard
 from bn_engine.baseline import FEWEST_ROWS
 from bn_engine.config import LayerConfig, check_name
 from bn_engine.errors import InvalidInput
@@ -20,16 +20,33 @@ from bn_engine.state import require_finite_result
 
 def fit(arguments: argparse.Namespace) -> None:
     check_name(arguments.name)
-    settings = {flag: value for flag in ("variance", "axis") if (value := getattr(arguments, flag)) is not None}
+    settings = {flag: value for flag in ("variance", "axis", "eps") if (value := getattr(arguments, flag)) is not None}
     with connect(arguments) as client:
         config = _existing_config(client, arguments.name, settings)
-        with surveyed(arguments, config, settings) as survey:
+        with surveyed(arguments, config, settings | ({} if "eps" in settings else {"scaling": "standard"})) as survey:
             _require_usable(survey)
-        if config is None:  # only now, so that a bad file leaves no layer behind
-            client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
         baseline = survey.rows >= FEWEST_ROWS
-        version = client.moments(arguments.name, [survey.shard()], baseline=baseline)
+        if arguments.by:
+            version = _fit_by_key(client, arguments.name, survey, baseline)
+        else:
+            if config is None:  # only now, so that a bad file leaves no layer behind
+                client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
+            version = client.moments(arguments.name, [survey.shard()], baseline=baseline)
     _report(arguments, survey, version, created=config is None, baseline=baseline)
+
+
+def _fit_by_key(client: Client, name: str, survey: Survey, baseline: bool) -> int:
+    """The new layers come at once and empty. Then all learn at once."""
+    known, config = {layer.name for layer in client.layers(name)}, survey.config.model_dump(mode="json")
+    # A key without a value has nothing to teach, and the model's own layer serves it.
+    shards = {
+        layer: [Shard(moments.count, moments.mean, moments.var, rows)]
+        for layer, (rows, moments) in survey.by_key.items()
+        if moments.count.any()
+    }
+    if new := [layer for layer in (name, *shards) if layer not in known]:
+        client.put_model(name, [{"name": layer[len(name) + 1 :], "config": config} for layer in new], ordered=False)
+    return client.model_moments({name: [survey.shard()], **shards}, baseline=[name] if baseline else False)[name]
 
 
 def _existing_config(client: Client, name: str, settings: dict[str, Any]) -> LayerConfig | None:
@@ -39,6 +56,8 @@ def _existing_config(client: Client, name: str, settings: dict[str, Any]) -> Lay
         return None
     if config.frozen:  # known before the file is read
         raise Failure(f"the layer {name} is frozen")
+    if "eps" in settings and config.scaling == "standard":
+        raise Failure(f"--eps is for a new layer, and {name} exists and adds none")
     for flag, value in settings.items():
         if getattr(config, flag) != value:
             raise Failure(f"--{flag} is for a new layer, and {name} exists with {flag} {getattr(config, flag)}")
@@ -59,7 +78,7 @@ def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, crea
     lost = config.variance == "unbiased"
     columns = [
         {
-            "column": config.feature_name(channel) or channel,
+            "column": config.feature_name(channel) or int(survey.labels.get(channel, channel)),
             "count": int(count),
             "missing": 1 - count / survey.values,
             "mean": mean if count else None,
@@ -70,6 +89,7 @@ def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, crea
     if arguments.json:
         left_out = [{"column": name, "reason": reason} for name, reason in survey.left_out]
         summary = {"name": arguments.name, "version": version, "created": created, "rows": survey.rows}
+        summary |= {"keys": len(survey.by_key)} if arguments.by else {}
         print_json(summary | {"baseline": baseline, "columns": columns, "left_out": left_out})
         return
     print_table(
@@ -80,6 +100,8 @@ def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, crea
     survey.print_left_out()
     rows = counted(survey.rows, "row")
     done = f"Created {arguments.name} from {rows}" if created else f"Added {rows} to {arguments.name}"
+    if arguments.by:
+        done += f", with statistics for {counted(len(survey.by_key), 'key')}"
     if baseline:
         print_line("These rows are now in its baseline, which drift is judged against.")
     else:

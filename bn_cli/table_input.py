@@ -59,9 +59,15 @@ class Input:
 @contextmanager
 def open_input(arguments: argparse.Namespace, features: Features | None) -> Iterator[Input]:
     path, options = cast(Path, arguments.file), _options(arguments)
-    if path.exists() and not path.is_file():
+    if path.exists() and not (path.is_file() or path.is_dir()):
         raise Failure(f"{path} is not a regular file")
     try:
+        if path.is_dir():
+            from bn_tables.parquet import ParquetTable, parts_in
+
+            table = ParquetTable(parts_in(path))
+            yield Input(table, options, table.share_read)
+            return
         with path.open("rb") as file:
             yield _recognize(file, options, features)
     except BatchNormError as error:
@@ -99,7 +105,7 @@ def _recognize(file: BinaryIO, options: CsvOptions, features: Features | None) -
     if magic.startswith(b"PAR1") and not magic.decode("latin-1").isprintable():  # or a column is called PAR1
         from bn_tables.parquet import ParquetTable
 
-        table = ParquetTable(file)
+        table = ParquetTable([Path(file.name)])
         return Input(table, options, table.share_read)
     for start, kind in _OTHER_FORMATS.items():
         if magic.startswith(start):
@@ -124,5 +130,7 @@ def _options(arguments: argparse.Namespace) -> CsvOptions:
         arguments.empty_rows,
         checked("na", lambda word: word.encode().decode()),  # a shell can pass bytes that are not text
         checked("encoding", character_set),
+        arguments.short_rows,
+        checked("comment", lambda word: word.encode().decode()),
         as_flags=True,
     )

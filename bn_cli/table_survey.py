@@ -16,14 +16,18 @@ from bn_client import Shard
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.config import LayerConfig
+from bn_engine.errors import InvalidInput
 from bn_engine.moments import Moments
+from bn_engine.operations.keyed import Grouping
 from bn_engine.sampling import Sample
 from bn_engine.summary import MOST_CHANNELS
+from bn_tables.keys import find_key
 from bn_tables.names import Features
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.source import Chunk, Table, Wanted
 
 _NEW_LAYER = {"averaging": "exact", "missing": "skip"}
+_MOST_KEYS = 9_999
 
 
 class Survey(NamedTuple):
@@ -34,6 +38,8 @@ class Survey(NamedTuple):
     points: dict[int, Floats]  # by channel
     left_out: list[tuple[str, str]]
     absent: list[str]  # the layer's features that the file has no column for
+    labels: dict[int, str]  # by channel, what a file without a header calls its column
+    by_key: dict[str, tuple[int, Moments]]  # by the name of each key's layer: its rows, and their moments
 
     def print_left_out(self) -> None:
         for name, reason in self.left_out:
@@ -49,11 +55,12 @@ class Survey(NamedTuple):
 def surveyed(arguments: argparse.Namespace, config: LayerConfig | None, settings: dict[str, Any]) -> Iterator[Survey]:
     """For a layer, or with no `config` for a new one with these settings. Errors in the block name the file."""
     chosen, excluded = table_columns.names_in(arguments.columns), table_columns.names_in(arguments.exclude)
+    by = vars(arguments).get("by")
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
         if isinstance(source.data, NpyFile):
-            yield _survey_array(source, source.data, config, settings, chosen + excluded)
+            yield _survey_array(source, source.data, config, settings, [*chosen, *excluded, *filter(None, [by])])
         else:
-            yield _survey_table(source, source.data, config, settings, chosen, excluded)
+            yield _survey_table(source, source.data, config, settings, chosen, excluded, by, arguments.name)
 
 
 def _survey_table(
@@ -63,29 +70,56 @@ def _survey_table(
     settings: dict[str, Any],
     chosen: list[str],
     excluded: list[str],
+    by: str | None,
+    model: str,
 ) -> Survey:
     table_columns.require_header(table, config, source.options.header_row)
-    columns, left_out = table_columns.choose_columns(table, config, chosen, excluded)
+    key = None if by is None else find_key(config, table.names, by)
+    columns, left_out = table_columns.choose_columns(table, config, chosen, excluded, key)
     if config is None:
         names = [table_columns.feature_name(table.names[place]) for place in columns] if table.has_header else None
         config = LayerConfig.of(num_features=len(columns), feature_names=names, **_NEW_LAYER, **settings)
     present, sample, rows = Moments.empty(len(columns)), Sample(len(columns)), 0
-    for part, values in source.tracked(table.scan(Wanted([*columns], config.missing == "skip"), _measure, in_threads)):
+    wanted, by_key = Wanted([*columns], config.missing == "skip", [] if key is None else [key]), dict[str, Any]()
+    for part, chunk in source.tracked(table.scan(wanted, _measure, in_threads)):
         present.absorb(part)
-        sample.offer(values[np.newaxis])
-        rows += values.shape[1]
-    moments = Moments.empty(config.num_features)
-    moments.table[:, [*columns.values()]] = present.table
-    reasons = [(table.names[place], left_out[place]) for place in sorted(left_out)]
-    absent = Features(config.feature_names or ()).absent(columns)
-    return Survey(config, moments, rows, rows, _points(sample, [*columns.values()]), reasons, absent)
+        sample.offer(chunk.values[np.newaxis])
+        rows += chunk.values.shape[1]
+        if key is not None:
+            _add_by_key(by_key, table_columns.grouping_of(table, chunk, key, model), chunk.values)
+
+    def by_channel(measured: Moments) -> Moments:
+        moments = Moments.empty(config.num_features)
+        moments.table[:, [*columns.values()]] = measured.table
+        return moments
+
+    return Survey(
+        config,
+        by_channel(present),
+        rows,
+        rows,
+        _points(sample, [*columns.values()]),
+        [(table.names[place], left_out[place]) for place in sorted(left_out) if place != key],
+        Features(config.feature_names or ()).absent(columns),
+        {} if table.has_header else {channel: table.names[place] for place, channel in columns.items()},
+        {name: (count, by_channel(moments)) for name, (count, moments) in by_key.items()},
+    )
 
 
-def _measure(chunk: Chunk) -> tuple[Moments, Floats]:
+def _add_by_key(totals: dict[str, tuple[int, Moments]], grouping: Grouping, values: Floats) -> None:
+    for name, rows, moments in grouping.moments(values.T):
+        earlier_rows, earlier = totals.get(name) or (0, Moments.empty(moments.channels))
+        earlier.absorb(moments)
+        totals[name] = earlier_rows + rows, earlier
+    if len(totals) > _MOST_KEYS:
+        raise InvalidInput("invalid_value", f"there are over {_MOST_KEYS:,} keys, which is the limit of one update")
+
+
+def _measure(chunk: Chunk) -> tuple[Moments, Chunk]:
     values = chunk.values
     if not values.size:
-        return Moments.empty(len(values)), values
-    return FusedOperand(values[np.newaxis]).moments(bool(np.isnan(values).any())), values
+        return Moments.empty(len(values)), chunk
+    return FusedOperand(values[np.newaxis]).moments(bool(np.isnan(values).any())), chunk
 
 
 def _survey_array(
@@ -109,7 +143,7 @@ def _survey_array(
             samples[every_channel[piece.channels]].offer(piece.grid)
     points = {channel: x for channels, sample in samples.items() for channel, x in _points(sample, [*channels]).items()}
     return Survey(
-        layer, moments, array.samples(layer.axis), math.prod(array.shape) // layer.num_features, points, [], []
+        layer, moments, array.samples(layer.axis), math.prod(array.shape) // layer.num_features, points, [], [], {}, {}
     )
 
 

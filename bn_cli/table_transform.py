@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,10 +22,13 @@ from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
+from bn_engine.layer import Layer
+from bn_engine.operations import keyed
 from bn_engine.state import STATE_FIELDS, State
 from bn_engine.transform import Transform
 from bn_tables.columns import FLOAT64, float_type
 from bn_tables.csv_reader import CsvTable
+from bn_tables.keys import find_key
 from bn_tables.names import Columns, Features, listed
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.parquet import ParquetTable
@@ -36,34 +40,74 @@ _UNWRITABLE = {".gz", ".zip", ".xlsx", ".xls", ".json", ".jsonl", ".npz", ".arro
 
 
 def transform(arguments: argparse.Namespace) -> None:
-    with connect(arguments) as client:
-        layer = client.get(arguments.name, snapshot=arguments.snapshot, version=arguments.version)
-    config = LayerConfig.of(**layer.config)
-    mapping = (Transform.inverse if arguments.inverse else Transform.running)(config, _state(layer, config))
-    if not arguments.inverse and not layer.version:
-        _note(f"{layer.name} has seen no data, so it changes next to nothing; `bnserve fit` feeds it")
+    layer, key_layers = _fetch(arguments)
+    config = layer.config
+    mapping = (Transform.inverse if arguments.inverse else Transform.running)(config, layer.state)
+    if len(unfitted := layer.state.unfitted(config)):
+        names = listed([config.feature_name(channel) or str(channel) for channel in unfitted.tolist()], 20)
+        _note(
+            f"{layer.name} has seen no data for {names}, so those values pass through unscaled; `bnserve fit` feeds it"
+        )
     chosen, path = table_columns.names_in(arguments.columns), arguments.output
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
         data, kind = source.data, _output_format(source.data, path)
         if isinstance(data, NpyFile):
-            table_columns.match_array(data, config, chosen)
+            table_columns.match_array(data, config, [*chosen, *filter(None, [arguments.by])])
             with whole_output(path) as output:
                 rows = _transform_array(source, data, config, mapping, output, path)
         else:
             table_columns.require_header(data, config, source.options.header_row)
-            columns = table_columns.choose_columns(data, config, chosen, []).columns
+            key = None if arguments.by is None else find_key(config, data.names, arguments.by)
+            columns = table_columns.choose_columns(data, config, chosen, [], key).columns
             if config.feature_names and not chosen and (absent := Features(config.feature_names).absent(columns)):
                 raise Failure(f"the file lacks {listed(absent)}; to normalize only some columns, give --columns")
             with whole_output(path) as output:
                 to_commas = bool(path) and (arguments.file.suffix.lower(), path.suffix.lower()) == (".tsv", ".csv")
                 sink = _sink(source, data, columns, kind, output, to_commas)
-                rows = _transform_table(source, data, columns, config, mapping, sink, path)
+                if key is None:
+                    scale = _alike(Transform(np.ascontiguousarray(mapping.table[:, [*columns.values()]])))
+                else:
+                    scale = _by_key(arguments, data, key, layer, key_layers, [*columns.values()])
+                rows = _transform_table(source, data, columns, config, scale, sink, path)
     if path:
         _note(f"wrote {counted(rows, 'row')} to {path}, with version {layer.version} of {layer.name}")
 
 
-def _state(layer: LayerInfo, config: LayerConfig) -> State:
-    return State.initial(config.num_features).imported(config, {field: getattr(layer, field) for field in STATE_FIELDS})
+def _fetch(arguments: argparse.Namespace) -> tuple[Layer, dict[str, Layer]]:
+    """The layer and, with --by, its keys' layers from the same moment."""
+    if arguments.by is None and arguments.min_count is not None:
+        raise Failure("--min-count goes with --by")
+    if arguments.by is not None and arguments.version is not None:
+        raise Failure("each key has its own versions, so --by takes --snapshot and not --version")
+    with connect(arguments) as client:
+        found = [client.get(arguments.name, snapshot=arguments.snapshot, version=arguments.version)]
+        if arguments.by is not None:
+            found += client.get_model(arguments.name, snapshot=arguments.snapshot, partial=True).layers
+    layers = {each.name: _as_layer(each) for each in found}
+    return layers[arguments.name], layers
+
+
+def _as_layer(info: LayerInfo) -> Layer:
+    config = LayerConfig.of(**info.config)
+    state = State.initial(config.num_features).imported(config, {field: getattr(info, field) for field in STATE_FIELDS})
+    return Layer(info.name, info.version, 0, config, state, 0, 0)
+
+
+def _alike(mapping: Transform) -> Callable[[Chunk], object]:
+    return lambda chunk: FusedOperand(chunk.values[np.newaxis]).apply(mapping, math.inf)
+
+
+def _by_key(
+    arguments: argparse.Namespace, table: Table, key: int, own: Layer, layers: dict[str, Layer], channels: list[int]
+) -> Callable[[Chunk], object]:
+    min_count = keyed.DEFAULT_MIN_COUNT if arguments.min_count is None else arguments.min_count
+
+    def scale(chunk: Chunk) -> None:
+        names, codes = table_columns.grouping_of(table, chunk, key, own.name)
+        tables = keyed.coefficients(own, [*map(layers.get, names)], min_count, arguments.inverse)
+        chunk.values[:] = keyed.normalized(chunk.values.T, codes, tables[:, :, channels]).T
+
+    return scale
 
 
 def _output_format(data: Table | NpyFile, path: Path | None) -> str:
@@ -91,15 +135,16 @@ def _transform_table(
     table: Table,
     columns: Columns,
     config: LayerConfig,
-    mapping: Transform,
+    scale: Callable[[Chunk], object],
     sink: Sink,
     path: Path | None,
 ) -> int:
-    mapping = Transform(np.ascontiguousarray(mapping.table[:, [*columns.values()]]))
     dtypes = [float_type(table.schema.field(p)) if isinstance(table, ParquetTable) else FLOAT64 for p in columns]
 
     def process(chunk: Chunk) -> tuple[int, Any]:
-        beyond = _apply(mapping, chunk.values[np.newaxis], np.array([[LARGEST[dtype]] for dtype in dtypes]))[0]
+        present = ~np.isnan(chunk.values)
+        scale(chunk)
+        beyond = present & ~(np.abs(chunk.values) <= [[LARGEST[dtype]] for dtype in dtypes])
         if beyond.any():
             row, index = np.argwhere(beyond.T)[0]
             place = f"row {chunk.row_number(int(row))}, column {excerpt(table.names[[*columns][index]])}"
@@ -109,7 +154,10 @@ def _transform_table(
         }
         return chunk.values.shape[1], sink.encode(numbers, chunk.others)
 
-    rows, wanted = 0, Wanted([*columns], config.missing == "skip", others=True)
+    rows, wanted = (
+        0,
+        Wanted([*columns], config.missing == "skip", [p for p in range(len(table.names)) if p not in columns]),
+    )
     try:
         for count, encoded in source.tracked(table.scan(wanted, process, in_threads)):
             rows += count
@@ -144,7 +192,7 @@ def _transform_array(
     return array.samples(config.axis)
 
 
-def _apply(mapping: Transform, grid: Floats, largest: float | Floats) -> Array:
+def _apply(mapping: Transform, grid: Floats, largest: float) -> Array:
     """Transform in place, and flag the results that are too large for their type."""
     present = ~np.isnan(grid)
     FusedOperand(grid).apply(mapping, math.inf)

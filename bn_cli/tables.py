@@ -12,11 +12,12 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "fit",
         help="add a file's statistics to a layer",
         description="Measure a file and add it to a layer and its baseline in one update. "
-        "A new layer is exact, skips missing values, and takes its names from the header.",
+        "A new layer is exact, divides by σ, skips missing values, and takes its names from the header.",
     )
     _add_common_flags(fit)
     new = fit.add_argument_group("for a new layer")
     new.add_argument("--variance", choices=["unbiased", "biased"], help="Default: unbiased. scikit-learn's is biased.")
+    new.add_argument("--eps", type=float, metavar="X", help="Divide by √(var + X), as BatchNorm does, and not by σ.")
     new.add_argument("--axis", type=int, help="The channel axis of an .npy array. Default: 1.")
     fit.set_defaults(run=_fit)
 
@@ -55,6 +56,14 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     for parser in (fit, baseline, compare):
         parser.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
         add_json_flag(parser)
+    for parser in (fit, transform):
+        parser.add_argument("--by", metavar="COLUMN", help="Keep statistics for each value of this key column.")
+    transform.add_argument(
+        "--min-count",
+        type=_count,
+        metavar="N",
+        help="With --by: the values that a key needs to be served. Default: 30.",
+    )
     for parser in (transform, compare):
         pin = parser.add_mutually_exclusive_group()
         pin.add_argument("--snapshot", metavar="TAG", help="Use the version that this tag holds.")
@@ -63,7 +72,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="The layer.")
-    parser.add_argument("file", type=Path, metavar="FILE", help="CSV or TSV (also gzipped), Parquet or .npy.")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="CSV or TSV (also gzipped), Parquet (also a folder) or .npy."
+    )
     parser.add_argument("--columns", metavar="A,B", help="The columns to use, by name. Quote one as in a CSV.")
     add_connection_flags(parser)
     csv = parser.add_argument_group("for a CSV that is ambiguous")
@@ -80,6 +91,13 @@ def _add_common_flags(parser: argparse.ArgumentParser) -> None:
         default="skip",
         help="Whether a row of bare separators is left out (the default) or is a row of missing values.",
     )
+    csv.add_argument(
+        "--short-rows",
+        choices=["error", "pad"],
+        default="error",
+        help="Whether a row with too few cells is refused (the default) or lacks its last values.",
+    )
+    csv.add_argument("--comment", metavar="MARK", help="Leave out the lines that start with this, such as '#'.")
     csv.add_argument("--na", metavar="WORD", help="One more word for a missing value, such as ? or -999.")
     csv.add_argument("--encoding", default="utf-8", metavar="NAME", help="Such as cp1252 or utf-16. Default: utf-8.")
 

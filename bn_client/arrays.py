@@ -20,6 +20,8 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
 
 
 def to_array(value: Any, field: str) -> Array:
+    if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
+        raise InvalidInput("invalid_value", f"{field} is sparse, and centring would fill it; pass .toarray()")
     try:
         array = _from_torch(value) if is_instance(value, "torch", "Tensor") else np.asarray(value)
     except (TypeError, ValueError, NotImplementedError) as error:

@@ -1,9 +1,10 @@
 """The two clients: the same plans, carried out with blocking I/O or under asyncio."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Coroutine
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import httpx
@@ -17,6 +18,8 @@ Pool = TypeVar("Pool", httpx.Client, httpx.AsyncClient)
 
 DEFAULT_TIMEOUT = httpx.Timeout(60.0, connect=5.0)
 DEFAULT_RETRIES = 5
+
+_CREDENTIAL = re.compile("auth|cookie|key|secret|token")
 
 
 def _blocking(plan_of: Callable[Concatenate[Session, P], Plan[T]]) -> Callable[Concatenate["Client", P], T]:
@@ -78,6 +81,18 @@ class _Base(Generic[Pool]):
         self._session = Session(url, api_key, timeout, retries, httpx_options)
         self._http: Pool = self._pool(**httpx_options)
         self.url = self._session.url
+        self._settings = url, api_key, {"timeout": timeout, "retries": retries, **httpx_options}
+
+    def __deepcopy__(self, _: dict[int, Any]) -> Self:
+        url, api_key, options = self._settings
+        return type(self)(url or self.url, api_key, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its key or any other credential. Where it is unpickled, it takes the key from BN_API_KEY."""
+        options = {name: value for name, value in self._settings[2].items() if name not in ("auth", "cookies")}
+        headers = httpx.Headers(options.get("headers")).multi_items()
+        options["headers"] = [(name, value) for name, value in headers if not _CREDENTIAL.search(name)]
+        return partial(type(self), self.url, **options), ()
 
 
 class Client(_Base[httpx.Client]):
@@ -140,6 +155,11 @@ class Client(_Base[httpx.Client]):
     model_drift = _blocking(plans.models.model_drift)
     compare_model = _blocking(plans.models.compare_model)
 
+    streams = _blocking(plans.streams.streams)
+    delete_stream = _blocking(plans.streams.delete_stream)
+    observe_by = _blocking(plans.streams.observe_by)
+    infer_by = _blocking(plans.streams.infer_by)
+
 
 class AsyncClient(_Base[httpx.AsyncClient]):
     """`Client` for asyncio: the same options, and the same methods as coroutines."""
@@ -196,3 +216,8 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     rollback_model = _awaitable(plans.models.rollback_model)
     model_drift = _awaitable(plans.models.model_drift)
     compare_model = _awaitable(plans.models.compare_model)
+
+    streams = _awaitable(plans.streams.streams)
+    delete_stream = _awaitable(plans.streams.delete_stream)
+    observe_by = _awaitable(plans.streams.observe_by)
+    infer_by = _awaitable(plans.streams.infer_by)

@@ -215,6 +215,14 @@ class ModelDrift(_Document):
     _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
 
 
+class Offsets(NamedTuple):
+    """Where a batch lies in a stream: from the position of its first record, to the one after its last."""
+
+    stream: str
+    start: int
+    end: int
+
+
 class Gradients(NamedTuple, Generic[T]):
     """Of the input's kind. A layer without γ and β has None for theirs."""
 

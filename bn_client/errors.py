@@ -10,6 +10,7 @@ class BatchNormError(Exception):
         self.detail = detail
         self.status = status  # None where no server answered
         self.maybe_applied = False  # an attempt at this write was lost on the way, and may have committed
+        self.position: int | None = None  # with `offset_conflict`: where the stream stands
 
     def __str__(self) -> str:
         return self.detail
@@ -49,7 +50,9 @@ def error_of(response: httpx.Response, url: str) -> BatchNormError:
         problem = response.json()
         code, detail, otherwise = str(problem["code"]), str(problem["detail"]), InvalidInput
     except (ValueError, KeyError, TypeError):  # a proxy's own page
-        code, otherwise = "unexpected_answer", None
+        code, otherwise, problem = "unexpected_answer", None, {}
         detail = f"{url} answered {status} {response.reason_phrase}, but not as the service does"
     kind = Unavailable if status in TRANSIENT_STATUSES else _KINDS.get(status, otherwise)
-    return (kind or BatchNormError)(code, detail, status)
+    error = (kind or BatchNormError)(code, detail, status)
+    error.position = problem.get("position")
+    return error

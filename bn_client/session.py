@@ -57,6 +57,7 @@ class Session:
         self._timeout = httpx.Timeout(timeout).as_dict()
         self._retries = retries
         self._newest: dict[str, int] = {}
+        self._unfitted: set[str] = set()
         self._lock = threading.Lock()
 
     def saw(self, name: str, version: int) -> None:
@@ -65,14 +66,14 @@ class Session:
 
     def read(self, name: str, route: str = "", body: Body | None = None, /, **query: object) -> Plan[httpx.Response]:
         """Ask about a layer, no older than this client has seen it. With a body it is a POST."""
-        return self._at_newest("POST" if body else "GET", name, route, body, query, None)
+        return self.at_newest("POST" if body else "GET", name, route, body, query, None)
 
     def update(
         self, method: str, name: str, route: str, body: Body | None, key: str | None, /, **query: object
     ) -> Plan[httpx.Response]:
         """Make a version, once however often the request has to be sent."""
         if key is None:
-            return self._at_newest(method, name, route, body, query, new_key())
+            return self.at_newest(method, name, route, body, query, new_key())
         # The first release's servers count the query as part of a keyed request, so it must not depend on our memory.
         return self.write(method, name, route, body, query, key)
 
@@ -116,10 +117,17 @@ class Session:
             yield asked_wait + min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE) * _JITTER.uniform(0.5, 1)
             attempt += 1
 
-    def _at_newest(
-        self, method: str, name: str, route: str, body: Body | None, query: Mapping[str, object], key: str | None
+    def at_newest(
+        self,
+        method: str,
+        name: str,
+        route: str,
+        body: Body | None,
+        query: Mapping[str, object],
+        key: str | None,
+        root: str = "layers",
     ) -> Plan[httpx.Response]:
-        path, newest, writes = _path(name, route), self._newest.get(name) or None, key is not None
+        path, newest, writes = _path(name, route, root), self._newest.get(name) or None, key is not None
         try:
             response = yield from self.send(method, path, body, {**query, "min_version": newest}, key, writes=writes)
         except NotFound as error:
@@ -128,6 +136,11 @@ class Session:
             # The store itself may be behind our memory, because it was restored from a backup.
             response = yield from self.send(method, path, body, query, key, writes=writes)
             self._newest.pop(name, None)
+        if (channels := response.headers.get("bn-unfitted")) and name not in self._unfitted:
+            self._unfitted.add(name)
+            warnings.warn(
+                f"layer {name!r} has seen no data for {channels} of its channels, so those are not scaled", stacklevel=5
+            )
         self.saw(name, version_of(response))
         return response
 
@@ -177,8 +190,8 @@ def segment(text: str, kind: str) -> str:
     return _quoted(text)
 
 
-def _path(name: str, route: str) -> str:
-    return f"/v1/layers/{segment(name, 'layer name')}/{route}".removesuffix("/")
+def _path(name: str, route: str, root: str = "layers") -> str:
+    return f"/v1/{root}/{segment(name, 'layer name')}/{route}".removesuffix("/")
 
 
 def _quoted(text: str) -> str:
@@ -207,7 +220,11 @@ def _is_from_the_service(response: httpx.Response, path: str) -> bool:
     """A wrong URL, or a proxy's login page, can answer 200 too."""
     if path.startswith("/v1/layers/"):
         return "bn-version" in response.headers
-    return response.status_code in (204, 304) or response.headers.get("content-type") == "application/json"
+    return (
+        response.status_code in (204, 304)
+        or "bn-version" in response.headers
+        or response.headers.get("content-type") == "application/json"
+    )
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -22,7 +22,7 @@ def is_table(value: object) -> bool:
     )
 
 
-def write(table: Any) -> bytes:
+def write(table: Any, key: str | None = None) -> bytes:
     try:
         import pyarrow as pa
     except ImportError:
@@ -34,7 +34,10 @@ def write(table: Any) -> bytes:
         table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
         names, columns = table.column_names, table.columns
     # The server ignores or refuses any other column by its name and type alone, so ids and text stay here.
-    columns = [column if _is_numeric(column.type) else pa.nulls(len(column), column.type) for column in columns]
+    columns = [
+        column if _is_numeric(column.type) or _same_name(name, key) else pa.nulls(len(column), column.type)
+        for name, column in zip(names, columns, strict=True)
+    ]
     table, stream = pa.Table.from_arrays(columns, names), io.BytesIO()
     with pa.ipc.new_stream(stream, table.schema) as writer:
         writer.write_table(table)
@@ -53,6 +56,10 @@ def read(content: bytes, sent: Any) -> Any:
     if is_instance(sent, "polars", "DataFrame"):
         return sys.modules["polars"].from_arrow(table)
     return table
+
+
+def _same_name(name: str, key: str | None) -> bool:
+    return key is not None and name.strip().casefold() == key.strip().casefold()
 
 
 def _is_numeric(kind: Any) -> bool:

@@ -14,7 +14,7 @@ from bn_engine.state import BATCHES, MAX_COUNT, RUNNING_MEAN, RUNNING_VAR, SEEN,
 
 def fewest_values(config: LayerConfig) -> int:
     """How many values a channel needs to update its statistics. A batch's own variance takes two."""
-    return 1 if config.averaging == "exact" else 2
+    return 1 if config.weighs_values else 2
 
 
 def fold(config: LayerConfig, state: State, batch: Moments) -> State:
@@ -25,6 +25,8 @@ def fold(config: LayerConfig, state: State, batch: Moments) -> State:
     ddof = 1.0 if config.variance == "unbiased" else 0.0
     if config.averaging == "exact":
         _pool(table, batch.table, ddof)
+    elif config.half_life:
+        _decay(table, batch.table, max(-math.log(2) / config.half_life, -1e3))
     else:
         momentum = math.nan if config.momentum is None else float(config.momentum)
         _blend(table, batch.table, ddof, momentum, config.init == "first_batch")
@@ -65,6 +67,21 @@ def _pool(state: Floats, batch: Floats, ddof: float) -> None:
             squares += state[RUNNING_VAR, c] * (before - ddof) + gap * (before * added / total) * gap
         state[RUNNING_MEAN, c] = mean
         state[RUNNING_VAR, c] = squares / (total - ddof) if total > 1 else 0.0
+
+
+@per_channel
+def _decay(state: Floats, batch: Floats, log_factor: float) -> None:
+    """Each value fades those before it by the factor λ. `expm1` keeps 1 - λⁿ accurate for a long half-life."""
+    for c in range(state.shape[1]):
+        before, added = state[SEEN, c], batch[COUNT, c]
+        if added == 0:
+            continue
+        whole = math.expm1(log_factor * (before + added))
+        new = math.expm1(log_factor * added) / whole
+        old = math.exp(log_factor * added) * math.expm1(log_factor * before) / whole
+        gap = batch[MEAN, c] - state[RUNNING_MEAN, c]
+        state[RUNNING_MEAN, c] = state[RUNNING_MEAN, c] + new * gap if new < 0.5 else batch[MEAN, c] - old * gap
+        state[RUNNING_VAR, c] = old * (state[RUNNING_VAR, c] + new * gap * gap) + new * batch[SQUARES, c] / added
 
 
 @per_channel

@@ -52,7 +52,7 @@ class Batch:
             raise InvalidInput(
                 "batch_too_small",
                 f"a batch's variance needs at least 2 values a channel, and shape {shape} has 1; "
-                "send more rows, use infer, or observe single rows under averaging 'exact'",
+                "send more rows, use infer, or observe single rows under averaging 'exact' or 'decay'",
             )
 
     def require_valid(self, name: str = "data") -> None:

@@ -50,8 +50,19 @@ class LayerConfig(StrictSchema):
         default=1, ge=-MAX_RANK, lt=MAX_RANK, strict=True, description="The channel axis; -1 is the last."
     )
     eps: Eps = 1e-5
-    averaging: Literal["ema", "cumulative", "exact"] = Field(
-        default="ema", description="A moving average, the batches' average, or all values' own statistics."
+    scaling: Literal["batchnorm", "standard"] = Field(
+        default="batchnorm",
+        exclude_if=lambda value: value == "batchnorm",  # the first release's `fit` refuses fields that it does not know
+        description="Divide by √(var + ε), or by σ itself and by 1 where a channel is constant.",
+    )
+    averaging: Literal["ema", "cumulative", "exact", "decay"] = Field(
+        default="ema",
+        description="A moving average, the batches' average, all values' own statistics, or those with fading weights.",
+    )
+    half_life: Annotated[float, Field(gt=0, le=2**53, strict=True)] | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="Under `decay`: after so many more values, a value's weight has halved.",
     )
     momentum: Momentum | None = Field(
         default=0.1, description="The weight of the new batch under `ema`. Null alone selects `cumulative`."
@@ -86,7 +97,18 @@ class LayerConfig(StrictSchema):
             fields["averaging"] = "cumulative"
         if self.averaging != "ema":
             fields["momentum"] = None
+        if (self.averaging == "decay") != (self.half_life is not None):
+            raise ValueError("averaging 'decay' and a half_life go together; give both, or neither")
+        if self.averaging == "decay":
+            if "variance" in self.model_fields_set and self.variance != "biased":
+                raise ValueError("averaging 'decay' keeps the biased variance")
+            fields["variance"] = "biased"
         return self
+
+    @property
+    def weighs_values(self) -> bool:
+        """Whether a batch counts by its number of values, so that one row will do and the state needs its `count`."""
+        return self.averaging in ("exact", "decay")
 
     @classmethod
     def of(cls, **fields: Any) -> Self:

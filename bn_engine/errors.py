@@ -31,6 +31,12 @@ class Conflict(BatchNormError):
     """The layer's present state forbids the change. Nothing changed."""
 
 
+class OffsetConflict(Conflict):
+    """A stream stands elsewhere than the batch starts. Resume from `position`."""
+
+    position = 0
+
+
 class Forbidden(BatchNormError):
     """The change turns out to need more than the caller may do. Nothing changed."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from bn_engine.arrays import Floats
 from bn_engine.baseline import Baseline
 from bn_engine.config import LayerConfig
+from bn_engine.scaling import divisor
 from bn_engine.state import State
 from bn_engine.transform import Transform
 
@@ -51,7 +52,11 @@ class Layer:
     @cached_property
     def yardstick(self) -> Floats:
         """The mean and σ that it normalizes with, [2, C]."""
-        return np.array([self.state.running_mean, np.sqrt(self.state.running_var + self.config.eps)])
+        return np.array([self.state.running_mean, divisor(self.config, self.state)])
+
+    @cached_property
+    def unfitted(self) -> int:
+        return len(self.state.unfitted(self.config))
 
 
 class Pin(NamedTuple):

@@ -1,4 +1,11 @@
-"""Which layers make up a model."""
+"""Which layers make up a model, and what a key's layer is called."""
+
+import re
+
+from bn_engine.errors import InvalidInput, excerpt
+
+_LONGEST_NAME = 200
+_ESCAPED = re.compile(rb"[^A-Za-z0-9-]")
 
 
 def within(name: str, model: str) -> bool:
@@ -9,3 +16,14 @@ def within(name: str, model: str) -> bool:
 def family_of(name: str) -> str:
     """The widest model that a layer belongs to."""
     return name.partition(".")[0]
+
+
+def key_layer(model: str, key: str | int) -> str:
+    """Each byte but a letter, a digit or a hyphen is written as `_XX`, so that no two keys share a name."""
+    text = str(key)[: _LONGEST_NAME + 1].encode(errors="surrogatepass")
+    name = f"{model}.{_ESCAPED.sub(lambda byte: b'_%02X' % byte[0][0], text).decode()}"
+    if len(name) > _LONGEST_NAME:
+        raise InvalidInput(
+            "invalid_name", f"the key {excerpt(key)} makes a layer name of over {_LONGEST_NAME} characters"
+        )
+    return name

@@ -14,6 +14,7 @@ from bn_engine.errors import InvalidInput
 from bn_engine.layer import Layer
 from bn_engine.moments import Moments
 from bn_engine.sampling import Sample
+from bn_engine.scaling import divisor
 from bn_engine.state import require_finite_result
 from bn_engine.transform import Transform
 
@@ -92,11 +93,11 @@ class Normalizer:
         if batch.grid.size:
             measured = self.measure(batch)
             _require_gradient_where_present(batch, grad_output)
-            mean, var, count = state.running_mean, state.running_var, None
+            (mean, sigma), count = layer.yardstick, None
             if training:
                 moments = measured.require_finite()
-                mean, var, count = moments.mean, moments.var, moments.count
-            statistics = np.array([mean, 1 / np.sqrt(var + config.eps), state.weight])
+                mean, sigma, count = moments.mean, divisor(config, moments), moments.count
+            statistics = np.array([mean, 1 / sigma, state.weight])
             backend = self.backends.torch_for(batch.grid)
             from bn_engine.backends.gradients import backpropagate  # only now may torch load
 

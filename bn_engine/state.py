@@ -60,6 +60,15 @@ class State:
     def bias(self) -> Floats:
         return self.table[BIAS, :]
 
+    @property
+    def count(self) -> Floats:
+        return self.table[SEEN, :]
+
+    def unfitted(self, config: LayerConfig) -> Array:
+        """The channels that have been neither observed nor imported."""
+        untouched = (self.running_mean == 0) & (self.running_var == 1)
+        return np.flatnonzero(untouched & (self.table[SEEN if config.weighs_values else BATCHES] == 0))
+
     def fields(self, config: LayerConfig) -> dict[str, Array | int | None]:
         return {
             "running_mean": self.running_mean,
@@ -98,10 +107,10 @@ class State:
         if "num_batches_tracked" in given:
             tracked = _single_counter("num_batches_tracked", given.pop("num_batches_tracked"))
         if "running_mean" in given or "running_var" in given:
-            if config.averaging == "exact" and "count" not in given:
+            if config.weighs_values and "count" not in given:
                 raise InvalidInput(
                     "invalid_value",
-                    "under averaging 'exact', imported statistics need `count`, the number of values "
+                    f"under averaging {config.averaging!r}, imported statistics need `count`, the number of values "
                     "behind them: without it the next row would erase them",
                 )
             table[BATCHES] = max(tracked, 1)  # at 0, the next batch would replace the import
@@ -110,10 +119,14 @@ class State:
                 table[_ROWS[name]] = channel_counter(config, name, value)
             else:
                 table[_ROWS[name]] = channel_vector(config, name, value, signed=name != "running_var")
-        if config.averaging == "exact":
+        if config.weighs_values:
             baseless = (table[SEEN] == 0) & ((table[RUNNING_MEAN] != 0) | (table[RUNNING_VAR] != 1))
             _refuse_where(
-                config, baseless, table[SEEN], "invalid_value", "under 'exact', statistics need a count above 0"
+                config,
+                baseless,
+                table[SEEN],
+                "invalid_value",
+                f"under {config.averaging!r}, statistics need a count above 0",
             )
         return State(table, tracked)
 

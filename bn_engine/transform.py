@@ -9,6 +9,7 @@ from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.jit import per_channel
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
+from bn_engine.scaling import divisor
 from bn_engine.state import BIAS, WEIGHT, State
 
 CENTER, SCALE, SHIFT = range(3)
@@ -29,12 +30,15 @@ class Transform:
     def running(cls, config: LayerConfig, state: State) -> Self:
         """Inference: normalize with the stored statistics."""
         with np.errstate(over="ignore"):
-            scale = state.weight / np.sqrt(state.running_var + config.eps)
+            scale = state.weight / divisor(config, state)
         return cls(np.array([state.running_mean, scale, state.bias]))
 
     @classmethod
     def of_batch(cls, config: LayerConfig, state: State, batch: Moments) -> Self:
         """Training: normalize with the batch's own mean and biased variance."""
+        if config.scaling == "standard":
+            with np.errstate(over="ignore"):
+                return cls(np.array([batch.mean, state.weight / divisor(config, batch), state.bias]))
         return cls(_batch_coefficients(state.table, batch.table, float(config.eps)))
 
     @classmethod
@@ -43,7 +47,7 @@ class Transform:
             channel = config.describe_channel(int((state.weight == 0).argmax()))
             raise InvalidInput("not_invertible", f"the weight of {channel} is 0, so its input is lost")
         with np.errstate(over="ignore"):
-            scale = np.sqrt(state.running_var + config.eps) / state.weight
+            scale = divisor(config, state) / state.weight
         return cls(np.array([state.bias, scale, state.running_mean]))
 
     def keeps_within(self, limit: float, batch: Moments) -> bool:

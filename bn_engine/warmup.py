@@ -20,7 +20,8 @@ from bn_engine.transform import Transform
 
 
 def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
-    for config in (LayerConfig(num_features=2), LayerConfig(num_features=2, averaging="exact")):
+    for settings in ({}, {"averaging": "exact"}, {"averaging": "decay", "half_life": 1}):
+        config = LayerConfig.of(num_features=2, **settings)
         layer = Layer.new("warm-up", config)
         for dtype in [dtype for dtype in LARGEST if with_torch or dtype in fused.DTYPES]:
             measured = normalizer.measure(Batch(np.eye(2).astype(dtype), config))
@@ -32,7 +33,7 @@ def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
         for dtype in LARGEST:
             pick(np.zeros((1, 1, 2), dtype), 1)
         batch_shift(layer, profile.moments)
-    reference = Reference(layer.yardstick, config.eps, 1, Baseline(0, profile, layer.yardstick, config.eps))
+    reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])
 
 

@@ -3,6 +3,7 @@
 These go through buffers, because PyArrow's own conversions import pandas wherever it is installed.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,30 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 def is_pandas_index(name: str) -> bool:
     return name.startswith("__index_level_")
+
+
+def pandas_indices(schema: pa.Schema) -> set[str]:
+    """The columns that hold a data frame's index, named or not."""
+    indices = {name for name in schema.names if is_pandas_index(name)}
+    with suppress(ValueError, TypeError, KeyError, RecursionError):  # the note may be anyone's
+        indices |= {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
+    return indices
+
+
+def key_cells(column: pa.Array | pa.ChunkedArray, name: str) -> list[Any]:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if not (pa.types.is_integer(kind) or pa.types.is_null(kind) or "string" in str(kind).partition("<")[0]):
+        raise InvalidInput(
+            "invalid_value", f"the key {excerpt(name)} must be text or integers, got {excerpt(str(kind))}"
+        )
+    cells: list[Any] = []
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        if pa.types.is_dictionary(chunk.type):  # decoded, one long key would be copied for every row
+            words = chunk.dictionary.to_pylist()
+            cells += [None if index is None else words[index] for index in chunk.indices.to_pylist()]
+        else:
+            cells += chunk.to_pylist()
+    return cells
 
 
 def float_type(field: pa.Field) -> np.dtype[Any]:

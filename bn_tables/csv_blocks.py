@@ -46,6 +46,18 @@ class Block(NamedTuple):
         skipped = sum(len(line) for _, line in zip(range(self.first_row, number), lines, strict=False))
         return Block(self.text[skipped:], number, self.last)
 
+    def without_comments(self, mark: str | None) -> "Block":
+        """Their lines stay, empty, so that rows keep their numbers."""
+        return self._outside_quotes(rb"(?<![^\r\n])[ \t]*%b[^\r\n]*" % re.escape(mark.encode())) if mark else self
+
+    def unpadded(self) -> "Block":
+        """With one space between aligned columns, and none around them."""
+        return self._outside_quotes(rb"(?<![^\r\n]) ++| ++(?![^\r\n])|(?<= ) ++")
+
+    def _outside_quotes(self, dropped: bytes) -> "Block":
+        quoted = rb'(?<![^\t;|, \r\n])"(?:[^"]++|"")*+"'
+        return self._replace(text=re.sub(rb"(%b)|%b" % (quoted, dropped), rb"\1", self.text))
+
     def before_row(self, number: int) -> "Block":
         return self._replace(text=self.text[: len(self.text) - len(self.from_row(number).text)])
 
@@ -61,8 +73,11 @@ def utf8_chunks(file: BinaryIO, options: CsvOptions) -> Iterator[bytes]:
         decoder.decode(b"", True)
     except UnicodeError as error:
         raise malformed(
-            f"the table is not {options.encoding} text ({error}); save it as CSV in UTF-8, or name its encoding, as in "
-            f"{options.spell('encoding', 'cp1252')} or {options.spell('encoding', 'utf-16')}"
+            f"the table is not {options.encoding} text ({error}); save it as CSV in UTF-8, or name the encoding that "
+            "it was saved in, since another would garble its names. Excel's depends on the language of Windows: cp932 "
+            "for Japanese, gbk for Chinese, cp949 for Korean, cp1251 for Cyrillic, cp1250 for Central Europe, and "
+            f"for Western Europe {options.spell('encoding', 'cp1252')}. "
+            f"Its Unicode Text is {options.spell('encoding', 'utf-16')}"
         ) from None
 
 

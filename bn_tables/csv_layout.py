@@ -39,6 +39,7 @@ class Layout(NamedTuple):
     width: int
     trailing: int  # separators after the last column
     first_row: int
+    aligned: bool = False  # its columns are padded with spaces
 
 
 def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> Layout:
@@ -46,6 +47,7 @@ def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> 
     text = head.removeprefix(codecs.BOM_UTF8)
     declared = _SEPARATOR_LINE.match(text)
     block = Block(text, 1).from_row(2) if declared else Block(text, 1)
+    block = block.without_comments(options.comment)
     if options.header_row:
         block = block.from_row(max(options.header_row, block.first_row))
     given = options.separator_character or (declared and declared[1].decode())
@@ -54,9 +56,14 @@ def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> 
     if not sample.rows:
         raise malformed(f"there is no row {options.header_row}" if options.header_row else "the table is empty")
 
+    aligned = sample.separator == " " and _is_aligned(block, options, features)
+    if aligned:
+        sample = _Sample(block := block.unpadded(), " ", features)
     header = sample.header(options)
     below = header.number + options.skip_rows if header else 0
     body = [row for row in sample.rows if row.number > below]
+    if header and _has_row_names(block, header, body):
+        header = header._replace(cells=["", *header.cells])
     first_row = sample.row_after(header) + options.skip_rows if header else body[0].number + options.skip_rows
     width = _used(header) if header else max(map(_used, body))
     if header and width < len(header.cells):  # columns without names count if they have values
@@ -78,7 +85,9 @@ def find_layout(head: bytes, options: CsvOptions, features: Features | None) -> 
         byte_order_mark=len(text) < len(head),
         separator_line=bool(declared),
     )
-    return Layout(dialect, header and [_unquoted(cell) for cell in header.cells[:width]], width, trailing, first_row)
+    return Layout(
+        dialect, header and [_unquoted(cell) for cell in header.cells[:width]], width, trailing, first_row, aligned
+    )
 
 
 class _Sample:
@@ -97,6 +106,13 @@ class _Sample:
                 self.rows.append(row)
                 cells += len(row.cells)
         self._known = [sum(_unquoted(cell) in features for cell in row.cells) for row in self.rows] if features else []
+        for index, known in enumerate(self._known):  # a stray number that is also a feature's name makes no header
+            if (
+                features
+                and known < len(features.names)
+                and all(map(looks_like_number, filter(None, self.rows[index].cells)))
+            ):
+                self._known[index] = known * (index == 0 and 2 * known > len(self.rows[index].cells))
 
     def evidence(self) -> tuple[int, bool, bool, int]:
         """How much this looks like the right separator."""
@@ -173,6 +189,25 @@ class _Sample:
                 f"row {row.number} ({_quote(row)}) may be names or data; give "
                 f"{options.spell('header_row', row.number)} for names, or {options.spell('header_row', 0)} for data"
             )
+
+
+def _is_aligned(block: Block, options: CsvOptions, features: Features | None) -> bool:
+    """Two spaces may also stand around an empty cell. But then no name has them, and the rows need them to be even."""
+    unpadded = _Sample(block.unpadded(), " ", features)
+    header = unpadded.header(options)
+    if header and b"  " in block.from_row(header.number).before_row(header.number + 1).text:
+        return True
+    widths = {len(row.cells) for row in unpadded.rows if not header or row.number >= header.number}
+    return len(widths) == 1 and block.unpadded() != block
+
+
+def _has_row_names(block: Block, header: Row, body: list[Row]) -> bool:
+    """R's write.table quotes them, and gives their column no place in the header."""
+    return bool(body) and all(
+        _used(row) == len(row.cells) == len(header.cells) + (row is not header)
+        and block.from_row(row.number).text.startswith(b'"')
+        for row in (header, *body[:8])
+    )
 
 
 def _used(row: Row) -> int:

@@ -9,9 +9,10 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +25,9 @@ from bn_tables.csv_blocks import Block, Row, cut_blocks, head_of, utf8_chunks
 from bn_tables.csv_footer import refuse_summary_row, without_footer
 from bn_tables.csv_layout import Dialect, find_layout
 from bn_tables.csv_parser import BlockParser
+from bn_tables.keys import from_text
 from bn_tables.names import Features
-from bn_tables.options import CsvOptions
+from bn_tables.options import CsvOptions, ambiguous
 from bn_tables.source import Chunk, Mapper, T, Wanted, require_finite
 
 _NO_MARK = "\x7f"  # as the decimal mark, it lets whole numbers through and nothing else
@@ -35,7 +37,13 @@ class CsvTable:
     def __init__(self, rewind: Callable[[], BinaryIO], options: CsvOptions, features: Features | None = None) -> None:
         """`rewind` gives the file from its start."""
         self._rewind, self._options = rewind, options
-        self._layout = layout = find_layout(head_of(utf8_chunks(rewind(), options)), options, features)
+        head = head_of(utf8_chunks(rewind(), options))
+        with self._minding_comments(head):
+            self._layout = layout = find_layout(head, options, features)
+        if layout.aligned and options.short_rows == "pad":
+            raise ambiguous("among aligned columns, a short row does not show which value it lacks; write NA there")
+        if options.comment and options.empty_rows == "keep" and layout.width + layout.trailing == 1:
+            raise ambiguous("in a table of one column, comments cannot be left out while empty rows are kept")
         self._separator = layout.dialect.separator
         self._decimal = options.decimal_mark
         self._blank_row = re.compile(rb'(?:\A|[\r\n])[ \t"%b]+(?:[\r\n]|\Z)' % re.escape(self._separator.encode()))
@@ -52,16 +60,21 @@ class CsvTable:
     def non_numeric(self) -> dict[int, str]:
         reasons, unseen = dict[int, str | None](), [*range(len(self.names))]
         for block in self._blocks():
-            cells = numbers.trimmed(self._cells(block, unseen)[0], self._options)
+            with self._minding_comments(block.text):
+                cells = numbers.trimmed(self._cells(block, unseen)[0], self._options)
             verdicts = dict(zip(unseen, numbers.judge_columns(cells, len(unseen)), strict=True))
             reasons |= verdicts
             if not (unseen := [place for place, verdict in verdicts.items() if verdict == numbers.EMPTY]):
                 break
         return {place: reason for place, reason in reasons.items() if reason}
 
+    def key_cells(self, column: pa.Array, name: str) -> list[Any]:
+        return from_text(numbers.trimmed(column, self._options).to_pylist())
+
     def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
         def work(block: Block) -> tuple[Block, Floats, Floats, int, T]:
-            chunk = self._read(block, wanted)
+            with self._minding_comments(block.text):
+                chunk = self._read(block, wanted)
             with np.errstate(all="ignore"):
                 sums = chunk.values.sum(axis=1)
                 gaps = np.isnan(sums)
@@ -87,10 +100,22 @@ class CsvTable:
         for block in cut_blocks(chain([head], chunks), self._separator):
             if block.first_row < self._layout.first_row:
                 block = block.from_row(self._layout.first_row)
+            block = block.without_comments(self._options.comment)
+            block = block.unpadded() if self._layout.aligned else block
             yield without_footer(block, self._separator, self._options) if block.last else block
 
+    @contextmanager
+    def _minding_comments(self, text: bytes) -> Iterator[None]:
+        try:
+            yield
+        except InvalidInput as error:
+            if self._options.comment or not re.search(rb"(?m)^(\xef\xbb\xbf)?#(?!N/?A\b)", text):
+                raise
+            advice = f"if the lines that start with # are comments, give {self._options.spell('comment', '#')}"
+            raise InvalidInput(error.code, f"{advice}. Otherwise: {error.detail}") from None
+
     def _read(self, block: Block, wanted: Wanted) -> Chunk:
-        others = sorted(set(range(len(self.names))) - set(wanted.places)) if wanted.others else []
+        others = wanted.others
         plain_commas = self._separator == "," and b'"' not in block.text  # so no number has a comma in it
         mark = self._decimal or ("." if plain_commas else _NO_MARK)
         parsed = self._parser.parse(block.text, [(wanted.places, pa.float64()), (others, pa.string())], mark)
@@ -121,6 +146,8 @@ class CsvTable:
         width, text = self._layout.width, io.StringIO()
         writer = csv.writer(text, delimiter=self._separator)
         for row in self._data_rows(block):
+            if self._options.short_rows == "pad":
+                row.cells.extend([""] * (width - len(row.cells)))
             if row.filled and (len(row.cells) < width or any(cell.strip() for cell in row.cells[width:])):
                 raise self._uneven(row)
             writer.writerow((row.cells if row.filled else [""] * width)[:width] + [""] * self._layout.trailing)
@@ -162,12 +189,13 @@ class CsvTable:
         )
 
     def _uneven(self, row: Row) -> InvalidInput:
-        spell = self._options.spell
+        spell, short = self._options.spell, len(row.cells) < self._layout.width and not self._layout.aligned
+        padding = f"{spell('short_rows', 'pad')} if its last values are missing, " * short
         return InvalidInput(
             "shape_mismatch",
             f"row {row.number} has {len(row.cells)} cells separated by {self._separator!r}, and the table has "
             f"{self._layout.width} columns: {excerpt(self._separator.join(row.cells))}; correct it, or give "
-            f"{spell('separator', 'NAME')}, {spell('header_row', 'N')} or, for notes at the end, "
+            f"{padding}{spell('separator', 'NAME')}, {spell('header_row', 'N')} or, for notes at the end, "
             f"{spell('footer_rows', 'N')}",
         )
 

@@ -72,18 +72,24 @@ def decimal_mark_of(cells: pa.Array, names: list[str], separator: str, options: 
     marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
     point, comma = (pc.match_substring_regex(marked, _NUMBER[mark]) for mark in ".,")
     points, commas = _count(pc.and_not(point, comma)), _count(pc.and_not(comma, point))
+    doubtful = marked.filter(pc.and_(point, comma))
     if points or commas:
-        return "." if points >= commas else ","
-    doubtful = marked.filter(point)
-    if not len(doubtful):
+        mark = "." if points >= commas else ","
+        doubtful = doubtful.filter(pc.match_substring(doubtful, _GROUPING[mark]))
+        # One stray 2,5 must not turn every 3.125 into thousands. A number such as 1.234,5 does show that they are.
+        shown = _count(pc.match_substring_regex(marked, "[.,].*[.,]"))
+        quoted = separator == "," and mark == "."  # a comma within a cell was put there on purpose
+        if shown or quoted or len(doubtful) < max(points, commas):
+            return mark
+    elif not len(doubtful):
         return None
-    if _count(pc.match_substring(doubtful, ".")) and _points_are_decimal(cells, len(names), separator):
+    elif _count(pc.match_substring(doubtful, ".")) and _points_are_decimal(cells, len(names), separator):
         return "."
     example = doubtful[0].as_py()
     name = names[_flags(pc.equal(cells, doubtful[0]), len(names)).any(axis=1).argmax()]
     raise ambiguous(
-        f"{excerpt(example)} in column {excerpt(name)} may have a decimal mark or a thousands separator, and no other "
-        f"number shows which; give {options.spell('decimal', 'point')} or {options.spell('decimal', 'comma')}"
+        f"{excerpt(example)} in column {excerpt(name)} may have a decimal mark or a thousands separator, and the other "
+        f"numbers do not settle which; give {options.spell('decimal', 'point')} or {options.spell('decimal', 'comma')}"
     )
 
 

@@ -2,8 +2,10 @@
 
 import codecs
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import quote
 
 from bn_engine.errors import InvalidInput
 
@@ -24,6 +26,8 @@ class CsvOptions:
     empty_rows: Literal["skip", "keep"] = "skip"
     na: str | None = None
     encoding: str = "utf-8"
+    short_rows: Literal["error", "pad"] = "error"
+    comment: str | None = None  # what the lines to leave out start with
     as_flags: bool = False  # whether the caller is a command line
 
     @property
@@ -36,7 +40,8 @@ class CsvOptions:
 
     def spell(self, option: str, value: object) -> str:
         """An option as the caller would write it."""
-        return f"--{option.replace('_', '-')} {value}" if self.as_flags else f"?{option}={value}"
+        flag = f"--{option.replace('_', '-')} {shlex.quote(str(value))}"
+        return flag if self.as_flags else f"?{option}={quote(str(value))}"
 
 
 def separator_name(text: str) -> str:

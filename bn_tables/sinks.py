@@ -110,6 +110,8 @@ class ParquetSink:
         metadata = dict(self._source.metadata or {})
         changed = {new.name for old, new in zip(self._source, schema, strict=True) if old.type != new.type}
         if changed and (pandas := self._source.pandas_metadata):
-            pandas["columns"] = [column for column in pandas["columns"] if column["field_name"] not in changed]
+            for column in (column for column in pandas["columns"] if column["field_name"] in changed):
+                kind = f"float{schema.field(column['field_name']).type.bit_width}"
+                column |= {"pandas_type": kind, "numpy_type": kind, "metadata": None}
             metadata[b"pandas"] = json.dumps(pandas).encode()
         return metadata

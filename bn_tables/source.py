@@ -16,7 +16,7 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`
 class Wanted(NamedTuple):
     places: Sequence[int]  # the columns to read as numbers
     allow_missing: bool = True
-    others: bool = False  # whether the remaining columns are needed too
+    others: Sequence[int] = ()  # the columns to read as the file has them
 
 
 class Chunk(NamedTuple):
@@ -31,6 +31,9 @@ class Table(Protocol):
 
     def non_numeric(self) -> dict[int, str]:
         """The columns that do not hold numbers, each with the reason."""
+
+    def key_cells(self, column: pa.Array, name: str) -> list[Any]:
+        """One of a chunk's `others` as keys, with None for those that are missing."""
 
     def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
         """Process each chunk of rows, of which there is at least one. The results come in order."""

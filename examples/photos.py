@@ -30,7 +30,7 @@ def pretrained(name: str) -> nn.Module:
     allow_torchvision()
     import timm
 
-    model: nn.Module = timm.create_model(name, pretrained=True)
+    model: nn.Module = timm.create_model(name.removeprefix("timm/"), pretrained=True)
     return model.eval()
 
 

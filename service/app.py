@@ -23,6 +23,7 @@ from service.routes import (
     baselines,
     drift,
     health,
+    keyed,
     layers,
     model_drift,
     models,
@@ -30,6 +31,7 @@ from service.routes import (
     pages,
     snapshots,
     state,
+    streams,
     tensors,
 )
 from service.runtime import Runtime
@@ -49,6 +51,8 @@ ROUTERS = [
         baselines,
         models,
         model_drift,
+        keyed,
+        streams,
         oip,
         health,
         pages,
@@ -101,5 +105,5 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         allow_origins=runtime.settings.origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["BN-Version", "BN-Computed-With", "ETag", "Idempotent-Replayed", "Retry-After"],
+        expose_headers=["BN-Version", "BN-Computed-With", "BN-Unfitted", "ETag", "Idempotent-Replayed", "Retry-After"],
     )

@@ -6,7 +6,7 @@ from http import HTTPStatus
 import orjson
 from pydantic import BaseModel, Field
 
-from bn_engine.errors import BatchNormError
+from bn_engine.errors import BatchNormError, OffsetConflict
 from service.reply import Reply
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ _CODES_BY_STATUS = {
         "snapshot_not_found",
         "version_not_found",
         "baseline_not_found",
+        "stream_not_found",
     ],
     405: ["method_not_allowed"],
     406: ["not_acceptable"],
@@ -36,6 +37,7 @@ _CODES_BY_STATUS = {
         "layer_frozen",
         "limit_reached",
         "model_conflict",
+        "offset_conflict",
     ],
     410: ["version_gone"],
     412: ["precondition_failed"],
@@ -75,6 +77,7 @@ class Problem(BaseModel):
     status: int
     code: str = Field(description="Stable; branch on this.", json_schema_extra={"enum": [*STATUS]})
     detail: str = Field(description="What was expected, what came, and where.")
+    position: int | None = Field(default=None, description="With `offset_conflict`: where the stream stands.")
 
 
 def error_reply(error: BatchNormError, path: str) -> Reply:
@@ -84,7 +87,8 @@ def error_reply(error: BatchNormError, path: str) -> Reply:
         reply = Reply.json({"error": detail}, status)
     else:
         problem = Problem(title=HTTPStatus(status).phrase, status=status, code=error.code, detail=detail)
-        reply = Reply([orjson.dumps(problem.model_dump())], PROBLEM_TYPE.encode(), status)
+        problem.position = error.position if isinstance(error, OffsetConflict) else None
+        reply = Reply([orjson.dumps(problem.model_dump(exclude_none=True))], PROBLEM_TYPE.encode(), status)
     if status == 401:
         reply.raw_headers.append((b"www-authenticate", b"Bearer"))
     elif status == 408:

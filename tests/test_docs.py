@@ -11,7 +11,7 @@ import pytest
 from service.errors import STATUS
 from service.settings import Settings
 from tests.support.programs import require_program
-from tests.support.server import Server
+from tests.support.server import Server, environment
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -22,7 +22,7 @@ def blocks(page, language):
 
 
 def run_curl_lines(page, server):
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("curl")]
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines() if re.match("curl[^@]*$", line)]
     commands = [f"{line} --fail-with-body".replace(":8000", f":{server.port}") for line in lines]
     return [json.loads(subprocess.check_output(command, shell=True)) for command in commands]
 
@@ -44,9 +44,11 @@ def test_the_readmes_requests_give_its_answer_also_after_kill_9_and_the_manual_g
             assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("[[0. 0.")
 
 
-def test_the_drift_page_gets_the_alarm_that_it_shows(server):
-    [code], [shown] = blocks("docs/drift.md", "python"), blocks("docs/drift.md", "text")
-    assert subprocess.check_output([sys.executable, "-c", code.replace(":8000", f":{server.port}")], text=True) == shown
+@pytest.mark.parametrize("page", ["docs/drift.md", "docs/streams.md"])
+def test_a_page_prints_what_it_shows(server, page):
+    [code], [shown] = blocks(page, "python"), blocks(page, "text")
+    command = [sys.executable, "-c", code.replace(":8000", f":{server.port}")]
+    assert subprocess.check_output(command, text=True, env=environment(url=server.url)) == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,10 +1,10 @@
 """The calls that take a batch, or its moments."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from bn_client.arrays import like
-from bn_client.documents import Gradients, Shard
+from bn_client.documents import Gradients, Offsets, Shard
 from bn_client.errors import InvalidInput
 from bn_client.session import Plan, Session, new_key, version_of
 from bn_client.tables import is_table
@@ -23,10 +23,18 @@ def train(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    offsets: Offsets | None = None,
 ) -> Plan[Batch]:
     """Normalize a batch with its own statistics, and update the running ones."""
     output, _ = yield from forward(
-        session, name, x, training=True, extra=extra, if_version=if_version, idempotency_key=idempotency_key
+        session,
+        name,
+        x,
+        training=True,
+        extra=extra,
+        if_version=if_version,
+        idempotency_key=idempotency_key,
+        offsets=offsets,
     )
     return output
 
@@ -74,13 +82,14 @@ def forward(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    offsets: Offsets | None = None,
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[tuple[Batch, int]]:
     """`train` or `infer`, with the version that it made or used: the one to give to `backward`."""
     body = batch_body(x)
     query = {"snapshot": snapshot, "version": version, "clip": clip, "extra": extra, "if_version": if_version}
-    query |= {"source": source, "record": record}
+    query |= {"source": source, "record": record, **offsets_query(offsets)}
     if training:
         response = yield from session.update("POST", name, "train", body, idempotency_key, **query)
     else:
@@ -111,9 +120,10 @@ def observe(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    offsets: Offsets | None = None,
 ) -> Plan[int]:
     """Update the running statistics as `train` does, and give the new version."""
-    query = {"extra": extra, "if_version": if_version}
+    query = {"extra": extra, "if_version": if_version, **offsets_query(offsets)}
     return version_of((yield from session.update("POST", name, "observe", batch_body(x), idempotency_key, **query)))
 
 
@@ -126,6 +136,7 @@ def observe_and_infer(
     extra: Extra | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    offsets: Offsets | None = None,
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[Batch]:
@@ -137,6 +148,7 @@ def observe_and_infer(
         "if_version": if_version,
         "source": source,
         "record": record,
+        **offsets_query(offsets),
     }
     response = yield from session.update("POST", name, "observe", batch_body(x), idempotency_key, **query)
     output: Batch = read_batch(response, x)
@@ -172,6 +184,7 @@ def moments(
     version: int | None = None,
     if_version: int | None = None,
     idempotency_key: str | None = None,
+    offsets: Offsets | None = None,
     source: str | None = None,
     baseline: bool = False,
 ) -> Plan[int]:
@@ -181,7 +194,7 @@ def moments(
     """
     body = json_body(shards_document(shards))
     query = {"mode": mode, "snapshot": snapshot, "version": version, "if_version": if_version}
-    query |= {"source": source, "baseline": baseline or None}
+    query |= {"source": source, "baseline": baseline or None, **offsets_query(offsets)}
     if mode == "infer":
         return version_of((yield from session.read(name, "moments", body, **query)))
     return version_of((yield from session.update("POST", name, "moments", body, idempotency_key, **query)))
@@ -195,11 +208,13 @@ def model_moments(
     snapshot: str | None = None,
     idempotency_key: str | None = None,
     source: str | None = None,
-    baseline: bool = False,
+    baseline: bool | Collection[str] = False,
     versions: Mapping[str, int] | None = None,
 ) -> Plan[dict[str, int]]:
     """`moments` for several layers in one call: all, or none. With `mode="infer"`, `versions` are those that served."""
-    served = {name: {"version": version} for name, version in (versions or {}).items()}
+    served: dict[str, dict[str, Any]] = {name: {"version": version} for name, version in (versions or {}).items()}
+    if not isinstance(baseline, bool):  # for the layers named
+        served, baseline = served | {name: {"baseline": True} for name in baseline}, False
     body = json_body({"layers": {name: shards_document(x) | served.get(name, {}) for name, x in layers.items()}})
     key = new_key() if idempotency_key is None else idempotency_key
     query = {"mode": mode, "snapshot": snapshot, "source": source, "baseline": baseline or None}
@@ -212,3 +227,7 @@ def model_moments(
 
 def shards_document(shards: Iterable[Shard]) -> dict[str, Any]:
     return {"shards": [{field: x for field, x in vars(shard).items() if x is not None} for shard in shards]}
+
+
+def offsets_query(offsets: Offsets | None) -> dict[str, Any]:
+    return dict(zip(("stream", "from", "to"), offsets, strict=True)) if offsets else {}

@@ -123,7 +123,7 @@ class RemoteBatchNorm(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # A compiler cannot trace a request.
-        return torch.compiler.disable(self._call)(input) if torch.compiler.is_compiling() else self._call(input)  # type: ignore[no-any-return]
+        return torch.compiler.disable(self._call)(input) if torch.compiler.is_compiling() else self._call(input)
 
     def _call(self, input: Tensor) -> Tensor:
         self.push()
@@ -219,13 +219,15 @@ class RemoteBatchNorm(nn.Module):
         layer = self._fetch() if self.pinned else find(self.client, self.name)
         if layer is None:
             return self.client.create(self.name, **config)
+        known: dict[str, Any] = {
+            "scaling": "batchnorm",
+            "half_life": None,
+        } | layer.config  # documents leave these defaults out
         for field, value in config.items():
-            if field not in layer.config:
-                raise InvalidInput("invalid_value", f"unknown setting {field!r}; a layer has {[*layer.config]}")
-            if not np.array_equal(layer.config[field], value):
-                raise Conflict(
-                    "config_conflict", f"layer {self.name!r} has {field} {layer.config[field]!r}, not {value!r}"
-                )
+            if field not in known:
+                raise InvalidInput("invalid_value", f"unknown setting {field!r}; a layer has {[*known]}")
+            if not np.array_equal(known[field], value):
+                raise Conflict("config_conflict", f"layer {self.name!r} has {field} {known[field]!r}, not {value!r}")
         return layer
 
     def _fetch(self) -> LayerInfo:
@@ -252,7 +254,7 @@ class RemoteBatchNorm(nn.Module):
     def _configure(self, field: str, value: float | None) -> None:
         if value != self._fetch().config[field]:
             self._require_unpinned()
-            self.client.patch(self.name, **{field: value})
+            self.client.patch(self.name, if_version=None, **{field: value})
 
     def _require_unpinned(self) -> None:
         if self.pinned:
@@ -274,7 +276,7 @@ class RemoteBatchNorm(nn.Module):
 def _checkpoint_entries(layer: LayerInfo) -> dict[str, Tensor]:
     """torch's own entries, and the counters without which this kind of layer could not resume."""
     entries = layer_entries(layer)
-    if layer.config["averaging"] == "exact":
+    if layer.config["averaging"] in ("exact", "decay"):
         entries["count"] = torch.tensor(layer.count)
     if layer.config["missing"] == "skip":
         entries["batches"] = torch.tensor(layer.batches)

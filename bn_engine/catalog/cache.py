@@ -113,6 +113,11 @@ class Cache:
             heads = [self.heads[name] for name in self._families.get(family_of(model), ()) if within(name, model)]
         return in_order(model, heads)
 
+    def heads_of(self, names: Iterable[str]) -> list[Head]:
+        """At one moment."""
+        with self._lock:
+            return [self.heads.get(name) or Head.unused(name) for name in names]
+
     def at_versions(self, wanted: Sequence[tuple[Layer, int]]) -> list[Layer] | None:
         """Another version of each layer, or None if the store no longer has one of them."""
         with self._lock:

@@ -43,7 +43,7 @@ class Writer:
     def __init__(self, database: Database, cache: Cache, policy: Policy) -> None:
         self._database = database
         self._cache = cache
-        self._policy = policy
+        self.policy = policy
         self.on_commit: list[Callable[[list[Head], float], None]] = []  # the new heads, and the seconds taken
         self._queue: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
         self._closed = False
@@ -87,7 +87,7 @@ class Writer:
         start = time.perf_counter()
         try:
             with self._database.writing() as session:
-                drafts = self._lock(ledger := Ledger(session, self._policy), writes)
+                drafts = self._lock(ledger := Ledger(session, self.policy), writes)
                 outcomes = [_attempt(write, drafts) for write in writes]
                 ledger.flush()
                 if heads := [head for draft in drafts.values() if (head := draft.finish(len(drafts) > _MANY_LAYERS))]:

@@ -20,6 +20,7 @@ from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.rules import misfit
 from bn_engine.monitor.series import OTHER_PINS, within_limits
 from bn_engine.monitor.traffic import Traffic
+from bn_engine.scaling import padding
 
 _LEAST_SHARE = 0.1  # of the rows, for a pin to decide the verdict
 _ONSET_STEPS = 60
@@ -105,7 +106,8 @@ class Assessment:
     def reference(self, version: Layer) -> Reference:
         if version.version not in self._references:
             threshold, baseline = self._layer.config.drift_threshold, self._cache.baseline_for(version)
-            self._references[version.version] = Reference(version.yardstick, version.config.eps, threshold, baseline)
+            eps = padding(version.config, baseline.profile.moments if baseline else version.state)
+            self._references[version.version] = Reference(version.yardstick, eps, threshold, baseline)
         return self._references[version.version]
 
     def _evidence(self, pin: Pin, traffic: Sequence[Traffic] = ()) -> Evidence:

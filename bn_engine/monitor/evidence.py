@@ -20,16 +20,15 @@ _LARGEST_SHIFT = 1e30  # in σ, so that a fourth power stays finite
 class Reference:
     """What traffic is held against: the statistics that serve it, and a baseline if there is one."""
 
-    def __init__(self, statistics: Floats, eps: float, threshold: float, baseline: Baseline | None) -> None:
-        self.statistics = statistics  # the mean and √(variance + ε), [2, C]
+    def __init__(self, statistics: Floats, eps: Floats, threshold: float, baseline: Baseline | None) -> None:
+        self.statistics = statistics  # the mean and the divisor, [2, C]
         self.eps, self.threshold, self.baseline = eps, threshold, baseline
         self.yardstick = baseline.yardstick if baseline else statistics
 
     def serving(self, running: Floats) -> "Reference":
         """The same, but for a running mean and variance of another time."""
-        return Reference(
-            np.array([running[0], np.sqrt(running[1] + self.eps)]), self.eps, self.threshold, self.baseline
-        )
+        sigma = np.sqrt(running[1] + self.eps)
+        return Reference(np.array([running[0], np.where(sigma > 0, sigma, 1)]), self.eps, self.threshold, self.baseline)
 
     @cached_property
     @np.errstate(over="ignore")
@@ -53,7 +52,7 @@ class Reference:
             summary = summary and Summary(*(field[one] for field in summary))
             profile = Profile(samples, Moments(moments.table[:, one]), missing[one], summary)
             baseline = Baseline(baseline.taken_at, profile, baseline.statistics[:, one], baseline.eps)
-        return Reference(self.statistics[:, one].copy(), self.eps, self.threshold, baseline)
+        return Reference(self.statistics[:, one].copy(), self.eps[one], self.threshold, baseline)
 
 
 class Tamed(NamedTuple):

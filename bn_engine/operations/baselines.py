@@ -16,6 +16,7 @@ from bn_engine.layer import Layer
 from bn_engine.monitor.buckets import LONGEST_WINDOW
 from bn_engine.monitor.rules import misfit
 from bn_engine.operations.changes import Change, Described, require_same_channels
+from bn_engine.scaling import divisor
 from bn_engine.shards import Shard, merge_shards
 from bn_engine.state import require_finite_result
 
@@ -55,7 +56,7 @@ def extending(learn: Change, profile: Profile) -> Change:
         merged = Profile.merged([earlier.profile, profile], layer.config.num_features)
         # Statistics that a bad batch has spoilt must not become the standard, only because good rows followed.
         with np.errstate(all="ignore"):
-            values = np.array([merged.moments.mean, np.sqrt(merged.moments.var + layer.config.eps)])
+            values = np.array([merged.moments.mean, divisor(layer.config, merged.moments)])
             were_better = misfit(values, earlier.statistics) < misfit(values, layer.yardstick)
         return with_baseline(layer, merged, np.where(were_better, earlier.statistics, layer.yardstick), "the shards")
 

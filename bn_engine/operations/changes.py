@@ -29,12 +29,14 @@ class Described:
 
 
 def fingerprinted(conditions: Conditions, changes: Mapping[str, Change]) -> Conditions:
+    if conditions.offsets:
+        conditions.offsets.check()
     if conditions.key is None:
         return conditions
     check_idempotency_key(conditions.key)
     if conditions.fingerprint:
         return conditions
-    digest = xxhash.xxh3_128(f"{conditions.if_version}".encode())
+    digest = xxhash.xxh3_128(f"{conditions.if_version}{conditions.offsets or ''}".encode())
     for name, change in sorted(changes.items()):
         if isinstance(change, Described):
             digest.update(f"{name} {change.kind}".encode(errors="replace"))
@@ -44,7 +46,7 @@ def fingerprinted(conditions: Conditions, changes: Mapping[str, Change]) -> Cond
                 if array.size <= 4 * MAX_FEATURES:  # a larger one will be refused, so it is not worth a copy
                     digest.update(array.astype(np.float64).tobytes())
     # The first release stored the empty fingerprint for a library call.
-    return Conditions(conditions.if_version, conditions.key, digest.digest(), conditions.former_fingerprint or bytes)
+    return conditions._replace(fingerprint=digest.digest(), former_fingerprint=conditions.former_fingerprint or bytes)
 
 
 def require_same_channels(layer: Layer, measured_as: LayerConfig) -> None:

@@ -1,7 +1,7 @@
 """Learning from a batch, or from its shards' moments: measured before the commit, and answered after it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import Enum
 from functools import partial
 
@@ -49,7 +49,7 @@ class BatchUpdate:
         self._fold = writes.folding(batch.config, self._measured.require_finite())
         self._checked: Transform | None = None
         if conditions.key is not None:
-            conditions = conditions._replace(fingerprint=self._fingerprint(conditions.if_version))
+            conditions = conditions._replace(fingerprint=self._fingerprint(conditions))
         self._conditions = conditions
 
     @property
@@ -81,8 +81,10 @@ class BatchUpdate:
             return Transform.of_batch(layer.config, layer.state, self._measured.moments)
         return Transform.running(layer.config, layer.state)
 
-    def _fingerprint(self, if_version: int | None) -> bytes:
-        digest = self._batch.digest(str(self._output))
+    def _fingerprint(self, conditions: Conditions) -> bytes:
+        digest, if_version = self._batch.digest(str(self._output)), conditions.if_version
+        if conditions.offsets:
+            digest.update(f"{conditions.offsets}".encode(errors="replace"))
         if (if_version, self._clip) != (None, math.inf):
             digest.update(f"{if_version} {self._clip}".encode())
         return digest.digest()
@@ -92,10 +94,17 @@ class ShardsUpdate:
     """Each layer learns from its shards as from one batch: all, or none. Commit `write`, then `finish`."""
 
     def __init__(
-        self, core: Core, shards: Mapping[Layer, Sequence[Shard]], conditions: Conditions, into_baseline: bool = False
+        self,
+        core: Core,
+        shards: Mapping[Layer, Sequence[Shard]],
+        conditions: Conditions,
+        into_baseline: Container[str] = (),
     ) -> None:
+        """The layers named in `into_baseline` also merge their shards into their baselines."""
         self._core = core
-        self._prepared = {layer: shards_change(layer, parts, into_baseline) for layer, parts in shards.items()}
+        self._prepared = {
+            layer: shards_change(layer, parts, layer.name in into_baseline) for layer, parts in shards.items()
+        }
         self.write = writes.update_all({x.name: change for x, (change, _) in self._prepared.items()}, conditions)
 
     def finish(self, outcomes: Mapping[str, writes.Outcome]) -> dict[str, int]:

@@ -5,6 +5,7 @@ import heapq
 from bn_engine.core import Core
 from bn_engine.errors import whole_number
 from bn_engine.layer import Layer
+from bn_engine.store import streams
 from bn_engine.store.layers import VersionSummary, list_versions
 
 
@@ -19,3 +20,10 @@ def versions(core: Core, name: str, limit: int = 100) -> list[VersionSummary]:
     core.cache.get(name)
     with core.database.reading() as session:
         return list_versions(session, name, whole_number("limit", limit))
+
+
+def positions(core: Core, name: str) -> dict[str, int]:
+    """Where each of the layer's streams stands."""
+    core.cache.get(name)
+    with core.database.reading() as session:
+        return streams.positions(session, name)

@@ -20,7 +20,7 @@ from bn_engine.store import layers
 from bn_engine.store.layers import Head, Place
 
 # An existing layer must agree on these even where the new config leaves them at their defaults.
-_DEFINING = {"num_features", "affine", "averaging"}
+_DEFINING = {"num_features", "affine", "averaging", "scaling"}
 _ALWAYS_SET = {"eps", "momentum"}
 
 

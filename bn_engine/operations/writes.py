@@ -11,16 +11,19 @@ from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
-from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, whole_number
+from bn_engine.errors import Conflict, InvalidInput, NotFound, OffsetConflict, excerpt, naming, whole_number
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.moments import Moments
 from bn_engine.monitor.batch_shift import batch_shift
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
-from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, key_reused
+from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, Offsets, key_reused
+from bn_engine.store import streams
 from bn_engine.store.layers import Tag
 
 T = TypeVar("T")
+
+_MOST_STREAMS = 1000
 
 
 class Outcome(NamedTuple):
@@ -71,7 +74,7 @@ def delete(name: str, *, force: bool = False, if_version: int | None = None) -> 
     """Gives the layer's last version."""
 
     def apply(draft: Draft) -> Layer:
-        layer = _unfrozen(_at_version(draft, if_version))
+        layer = unfrozen(_at_version(draft, if_version))
         if draft.head.tags and not force:
             raise Conflict(
                 "has_snapshots",
@@ -112,6 +115,17 @@ def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write
         version = pins.pinned_version(draft.head, Pin(snapshot=tag))
         draft.untag(tag)
         return version
+
+    return _on_layer(name, apply)
+
+
+def forget_stream(name: str, stream: str, if_version: int | None = None) -> Write[None]:
+    check_name(stream, "stream")
+
+    def apply(draft: Draft) -> None:
+        _at_version(draft, if_version)
+        if not streams.forget(draft.ledger.session, name, stream):
+            raise NotFound("stream_not_found", f"layer {name!r} has no stream {stream!r}")
 
     return _on_layer(name, apply)
 
@@ -185,7 +199,9 @@ def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
     if receipt is None:
         layer = _at_version(draft, conditions.if_version)
         if not (isinstance(change, Described) and change.despite_frozen):
-            _unfrozen(layer)
+            unfrozen(layer)
+        if conditions.offsets:
+            _require_position(draft, conditions.offsets)
         layer = change(draft)
         return Outcome(layer.version, layer)
     if not conditions.recognizes(receipt.fingerprint):
@@ -197,7 +213,21 @@ def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
 def _record(draft: Draft, outcome: Outcome, conditions: Conditions) -> Outcome:
     if not outcome.replayed:
         draft.advance(outcome.layer, conditions.key, conditions.fingerprint)
+        if offsets := conditions.offsets:
+            streams.move(draft.ledger.session, draft.head.name, offsets.stream, offsets.end)
     return outcome
+
+
+def _require_position(draft: Draft, offsets: Offsets) -> None:
+    session, name = draft.ledger.session, draft.head.name
+    position = streams.position(session, name, offsets.stream)
+    if position is None and len(streams.positions(session, name)) >= _MOST_STREAMS:
+        raise Conflict("limit_reached", f"layer {name!r} has its limit of {_MOST_STREAMS} streams; delete one")
+    if position is not None and position != offsets.start:
+        detail = f"stream {offsets.stream!r} stands at {position}, not {offsets.start}; resume from there"
+        conflict = OffsetConflict("offset_conflict", detail)
+        conflict.position = position
+        raise conflict
 
 
 def _at_version(draft: Draft, expected: int | None) -> Layer:
@@ -207,7 +237,7 @@ def _at_version(draft: Draft, expected: int | None) -> Layer:
     return layer
 
 
-def _unfrozen(layer: Layer) -> Layer:
+def unfrozen(layer: Layer) -> Layer:
     if layer.config.frozen:
         raise Conflict("layer_frozen", f"layer {layer.name!r} is frozen; set frozen to false to change it")
     return layer

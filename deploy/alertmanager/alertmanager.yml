@@ -1,7 +1,7 @@
 route:
   receiver: webhook
   # One notification for a layer, however many of its sources drift together.
-  group_by: [alertname, job, layer]
+  group_by: [alertname, job, layer, model]
   group_wait: 10s
   group_interval: 1m
   repeat_interval: 4h

@@ -162,3 +162,31 @@ tests:
             exp_annotations:
               summary: Prometheus cannot scrape batchnorm
               description: The server is down, or it refuses the metrics key. Prometheus's Targets page says which.
+
+  - name: a whole model raises one alert in place of its layers'
+    interval: 5s
+    input_series:
+      - {series: 'bn_drifted{job="batchnorm", instance="a", layer="net.bn1"}', values: 1x10}
+      - {series: 'bn_source_drifted{job="batchnorm", instance="a", layer="eye.bn1", source="cam7"}', values: 1x10}
+      - {series: 'bn_layer_model_info{job="batchnorm", instance="a", layer="net.bn1", model="net"}', values: 1x10}
+      - {series: 'bn_layer_model_info{job="batchnorm", instance="a", layer="eye.bn1", model="eye"}', values: 1x10}
+      - {series: 'bn_model_drifted{job="batchnorm", instance="a", model="net", kind="input"}', values: 1x10}
+      - {series: 'bn_model_source_drifted{job="batchnorm", instance="a", model="net", source="cam1"}', values: 1x10}
+      - {series: 'bn_model_source_drifted{job="batchnorm", instance="a", model="eye", source="cam7"}', values: 1x10}
+    alert_rule_test:
+      - {eval_time: 40s, alertname: BatchNormDrift, exp_alerts: []}
+      - {eval_time: 40s, alertname: BatchNormSourceDrift, exp_alerts: []}
+      - eval_time: 40s
+        alertname: BatchNormModelDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, job: batchnorm, model: net}
+            exp_annotations:
+              summary: "Model net has drifted: input"
+              description: The dashboard shows where, and what to do, at /#/models/net
+      - eval_time: 40s
+        alertname: BatchNormModelSourceDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, job: batchnorm, model: eye, source: cam7}
+            exp_annotations:
+              summary: Source cam7 of model eye has drifted
+              description: The dashboard shows how, at /#/models/eye?source=cam7

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_engine.arrays import BFLOAT16
+from bn_tables.keys import Keys, distinct_keys, find_key
 from bn_tables.names import answer_columns, match_columns
-from service.codecs.base import Answer, Codec, Decoding, Payload
+from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload
 from service.errors import RequestError
 from service.reply import Buffer
 
@@ -35,20 +36,28 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
     import pyarrow as pa
 
     from bn_tables.arrow_claims import claims_of
-    from bn_tables.columns import copy_column, float_type, is_pandas_index
+    from bn_tables.columns import copy_column, float_type, is_pandas_index, key_cells, pandas_indices
 
     config, claims = decoding.config, claims_of(memoryview(body))
     decoding.reserve(claims.memory)
     reader = pa.ipc.open_stream(pa.py_buffer(body), options=pa.ipc.IpcReadOptions(use_threads=False))
-    fields = [*reader.schema]
-    while fields and is_pandas_index(fields[-1].name) and fields[-1].name not in (config.feature_names or ()):
-        fields.pop()
-    columns = match_columns(config, [field.name for field in fields], ignore_extra=decoding.options.extra == "ignore")
+    fields, indices = [*reader.schema], pandas_indices(reader.schema)
+    key = None if decoding.key is None else find_key(config, reader.schema.names, decoding.key)
+    # A layer without names takes a named index by position, if it needs it to fill its channels.
+    spare = config.feature_names or len(fields) - (key is not None) > config.num_features
+    indices -= {*(config.feature_names or ())} if spare else {name for name in indices if not is_pandas_index(name)}
+    places = [place for place, field in enumerate(fields) if place != key and field.name not in indices]
+    names, ignore_extra = [fields[place].name for place in places], decoding.options.extra == "ignore"
+    columns = {places[at]: channel for at, channel in match_columns(config, names, ignore_extra=ignore_extra).items()}
     dtypes = {channel: float_type(fields[place]) for place, channel in columns.items()}
     dtype = np.result_type(*set(dtypes.values()))
     decoding.reserve(claims.rows * (config.num_features * dtype.itemsize + _BYTES_PER_ROW))
     values, start = np.full((claims.rows, config.num_features), np.nan, dtype), 0
+    key_chunks = []
     for batch in reader:
+        if key is not None:
+            batch.column(key).validate(full=True)
+            key_chunks.append(batch.column(key))
         rows = values[start : start + batch.num_rows]
         start += batch.num_rows
         batch.select([*columns]).validate(full=True)
@@ -56,7 +65,13 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
             copy_column(batch.column(place), rows[:, channel])
     layout = _Layout({channel: fields[place].name for place, channel in columns.items()})
     narrower = {channel: own for channel, own in dtypes.items() if own != dtype}
-    return Payload({decoding.fields[0]: values}, table=True, layout=layout, narrower=narrower)
+    payload = Payload({decoding.fields[0]: values}, table=True, layout=layout, narrower=narrower)
+    if key is not None:
+        column, name = pa.chunked_array(key_chunks, fields[key].type), fields[key].name
+        decoding.reserve(claims.rows * BYTES_PER_KEY_CELL + 2 * column.nbytes)
+        distinct, codes = distinct_keys(key_cells(column, name), name)
+        payload.keys = Keys(name, sum(place < key for place in columns), distinct, codes, column)
+    return payload
 
 
 def encode(answer: Answer) -> list[Buffer]:
@@ -69,9 +84,20 @@ def encode(answer: Answer) -> list[Buffer]:
         rows = rows.astype(np.float32)
     names = answer_columns(answer.config, layout.names if isinstance(layout, _Layout) else {})
     columns = [to_column(rows[:, channel].astype(narrower.get(channel, rows.dtype))) for channel in names]
-    batch, sink = pa.RecordBatch.from_arrays(columns, [*names.values()]), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
+    header = [*names.values()]
+    if keys := answer.request.keys:
+        original = keys.original
+        if original is None:
+            whole = all(type(key) is int and abs(key) < 2**63 for key in keys.distinct)
+            original = pa.array(
+                keys.cells() if whole else [*map(str, keys.cells())], pa.int64() if whole else pa.string()
+            )
+        columns.insert(keys.place, original)
+        header.insert(keys.place, keys.name)
+    table, sink = pa.Table.from_arrays(columns, header), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        for batch in table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]:
+            writer.write_batch(batch)
     return [memoryview(sink.getvalue()).cast("B")]
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from bn_engine.arrays import Array
 from bn_engine.config import MAX_RANK, LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
+from bn_tables.keys import Keys
 from service.codecs.options import FormatQuery
 from service.errors import RequestError
 from service.reply import Buffer
 
+BYTES_PER_KEY_CELL = 160  # as a Python object, beside its text
 PARSED_GROWTH = 24  # JSON as Python objects, at worst
 _LARGEST_EXTENT = 1 << 40
 _MOST_EMPTY_LISTS = 1 << 16  # they take no bytes in the request, but would in a JSON answer
@@ -27,6 +29,7 @@ class Decoding:
     options: FormatQuery
     reserve: Callable[[int], None]  # to be called before allocating in proportion to the body
     content_type: bytes = b""
+    key: str | None = None  # the column that groups the rows
 
 
 @dataclass(slots=True)
@@ -37,6 +40,7 @@ class Payload:
     table: bool = False  # rows are samples, whatever the layer's axis
     layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
     narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
+    keys: Keys | None = None
 
 
 @dataclass(slots=True)

@@ -3,15 +3,16 @@
 import io
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.errors import excerpt
+from bn_tables.keys import Keys, distinct_keys, find_key
 from bn_tables.names import Features, answer_columns, as_spreadsheet_text, listed, match_columns, mismatch
 from bn_tables.options import CsvOptions, character_set
-from service.codecs.base import Answer, Codec, Decoding, Payload
+from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload
 from service.errors import RequestError
 from service.reply import Buffer
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from bn_tables.source import Chunk
 
 _CHARSET = re.compile(rb';\s*charset="?([^";\s]+)', re.IGNORECASE)
+_NUMBER = re.compile(r"-[0-9]+")
 _LARGEST_BLOCK = 1 << 23  # two of the longest rows
 _BYTES_PER_BLOCK_BYTE = 40  # a block of one-digit cells, as text, on the slow path
 _BYTES_PER_COLUMN = 4096
@@ -48,35 +50,54 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             f"expected a header with {listed(features.names)}; "
             f"{options.spell('header_row', 0)} takes the columns in that order without one"
         )
-    columns = match_columns(config, table.names, ignore_extra=decoding.options.extra == "ignore", positional=positional)
+    key = None if decoding.key is None else find_key(config, table.names, decoding.key)
+    places = [place for place in range(len(table.names)) if place != key]
+    header, ignore_extra = [table.names[place] for place in places], decoding.options.extra == "ignore"
+    matched = match_columns(config, header, ignore_extra=ignore_extra, positional=positional)
+    columns, key_cells = {places[at]: channel for at, channel in matched.items()}, list[Any]()
 
     def keep(chunk: "Chunk") -> Floats:
         decoding.reserve(chunk.values.shape[1] * (len(columns) + config.num_features) * 8)
+        if key is not None:
+            decoding.reserve(chunk.values.shape[1] * BYTES_PER_KEY_CELL)
+            key_cells.extend(cells := table.key_cells(chunk.others[key], table.names[key]))
+            distinct_keys(cells, table.names[key], chunk.row_number)  # here, where the file's row numbers are known
         return chunk.values
 
-    parts = [*table.scan(Wanted([*columns], config.missing == "skip"), keep)]
+    parts = [*table.scan(Wanted([*columns], config.missing == "skip", [] if key is None else [key]), keep)]
     values, start = np.full((sum(part.shape[1] for part in parts), config.num_features), np.nan), 0
     for part in parts:
         values[start : start + part.shape[1], [*columns.values()]] = part.T
         start += part.shape[1]
     names = {channel: table.names[place] for place, channel in columns.items()}
-    return Payload({decoding.fields[0]: values}, table=True, layout=_Layout(names, table.has_header, table.dialect))
+    payload = Payload({decoding.fields[0]: values}, table=True, layout=_Layout(names, table.has_header, table.dialect))
+    if key is not None:
+        name = table.names[key]
+        payload.keys = Keys(name, sum(place < key for place in columns), *distinct_keys(key_cells, name))
+    return payload
 
 
 def encode(answer: Answer) -> list[Buffer]:
+    from bn_tables.columns import text_array
     from bn_tables.csv_layout import Dialect
-    from bn_tables.csv_writer import header_text, number_cells, rows_text
+    from bn_tables.csv_writer import header_text, number_cells, rows_text, text_cells
 
     rows, layout = answer.rows(), answer.request.layout
     if not isinstance(layout, _Layout):
-        layout = _Layout({}, answer.config.feature_names is not None, Dialect())
+        layout = _Layout({}, bool(answer.config.feature_names or answer.request.keys), Dialect())
     names, dialect = answer_columns(answer.config, layout.names), layout.dialect
-    parts: list[Buffer] = [
-        header_text([*map(as_spreadsheet_text, names.values())] if layout.has_header else None, dialect)
-    ]
+    header, keys = [*map(as_spreadsheet_text, names.values())], answer.request.keys
+    if keys:
+        header.insert(keys.place, as_spreadsheet_text(keys.name))
+        texts = [str(key) if _NUMBER.fullmatch(str(key)) else as_spreadsheet_text(str(key)) for key in keys.distinct]
+    parts: list[Buffer] = [header_text(header if layout.has_header else None, dialect)]
     step = max(_VALUES_AT_ONCE // len(names), 16)
     for start in range(0, len(rows), step):
-        parts.append(rows_text(number_cells(rows[start : start + step].T[[*names]], dialect), dialect))
+        cells = number_cells(rows[start : start + step].T[[*names]], dialect)
+        if keys:
+            own = text_array([texts[code] for code in keys.codes[start : start + step].tolist()])
+            cells.insert(keys.place, text_cells(own, dialect))
+        parts.append(rows_text(cells, dialect))
     return parts
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
+from bn_tables.names import answer_columns
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
@@ -44,7 +45,7 @@ def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -
     read = {name: read_records(fields[name], name, decoding) for name in decoding.fields}
     values, records = read[decoding.fields[0]]
     decoding.reserve(records.answer_bytes(len(values)))
-    return Payload({name: values for name, (values, _) in read.items()}, table=True, layout=records)
+    return Payload({name: values for name, (values, _) in read.items()}, table=True, layout=records, keys=records.keys)
 
 
 def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:
@@ -59,6 +60,8 @@ def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:
 def encode(answer: Answer) -> list[Buffer]:
     parts: list[Buffer] = []
     layout = answer.request.layout
+    if answer.request.keys and type(layout) is not Records:
+        layout = Records(answer_columns(answer.config, {}), answer.request.keys)
     flat, shape = layout is _FLAT, None
     for name, array in answer.tensors.items():
         parts.append(b'%b"%b":' % (b"," if parts else b"{", name.encode()))

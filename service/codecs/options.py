@@ -29,6 +29,12 @@ class FormatQuery(StrictSchema):
     empty_rows: Literal["skip", "keep"] = Field(
         default="skip", description="CSV: whether a row of bare separators is left out, or is a row of missing values."
     )
+    short_rows: Literal["error", "pad"] = Field(
+        default="error", description="CSV: whether a row with too few cells is refused, or lacks its last values."
+    )
+    comment: str | None = Field(
+        default=None, min_length=1, max_length=8, description="CSV: leave out the lines that start with this."
+    )
     na: str | None = Field(default=None, max_length=64, description="CSV: one more word for a missing value.")
     encoding: Annotated[str, AfterValidator(character_set)] | None = Field(
         default=None, description="CSV: the character set. By default the Content-Type's, or UTF-8."

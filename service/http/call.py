@@ -12,7 +12,7 @@ from starlette.types import Scope
 
 from bn_engine.errors import excerpt
 from bn_engine.layer import Layer
-from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.conditions import Conditions, Offsets
 from bn_engine.operations.model_writes import ModelConditions
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError
@@ -78,6 +78,10 @@ class Call:
             self.heavy |= len(self.body) * config.num_features > _LIGHT_RECORD_CELLS
         return layer
 
+    def note_unfitted(self, channels: int) -> None:
+        if channels:
+            self.answer_headers.append((b"bn-unfitted", b"%d" % channels))
+
     def made(self, outcome: Outcome) -> Outcome:
         """Say in the answer's headers what became of a write."""
         self.version = outcome.version
@@ -87,15 +91,15 @@ class Call:
                 self.answer_headers.append((b"bn-computed-with", b"%d" % outcome.layer.version))
         return outcome
 
-    def conditions(self, if_version: int | None) -> Conditions:
+    def conditions(self, if_version: int | None, offsets: Offsets | None = None) -> Conditions:
         """For a write. If it is refused, the answer names the current version."""
         self.version, header = None, self.headers.get(b"idempotency-key")
         if header is None:
-            return Conditions(if_version)
+            return Conditions(if_version, offsets=offsets)
         if not (match := _IDEMPOTENCY_KEY.fullmatch(header)):
             rule = "Idempotency-Key is 1 to 255 ASCII characters, quoted or bare"
             raise RequestError("malformed_header", f"{rule}; got {excerpt(header)}")
-        return Conditions(if_version, (match[1] or match[2]).decode(), former_fingerprint=self._digest)
+        return Conditions(if_version, (match[1] or match[2]).decode(), former_fingerprint=self._digest, offsets=offsets)
 
     def model_conditions(self) -> ModelConditions:
         once, header = self.conditions(None), self.headers.get(b"if-match")

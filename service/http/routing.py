@@ -49,7 +49,7 @@ class Route:
         return self._remembered_query(text) if len(text) < _LONGEST_REMEMBERED else self._parse_query(text)
 
     def _parse_query(self, text: bytes) -> BaseModel:
-        known, values = self._query_model.model_fields, {}
+        known, values = [field.alias or name for name, field in self._query_model.model_fields.items()], {}
         for name, value in parse_qsl(text.decode("latin-1"), keep_blank_values=True):
             if name in values:
                 raise RequestError("invalid_query", f"the query gives {excerpt(name)} twice")

@@ -130,7 +130,9 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     if len({envelope.source, query.source} - {None}) > 1:
         raise InvalidInput("invalid_value", "the query and the parameters name different sources")
     source = query.source if envelope.source is None else envelope.source
-    return wire.encode(envelope, layer, inference.infer(engine, layer, pin, batch, query.bound, source, query.record))
+    output = inference.infer(engine, layer, pin, batch, query.bound, source, query.record)
+    call.note_unfitted(layer.unfitted)
+    return wire.encode(envelope, layer, output)
 
 
 def _pin(version: str) -> Pin:

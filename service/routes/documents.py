@@ -35,6 +35,9 @@ class LayerDocument(StateDocument):
     name: str
     version: int
     config: LayerConfig
+    sigma: list[float] | None = Field(
+        default=None, description="Only under `standard` scaling: each channel's divisor."
+    )
     created_at: datetime
     updated_at: datetime
 
@@ -49,6 +52,7 @@ def layer_document(layer: Layer) -> dict[str, Any]:
         "version": layer.version,
         "config": layer.config.model_dump(),
         **layer.state.fields(layer.config),
+        **({"sigma": layer.yardstick[1]} if layer.config.scaling == "standard" else {}),
         "created_at": moment(layer.created_at),
         "updated_at": moment(layer.updated_at),
     }

@@ -20,13 +20,14 @@ from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
 from service.routes.documents import VersionDocument, read_document
-from service.routes.queries import LayerName, ReadQuery, SourceQuery, Version, WriteQuery
+from service.routes.queries import LayerName, ReadQuery, SourceQuery, StreamQuery, Version, WriteQuery
 from service.routes.shards import SHARDS_EXAMPLE, Shards
 
 router = APIRouter(prefix="/v1", tags=["moments"])
 
 
 class LayerShards(Shards):
+    baseline: bool = Field(default=False, strict=True, description="As `?baseline=true`, for this layer alone.")
     version: Annotated[Version, Field(strict=True)] | None = Field(
         default=None,
         description="With `mode=infer`: the version that served, unless it has expired.",
@@ -48,13 +49,13 @@ class ModeQuery(SourceQuery):
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
-        foreign = {"snapshot", "version", "source"} if self.mode == "train" else {"if_version", "baseline"}
+        foreign = {"snapshot", "version", "source"} if self.mode == "train" else {"if_version", "baseline", "stream"}
         if given := {field for field in foreign & self.model_fields_set if getattr(self, field) is not False}:
             raise ValueError(f"{given.pop()} does not go with mode={self.mode}")
         return self
 
 
-class MomentsQuery(ModeQuery, ReadQuery, WriteQuery):
+class MomentsQuery(ModeQuery, ReadQuery, WriteQuery, StreamQuery):
     pass
 
 
@@ -78,7 +79,8 @@ async def moments(
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, query.pin, query.source)
         return Reply.json({"version": layer.version})
-    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(query.if_version), query.baseline)
+    conditions = call.conditions(query.if_version, query.offsets)
+    update = await call.compute(ShardsUpdate, engine, shards, conditions, [name] if query.baseline else [])
     outcomes = await engine.commit(update.write)
     call.made(outcomes[name])
     return Reply.json({"version": update.finish(outcomes)[name]})
@@ -96,17 +98,21 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     pin, shards, own_pins = Pin(query.snapshot), {}, {}
     for name, entry in body.layers.items():
         layer = None
-        if entry.version is not None:
-            if query.mode != "infer":
-                raise InvalidInput("invalid_value", f"layer {name!r}: version does not go with mode={query.mode}")
-            if layer := await _unless_expired(engine, name, entry.version):
-                own_pins[name] = Pin(version=entry.version)
+        if (
+            wrong := (entry.baseline and "baseline")
+            if query.mode == "infer"
+            else (entry.version is not None and "version")
+        ):
+            raise InvalidInput("invalid_value", f"layer {name!r}: {wrong} does not go with mode={query.mode}")
+        if entry.version is not None and (layer := await _unless_expired(engine, name, entry.version)):
+            own_pins[name] = Pin(version=entry.version)
         shards[layer or await engine.layer(name, pin)] = entry.parts()
     weigh(call, shards)
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, pin, query.source, own_pins)
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
-    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), query.baseline)
+    into_baseline = {name for name, entry in body.layers.items() if query.baseline or entry.baseline}
+    update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), into_baseline)
     outcomes = await engine.commit(update.write)
     if all(outcome.replayed for outcome in outcomes.values()):
         call.answer_headers.append(REPLAYED)

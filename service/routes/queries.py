@@ -2,19 +2,22 @@
 
 import math
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import Path
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bn_engine.config import NAME_PATTERN, StrictSchema
 from bn_engine.layer import Pin
+from bn_engine.operations.conditions import Offsets
 
 _NAME_SCHEMA = {"pattern": f"^{NAME_PATTERN}$"}  # the engine enforces it, in better words
 
 LayerName = Annotated[str, Path(examples=["features"], json_schema_extra=_NAME_SCHEMA)]
 ModelName = Annotated[str, Path(examples=["resnet"], json_schema_extra=_NAME_SCHEMA)]
 TagName = Annotated[str, Path(examples=["prod"], description="Not all digits.", json_schema_extra=_NAME_SCHEMA)]
+StreamName = Annotated[str, Path(examples=["orders-0"], json_schema_extra=_NAME_SCHEMA)]
+Position = Annotated[int, Field(ge=0, lt=2**53)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -51,3 +54,19 @@ class SourceQuery(StrictSchema):
 
 class RecordQuery(SourceQuery):
     record: bool = Field(default=True, description="Whether the batch counts towards drift.")
+
+
+class StreamQuery(StrictSchema):
+    stream: str | None = Field(default=None, description="Apply only if this stream is new or stands at `from`.")
+    start: Position | None = Field(default=None, alias="from", description="The position of the batch's first record.")
+    to: Position | None = Field(default=None, description="The position after its last, where the stream then stands.")
+
+    @model_validator(mode="after")
+    def _all_three_or_none(self) -> Self:
+        if 0 < [self.stream, self.start, self.to].count(None) < 3:
+            raise ValueError("stream, from and to go together")
+        return self
+
+    @cached_property
+    def offsets(self) -> Offsets | None:
+        return None if self.stream is None else Offsets(self.stream, self.start or 0, self.to or 0)

@@ -2,9 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from bn_engine.arrays import Array, result_dtype
 from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
+from bn_engine.errors import excerpt
+from bn_tables.keys import Keys
+from bn_tables.names import mismatch
 from service.codecs import negotiate
 from service.codecs.base import Answer, Decoding, extent
 from service.codecs.options import FormatQuery
@@ -19,10 +24,16 @@ DATA = ("data",)
 class TensorBody:
     """Whatever could refuse the answer is settled here, before a write commits."""
 
-    __slots__ = ("_answer_codec", "_config", "_payload", "batches")
+    __slots__ = ("_answer_codec", "_config", "_payload", "batches", "keys")
 
     def __init__(
-        self, call: Call, config: LayerConfig, options: FormatQuery, fields: Sequence[str] = DATA, answers: bool = True
+        self,
+        call: Call,
+        config: LayerConfig,
+        options: FormatQuery,
+        fields: Sequence[str] = DATA,
+        answers: bool = True,
+        key: str | None = None,
     ) -> None:
         headers = call.headers
         content_type = headers.get(b"content-type", b"")
@@ -30,10 +41,23 @@ class TensorBody:
         if codec.tables_only or answer_codec.tables_only:
             PYARROW.require()
         self._config, self._answer_codec = config, answer_codec
-        self._payload = payload = codec.decode(call.body, Decoding(config, fields, options, call.reserve, content_type))
+        self._payload = payload = codec.decode(
+            call.body, Decoding(config, fields, options, call.reserve, content_type, key)
+        )
         self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
         if payload.narrower and answer_codec is codec:
             self.batches[0].narrower = payload.narrower
+        if key is not None and not payload.keys:
+            if self.batches[0].values.size:
+                raise mismatch(f"with a key, the body is JSON records, CSV or Arrow that has the column {excerpt(key)}")
+            payload.keys = Keys(key, 0, [], np.empty(0, np.intp))
+        self.keys = payload.keys
+        if answers and payload.keys:
+            if answer_codec.binary and not answer_codec.tables_only:
+                raise RequestError("not_acceptable", f"{answer_codec.media_type} cannot hold the key column")
+            names = sum(map(len, config.feature_names or ())) + 16 * config.num_features
+            longest = max((len(str(each)) for each in payload.keys.distinct), default=0)
+            call.reserve(len(payload.keys.codes) * (names + len(payload.keys.name) + 6 * longest + 16))
         if answers:
             shape = self.batches[0].values.shape
             if answer_codec.tables_only and not (payload.table or len(shape) == 1 or _is_rows(shape, config)):

@@ -82,3 +82,13 @@ BASELINE = _rows_request(
     {"shards": [{"count": 100, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100.0, 10000.0]}]},
     window={"type": "integer", "minimum": 1, "description": "In place of `data`: so many seconds of recorded traffic."},
 )
+
+_RECORDS = {"data": [{"sensor": "north", "a": 1.0, "b": 10.0}, {"sensor": "north", "a": 3.0, "b": 30.0}]}
+_TABLE_CODECS = [codec for codec in CODECS if codec.tables_only or not codec.binary]
+_TABLE = content(_TABLE_CODECS, _object("KeyedRequest", {"data": _TENSOR}), _RECORDS)
+
+KEYED_INFER = _operation(
+    _TABLE,
+    content(_TABLE_CODECS, _object("KeyedAnswer", {"data": _TENSOR, "version": _VERSION}), _RECORDS | {"version": 1}),
+)
+KEYED_OBSERVE = {"requestBody": {"required": True, "content": _TABLE}}

@@ -17,7 +17,7 @@ from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
-from service.routes.queries import ClipQuery, LayerName, ReadQuery, RecordQuery, SourceQuery, WriteQuery
+from service.routes.queries import ClipQuery, LayerName, ReadQuery, RecordQuery, SourceQuery, StreamQuery, WriteQuery
 from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import BACKWARD, NORMALIZE, OBSERVE
 
@@ -36,7 +36,7 @@ class BackwardQuery(InverseQuery):
     mode: Literal["train", "infer"] = Field(default="train", description="Which forward pass to differentiate.")
 
 
-class TrainQuery(WriteQuery, FormatQuery):
+class TrainQuery(WriteQuery, StreamQuery, FormatQuery):
     pass
 
 
@@ -107,12 +107,15 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> 
     body = TensorBody(call, layer.config, query)
     [batch] = body.batches
     output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record)
+    call.note_unfitted(layer.unfitted)
     return body.reply({"data": output}, layer.version)
 
 
 def _inverse(call: Call, engine: AsyncEngine, layer: Layer, query: InverseQuery) -> Reply:
     body = TensorBody(call, layer.config, query)
-    return body.reply({"data": engine.normalizer.inverse(layer, *body.batches)}, layer.version)
+    output = engine.normalizer.inverse(layer, *body.batches)
+    call.note_unfitted(layer.unfitted)
+    return body.reply({"data": output}, layer.version)
 
 
 def _backward(call: Call, engine: AsyncEngine, layer: Layer, query: BackwardQuery) -> Reply:
@@ -134,7 +137,7 @@ async def _learn(
     call.reserve(layer.state.table.nbytes * 3)  # the moments and the next version, while they wait in line
 
     def prepare() -> tuple[TensorBody, BatchUpdate]:
-        conditions = call.conditions(query.if_version)
+        conditions = call.conditions(query.if_version, query.offsets)
         body = TensorBody(call, layer.config, query, answers=output is not Output.NONE)
         return body, BatchUpdate(engine, layer, body.batches[0], output, conditions, clip, record_as)
 
@@ -143,4 +146,6 @@ async def _learn(
     if output is Output.NONE:
         update.finish(outcome)
         return Reply.json({"version": outcome.version})
+    if output is Output.RUNNING:
+        call.note_unfitted(outcome.layer.unfitted)
     return await call.compute(lambda: body.reply({"data": update.finish(outcome)}, outcome.version))

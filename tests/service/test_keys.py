@@ -24,11 +24,12 @@ WRITE = {
     ("put", f"{LAYER}/snapshots/{{tag}}"),
     ("post", "/v1/moments"),
     ("put", MODEL),
+    ("post", f"{MODEL}/observe"),
     ("put", f"{MODEL}/snapshots/{{tag}}"),
     *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step")),
 }
 READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare")}
-READ |= {("post", f"{MODEL}/compare")}
+READ |= {("post", f"{MODEL}/{route}") for route in ("compare", "infer")}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def bearer(scope):
 
 
 def weakest_key_for(http, method, path):
-    url = re.sub(r"\{\w+\}", "absent", path)
+    url = re.sub(r"\{\w+\}", "absent", path) + "?key=k" * (path in (f"{MODEL}/observe", f"{MODEL}/infer"))
     for scope, headers in ((None, {}), *((scope, bearer(scope)) for scope in KEYS)):
         status = http.request(method, url, headers=headers).status_code
         if status not in (401, 403):

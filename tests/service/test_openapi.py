@@ -18,7 +18,9 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
     new_layer(3, name="features")
     for template, methods in document["paths"].items():
         for method, operation in methods.items():
-            layer = new_layer(3)
+            keyed = "by_key" in operation["operationId"]
+            layer = new_layer(feature_names=["a", "b", "c"], missing="skip")
+            ok(layer.post("observe", [[1, 2, 3]] * 2, **{"stream": "s", "from": 0, "to": 2}))
             ok(layer.post("infer", [[1, 2, 3]]))
             if template.endswith("/baseline"):
                 ok(layer.put_baseline({"data": [[1, 2, 3]] * 30}))
@@ -26,8 +28,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
                 ok(layer.put("snapshots/prod"), 201)
             request = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             example = request.get("example") or request.get("schema", {}).get("examples", [None])[0]
-            steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod"}
-            response = http.request(method, template.format(**steps), json=example)
+            steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod", "stream": "s"}
+            response = http.request(method, template.format(**steps) + "?key=sensor" * keyed, json=example)
             assert response.is_success, (method, template, response.text)
             assert operation["description"]
             if response.content:

@@ -1,0 +1,67 @@
+"""Streams' positions, and tables whose rows each take their own key's statistics."""
+
+from bn_client import tables
+from bn_client.documents import Offsets
+from bn_client.errors import InvalidInput, NotFound
+from bn_client.plans.batches import Batch, Extra, offsets_query
+from bn_client.session import Plan, Session, new_key, segment, version_of
+from bn_client.wire import ARROW, Body, read_batch
+
+
+def streams(session: Session, name: str) -> Plan[dict[str, int]]:
+    """For each of a layer's streams, the position to resume from."""
+    positions: dict[str, int] = (yield from session.read(name, "streams")).json()["streams"]
+    return positions
+
+
+def delete_stream(session: Session, name: str, stream: str) -> Plan[None]:
+    """Forget a stream's position."""
+    try:
+        yield from session.write("DELETE", name, f"streams/{segment(stream, 'stream')}", None, {})
+    except NotFound as error:
+        if not (error.maybe_applied and error.code == "stream_not_found"):
+            raise
+
+
+def observe_by(
+    session: Session,
+    name: str,
+    table: object,
+    key: str,
+    *,
+    extra: Extra | None = None,
+    offsets: Offsets | None = None,
+    idempotency_key: str | None = None,
+) -> Plan[int]:
+    """Each value of the column `key` learns from its rows, and the layer `name` from all. Gives that one's version."""
+    query, once = {"key": key, "extra": extra, **offsets_query(offsets)}, idempotency_key or new_key()
+    return version_of((yield from session.at_newest("POST", name, "observe", _body(table, key), query, once, "models")))
+
+
+def infer_by(
+    session: Session,
+    name: str,
+    table: Batch,
+    key: str,
+    *,
+    snapshot: str | None = None,
+    min_count: int | None = None,
+    clip: float | None = None,
+    extra: Extra | None = None,
+    source: str | None = None,
+    record: bool | None = None,
+) -> Plan[Batch]:
+    """Normalize each row with its key's statistics, or with those of `name` for a key that has seen too few values."""
+    query = {"key": key, "snapshot": snapshot, "min_count": min_count, "clip": clip, "extra": extra}
+    query |= {"source": source, "record": record}
+    response = yield from session.at_newest("POST", name, "infer", _body(table, key), query, None, "models")
+    output: Batch = read_batch(response, table)
+    return output
+
+
+def _body(table: object, key: str) -> Body:
+    if not tables.is_table(table):
+        raise InvalidInput(
+            "invalid_value", f"with a key, give a data frame or an Arrow table; got {type(table).__name__}"
+        )
+    return Body(ARROW, tables.write(table, key))

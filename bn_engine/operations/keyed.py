@@ -1,0 +1,170 @@
+"""Statistics for each key: a table's rows go to the layers `MODEL.KEY`, and the layer `MODEL` stands behind them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Array, Floats
+from bn_engine.averaging import fewest_values, fold
+from bn_engine.backends.fused import FusedOperand
+from bn_engine.batch import Batch
+from bn_engine.catalog import pins
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.core import Core
+from bn_engine.errors import Conflict, InvalidInput
+from bn_engine.layer import Layer, Pin
+from bn_engine.moments import Moments
+from bn_engine.monitor.batch_shift import batch_shift
+from bn_engine.monitor.traffic import Series
+from bn_engine.names import key_layer
+from bn_engine.operations import inference, writes
+from bn_engine.operations.conditions import Conditions
+from bn_engine.transform import Transform
+
+DEFAULT_MIN_COUNT = 30
+
+
+class Grouping(NamedTuple):
+    names: list[str]  # of the keys' layers
+    codes: Array  # for each row, a place in `names`
+
+    @classmethod
+    def of(cls, model: str, keys: Sequence[str | int], codes: Array) -> "Grouping":
+        """7 and "7" are one key."""
+        places: dict[str, int] = {}
+        merged = np.array([places.setdefault(key_layer(model, key), len(places)) for key in keys], np.intp)
+        return cls([*places], merged[codes])
+
+    def moments(self, rows: Array) -> Iterator[tuple[str, int, Moments]]:
+        """Each key's layer, its number of rows, and their moments."""
+        in_order = np.ascontiguousarray(rows[np.argsort(self.codes, kind="stable")], np.float64)[:, :, np.newaxis]
+        ends = np.bincount(self.codes, minlength=len(self.names)).cumsum().tolist()
+        for name, start, end in zip(self.names, [0, *ends], ends, strict=False):
+            yield name, end - start, FusedOperand(in_order[start:end]).moments(True)
+
+
+class KeyedUpdate:
+    """Commit `write`, then `finish`. The model's own layer holds the receipt and the stream's position."""
+
+    def __init__(self, core: Core, layer: Layer, batch: Batch, grouping: Grouping, conditions: Conditions) -> None:
+        batch.require_values(fewest := fewest_values(layer.config))
+        if len(grouping.names) >= (limit := core.writer.policy.max_layers):
+            raise Conflict(
+                "limit_reached", f"the table has {len(grouping.names)} keys, and the limit of layers is {limit}"
+            )
+        self._core, self._layer, self._rows = core, layer, batch.samples
+        whole = writes.folding(layer.config, core.normalizer.measure(batch).require_finite())
+        self._parts = {}
+        for name, rows, moments in grouping.moments(batch.values):
+            if rows < fewest:
+                raise InvalidInput(
+                    "batch_too_small",
+                    f"{name!r} has one row, and only averaging 'exact' or 'decay' can learn from that",
+                )
+            self._parts[name] = moments
+        if conditions.key is not None:
+            digest = batch.digest(f"by {grouping.names} {conditions.if_version} {conditions.offsets}")
+            digest.update(grouping.codes.astype("<i8").tobytes())
+            conditions = conditions._replace(fingerprint=digest.digest())
+        self._own = writes.update(layer.name, whole, conditions)
+
+    @property
+    def write(self) -> Write[writes.Outcome]:
+        names = [self._layer.name, *self._parts]
+        return Write(names, self._apply, self._own.idempotency_key, creates=True, compound=True)
+
+    def finish(self, outcome: writes.Outcome) -> None:
+        if not outcome.replayed:
+            self._core.on_rows(self._layer, "train", self._rows)
+
+    def _apply(self, drafts: Mapping[str, Draft]) -> writes.Outcome:
+        outcome = self._own.apply(drafts)
+        if outcome.replayed:
+            return outcome
+        if new := sum(drafts[name].head.layer is None for name in self._parts):
+            drafts[self._layer.name].ledger.require_room(new)
+        for name, moments in self._parts.items():
+            draft = drafts[name]
+            layer = writes.unfrozen(draft.head.layer or draft.create(outcome.layer.config))
+            _require_same_channels(layer, self._layer)
+            draft.advance(layer.next(fold(layer.config, layer.state, moments), batch_shift=batch_shift(layer, moments)))
+        return outcome
+
+
+def layers_of(core: Core, model: str, grouping: Grouping, snapshot: str | None) -> tuple[Layer, list[Layer | None]]:
+    """The model's own layer and each key's, at one moment. A key has none if it is unknown, or came after the tag."""
+    while True:  # again only if the tag moves, and its version goes, between the two reads
+        heads = core.cache.heads_of([model, *grouping.names])
+        own = pins.current(heads[0])
+        if snapshot is None:
+            return own, [head.layer for head in heads[1:]]
+        pins.pinned_version(heads[0], Pin(snapshot))
+        tagged = [(head.layer, head.tags[snapshot].version) for head in heads if head.layer and snapshot in head.tags]
+        if found := core.cache.at_versions(tagged):
+            by_name = {layer.name: layer for layer in found}
+            return found[0], [by_name.get(name) for name in grouping.names]
+        core.cache.refresh([model])
+
+
+def coefficients(own: Layer, layers: Sequence[Layer | None], min_count: int, inverse: bool = False) -> Floats:
+    """[3, keys, C]. A key's channel with fewer than `min_count` values takes those of the model's own layer."""
+
+    def table(layer: Layer) -> Floats:
+        return (Transform.inverse(layer.config, layer.state) if inverse else layer.transform).table
+
+    serving = [layer or own for layer in layers]
+    for layer in serving:
+        _require_same_channels(layer, own)
+    channels = own.config.num_features
+    tables = np.array([table(layer) for layer in serving]).reshape(-1, 3, channels)
+    counts = np.array([layer.state.count for layer in serving]).reshape(-1, 1, channels)
+    return np.where(counts >= max(min_count, 1), tables, table(own)).transpose(1, 0, 2)
+
+
+@np.errstate(all="ignore")
+def normalized(rows: Array, codes: Array, tables: Floats) -> Floats:
+    center, scale, shift = tables
+    result: Floats = rows - center[codes]
+    result *= scale[codes]
+    result += shift[codes]
+    return result
+
+
+def infer(
+    core: Core,
+    own: Layer,
+    layers: Sequence[Layer | None],
+    batch: Batch,
+    codes: Array,
+    min_count: int,
+    series: Series,
+    clip: float = math.inf,
+    record: bool = True,
+) -> Array:
+    """Over the batch. All the rows count as traffic of the model's own layer."""
+    inference.check_source(series.source, record)
+
+    def answer() -> None:
+        present = ~np.isnan(batch.values)
+        with np.errstate(over="ignore"):
+            batch.values[:] = normalized(batch.values, codes, coefficients(own, layers, min_count)).clip(-clip, clip)
+        if (present & ~np.isfinite(batch.values)).any():
+            raise batch.overflow()
+        batch.require_narrower_fit()
+
+    if batch.grid.size:
+        measured = core.normalizer.measure(batch)
+        if record:
+            core.recorder.serve(own, series, measured, answer)
+        else:
+            answer()
+    core.on_rows(own, "infer", batch.samples)
+    return batch.values
+
+
+def _require_same_channels(layer: Layer, own: Layer) -> None:
+    if not layer.config.reads_batches_like(own.config):
+        raise Conflict("config_conflict", f"layer {layer.name!r} has other channels than {own.name!r}; delete it")

@@ -1,0 +1,117 @@
+import copy
+import io
+import pickle
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from bn_client import Client, Conflict, InvalidInput
+from bn_client.sklearn import RemoteScaler, publish
+from bn_client.torch import download, load
+from tests.support.api import unique_name
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.url) as client:
+        yield client
+
+
+@pytest.fixture
+def frame(rng):
+    return pd.DataFrame({"tiny": rng.normal(0, 1e-9, 90), "flat": 0.1, "big": rng.normal(1e9, 1e3, 90)})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"with_mean": False}, {"with_std": False}, {"with_mean": False, "with_std": False}]
+)
+def test_a_published_scaler_answers_as_it_does(client, frame, options):
+    scaler = StandardScaler(**options).fit(frame)
+    publish(scaler, client, name := unique_name(), baseline=frame)
+    np.testing.assert_allclose(client.infer(name, frame * 1.5, record=False), scaler.transform(frame * 1.5), rtol=1e-9)
+    assert client.compare(name, frame).against == "baseline" and not client.compare(name, frame).drifted
+
+
+def test_it_works_in_pipelines_and_never_writes(client, server, frame):
+    scaler, name, y = StandardScaler().fit(frame), unique_name(), frame.big
+    version = publish(scaler, client, name).version
+    client.snapshot(name, "prod")
+    remote, table = RemoteScaler(name, url=server.url, snapshot="prod"), frame.assign(other=1.0)
+    columns = ColumnTransformer([("scaled", remote, ["big", "flat", "tiny"])], verbose_feature_names_out=False)
+    expected = scaler.set_output(transform="pandas").transform(frame)[["big", "flat", "tiny"]]
+    pd.testing.assert_frame_equal(clone(columns).set_output(transform="pandas").fit_transform(table), expected)
+    pipeline = make_pipeline(columns, Ridge())
+    assert min(cross_val_score(pipeline, table, y, cv=2, n_jobs=2)) > 0.99
+    joblib.dump(pipeline.fit(table, y), file := io.BytesIO())
+    file.seek(0)
+    np.testing.assert_array_equal(joblib.load(file).predict(table), pipeline.predict(table))
+    np.testing.assert_allclose(remote.fit(frame).inverse_transform(remote.transform(frame)), frame, rtol=1e-9)
+    assert (client.get(name).version, client.drift(name).samples) == (version, 0)
+    remote.set_params(record=True).fit_transform(frame), remote.transform(frame[:5])
+    assert client.drift(name).samples == 5
+
+
+def test_wrong_input_is_refused(client, server, frame):
+    publish(scaler := StandardScaler().fit(frame), client, name := unique_name())
+    with pytest.raises(TypeError, match=r"[Ss]parse"):
+        RemoteScaler(name, server.url).fit(sparse.eye(3).tocsr())
+    with pytest.raises(InvalidInput, match="sparse"):
+        client.infer(name, sparse.eye(3))
+    with pytest.raises(InvalidInput, match="huge"):
+        RemoteScaler(name, server.url).fit(frame.rename(columns={"big": "huge"}))
+    with pytest.raises(ValueError, match="30"):
+        publish(scaler, client, f"{name}-2", baseline=frame[:5])
+    assert len(client.layers(name)) == 1
+
+
+def test_a_key_is_neither_pickled_nor_printed():
+    scaler = RemoteScaler("x", api_key="hunter2")
+    client = Client(
+        "http://me:hunter2@127.0.0.1:1", "hunter2", retries=1, headers={"X-Token": "hunter2", "X-Team": "a"}
+    )
+    assert b"hunter2" not in pickle.dumps([scaler, client, copy.deepcopy(client)])
+    assert "hunter2" not in repr(make_pipeline(scaler))
+    assert (clone(scaler).api_key, pickle.loads(pickle.dumps(client)).url) == ("hunter2", "http://127.0.0.1:1")
+
+
+def test_the_client_warns_once_of_unfitted_channels(client, recwarn):
+    client.create(name := unique_name(), 2)
+    for _ in range(2):
+        client.infer(name, np.ones((1, 2)))
+    assert ["2 of its channels" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_torch_reproduces_a_standard_layer_or_refuses(client, frame):
+    publish(scaler := StandardScaler().fit(frame.to_numpy()), client, name := unique_name())
+    load(module := torch.nn.BatchNorm1d(3).double().eval(), client, name)
+    x = frame.to_numpy() * 1.5
+    np.testing.assert_allclose(module(torch.tensor(x)).detach(), scaler.transform(x), rtol=1e-9)
+    with pytest.raises(Conflict, match="onnx"):
+        download(client, name)
+
+
+class OfAnyWidth(RemoteScaler):
+    """The checks make up their own data, so each width needs a layer of its own."""
+
+    def _call(self, operation, rows, **options):
+        with Client(self.url) as client:
+            client.create(name := f"{self.name}-{rows.shape[1]}", rows.shape[1], missing="skip", scaling="standard")
+        return RemoteScaler(name, self.url)._call(operation, rows, **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learns_own_checks(server):
+    results = check_estimator(OfAnyWidth(unique_name(), server.url), on_fail=None)
+    assert [(x["check_name"], x["exception"]) for x in results if x["status"] == "failed"] == []
+    assert {x["check_name"] for x in results if x["status"] != "passed"} <= {"check_array_api_input"}
