@@ -8,6 +8,7 @@ from typing import Self
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Writer
+from bn_engine.clock import Clock
 from bn_engine.errors import SetupError, Unavailable
 from bn_engine.housekeeping import Housekeeper
 from bn_engine.layer import Layer
@@ -37,10 +38,11 @@ class Core:
         except Unavailable as error:
             self.database.close()
             raise SetupError(error.code, f"cannot open the store {self.database.label}: {error}") from None
-        self.writer = Writer(self.database, self.cache, policy)
-        self.recorder = Recorder(self.database, self.cache)
+        self.clock = Clock()
+        self.writer = Writer(self.database, self.cache, policy, self.clock)
+        self.recorder = Recorder(self.database, self.cache, self.clock)
         self.reports = Reports(self.database, self.cache, self.recorder)
-        self.ranking = DriftRanking(self.reports)
+        self.ranking = DriftRanking(self.reports, self.cache)
         self.on_rows: Callable[[Layer, str, int], None] = lambda layer, mode, rows: None  # learnt from, or served
         self.writer.on_commit.append(self.recorder.note_commit)
         self.housekeeper = Housekeeper(self.database, self.cache, self.writer, self.recorder, policy)
@@ -55,6 +57,8 @@ class Core:
     def close(self) -> None:
         if not self._stop.is_set():
             self._stop.set()
+            self.housekeeper.flush()  # first, in case the caller cannot wait for the rest
+            self.ranking.close()
             for thread in self._threads:
                 thread.join()
             self.writer.close()

@@ -45,6 +45,10 @@ class Unavailable(BatchNormError):
     """The store or the device cannot do the work now. Retry, with the same idempotency key."""
 
 
+class Contended(Unavailable):
+    """Someone else holds a lock for longer than the transaction would wait. It is rolled back."""
+
+
 class SetupError(BatchNormError):
     """The engine cannot start as configured."""
 

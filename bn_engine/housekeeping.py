@@ -41,7 +41,7 @@ class Housekeeper:
         _surviving(self._recorder.flush)
 
     def tidy(self) -> None:
-        self._recorder.thin(time.time())
+        self._recorder.thin(self._recorder.clock.now())
         self._expire_idle_versions()
         deleted = _RECEIPTS_A_TRANSACTION
         while deleted == _RECEIPTS_A_TRANSACTION:

@@ -26,6 +26,8 @@ class Layer:
     updated_at: float
     batch_shift: float | None = None  # the last batch's drift score against the statistics it met
     baseline: Baseline | None = None
+    kind: str | None = None  # the operation that made it; None if that was before format 2
+    by: str | None = None  # the label of the API key behind that
 
     @classmethod
     def new(cls, name: str, config: LayerConfig, version: int = 0) -> Self:
@@ -44,6 +46,11 @@ class Layer:
             self.batch_shift if batch_shift is None else batch_shift,
             self.baseline,
         )
+
+    def signed(self, now: float, kind: str, by: str | None) -> "Layer":
+        created_at = now if self.version == self.first_version else self.created_at
+        identity = self.name, self.version, self.first_version
+        return Layer(*identity, self.config, self.state, created_at, now, self.batch_shift, self.baseline, kind, by)
 
     @cached_property
     def transform(self) -> Transform:

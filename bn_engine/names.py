@@ -13,6 +13,11 @@ def within(name: str, model: str) -> bool:
     return name == model or name.startswith(f"{model}.")
 
 
+def covers(prefix: str, name: str) -> bool:
+    """The prefix `m.` also covers the name `m`. Whatever covers a model's name covers all its layers."""
+    return name.startswith(prefix) or prefix == f"{name}."
+
+
 def family_of(name: str) -> str:
     """The widest model that a layer belongs to."""
     return name.partition(".")[0]

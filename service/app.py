@@ -3,9 +3,12 @@
 import asyncio
 import gc
 import logging
+import signal
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from types import FrameType
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -72,6 +75,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         gc.collect()
         gc.freeze()  # or each full collection would stall requests to walk the libraries' objects
         gc.set_threshold(10_000)  # above what the requests in flight hold, so that they alone start no collection
+        _notice_sigterm(runtime)
         ticker = asyncio.create_task(runtime.tick_forever())
         engine, count = runtime.engine, len(runtime.engine.cache.current_layers())
         log.info("ready", extra={"store": engine.database.label, "device": engine.device, "layers": count})
@@ -105,5 +109,25 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         allow_origins=runtime.settings.origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["BN-Version", "BN-Computed-With", "BN-Unfitted", "ETag", "Idempotent-Replayed", "Retry-After"],
+        expose_headers=[
+            "BN-Version",
+            "BN-Computed-With",
+            "BN-Unfitted",
+            "ETag",
+            "Idempotent-Replayed",
+            "Retry-After",
+            "X-Request-ID",
+        ],
     )
+
+
+def _notice_sigterm(runtime: Runtime) -> None:
+    """ASGI tells an application of the end only when it has come, and readiness must fail before that."""
+    stop = signal.getsignal(signal.SIGTERM)
+    if callable(stop) and threading.current_thread() is threading.main_thread():
+
+        def drain(number: int, frame: FrameType | None) -> None:
+            runtime.draining = True
+            stop(number, frame)
+
+        signal.signal(signal.SIGTERM, drain)

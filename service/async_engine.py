@@ -1,7 +1,10 @@
 """The engine's core for a server, which waits for the store without holding a thread."""
 
 import asyncio
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
 
@@ -10,14 +13,28 @@ from bn_engine.core import Core
 from bn_engine.layer import CURRENT, Layer, Pin
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)  # of the request's writes; the gateway sets it
+
+# Apart, so that looking up a pinned version never waits behind a report. Two reports at a time bound their memory.
+_LOOKUPS, _REPORTS = ThreadPoolExecutor(4, "bn-lookup"), ThreadPoolExecutor(2, "bn-report")
 
 
 class AsyncEngine(Core):
     async def layer(self, name: str, pin: Pin = CURRENT, min_version: int = 0) -> Layer:
-        cache = self.cache
-        return cache.peek(name, pin, min_version) or await asyncio.to_thread(cache.get, name, pin, min_version)
+        return self.cache.peek(name, pin, min_version) or await self.look_up(self.cache.get, name, pin, min_version)
+
+    async def look_up(self, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A short read of the store."""
+        return await asyncio.wrap_future(_LOOKUPS.submit(read, *args, **kwargs))
+
+    async def report(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Work that grows with the history or with the number of layers."""
+        return await asyncio.wrap_future(_REPORTS.submit(work, *args, **kwargs))
 
     async def commit(self, write: Write[T]) -> T:
+        write.author = AUTHOR.get()
         loop = asyncio.get_running_loop()
         settled: asyncio.Future[T] = loop.create_future()
         self.writer.enqueue(write, lambda outcome: loop.call_soon_threadsafe(_settle, settled, outcome))

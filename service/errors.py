@@ -1,6 +1,6 @@
 """Errors as HTTP answers. Only this module knows which status a code has."""
 
-import logging
+import errno
 from http import HTTPStatus
 
 import orjson
@@ -8,8 +8,6 @@ from pydantic import BaseModel, Field
 
 from bn_engine.errors import BatchNormError, OffsetConflict
 from service.reply import Reply
-
-log = logging.getLogger(__name__)
 
 PROBLEM_TYPE = "application/problem+json"
 
@@ -60,7 +58,7 @@ _CODES_BY_STATUS = {
         "idempotency_key_reused",
     ],
     500: ["internal_error"],
-    503: ["overloaded", "store_unavailable", "store_full", "store_corrupt", "device_out_of_memory"],
+    503: ["overloaded", "store_unavailable", "store_full", "store_corrupt", "device_out_of_memory", "device_failed"],
 }
 STATUS = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes}
 
@@ -103,7 +101,8 @@ def as_refusal(error: Exception) -> BatchNormError:
         return error
     if isinstance(error, MemoryError):
         return RequestError("overloaded", "the server ran out of memory for this request; try again")
-    log.error("a request failed", exc_info=error)
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return RequestError("overloaded", "the server has run out of file descriptors; try again")
     return RequestError("internal_error", "the server failed; its log has the cause")
 
 

@@ -32,6 +32,7 @@ def log_config(level: str) -> dict[str, Any]:
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
             **{name: {"level": level.upper()} for name in ("service", "bn_engine", "uvicorn")},
+            "service.audit": {"level": "INFO"},
             "psycopg": {"level": "ERROR"},  # the engine reports an outage once; the pool would at every try
         },
     }

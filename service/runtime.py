@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import logging
 import platform
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from bn_engine import Policy
@@ -12,7 +13,7 @@ from bn_engine.warmup import warm_up
 from service.async_engine import AsyncEngine
 from service.codecs.json_arrays import HAS_FAST_PARSER
 from service.http.access import Guard
-from service.http.budget import Budget
+from service.http.budget import Budget, Share
 from service.libraries import PYARROW, TORCH
 from service.metrics.counters import Counters
 from service.metrics.workers import WorkerExchange
@@ -21,6 +22,7 @@ from service.settings import Settings
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
+_CLOSING_SECONDS = 3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
@@ -30,6 +32,8 @@ class Runtime:
         self.guard = Guard(settings)
         _keep_freed_memory()
         self.budget = Budget(settings.max_inflight_bytes)
+        self.budget_for_writes, self.budget_for_reports = Share(self.budget, 1 / 2), Share(self.budget, 1 / 4)
+        self.draining = False
         cores = max(usable_cores() // settings.workers, 1)
         if settings.preload or not settings.fused_kernels or resolve(settings.device) != "cpu":
             TORCH.load()
@@ -58,9 +62,12 @@ class Runtime:
             self.workers.share(self.counters)
 
     def close(self) -> None:
-        self.threads.shutdown()
-        self.engine.close()
         self.workers.share(self.counters)
+        closing = threading.Thread(target=self.engine.close, daemon=True)
+        closing.start()
+        closing.join(_CLOSING_SECONDS)
+        if closing.is_alive():
+            log.warning("stopping without the store, which does not answer; the latest drift traffic may be lost")
 
 
 def _keep_freed_memory() -> None:

@@ -20,7 +20,8 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from bn_engine.errors import SetupError
-from bn_engine.store import open_store
+from bn_engine.store import is_postgres, open_store
+from bn_engine.store.sqlite import warn_of_sharing
 from service.http.access import Guard
 from service.logs import log_config
 from service.settings import Settings
@@ -63,6 +64,8 @@ def create_worker_app() -> ASGIApp:
 
 def _supervise(settings: Settings, listener: socket.socket) -> None:
     open_store(settings.store).close()  # migrate once, and fail once
+    if not is_postgres(settings.store):
+        warn_of_sharing()
     if settings.device not in ("auto", "cpu"):  # only then is it worth loading torch into the supervisor
         from bn_engine.backends.devices import resolve
 
@@ -100,7 +103,8 @@ def _config(app: ASGIApp | str, settings: Settings) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.shutdown_timeout,
+        timeout_lame_duck=settings.drain_seconds,
+        timeout_graceful_shutdown=max(settings.shutdown_timeout - settings.drain_seconds, 1),
         timeout_worker_healthcheck=15,
     )
 

@@ -32,9 +32,9 @@ class Settings(BaseSettings):
     """Whose HTTP code serves. auto takes the faster, built-in one on a uvicorn that it was tested with."""
 
     api_keys: SecretStr = SecretStr("")
-    """KEY:SCOPE pairs, separated by commas. With none, every route is open."""
+    """KEY:SCOPE [prefix=START] [label=WORD] entries, separated by commas. With none, every route is open."""
     api_keys_file: Path | None = None
-    """A file of more KEY:SCOPE pairs, one a line."""
+    """A file of more such entries, one a line."""
     allowed_origins: str = ""
     """Other origins whose pages may call the service, separated by commas."""
 
@@ -48,8 +48,12 @@ class Settings(BaseSettings):
     """The seconds of silence after which a request is given up."""
     shutdown_timeout: PositiveInt = 30
     """The seconds that requests in flight get after SIGTERM."""
+    drain_seconds: int = Field(default=1, ge=0)
+    """For so long after SIGTERM it still takes requests, and tells their senders to reconnect."""
     max_layers: PositiveInt = 10_000
     """The most layers in the store."""
+    max_channels: PositiveInt = 1 << 23
+    """The most channels of all layers together."""
     max_snapshots: PositiveInt = 1_000
     """The most snapshots of one layer."""
 

@@ -35,9 +35,9 @@ class Cache:
         self.heads: dict[str, Head] = {}
         self._families: defaultdict[str, set[str]] = defaultdict(set)
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
-        self._pinned_bytes = 0
+        self._pinned_bytes = self.layer_count = self.channel_count = 0
         self._lock = threading.Lock()
-        self._catch_up(None)
+        self.catch_up()
         self.confirmed_at = time.monotonic()  # when the store last vouched for this cache
         self._away = False
 
@@ -153,9 +153,11 @@ class Cache:
         with self._lock:
             # A slow reader must not undo a newer commit.
             newer = {head.name: head for head in heads if head.revision > self._revision(head.name)}
-            for name in newer:
-                if name not in self.heads:
+            for name, head in newer.items():
+                if (before := self.heads.get(name)) is None:
                     self._families[family_of(name)].add(name)
+                self._count(before, -1)
+                self._count(head, 1)
             self.heads.update(newer)
 
     def start_over(self) -> None:
@@ -166,16 +168,18 @@ class Cache:
         with self._lock:
             self.heads, self._pinned, self._pinned_bytes = heads, OrderedDict(), 0
             self._families.clear()
-            for name in heads:
+            self.layer_count = self.channel_count = 0
+            for name, head in heads.items():
                 self._families[family_of(name)].add(name)
-        self._catch_up(None)  # with whatever was committed meanwhile
+                self._count(head, 1)
+        self.catch_up()  # with whatever was committed meanwhile
 
     def follow(self, stop: threading.Event) -> None:
         """Keep up with other processes' commits until `stop`, through any outage."""
         while not stop.is_set():
             try:
                 for announced in self._database.changes(stop):
-                    self._catch_up(announced)
+                    self.catch_up(announced)
                     self.confirmed_at = time.monotonic()
                     if self._away:
                         log.info("the store is back")
@@ -186,7 +190,7 @@ class Cache:
                     self._away = True
                 stop.wait(_RECONNECT_SECONDS)
 
-    def _catch_up(self, announced: Revisions | None) -> None:
+    def catch_up(self, announced: Revisions | None = None) -> None:
         if announced is not None:
             self.refresh(name for name, revision in announced.items() if revision > self._revision(name))
             return
@@ -200,6 +204,11 @@ class Cache:
     def _newer(self, session: Session, stored: Revisions) -> list[Head]:
         behind = [name for name, revision in stored.items() if revision > self._revision(name)]
         return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
+
+    def _count(self, head: Head | None, sign: int) -> None:
+        if head and head.layer:
+            self.layer_count += sign
+            self.channel_count += sign * head.layer.config.num_features
 
     def _revision(self, name: str) -> int:
         head = self.heads.get(name)

@@ -44,15 +44,16 @@ class Draft:
         return layer
 
     def create(self, config: LayerConfig) -> Layer:
-        self.ledger.require_room(1)
-        layer = Layer.new(self.head.name, config, self.head.version + 1)
+        self.ledger.require_room(1, config.num_features)
+        layer = self.advance(Layer.new(self.head.name, config, self.head.version + 1), "create")
         layers.insert_layer(self.ledger.session, layer)
-        self.ledger.count(1)
+        self.ledger.count(1, config.num_features)
         self.head = self.head._replace(oldest_version=layer.version, created_config=config)
-        self.advance(layer)
         return layer
 
-    def advance(self, layer: Layer, idempotency_key: str | None = None, fingerprint: bytes = b"") -> None:
+    def advance(self, layer: Layer, kind: str, idempotency_key: str | None = None, fingerprint: bytes = b"") -> Layer:
+        """Gives the version as it will be stored."""
+        layer = layer.signed(self.ledger.clock.now(), kind, self.ledger.author)
         name, revision, _, oldest_version, _, *rest = self.head
         self.head = Head(name, revision, layer.version, oldest_version, layer, *rest)  # type: ignore[arg-type]
         self.ledger.versions.append(layer)
@@ -60,11 +61,12 @@ class Draft:
             receipt = Receipt(fingerprint, layer.version, layer.updated_at + self.ledger.policy.idempotency_seconds)
             self.receipts[idempotency_key] = receipt
             self.ledger.receipts.append((name, idempotency_key, receipt))
+        return layer
 
     def delete(self) -> None:
         self.ledger.flush()
         layers.delete_layer(self.ledger.session, self.head.name)
-        self.ledger.count(-1)
+        self.ledger.count(-1, -self.layer.config.num_features)
         self.receipts.clear()
         self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None)
 
@@ -77,7 +79,7 @@ class Draft:
             self.untag(tag)
         elif len(self.head.tags) >= (most := self.ledger.policy.max_snapshots):
             raise Conflict("limit_reached", f"layer {layer.name!r} has its limit of {most} snapshots; delete one")
-        held = Tag(layer.version, tagged_at or time.time())
+        held = Tag(layer.version, tagged_at or self.ledger.clock.now())
         layers.insert_snapshot(self.ledger.session, layer, tag, held.tagged_at)
         self.head = self.head._replace(tags={**self.head.tags, tag: held})
         return held

@@ -13,3 +13,4 @@ class Policy:
     idempotency_seconds: float = 3600.0
     max_layers: int = 10_000
     max_snapshots: int = 1_000
+    max_channels: int = 1 << 23  # of all layers together, since every process holds them in memory

@@ -6,22 +6,27 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.ledger import Ledger
 from bn_engine.catalog.policy import Policy
-from bn_engine.errors import BatchNormError, Unavailable
+from bn_engine.clock import Clock
+from bn_engine.errors import BatchNormError, Contended, Unavailable
+from bn_engine.names import within
 from bn_engine.store import layers, receipts
-from bn_engine.store.database import Database
+from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
 
 T = TypeVar("T")
 
 _LARGEST_GROUP = 256
 _MANY_LAYERS = 64
+_LOCK_SECONDS = 0.2  # then the writes that need that lock step aside
+_RETRY_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -34,15 +39,27 @@ class Write(Generic[T]):
     creates: bool = False
     model: str | None = None  # `apply` also gets this model's layers, which only the transaction can list
     compound: bool = False  # it may be refused after its first change, and then the transaction is rolled back
+    author: str | None = None
+
+    def needs(self, locks: Collection[str]) -> bool:
+        if CATALOG in locks and (self.creates or self.model):
+            return True
+        return any(name in self.names or (self.model and within(name, self.model)) for name in locks)
 
 
-_Queued = tuple[Write[Any], Callable[[Any], object]]
+class _Queued(NamedTuple):
+    write: Write[Any]
+    settle: Callable[[Any], object]
+    since: float
 
 
 class Writer:
-    def __init__(self, database: Database, cache: Cache, policy: Policy) -> None:
+    def __init__(self, database: Database, cache: Cache, policy: Policy, clock: Clock) -> None:
         self._database = database
         self._cache = cache
+        self._clock = clock
+        self._parked: list[_Queued] = []  # behind someone else's lock
+        self._held: set[str] = set()
         self.policy = policy
         self.on_commit: list[Callable[[list[Head], float], None]] = []  # the new heads, and the seconds taken
         self._queue: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
@@ -54,7 +71,7 @@ class Writer:
         """The writer's thread calls `settle` once the write is on disk and served by this process, or refused."""
         if self._closed:
             raise Unavailable("store_unavailable", "the engine is closed")
-        self._queue.put((write, settle))
+        self._queue.put(_Queued(write, settle, time.monotonic()))
 
     def submit(self, write: Write[T]) -> Future[T]:
         future: Future[T] = Future()
@@ -70,25 +87,59 @@ class Writer:
 
     def _run(self) -> None:
         stopping = False
-        while not stopping:
-            stopping = self._commit_next_group()
+        while not stopping or self._parked:
+            stopping |= self._commit_next_group()
 
     def _commit_next_group(self) -> bool:
-        waiting = [self._queue.get()]
-        while len(waiting) < _LARGEST_GROUP and not self._queue.empty():
-            waiting.append(self._queue.get())
-        if group := [item for item in waiting if item]:
-            outcomes = self._commit([write for write, _ in group])
-            for (_, settle), outcome in zip(group, outcomes, strict=True):
-                settle(outcome)
-        return len(group) < len(waiting)
+        arrived: list[_Queued | None] = []
+        with suppress(queue.Empty):
+            arrived.append(self._queue.get(timeout=_RETRY_SECONDS if self._parked else None))
+        while len(arrived) < _LARGEST_GROUP and not self._queue.empty():
+            arrived.append(self._queue.get())
+        waiting, self._parked = [*self._parked, *filter(None, arrived)], []
+        try:
+            group = self._unhindered(waiting)
+            outcomes = self._commit([item.write for item in group]) if group else []
+        except Unavailable as error:
+            group, outcomes = waiting, [error] * len(waiting)
+        for item, outcome in zip(group, outcomes, strict=True):
+            if isinstance(outcome, Contended):
+                self._parked.append(item)
+                self._held |= {CATALOG, *item.write.names, *self._members(item.write)}
+            else:
+                item.settle(outcome)
+        if self._parked:
+            self._refuse_overdue()
+        return None in arrived
+
+    def _unhindered(self, waiting: list[_Queued]) -> list[_Queued]:
+        """Park the writes that need a lock which is still held, so that the others need not wait with them."""
+        if self._held:
+            self._held = self._database.held(self._held)
+        if not self._held:
+            return waiting
+        free: list[_Queued] = []
+        for item in waiting:
+            (self._parked if item.write.needs(self._held) else free).append(item)
+        return free
+
+    def _members(self, write: Write[Any]) -> list[str]:
+        return [head.name for head in self._cache.members(write.model)] if write.model else []
+
+    def _refuse_overdue(self) -> None:
+        parked, self._parked, now = self._parked, [], time.monotonic()
+        for item in parked:
+            if now - item.since < PATIENCE_SECONDS:
+                self._parked.append(item)
+            else:
+                item.settle(Unavailable("store_unavailable", "the store failed: another writer holds its lock"))
 
     def _commit(self, writes: list[Write[Any]]) -> list[Any]:
         start = time.perf_counter()
         try:
-            with self._database.writing() as session:
-                drafts = self._lock(ledger := Ledger(session, self.policy), writes)
-                outcomes = [_attempt(write, drafts) for write in writes]
+            with self._database.writing(_LOCK_SECONDS) as session:
+                drafts = self._lock(ledger := Ledger(session, self._cache, self.policy, self._clock), writes)
+                outcomes = [_attempt(write, ledger, drafts) for write in writes]
                 ledger.flush()
                 if heads := [head for draft in drafts.values() if (head := draft.finish(len(drafts) > _MANY_LAYERS))]:
                     layers.update_heads(session, heads)
@@ -122,8 +173,9 @@ class Writer:
         return {name: Draft(ledger, heads.get(name) or Head.unused(name), found.get(name, {})) for name in keys}
 
 
-def _attempt(write: Write[Any], drafts: Mapping[str, Draft]) -> Any:
+def _attempt(write: Write[Any], ledger: Ledger, drafts: Mapping[str, Draft]) -> Any:
     """A refusal is one write's outcome. Any other error fails the whole transaction."""
+    ledger.author = write.author
     try:
         return write.apply(drafts)
     except BatchNormError as refusal:

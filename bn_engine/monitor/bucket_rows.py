@@ -1,45 +1,109 @@
 """Time buckets as rows. Rows only add up, so processes append theirs without waiting for each other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import COUNT, MEAN, SQUARES
-from bn_engine.monitor.buckets import Bucket
-from bn_engine.monitor.traffic import MISSING, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
+from bn_engine.monitor.buckets import TIERS, Bucket
+from bn_engine.monitor.traffic import MISSING, PLAIN, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
+from bn_engine.state import MAX_COUNT
 from bn_engine.store.database import Row, Session, placeholders
-from bn_engine.summary import Summary
+from bn_engine.summary import MOST_CHANNELS, Summary
 
-_COLUMNS = (
+_FACTS = (
     "name, first_version, tier, starts_at, ends_at, version, batch_shift, "
-    "samples, served_at, pinned_snapshot, pinned_version, statistics, traffic, source, irregular, summary"
+    "samples, served_at, pinned_snapshot, pinned_version, source"
 )
+_ARRAYS = "statistics, traffic, irregular, summary"
+_BYTES_AT_ONCE = 32 << 20
 _ALL, _TAME = slice(MEAN, SQUARES + 1), slice(TAME_MEAN, TAME_SQUARES + 1)
 # The rest of a traffic table, kept only for the channels that had missing or wild values.
 _IRREGULAR = np.dtype([("channel", "<u2"), ("tame", "<f8", 2), ("counts", "<f4", 4)])
 
 
+class Stretch:
+    """A stored bucket. Its arrays are decoded when they are asked for, and not kept."""
+
+    __slots__ = ("_arrays", "_row", "ends_at", "samples", "series", "starts_at", "tier", "version")
+
+    def __init__(self, row: Row, arrays: Callable[[], Row] | None = None) -> None:
+        self._row, self._arrays = row, arrays
+        self.tier, self.starts_at, self.ends_at, self.version, _, self.samples = row[2:8]
+        self.series = PLAIN if row[9:12] == (None, None, None) else Series(Pin(*row[9:11]), row[11])
+
+    @property
+    def rows(self) -> int:
+        return int(min(self.samples, MAX_COUNT))
+
+    @property
+    def batch_shift(self) -> float | None:
+        return self._row[6]  # type: ignore[no-any-return]
+
+    @property
+    def summarized(self) -> bool:
+        return bool(self._blobs()[3])
+
+    def statistics(self) -> Floats:
+        return np.frombuffer(self._blobs()[0], "<f8").reshape(2, -1).copy()
+
+    def traffic(self, summarized: bool = True) -> Traffic:
+        _, sums, irregular, summary = self._blobs()
+        stored = np.frombuffer(sums, "<f8").reshape(TAME_MEAN, -1)
+        table = np.zeros((ROWS, stored.shape[1]))
+        table[:TAME_MEAN], table[_TAME] = stored, stored[_ALL]
+        if irregular is None:  # format 1 did not count missing values
+            table[MISSING] = max(table[COUNT].max(), self.samples) - table[COUNT]
+        elif irregular:
+            odd = np.frombuffer(irregular, _IRREGULAR)
+            table[_TAME, odd["channel"]], table[MISSING:, odd["channel"]] = odd["tame"].T, odd["counts"].T
+        traffic = Traffic(table, self.samples, self.series, self._row[8])
+        if summary and summarized:
+            traffic.summary = Summary.from_bytes(summary, table.shape[1])
+        return traffic
+
+    def bucket(self) -> Bucket:
+        return Bucket(*self._row[:7], self.statistics(), self.traffic() if self.samples else None)  # type: ignore[call-arg]
+
+    def _blobs(self) -> Row:
+        return self._arrays() if self._arrays else self._row[12:]
+
+
 def insert(session: Session, buckets: Iterable[Bucket]) -> None:
-    session.run_many(f"INSERT INTO bn_buckets ({_COLUMNS}) VALUES ({placeholders(16)})", map(_to_row, buckets))
+    sql = f"INSERT INTO bn_buckets ({_FACTS}, {_ARRAYS}) VALUES ({placeholders(16)})"
+    session.run_many(sql, map(_to_row, buckets))
 
 
-def read(session: Session, layer: Layer, since: float) -> list[Bucket]:
-    """The layer's buckets that reach past `since`, oldest first."""
+def read(session: Session, layer: Layer, since: float) -> list[Stretch]:
+    """The layer's buckets that reach past `since`, oldest first. They last as long as the session.
+
+    If they are too large to hold together, each fetches its arrays anew for every use.
+    """
+    where = "FROM bn_buckets WHERE name = ? AND ends_at > ? AND first_version = ?"
+    parameters, most = [layer.name, int(since), layer.first_version], rows_at_once(layer.config.num_features)
+    stretches = [*map(Stretch, session.run(f"SELECT {_FACTS}, {_ARRAYS} {where} LIMIT ?", [*parameters, most]))]
+    if len(stretches) == most:
+        rows = session.run(f"SELECT {_FACTS}, CAST({session.row_id} AS TEXT) {where}", parameters)
+        stretches = [Stretch(row, partial(_fetch_arrays, session, row[-1])) for row in rows]
+    return sorted(stretches, key=lambda stretch: stretch.starts_at)
+
+
+def rows_at_once(channels: int) -> int:
+    points = TIERS[0].points if channels <= MOST_CHANNELS else 0
+    return max(_BYTES_AT_ONCE // (512 + channels * (48 + 4 * points)), 8)
+
+
+def marks(session: Session, since: float) -> dict[str, Row]:
+    """For each layer with buckets past `since`, something that changes when they do. It reads only an index."""
     rows = session.run(
-        f"SELECT {_COLUMNS} FROM bn_buckets WHERE name = ? AND ends_at > ? AND first_version = ?",
-        [layer.name, int(since), layer.first_version],
+        "SELECT l.name, COUNT(*), MIN(b.ends_at), MAX(b.ends_at) FROM bn_layers l CROSS JOIN bn_buckets b "
+        "WHERE b.name = l.name AND b.ends_at > ? GROUP BY l.name",
+        [int(since)],
     )
-    return sorted(map(_from_row, rows), key=lambda bucket: bucket.starts_at)
-
-
-def names_with_traffic(session: Session, since: float, tiers: int) -> list[str]:
-    rows = session.run(
-        f"SELECT DISTINCT name FROM bn_buckets WHERE tier IN ({placeholders(tiers)}) AND ends_at > ? AND samples > 0",
-        [*range(tiers), int(since)],
-    )
-    return [name for (name,) in rows]
+    return {row[0]: row[1:] for row in rows}
 
 
 def names_older_than(session: Session, tier: int, moment: int) -> list[str]:
@@ -47,49 +111,33 @@ def names_older_than(session: Session, tier: int, moment: int) -> list[str]:
     return [name for (name,) in session.run(sql, [tier, moment])]
 
 
-def take(session: Session, name: str, tier: int, moment: int) -> list[Bucket]:
-    """Delete and return a tier's buckets up to `moment`. Of two processes that try, one gets them."""
+def take(session: Session, name: str, tier: int, moment: int, most: int) -> list[Bucket]:
+    """Delete and return the oldest of a tier's buckets up to `moment`. Of two processes that try, one gets them."""
     # `+tier` keeps SQLite on the index by layer; the one by age would visit every layer's rows.
-    sql = f"DELETE FROM bn_buckets WHERE name = ? AND ends_at <= ? AND +tier = ? RETURNING {_COLUMNS}"
-    return [_from_row(row) for row in session.run(sql, [name, moment, tier])]
+    oldest = f"SELECT {session.row_id} FROM bn_buckets WHERE name = ? AND ends_at <= ? AND +tier = ? ORDER BY ends_at"
+    sql = f"DELETE FROM bn_buckets WHERE {session.row_id} IN ({oldest} LIMIT ?) RETURNING {_FACTS}, {_ARRAYS}"
+    return [Stretch(row).bucket() for row in session.run(sql, [name, moment, tier, most])]
+
+
+def _fetch_arrays(session: Session, row_id: str) -> Row:
+    return session.run(f"SELECT {_ARRAYS} FROM bn_buckets WHERE {session.row_id} = ?", [row_id])[0]
 
 
 def _to_row(bucket: Bucket) -> Sequence[object]:
     head = (bucket.name, bucket.first_version, bucket.tier, bucket.starts_at, bucket.ends_at, bucket.version)
     if (traffic := bucket.traffic) is None:
-        return (*head, bucket.batch_shift, 0.0, 0.0, None, None, _to_blob(bucket.statistics), None, None, None, None)
+        return (*head, bucket.batch_shift, 0.0, 0.0, None, None, None, _to_blob(bucket.statistics), None, None, None)
     table, (pin, source) = traffic.table, traffic.series
     odd = np.flatnonzero(table[MISSING:].any(axis=0) | (table[_TAME] != table[_ALL]).any(axis=0))
     irregular = np.empty(len(odd), _IRREGULAR)
     if len(odd):
         irregular["channel"], irregular["tame"], irregular["counts"] = odd, table[_TAME, odd].T, table[MISSING:, odd].T
     return (
-        *(*head, bucket.batch_shift, float(traffic.samples), traffic.served_at, *pin),
-        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), source, irregular.tobytes()),
+        *(*head, bucket.batch_shift, float(traffic.samples), traffic.served_at, *pin, source),
+        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), irregular.tobytes()),
         traffic.summary and traffic.summary.to_bytes(),
     )
 
 
-def _from_row(row: Row) -> Bucket:
-    *head, samples, served_at, snapshot, version, statistics, sums, source, irregular, summary = row
-    bucket = Bucket(*head, _from_blob(statistics, 2), None)  # type: ignore[call-arg]
-    if sums:
-        table = np.zeros((ROWS, bucket.statistics.shape[1]))
-        table[:TAME_MEAN] = _from_blob(sums, TAME_MEAN)
-        table[_TAME] = table[_ALL]
-        if irregular is None:  # format 1 did not count missing values
-            table[MISSING] = max(table[COUNT].max(), samples) - table[COUNT]
-        elif irregular:
-            odd = np.frombuffer(irregular, _IRREGULAR)
-            table[_TAME, odd["channel"]], table[MISSING:, odd["channel"]] = odd["tame"].T, odd["counts"].T
-        bucket.traffic = Traffic(table, samples, Series(Pin(snapshot, version), source), served_at)
-        bucket.traffic.summary = summary and Summary.from_bytes(summary, table.shape[1])
-    return bucket
-
-
 def _to_blob(table: Floats) -> bytes:
     return table.astype("<f8", copy=False).tobytes()
-
-
-def _from_blob(blob: bytes, rows: int) -> Floats:
-    return np.frombuffer(bytearray(blob), "<f8").reshape(rows, -1)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from bn_engine.arrays import Floats
 from bn_engine.monitor.series import within_limits
@@ -57,7 +57,14 @@ def span_in_tier(tier: int, channels: int) -> int:
     return math.lcm(TIERS[tier].span, width_in_tier(tier, channels))
 
 
-def by_slot(buckets: Iterable[Bucket], seconds: int) -> Iterator[tuple[int, list[Bucket]]]:
+class _Dated(Protocol):
+    starts_at: int
+
+
+_Item = TypeVar("_Item", bound=_Dated)
+
+
+def by_slot(buckets: Iterable[_Item], seconds: int) -> Iterator[tuple[int, list[_Item]]]:
     """The buckets of each stretch of so many seconds, with its start, oldest first."""
     in_order = sorted(buckets, key=lambda bucket: bucket.starts_at)
     for slot, members in groupby(in_order, key=lambda bucket: bucket.starts_at // seconds):

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +55,9 @@ class Comparison:
         """The worst of the channels that have drifted or, if none has, the one with the highest score."""
         return next(iter(self.culprits), int(np.nan_to_num(self.score).argmax()))
 
+    def part(self, channels: slice | list[int]) -> "Comparison":
+        return Comparison(*(values[..., channels] for values in vars(self).values()))
+
     def reasons_of(self, channel: int) -> list[str]:
         return [reason for reason, holds in zip(REASONS, self.reasons[:, channel], strict=True) if holds]
 
@@ -82,11 +86,28 @@ def compare(evidence: Evidence) -> Comparison:
     return Comparison(mean, var, mean_shift, std_ratio, score, missing_rate, distance, reasons, strength)
 
 
-def onset(stretches: Sequence[Sequence[Traffic]], channel: int, reference: Reference) -> int:
-    """The stretch at which `channel` most likely changed: the suffix that departs most significantly."""
-    suffix, significance = Evidence(reference.channel(channel)), []
-    for stretch in reversed(stretches):
-        for traffic in stretch:
-            suffix.add(traffic.channel(channel))
-        significance.append(compare(suffix).strength[0] * suffix.traffic.samples**0.5)
-    return len(stretches) - 1 - int(np.argmax(significance))
+def compare_all(evidence: Iterable[Evidence]) -> dict[Evidence, Comparison]:
+    """`compare` for each. For a narrow layer that is all overhead, so alike ones go through it together."""
+    alike: defaultdict[Hashable, list[Evidence]] = defaultdict(list)
+    for each in evidence:
+        alike[each.reference.layout].append(each)
+    compared: dict[Evidence, Comparison] = {}
+    for parts in alike.values():
+        whole = compare(Evidence.side_by_side(parts) if len(parts) > 1 else parts[0])
+        width = parts[0].reference.channels
+        compared |= {part: whole.part(slice(i * width, (i + 1) * width)) for i, part in enumerate(parts)}
+    return compared
+
+
+def onset(steps: Sequence[Iterable[Traffic]], channel: int, reference: Reference) -> int:
+    """The step at which `channel` most likely changed: the suffix that departs most significantly."""
+    if len(steps) == 1:
+        return 0
+    suffixes: list[Evidence] = []
+    narrow = reference.channel(channel)
+    for step in reversed(steps):
+        suffixes.append(Evidence(narrow, (traffic.channel(channel) for traffic in step)))
+        if len(suffixes) > 1:
+            suffixes[-1].absorb(suffixes[-2])
+    joined = Evidence.side_by_side(suffixes)
+    return len(steps) - 1 - int(np.argmax(compare(joined).strength * np.sqrt(joined.traffic.samples)))

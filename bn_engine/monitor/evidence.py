@@ -1,6 +1,6 @@
 """Traffic as seen from one reference: sums in its σ, and ranks among its points. Both simply add up."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +24,32 @@ class Reference:
         self.statistics = statistics  # the mean and the divisor, [2, C]
         self.eps, self.threshold, self.baseline = eps, threshold, baseline
         self.yardstick = baseline.yardstick if baseline else statistics
+        self.channels: int = statistics.shape[1]  # of one layer, which is as a whole to raise few false alarms
+
+    @property
+    def layout(self) -> Hashable:
+        """References that agree on this can stand side by side."""
+        summary = self.baseline and self.baseline.profile.summary
+        return self.channels, self.threshold, self.baseline and self.baseline.eps, summary and summary.points.shape
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Reference"]) -> "Reference":
+        first, baseline = parts[0], None
+        if baselines := [part.baseline for part in parts if part.baseline]:
+            samples, moments, missing, summaries = zip(*(each.profile for each in baselines), strict=True)
+            profile = Profile(
+                np.repeat(np.array(samples, float), first.channels),  # type: ignore[arg-type]
+                Moments(np.hstack([each.table for each in moments])),
+                np.hstack(missing),
+                summaries[0] and Summary(*map(np.concatenate, zip(*summaries, strict=True))),
+            )
+            baseline = Baseline(0, profile, np.hstack([each.statistics for each in baselines]), baselines[0].eps)
+        statistics, eps = (
+            np.concatenate(x, axis=-1) for x in zip(*((p.statistics, p.eps) for p in parts), strict=True)
+        )
+        joined = cls(statistics, eps, first.threshold, baseline)
+        joined.channels = first.channels
+        return joined
 
     def serving(self, running: Floats) -> "Reference":
         """The same, but for a running mean and variance of another time."""
@@ -71,10 +97,22 @@ class Evidence:
         channels, bounds = reference.yardstick.shape[1], reference.bounds
         self.reference, self.traffic = reference, Traffic.empty(channels)
         self._sums = np.zeros((6, channels))  # Σz, Σz² and Σz⁴ of the tame values; the wild ones: below, above and far
-        self._ranks = np.zeros(0 if bounds is None else bounds.shape)  # the weight under each bound
+        self._ranks = np.zeros((0, 0, 0) if bounds is None else bounds.shape)  # the weight under each bound
         self._summarized = np.zeros((2, channels))  # the weight behind the ranks, and Σ weight²·noise
         for stretch in traffic:
             self.add(stretch)
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Evidence"]) -> "Evidence":
+        """As one wide layer, with a number of rows for each channel. The rules then cost one pass for them all."""
+        joined = cls.__new__(cls)
+        joined.reference = Reference.side_by_side([part.reference for part in parts])
+        samples = np.repeat([float(part.traffic.samples) for part in parts], joined.reference.channels)
+        joined.traffic = Traffic(np.concatenate([part.traffic.table for part in parts], axis=1), samples)  # type: ignore[arg-type]
+        joined._sums = np.concatenate([part._sums for part in parts], axis=1)
+        joined._summarized = np.concatenate([part._summarized for part in parts], axis=1)
+        joined._ranks = np.concatenate([part._ranks for part in parts], axis=1)
+        return joined
 
     def add(self, traffic: Traffic) -> None:
         self.traffic.absorb(traffic)

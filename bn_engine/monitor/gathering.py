@@ -1,7 +1,5 @@
 """One series' traffic between two flushes."""
 
-import time
-
 import numpy as np
 
 from bn_engine.arrays import Array, Floats
@@ -43,7 +41,7 @@ class Gathering:
         self._deferred_rows = 0
         self._yardstick: Floats | None = None
 
-    def defer(self, rows: Array, samples: int, yardstick: Floats) -> None:
+    def defer(self, rows: Array, samples: int, yardstick: Floats, now: float) -> None:
         """Keep a few rows until there are more. Measuring them one by one would take a tenth of each request."""
         if yardstick is not self._yardstick:
             self._catch_up()
@@ -51,7 +49,7 @@ class Gathering:
         self._deferred.append(rows)
         self._deferred_rows += len(rows)
         self.traffic.samples += samples
-        self.traffic.served_at = time.time()
+        self.traffic.served_at = now
         if self._deferred_rows >= self._room or self._deferred_rows * rows.shape[1] >= _VALUES_DEFERRED:
             self._catch_up()
 

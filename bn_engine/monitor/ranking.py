@@ -1,20 +1,27 @@
 """All layers' drift in brief, computed once for however many scrapes and dashboards ask."""
 
-import threading
+import math
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from bn_engine.catalog.cache import Cache
 from bn_engine.layer import Layer
 from bn_engine.monitor.assessment import Drift
 from bn_engine.monitor.drift import REASONS
 from bn_engine.monitor.model_verdict import Reading
-from bn_engine.monitor.reports import Reports
+from bn_engine.monitor.reports import DEFAULT_WINDOW, Reports
+from bn_engine.store.database import Row
 
 _MOST_TIME_SHARE = 0.1
-_FREE_SECONDS = 0.02
+_FREE_SECONDS = 0.1
 _MOST_CULPRITS = 5
+_ROUND_SECONDS = 0.15  # of CPU time, for verdicts that are not overdue yet
+_MOST_WINDOWS = 6
 
 
 class Ranked(NamedTuple):
@@ -46,24 +53,90 @@ class Ranked(NamedTuple):
         )
 
 
+class Ranking(NamedTuple):
+    layers: list[Ranked]  # those with traffic: the drifted first, then by score
+    as_of: float  # on the monotonic clock; no verdict is older
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.as_of
+
+
+class _Judged(NamedTuple):
+    mark: Row  # of the layer and the buckets behind it
+    at: float
+    ranked: Ranked | None
+
+
+@dataclass
+class _Window:
+    judged: dict[str, _Judged] = field(default_factory=dict)
+    ranking: Ranking | None = None
+    good_until: float = 0
+
+
 class DriftRanking:
-    """A cheap ranking is always fresh; a costly one is reused, so that it takes a tenth of the time at most."""
+    """Each round judges only the layers that have changed. A costly round is reused for ten times its CPU time."""
 
-    def __init__(self, reports: Reports) -> None:
-        self._reports = reports
-        self._recent: dict[int, tuple[float, list[Ranked]]] = {}  # by window: good until, and the ranking
-        self._lock = threading.Lock()
+    def __init__(self, reports: Reports, cache: Cache) -> None:
+        self._reports, self._cache = reports, cache
+        self._default, self._others = _Window(), dict[int, _Window]()
+        # Alerts rest on the default window, so it never waits behind a longer one.
+        self._threads = [ThreadPoolExecutor(1, "bn-ranking") for _ in range(2)]
+        self._closed = False
 
-    def get(self, window: int) -> list[Ranked]:
-        with self._lock:
-            start = time.monotonic()
-            self._recent = {seconds: kept for seconds, kept in self._recent.items() if kept[0] > start}
-            if window in self._recent:
-                return self._recent[window][1]
-            ranking = sorted(
-                map(Ranked.of, self._reports.all_drift(window)), key=lambda entry: (not entry.drifted, -entry.score)
-            )
-            end = time.monotonic()
-            if end - start > _FREE_SECONDS:
-                self._recent[window] = (start + (end - start) / _MOST_TIME_SHARE, ranking)
-            return ranking
+    @property
+    def latest(self) -> Ranking | None:
+        """Of the default window, without waiting."""
+        return self._default.ranking
+
+    def ask(self, window: int = DEFAULT_WINDOW) -> Future[Ranking]:
+        return self._threads[window != DEFAULT_WINDOW].submit(self._rank, window)
+
+    def close(self) -> None:
+        self._closed = True
+        for thread in self._threads:
+            thread.shutdown(cancel_futures=True)
+
+    def _rank(self, window: int) -> Ranking:
+        state, start, cpu_start = self._state(window), time.monotonic(), time.thread_time()
+        if state.ranking and start < state.good_until:
+            return state.ranking
+        heads, marks, layers = self._cache.heads, {}, {}
+        for name, mark in self._reports.marks(window).items():
+            if (head := heads.get(name)) and head.layer:
+                layers[name], marks[name] = head.layer, (head.layer.first_version, head.revision, *mark)
+        judged = {name: x for name, x in state.judged.items() if name in marks and x.mark[0] == marks[name][0]}
+        changed = dict.fromkeys(marks.keys() - judged.keys(), -math.inf)
+        changed |= {name: known.at for name, known in judged.items() if known.mark != marks[name]}
+        overdue, enough = start - _most_age(window), time.thread_time() + _ROUND_SECONDS
+
+        def longest_waiting() -> Iterator[Layer]:
+            for name in sorted(changed, key=changed.__getitem__):
+                if self._closed or (changed[name] > overdue and time.thread_time() > enough):
+                    return
+                del changed[name]
+                yield layers[name]
+
+        for drift in self._reports.drifts(longest_waiting(), window):
+            name = drift.layer.name
+            judged[name] = _Judged(marks[name], start, Ranked.of(drift) if drift.samples else None)
+        entries = [known.ranked for known in judged.values() if known.ranked]
+        entries.sort(key=lambda entry: (not entry.drifted, -entry.score, entry.layer.name))
+        state.judged, state.ranking = judged, Ranking(entries, min(changed.values(), default=start))
+        if (spent := time.thread_time() - cpu_start) > _FREE_SECONDS:
+            state.good_until = start + min(spent / _MOST_TIME_SHARE, _most_age(window))
+        return state.ranking
+
+    def _state(self, window: int) -> _Window:
+        if window == DEFAULT_WINDOW:
+            return self._default
+        self._others[window] = state = self._others.pop(window, None) or _Window()
+        if len(self._others) > _MOST_WINDOWS:
+            del self._others[next(iter(self._others))]
+        return state
+
+
+def _most_age(window: int) -> float:
+    """How far a verdict may lag when there are too many for each round: a minute of five, 24 of a day's."""
+    return max(min(window / 5, 60), window / 60)

@@ -74,7 +74,9 @@ class WithBaseline(_Rules):
         super().__init__(evidence)
         self._baseline, self._normal, count = baseline, baseline.profile, baseline.profile.moments.count
         self._normal_rows = np.where(count > 0, np.minimum(count, self._normal.samples), np.nan)
-        self._errors = math.sqrt(2 * math.log(300 * len(count)))  # so many standard errors keep the whole layer quiet
+        self._errors = math.sqrt(
+            2 * math.log(300 * self.reference.channels)
+        )  # so many standard errors keep the whole layer quiet
         self._noise = np.sqrt(1 / self.rows + 1 / self._normal_rows)
         self._chance = self._errors * self._noise
         self._ratio = np.sqrt(self.tamed.var)
@@ -99,7 +101,7 @@ class WithBaseline(_Rules):
         return Finding(np.abs(self.missing_rate - was) / _MISSING_CHANGE, np.where(beyond_chance, 1, np.inf))
 
     def _shape(self) -> Finding:
-        least, errors = _DISTANCE_PER_SIGMA * self.threshold, math.sqrt((math.log(len(self.distance)) + 12.5) / 2)
+        least, errors = _DISTANCE_PER_SIGMA * self.threshold, math.sqrt((math.log(self.reference.channels) + 12.5) / 2)
         return Finding(self.distance / least, np.maximum(least + self.rank_noise, errors * self.rank_noise) / least)
 
     def _widening(self) -> Finding:

@@ -1,10 +1,10 @@
 """How many pins and sources a layer's traffic is told apart by."""
 
-from collections import Counter
 from collections.abc import Iterable
+from typing import Protocol
 
 from bn_engine.layer import CURRENT, Pin
-from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.monitor.traffic import Series
 
 OTHER_SOURCES = "_other"  # no source or tag can have this name
 OTHER_PINS = Pin(OTHER_SOURCES)
@@ -40,10 +40,19 @@ class SeriesLimit:
         return admitted
 
 
-def within_limits(traffic: Iterable[Traffic]) -> dict[Series, Series]:
+class Counted(Protocol):
+    series: Series
+
+    @property
+    def rows(self) -> int: ...
+
+
+def within_limits(traffic: Iterable[Counted]) -> dict[Series, Series]:
     """What each series counts under, if the busiest keep their names."""
-    rows: Counter[Series] = Counter()
+    rows: dict[Series, int] = {}
     for stretch in traffic:
-        rows[stretch.series] += stretch.rows
+        rows[stretch.series] = rows.get(stretch.series, 0) + stretch.rows
+    if len(rows) == 1:
+        return {series: series for series in rows}
     limit = SeriesLimit()
-    return {series: limit.admit(series) for series, _ in rows.most_common()}
+    return {series: limit.admit(series) for series in sorted(rows, key=rows.__getitem__, reverse=True)}

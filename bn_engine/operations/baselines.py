@@ -68,7 +68,7 @@ def _drop(draft: Draft) -> Layer:
     return replace(draft.layer.next(draft.layer.state), baseline=None)
 
 
-dropping: Change = Described(_drop, "drop baseline", {}, despite_frozen=True)
+dropping: Change = Described(_drop, "baseline dropped", {}, despite_frozen=True)
 
 
 def _replacing(

@@ -20,7 +20,7 @@ Change = Callable[[Draft], Layer]  # it leaves the draft as it is
 @dataclass(slots=True)
 class Described:
     make: Change
-    kind: str
+    kind: str  # its first word is the kind of the version that it makes
     arguments: Mapping[str, ArrayLike | None]
     despite_frozen: bool = False  # it leaves statistics and parameters alone
 

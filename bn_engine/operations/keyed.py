@@ -21,6 +21,7 @@ from bn_engine.monitor.batch_shift import batch_shift
 from bn_engine.monitor.traffic import Series
 from bn_engine.names import key_layer
 from bn_engine.operations import inference, writes
+from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
 from bn_engine.transform import Transform
 
@@ -69,7 +70,7 @@ class KeyedUpdate:
             digest = batch.digest(f"by {grouping.names} {conditions.if_version} {conditions.offsets}")
             digest.update(grouping.codes.astype("<i8").tobytes())
             conditions = conditions._replace(fingerprint=digest.digest())
-        self._own = writes.update(layer.name, whole, conditions)
+        self._own = writes.update(layer.name, Described(whole, "observe", {}), conditions)
 
     @property
     def write(self) -> Write[writes.Outcome]:
@@ -90,7 +91,8 @@ class KeyedUpdate:
             draft = drafts[name]
             layer = writes.unfrozen(draft.head.layer or draft.create(outcome.layer.config))
             _require_same_channels(layer, self._layer)
-            draft.advance(layer.next(fold(layer.config, layer.state, moments), batch_shift=batch_shift(layer, moments)))
+            state = fold(layer.config, layer.state, moments)
+            draft.advance(layer.next(state, batch_shift=batch_shift(layer, moments)), "observe")
         return outcome
 
 

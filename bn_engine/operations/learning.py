@@ -15,6 +15,7 @@ from bn_engine.errors import naming
 from bn_engine.layer import Layer
 from bn_engine.monitor.traffic import Series
 from bn_engine.operations import baselines, writes
+from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
 from bn_engine.shards import Shard, merge_shards, require_enough
 from bn_engine.transform import Transform
@@ -55,7 +56,8 @@ class BatchUpdate:
     @property
     def write(self) -> Write[writes.Outcome]:
         """Not kept, because it refers back to this object, and the batch must not wait for the garbage collector."""
-        return writes.update(self._layer.name, self._change, self._conditions)
+        change = Described(self._change, "train" if self._output is Output.BATCH else "observe", {})
+        return writes.update(self._layer.name, change, self._conditions)
 
     def finish(self, outcome: writes.Outcome) -> Array:
         """The batch, normalized as asked by the version that the write made or, for a replay, once made."""

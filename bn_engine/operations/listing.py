@@ -5,13 +5,18 @@ import heapq
 from bn_engine.core import Core
 from bn_engine.errors import whole_number
 from bn_engine.layer import Layer
+from bn_engine.names import covers
 from bn_engine.store import streams
 from bn_engine.store.layers import VersionSummary, list_versions
 
 
-def layers(core: Core, limit: int, after: str = "", prefix: str = "") -> list[Layer]:
-    """The first by name."""
-    matches = (layer for layer in core.cache.current_layers() if layer.name > after and layer.name.startswith(prefix))
+def layers(core: Core, limit: int, after: str = "", prefix: str = "", visible: str = "") -> list[Layer]:
+    """The first by name, among those that the prefix `visible` covers."""
+    matches = (
+        layer
+        for layer in core.cache.current_layers()
+        if layer.name > after and layer.name.startswith(prefix) and covers(visible, layer.name)
+    )
     return heapq.nsmallest(limit, matches, key=lambda layer: layer.name)
 
 

@@ -33,8 +33,9 @@ class ModelDrift(NamedTuple):
 
 def drift(core: Core, model: str, window: float, snapshot: str | None, source: str | None) -> ModelDrift:
     members = _members(core, model, snapshot)
-    layers = [Ranked.of(core.reports.drift(head.name, window, Pin(snapshot), source)) for head in members]
-    return ModelDrift.of(model, _is_whole(model, members), layers)
+    core.reports.flush(layers := [head.layer for head in members if head.layer])
+    ranked = [*map(Ranked.of, core.reports.drifts(layers, window, Pin(snapshot), source))]
+    return ModelDrift.of(model, _is_whole(model, members), ranked)
 
 
 def compare(core: Core, model: str, shards: Mapping[str, Sequence[Shard]], snapshot: str | None) -> ModelDrift:
@@ -48,18 +49,18 @@ def compare(core: Core, model: str, shards: Mapping[str, Sequence[Shard]], snaps
     return ModelDrift.of(model, _is_whole(model, members), layers)
 
 
-def of_ranking(core: Core, ranking: Iterable[Ranked]) -> list[ModelDrift]:
-    """Of every model that had traffic, worst first."""
-    listed = {summary.name: summary.whole for summary in models.summaries(core)}
+def of_ranking(core: Core, ranking: Iterable[Ranked], listed: Iterable[models.ModelSummary]) -> list[ModelDrift]:
+    """Of each of these models that had traffic, worst first."""
+    whole = {summary.name: summary.whole for summary in listed}
     by_model: defaultdict[str, list[Ranked]] = defaultdict(list)
-    for entry in ranking:
-        if owner := next((name for name in reversed(models.enclosing(entry.layer.name)) if name in listed), None):
+    for entry in ranking if whole else ():
+        if owner := next((name for name in reversed(models.enclosing(entry.layer.name)) if name in whole), None):
             by_model[owner].append(entry)
     reports = []
     for name, entries in by_model.items():
         depth = {head.name: depth for depth, head in enumerate(core.cache.members(name))}
         entries.sort(key=lambda entry: depth.get(entry.layer.name, len(depth)))
-        reports.append(ModelDrift.of(name, listed[name], entries))
+        reports.append(ModelDrift.of(name, whole[name], entries))
     return sorted(reports, key=lambda report: (not report.verdict.drifted, -(report.verdict.score or 0)))
 
 

@@ -1,6 +1,5 @@
 """Changes to all the layers of a model, each in one transaction. They are made of the writes to single layers."""
 
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -118,7 +117,7 @@ def on_model(
         _require_match(model, before, conditions.if_match)
         created = bool(change(drafts, before))
         if once.key:  # a model has no version, so that field keeps whether something was created
-            receipt = Receipt(once.fingerprint, int(created), time.time() + ledger.policy.idempotency_seconds)
+            receipt = Receipt(once.fingerprint, int(created), ledger.clock.now() + ledger.policy.idempotency_seconds)
             drafts[own_name].receipts[once.key] = receipt
             ledger.receipts.append((own_name, once.key, receipt))
         after = members(drafts)

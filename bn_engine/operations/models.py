@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 import xxhash
@@ -12,7 +13,7 @@ from bn_engine.config import check_name, check_tag
 from bn_engine.core import Core
 from bn_engine.errors import NotFound, Unavailable
 from bn_engine.layer import Layer, Pin
-from bn_engine.names import family_of
+from bn_engine.names import covers, family_of
 from bn_engine.store.layers import Head
 
 
@@ -28,18 +29,18 @@ class ModelTag(NamedTuple):
     tagged_at: float
 
 
-def summaries(core: Core) -> list[ModelSummary]:
-    """Those that were put whole, and the first segment of any other dotted name."""
-    heads = [head for head in list(core.cache.heads.values()) if head.layer]
+def summaries(core: Core, prefix: str = "") -> list[ModelSummary]:
+    """Those that were put whole, and the first segment of any other dotted name, as far as `prefix` covers them."""
+    heads = [head for head in list(core.cache.heads.values()) if head.layer and covers(prefix, head.name)]
     whole = {head.place.model for head in heads if head.place}
     implied = {family_of(head.name) for head in heads if "." in head.name and not whole & {*enclosing(head.name)}}
     sizes = Counter(model for head in heads for model in enclosing(head.name))
-    return [ModelSummary(name, sizes[name], name in whole) for name in sorted(whole | implied)]
+    return [ModelSummary(name, sizes[name], name in whole) for name in sorted(whole | implied) if covers(prefix, name)]
 
 
 def enclosing(name: str) -> list[str]:
     """Every model that a layer of this name belongs to."""
-    return [name[:end] for end, character in enumerate(name) if character == "."] + [name]
+    return [*accumulate(name.split("."), "{}.{}".format)]
 
 
 def heads(core: Core, model: str) -> list[Head]:

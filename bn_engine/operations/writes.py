@@ -64,7 +64,7 @@ def patch(name: str, changes: ConfigPatch, if_version: int | None = None) -> Wri
         layer = _at_version(draft, if_version)
         config = changes.applied_to(layer.config)
         if config != layer.config:
-            draft.advance(layer.next(layer.state, config=config))
+            draft.advance(layer.next(layer.state, config=config), "patch")
         return draft.layer
 
     return _on_layer(name, apply)
@@ -135,7 +135,7 @@ def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) ->
     conditions = fingerprinted(conditions, {name: change})
 
     def apply(draft: Draft) -> Outcome:
-        return _record(draft, _prepare(draft, change, conditions), conditions)
+        return _record(draft, _prepare(draft, change, conditions), change, conditions)
 
     return _on_layer(name, apply, conditions.key)
 
@@ -149,7 +149,7 @@ def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[d
         for name, change in changes.items():
             with naming(name):
                 outcomes[name] = _prepare(drafts[name], change, conditions)
-        return {name: _record(drafts[name], outcome, conditions) for name, outcome in outcomes.items()}
+        return {name: _record(drafts[name], outcome, changes[name], conditions) for name, outcome in outcomes.items()}
 
     return Write(changes.keys(), apply, conditions.key)
 
@@ -210,12 +210,14 @@ def _prepare(draft: Draft, change: Change, conditions: Conditions) -> Outcome:
     return Outcome(receipt.version, nearest, replayed=True)
 
 
-def _record(draft: Draft, outcome: Outcome, conditions: Conditions) -> Outcome:
-    if not outcome.replayed:
-        draft.advance(outcome.layer, conditions.key, conditions.fingerprint)
-        if offsets := conditions.offsets:
-            streams.move(draft.ledger.session, draft.head.name, offsets.stream, offsets.end)
-    return outcome
+def _record(draft: Draft, outcome: Outcome, change: Change, conditions: Conditions) -> Outcome:
+    if outcome.replayed:
+        return outcome
+    kind = change.kind.partition(" ")[0] if isinstance(change, Described) else "update"
+    layer = draft.advance(outcome.layer, kind, conditions.key, conditions.fingerprint)
+    if offsets := conditions.offsets:
+        streams.move(draft.ledger.session, draft.head.name, offsets.stream, offsets.end)
+    return Outcome(layer.version, layer)
 
 
 def _require_position(draft: Draft, offsets: Offsets) -> None:

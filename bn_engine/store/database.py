@@ -1,12 +1,15 @@
 """What the store needs of a database."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 Row = tuple[Any, ...]
 Revisions = Mapping[str, int]  # by layer name
+
+PATIENCE_SECONDS = 8.0  # for a lock; a caller then has its refusal within 10 s
+CATALOG = ""  # the catalog's lock, among the names of locked layers
 
 _MOST_NAMES = 10_000
 
@@ -14,6 +17,7 @@ _MOST_NAMES = 10_000
 class Session(Protocol):
     """One transaction. Statements use `?` placeholders and the SQL that both databases share."""
 
+    row_id: str  # finds a row again within this transaction
     row_lock: str  # ends a SELECT whose rows no other writer may touch before this transaction ends
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
@@ -42,8 +46,11 @@ class Database(Protocol):
     def reading(self) -> AbstractContextManager[Session]:
         """A transaction that sees one consistent moment and blocks no writer."""
 
-    def writing(self) -> AbstractContextManager[Session]:
-        """A transaction that is on disk when the block ends."""
+    def writing(self, patience: float = PATIENCE_SECONDS) -> AbstractContextManager[Session]:
+        """A transaction that is on disk when the block ends. It is `Contended` after so many seconds behind a lock."""
+
+    def held(self, names: Collection[str]) -> set[str]:
+        """Those of the layers that others have locked now. It also frees what a frozen process of ours holds."""
 
     def changes(self, stop: threading.Event) -> Iterator[Revisions | None]:
         """What is announced, at least once a second even if that is nothing.

@@ -16,7 +16,7 @@ from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
 _COLUMNS = (
     "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
-    "baseline"
+    "baseline, kind, author"
 )
 
 
@@ -30,6 +30,8 @@ class VersionSummary(NamedTuple):
     updated_at: float
     num_batches_tracked: int
     batch_shift: float | None
+    kind: str | None
+    by: str | None
 
 
 class Place(NamedTuple):
@@ -121,7 +123,10 @@ def read_version(session: Session, sibling: Layer, version: int) -> Layer | None
 
 def list_versions(session: Session, name: str, limit: int) -> list[VersionSummary]:
     rows = session.run(
-        "SELECT version, updated_at, num_batches_tracked, batch_shift FROM bn_versions "
+        # A version that learnt from no batch only carries an earlier one's score, for the metrics.
+        "SELECT version, updated_at, num_batches_tracked, "
+        "CASE WHEN kind IS NULL OR kind IN ('train', 'observe', 'moments') THEN batch_shift END, "
+        "kind, author FROM bn_versions "
         "WHERE name = ? ORDER BY version DESC LIMIT ?",
         [name, limit],
     )
@@ -156,7 +161,7 @@ def delete_layer(session: Session, name: str) -> None:
 
 
 def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
-    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(12)})"
+    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(14)})"
     session.run_many(sql, [(layer.name, *_to_row(layer)) for layer in layers])
     for layer in layers:
         if layer.baseline and layer.baseline.taken_at == layer.version:
@@ -168,7 +173,7 @@ def delete_versions_before(session: Session, name: str, version: int) -> None:
 
 
 def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) -> None:
-    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(14)})"
+    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(16)})"
     session.run(sql, (layer.name, tag, tagged_at, *_to_row(layer)))
 
 
@@ -190,11 +195,14 @@ def _to_row(layer: Layer) -> Sequence[object]:
         xxhash.xxh3_64_digest(state),
         state,
         layer.baseline and layer.baseline.taken_at,
+        layer.kind,
+        layer.by,
     )
 
 
 def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
-    version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob, taken_at = row
+    version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row[:10]
+    taken_at, kind, by = row[10:]
     if not isinstance(blob, bytes) or xxhash.xxh3_64_digest(blob) != checksum:
         raise _corrupt(sibling.name, version)
     settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
@@ -215,6 +223,8 @@ def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
         updated_at,
         batch_shift,
         baseline,
+        kind,
+        by,
     )
 
 

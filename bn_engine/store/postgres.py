@@ -1,7 +1,7 @@
 """PostgreSQL, for replicas. Row locks order a layer's writes, and LISTEN/NOTIFY keeps every cache fresh."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,14 +9,16 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from bn_engine.errors import SetupError, Unavailable
-from bn_engine.store.database import Revisions, Row, Session
+from bn_engine.errors import Contended, InvalidInput, SetupError, Unavailable
+from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Revisions, Row, Session, run_for_each
+from bn_engine.store.postgres_connection import SILENCE_SECONDS, Connection, Silent
 
 _CHANNEL = "bn_changes"
 _CATALOG_LOCK = 0x626E_6361_7461_6C6F  # an arbitrary key among the database's advisory locks
-_POOL_SIZE = 8
+_POOL_SIZE = 12
 _POOL_WAIT_SECONDS = 2
 _PING_SECONDS = 0.1
+_FROZEN_SECONDS = 10  # of silence within a transaction
 # Notice within seconds a database that vanished without closing its connections. The URL can override these.
 _CONNECTION_DEFAULTS: dict[str, Any] = {
     "application_name": "batchnorm-service",
@@ -26,17 +28,25 @@ _CONNECTION_DEFAULTS: dict[str, Any] = {
     "tcp_user_timeout": 5000,
 }
 # A replica that hangs in a transaction must not hold a layer for good, and a commit must wait for the disk.
-_SESSION_SETTINGS = """
-    SET lock_timeout = '10s';
-    SET idle_in_transaction_session_timeout = '15s';
+_SESSION_SETTINGS = f"""
+    SET lock_timeout = '4s';
+    SET idle_in_transaction_session_timeout = '{_FROZEN_SECONDS}s';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# A replica that froze halfway through sending or receiving counts as active, and no timeout ends its session.
+_END_FROZEN_REPLICAS = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND backend_xid IS NOT NULL
+        AND application_name = current_setting('application_name')
+        AND wait_event_type = 'Client' AND state_change < now() - interval '{_FROZEN_SECONDS}s'
+        AND pid IN (SELECT pid FROM pg_locks WHERE relation IN ('bn_layers'::regclass, 'bn_buckets'::regclass))"""
 _CODES = {"53100": "store_full", "XX001": "store_corrupt", "XX002": "store_corrupt"}
 
 
 class _Session:
+    row_id = "ctid"
     row_lock = "FOR UPDATE"
 
-    def __init__(self, connection: psycopg.Connection[Row]) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
@@ -71,14 +81,20 @@ class PostgresDatabase:
             self._options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:  # libpq's own message quotes the URL, password and all
             raise SetupError("store_unusable", "the store's postgresql:// URL is malformed") from None
+        self._options["client_encoding"] = "UTF8"  # or a SQL_ASCII database gives bytes for text
+        if "," in str(self._options.get("host", "")):
+            self._options.setdefault("target_session_attrs", "read-write")
+        self._wants_primary = self._options.get("target_session_attrs") in ("read-write", "primary")
+        self._silent = False  # then callers are refused at once, until `changes` hears from the server again
         if "@" in str(self._options.get("host", "")) + str(self._options.get("dbname", "")):
             raise SetupError("store_unusable", "the store's URL has a stray '@'; percent-encode its password")
         try:
-            with self._translating_errors(), psycopg.connect(**self._options) as probe:
+            with self._translating_errors(), Connection.connect(**self._options) as probe:
                 self.label = f"postgresql://{probe.info.host}:{probe.info.port}/{probe.info.dbname}"
         except Unavailable as error:
             raise SetupError("store_unusable", f"cannot open the PostgreSQL store: {error}") from None
-        self._pool: ConnectionPool[psycopg.Connection[Row]] = ConnectionPool(
+        self._pool: ConnectionPool[Connection] = ConnectionPool(
+            connection_class=Connection,
             kwargs={**self._options, "autocommit": True},
             configure=_configure,
             min_size=1,
@@ -91,11 +107,21 @@ class PostgresDatabase:
     def reading(self) -> AbstractContextManager[Session]:
         return self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
-    def writing(self) -> AbstractContextManager[Session]:
-        return self._transaction("BEGIN ISOLATION LEVEL READ COMMITTED")
+    def writing(self, patience: float = PATIENCE_SECONDS) -> AbstractContextManager[Session]:
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {int(patience * 1000)}"
+        return self._transaction(begin, max(patience + 1, SILENCE_SECONDS))
+
+    def held(self, names: Collection[str]) -> set[str]:
+        with self.writing(_PING_SECONDS) as session:
+            session.run(_END_FROZEN_REPLICAS)
+            sql = "SELECT name FROM bn_layers WHERE name IN ({})"
+            there, free = ({*run_for_each(session, each, [*names])} for each in (sql, f"{sql} FOR UPDATE SKIP LOCKED"))
+            if CATALOG in names and not session.run("SELECT pg_try_advisory_xact_lock(?)", [_CATALOG_LOCK])[0][0]:
+                there.add((CATALOG,))
+        return {name for (name,) in there - free}
 
     def changes(self, stop: threading.Event) -> Iterator[Revisions | None]:
-        with self._translating_errors(), psycopg.connect(**self._options, autocommit=True) as connection:
+        with self._translating_errors(), Connection.connect(**self._options, autocommit=True) as connection:
             announced: dict[str, int] = {}
 
             def note(notice: psycopg.Notify) -> None:
@@ -105,22 +131,31 @@ class PostgresDatabase:
 
             connection.add_notify_handler(note)
             connection.execute(f"LISTEN {_CHANNEL}")
+            self._silent = False
             yield None  # after LISTEN, so that no commit falls between the two
             while not stop.wait(_PING_SECONDS):
-                connection.execute("SELECT 1")  # delivers the notices, and proves that silence means no change
+                # This delivers the notices, and proves that silence means no change.
+                if connection.execute("SHOW transaction_read_only").fetchone() == ("on",) and self._wants_primary:
+                    raise psycopg.errors.ReadOnlySqlTransaction("the server has become read-only")
+                self._silent = False
                 yield announced.copy()
                 announced.clear()
 
     def close(self) -> None:
-        self._pool.close()
+        self._pool.close(timeout=1)
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[Session]:
+    def _transaction(self, begin: str, silence_seconds: float = SILENCE_SECONDS) -> Iterator[Session]:
+        if self._silent:
+            raise Unavailable("store_unavailable", "the store failed: PostgreSQL does not answer")
         with self._translating_errors():
             for _ in range(_POOL_SIZE + 1):
                 with self._pool.connection() as connection:  # commits at its end, or rolls back on an error
+                    connection.silence_seconds = silence_seconds
                     try:
                         connection.execute(begin)
+                    except Silent:
+                        raise
                     except psycopg.OperationalError:  # it died while idle, as all do when the database restarts
                         connection.close()
                         continue
@@ -133,13 +168,21 @@ class PostgresDatabase:
         try:
             yield
         except PoolTimeout:
+            self._silent = True
             raise Unavailable("store_unavailable", "the store failed: no connection to PostgreSQL") from None
+        except psycopg.errors.UntranslatableCharacter:
+            raise InvalidInput("invalid_value", "the database's encoding lacks a character; use a UTF8 one") from None
+        except psycopg.errors.LockNotAvailable:
+            raise Contended("store_unavailable", "the store failed: another session holds a lock") from None
         except psycopg.Error as error:
+            self._silent |= isinstance(error, Silent)
+            if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                self._pool.drain()  # only a new connection looks for the host that takes writes
             reason = str(error).partition("\n")[0]
             raise Unavailable(
                 _CODES.get(error.sqlstate or "", "store_unavailable"), f"the store failed: {reason}"
             ) from None
 
 
-def _configure(connection: psycopg.Connection[Row]) -> None:
+def _configure(connection: Connection) -> None:
     connection.execute(_SESSION_SETTINGS)

@@ -1,17 +1,23 @@
 """SQLite in WAL mode, synced at every commit. Any number of processes on one machine may share the file."""
 
+import logging
 import queue
 import sqlite3
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import time
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bn_engine.errors import SetupError, Unavailable
-from bn_engine.store.database import Revisions, Row, Session
+from bn_engine.errors import Contended, SetupError, Unavailable
+from bn_engine.store.database import PATIENCE_SECONDS, Revisions, Row, Session
 
-_LOCK_WAIT_SECONDS = 10
+log = logging.getLogger(__name__)
+
+_OLDEST = (3, 35, 0)  # for RETURNING
+_WAL_RESET_FIXES = ((3, 44, 6), (3, 50, 7), (3, 51, 3))
+_ONE_TRY_MILLISECONDS = 100
 _POLL_SECONDS = 0.1
 _ANNOUNCEMENTS_KEPT = 10_000
 _CODES = {
@@ -22,6 +28,7 @@ _CODES = {
 
 
 class _Session:
+    row_id = "rowid"
     row_lock = ""  # BEGIN IMMEDIATE holds the whole file
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -59,11 +66,18 @@ class SqliteDatabase:
         self._path = Path(path).expanduser().absolute()
         self._idle: queue.LifoQueue[sqlite3.Connection] = queue.LifoQueue()
         self._turn = threading.Lock()  # SQLite's own wait sleeps in steps; threads need not
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise SetupError(
+                "store_unusable",
+                f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or later; "
+                "use a newer Python, or PostgreSQL",
+            )
         if not create and not self._path.is_file():
             raise SetupError("store_unusable", f"there is no store at {path}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._writer = self._open_checked()
+            self._alone_at = self._data_version() if has_wal_reset_bug() else None
         except (OSError, sqlite3.Error) as error:
             raise SetupError("store_unusable", f"cannot open the store {path}: {error}") from None
 
@@ -75,15 +89,30 @@ class SqliteDatabase:
             except queue.Empty:
                 connection = self._connect()
             try:
-                with _transaction(connection, "BEGIN"):
+                connection.execute("BEGIN")
+                with _ending(connection):
                     yield _Session(connection)
             finally:
                 self._idle.put(connection)
 
     @contextmanager
-    def writing(self) -> Iterator[Session]:
-        with self._turn, self._translating_errors(), _transaction(self._writer, "BEGIN IMMEDIATE"):
-            yield _Session(self._writer)
+    def writing(self, patience: float = PATIENCE_SECONDS) -> Iterator[Session]:
+        deadline = time.monotonic() + patience
+        if not self._turn.acquire(timeout=patience):
+            raise _contended()
+        try:
+            with self._translating_errors():
+                self._begin_by(deadline)
+                with _ending(self._writer):
+                    if self._alone_at is not None and self._data_version() != self._alone_at:
+                        self._alone_at = None
+                        warn_of_sharing()
+                    yield _Session(self._writer)
+        finally:
+            self._turn.release()
+
+    def held(self, names: Collection[str]) -> set[str]:
+        return set()  # a lock is on the whole file, or on nothing
 
     def changes(self, stop: threading.Event) -> Iterator[Revisions | None]:
         """SQLite cannot notify, so writers append to a short log, and this polls its end."""
@@ -103,8 +132,23 @@ class SqliteDatabase:
             self._idle.get().close()
         self._writer.close()
 
+    def _begin_by(self, deadline: float) -> None:
+        while True:
+            try:
+                self._writer.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+            if time.monotonic() > deadline:
+                raise _contended()
+
+    def _data_version(self) -> int:
+        """It changes when another connection commits, and this process writes through one alone."""
+        return int(self._writer.execute("PRAGMA data_version").fetchall()[0][0])
+
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(self._path, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
 
     def _open_checked(self) -> sqlite3.Connection:
         """Nothing is written to a file until it is known to be sound, and empty or ours."""
@@ -122,6 +166,7 @@ class SqliteDatabase:
         connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
         connection.execute("PRAGMA secure_delete = OFF")  # some builds would zero every expired version
         connection.execute(f"PRAGMA journal_size_limit = {64 << 20}")
+        connection.execute(f"PRAGMA busy_timeout = {_ONE_TRY_MILLISECONDS}")
         return connection
 
     @contextmanager
@@ -133,9 +178,26 @@ class SqliteDatabase:
             raise Unavailable(code, f"the store failed: {error}") from error
 
 
+def has_wal_reset_bug() -> bool:
+    version = sqlite3.sqlite_version_info
+    return version < _WAL_RESET_FIXES[-1] and not any(v[:2] == version[:2] and v <= version for v in _WAL_RESET_FIXES)
+
+
+def warn_of_sharing() -> None:
+    if has_wal_reset_bug():
+        log.warning(
+            "several processes write this file, and SQLite %s has the WAL-reset bug, which can then corrupt it in "
+            "rare cases; use SQLite 3.51.3, 3.50.7 or 3.44.6, one process, or PostgreSQL",
+            sqlite3.sqlite_version,
+        )
+
+
+def _contended() -> Contended:
+    return Contended("store_unavailable", "the store failed: its file is locked by another writer")
+
+
 @contextmanager
-def _transaction(connection: sqlite3.Connection, begin: str) -> Iterator[None]:
-    connection.execute(begin)
+def _ending(connection: sqlite3.Connection) -> Iterator[None]:
     try:
         yield
         connection.execute("COMMIT")

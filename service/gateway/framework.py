@@ -29,7 +29,8 @@ async def ask_fastapi(app: ASGIApp, call: Call) -> Reply:
         else:
             parts.append(message.get("body", b""))
 
-    await app({**call.scope, SCOPE_ENTRY: call}, requests().__anext__, collect)
+    method = call.scope["method"].replace("HEAD", "GET")  # the protocol drops the body
+    await app({**call.scope, "method": method, SCOPE_ENTRY: call}, requests().__anext__, collect)
     reply.parts, reply.size = parts, sum(map(len, parts))
     return reply
 

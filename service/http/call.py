@@ -16,8 +16,8 @@ from bn_engine.operations.conditions import Conditions, Offsets
 from bn_engine.operations.model_writes import ModelConditions
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError
-from service.http.access import Access
 from service.http.budget import Budget
+from service.http.keys import NOTHING
 from service.libraries import LOADER, NotLoaded
 from service.reply import Buffer
 
@@ -34,9 +34,10 @@ class Call:
     __slots__ = (
         "_threads",
         "answer_headers",
+        "audited",
         "body",
         "budget",
-        "granted",
+        "grant",
         "headers",
         "heavy",
         "reserved",
@@ -47,7 +48,7 @@ class Call:
     def __init__(self, scope: Scope, budget: Budget, threads: Executor) -> None:
         self.scope, self.budget, self._threads = scope, budget, threads
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.granted = Access.OPEN
+        self.grant, self.audited = NOTHING, False
         self.body: Buffer = b""
         self.heavy = False  # whether its work would hold up the event loop
         self.reserved = 0

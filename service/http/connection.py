@@ -123,7 +123,8 @@ class Connection(asyncio.BufferedProtocol):
             "extensions": {RECEIVE_INTO: self._receive_into},
         }
         self._url, self._headers, self._head_bytes = b"", [], 0
-        self._arriving = Cycle(self, scope, keep_alive=version == "1.1" and parser.should_keep_alive())
+        keep_alive = version == "1.1" and parser.should_keep_alive() and not self.server.lame_duck
+        self._arriving = Cycle(self, scope, keep_alive)
         self._cycles.append(self._arriving)
         if len(self._cycles) == 1:
             self._start(self._arriving)
@@ -141,6 +142,11 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.close()
 
     # Called by uvicorn and by cycles.
+
+    def retire(self, within: float) -> None:
+        """The server drains. This answer or the next closes the connection, so that no request is lost in between."""
+        if self._cycles and not self._cycles[-1].answering:
+            self._cycles[-1].keep_alive = False
 
     def shutdown(self) -> None:
         """Close now if idle, or else after the answer in progress."""

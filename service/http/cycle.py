@@ -33,7 +33,7 @@ class Cycle:
     _unreported: memoryview | None = None  # that, and before it the bytes that `receive` has yet to report
     _arrival: asyncio.Future[bool] | None = None
     _head = b""
-    _complete = _delivered = _invited = _over = False
+    answering = _complete = _delivered = _invited = _over = False
 
     def __init__(self, connection: Carrier, scope: Scope, keep_alive: bool) -> None:
         self._connection = connection
@@ -97,6 +97,7 @@ class Cycle:
         if self._over or connection.transport.is_closing():
             return
         if message["type"] == "http.response.start":
+            self.answering = True
             if not (self._complete or self._invited) and self._expects_continue():
                 self.keep_alive = False  # whether the body will still come cannot be known
             headers = [*connection.server.default_headers, *message["headers"]]

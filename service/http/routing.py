@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter
@@ -12,24 +12,44 @@ from pydantic import BaseModel, ValidationError
 from bn_engine.config import StrictSchema
 from bn_engine.errors import excerpt, explain
 from service.errors import RequestError
-from service.http.access import Requirement
+from service.http.access import Access, Requirement
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 _REMEMBERED = 1 << 15  # paths and queries; room for a few routes on every layer
 _LONGEST_REMEMBERED = 512
-_DECLARATIONS: dict[Callable[..., Any], tuple[Requirement | None, bool, bool]] = {}
 
 
-def serves(requirement: Requirement, *, direct: bool = False, budgeted: bool = True) -> Callable[[Endpoint], Endpoint]:
+class _Declaration(NamedTuple):
+    requirement: Requirement | None = None
+    direct: bool = False
+    budgeted: bool = True
+    heeds_prefix: bool = False
+    audited: bool = False
+
+
+_DECLARATIONS: dict[Callable[..., Any], _Declaration] = {}
+
+
+def serves(
+    requirement: Requirement,
+    *,
+    direct: bool = False,
+    budgeted: bool = True,
+    heeds_prefix: bool = False,
+    audited: bool = False,
+) -> Callable[[Endpoint], Endpoint]:
     """Declare who may call an endpoint. One without this declaration is refused to everyone.
 
     A `direct` endpoint reads its own body, and the gateway calls it without FastAPI's router and dependency
     resolution, which take longer than all the rest of a small inference.
+
+    The gateway holds a key's prefix against the layer or model in the path. A route without one is refused to such
+    keys, unless it says that it `heeds_prefix` itself. What needs `admin` is always `audited`.
     """
 
     def declare(endpoint: Endpoint) -> Endpoint:
-        _DECLARATIONS[endpoint] = (requirement, direct, budgeted)
+        _DECLARATIONS[endpoint] = _Declaration(requirement, direct, budgeted, heeds_prefix, audited)
         return endpoint
 
     return declare
@@ -39,11 +59,19 @@ class Route:
     def __init__(self, route: APIRoute) -> None:
         self.name, self.path, self.methods, self.endpoint = route.name, route.path, route.methods or (), route.endpoint
         self.pattern, self.documented = route.path_regex, route.include_in_schema
-        self.requirement, self.direct, self.budgeted = _DECLARATIONS.get(route.endpoint, (None, False, True))
+        declared = _DECLARATIONS.get(route.endpoint, _Declaration())
+        self.requirement, self.direct, self.budgeted, self.heeds_prefix, self.audited = declared
+        # Monitors ask with HEAD whether a page is there.
+        self.allowed = {*self.methods, *(["HEAD"] if self.requirement is Access.OPEN else [])}
         self.open_inference = route.path.startswith("/v2")
         self._strict_query = route.path.startswith("/v1/")
         self._query_model: type[BaseModel] = get_type_hints(route.endpoint).get("query", StrictSchema)
         self._remembered_query = lru_cache(256)(self._parse_query)
+
+    def needed(self, query: BaseModel) -> Access:
+        if self.requirement is None:
+            raise RequestError("insufficient_scope", "this route declares no scope, so nobody may call it")
+        return self.requirement if isinstance(self.requirement, Access) else self.requirement(query)
 
     def query(self, text: bytes) -> BaseModel:
         return self._remembered_query(text) if len(text) < _LONGEST_REMEMBERED else self._parse_query(text)
@@ -75,11 +103,11 @@ class RouteTable:
         return (self._remembered_match if len(path) < _LONGEST_REMEMBERED else self._match)(method, path)
 
     def methods(self, path: str) -> list[str]:
-        return sorted({method for route in self.all if route.pattern.fullmatch(path) for method in route.methods})
+        return sorted({method for route in self.all if route.pattern.fullmatch(path) for method in route.allowed})
 
     def _match(self, method: str, path: str) -> tuple[Route, dict[str, str]]:
         for route in self.all:
-            if method in route.methods and (found := route.pattern.fullmatch(path)):
+            if method in route.allowed and (found := route.pattern.fullmatch(path)):
                 return route, found.groupdict()
         if methods := self.methods(path):
             raise RequestError("method_not_allowed", f"{excerpt(path)} takes {', '.join(methods)}, not {method}")

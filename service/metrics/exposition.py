@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from bn_engine import Layer, Unavailable
+from bn_engine import Layer
 from bn_engine.core import Core
 from bn_engine.monitor.drift import REASONS
-from bn_engine.monitor.ranking import Ranked
-from bn_engine.monitor.reports import DEFAULT_WINDOW
+from bn_engine.monitor.ranking import Ranked, Ranking
+from bn_engine.names import covers
 from bn_engine.operations import model_drift, models
 from service.metrics.counters import BOUNDS, SUM, Tally
 from service.settings import Settings
@@ -32,42 +31,45 @@ Sample = tuple[Sequence[object], float]
 class Scrape:
     engine: Core
     settings: Settings
+    prefix: str  # of the caller's key, who then sees nothing that other layers add to
     tallies: list[Tally]
+    ranking: Ranking | None
     inflight_bytes: int
 
     def __post_init__(self) -> None:
+        heads = [head for head in list(self.engine.cache.heads.values()) if covers(self.prefix, head.name)]
         # The oldest layers keep their series, so that a new layer never displaces one.
-        self._layers = sorted(self.engine.cache.current_layers(), key=lambda layer: layer.created_at)
+        self._layers = sorted((head.layer for head in heads if head.layer), key=lambda layer: layer.created_at)
         self._shown = self._layers[: self.settings.metrics_max_layers]
-        self._whole = {head.place.model for head in list(self.engine.cache.heads.values()) if head.place}
+        self._whole = {head.place.model for head in heads if head.place and covers(self.prefix, head.place.model)}
         self._labels = {(layer.name, layer.first_version): OTHER_LAYERS for layer in self._layers}
-        self._labels |= {(layer.name, layer.first_version): layer.name for layer in self._shown} | {("", 0): ""}
+        self._labels |= {(layer.name, layer.first_version): layer.name for layer in self._shown}
+        if not self.prefix:
+            self._labels["", 0] = ""
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
         drift_channels = yield from self._drift()
         yield from self._statistics(self.settings.metrics_max_channel_series - drift_channels)
-        yield from self._process()
+        yield from self._health()
+        if not self.prefix:
+            yield from self._whole_server()
 
     def _traffic(self) -> Iterator[Metric]:
         requests, samples = self._by_layer("requests"), self._by_layer("samples")
         yield _counter("bn_requests", "Answered requests.", ["layer", "operation", "status"], requests.items())
         yield _counter("bn_samples", "Rows learnt from or served.", ["layer", "mode"], samples.items())
-        yield _counter("bn_rejected", "Refused requests, by error code.", ["code"], self._summed("rejected").items())
-        yield _histogram(
-            "bn_request_duration_seconds",
-            "From a request's headers until its answer is ready.",
-            ["operation"],
-            self._summed("durations"),
-        )
-        yield _histogram("bn_commit_duration_seconds", "One transaction, with its sync.", [], self._summed("commits"))
 
     def _drift(self) -> Generator[Metric, None, int]:
         """Returns how many series with a channel or source label it made."""
-        ranking = []
-        if self.engine.cache.in_touch:
-            with suppress(Unavailable):
-                ranking = self.engine.ranking.get(DEFAULT_WINDOW)
+        entries = self.ranking.layers if self.ranking else []
+        ranking = [entry for entry in entries if (entry.layer.name, entry.layer.first_version) in self._labels]
+        yield _gauge(
+            "bn_drift_age_seconds",
+            "The age of the oldest verdict. Absent, like the verdicts, if there are none from the last 5 minutes.",
+            [],
+            [([], self.ranking.age)] if self.ranking else [],
+        )
         names = {layer.name for layer in self._shown}
         shown = [entry for entry in ranking if entry.layer.name in names]
         in_models = {layer.name for layer in self._shown if self._model_of(layer)}
@@ -90,7 +92,7 @@ class Scrape:
             "bn_drifted",
             "1 if the drift exceeds the layer's threshold by more than chance explains.",
             ["layer"],
-            [([layer.name], layer.name in drifted) for layer in self._shown],
+            [([layer.name], layer.name in drifted) for layer in self._shown if self.ranking],
         )
         yield _gauge(
             "bn_drifted_channel_score",
@@ -109,12 +111,13 @@ class Scrape:
         total = sum(
             entry.drifted and (entry.layer.name in names or not self._model_of(entry.layer)) for entry in ranking
         )
-        yield _gauge("bn_drifted_layers", "Drifted layers, with or without series of their own.", [], [([], total)])
+        totals: list[Sample] = [([], total)] if self.ranking else []
+        yield _gauge("bn_drifted_layers", "Drifted layers, with or without series of their own.", [], totals)
         return len(culprits) + len(sources) + of_models
 
     def _models(self, ranking: list[Ranked], source_budget: int) -> Generator[Metric, None, int]:
-        whole = [report for report in model_drift.of_ranking(self.engine, ranking) if report.whole]
-        whole = whole[: self.settings.metrics_max_layers]
+        listed = [models.ModelSummary(name, 0, whole=True) for name in self._whole]
+        whole = model_drift.of_ranking(self.engine, ranking, listed)[: self.settings.metrics_max_layers]
         yield _gauge(
             "bn_model_drifted",
             "1 if a whole model's traffic has drifted in this way. Absent without traffic.",
@@ -186,7 +189,7 @@ class Scrape:
             [(["layers"], len(self._layers) - len(self._shown)), (["channels"], channels)],
         )
 
-    def _process(self) -> Iterator[Metric]:
+    def _health(self) -> Iterator[Metric]:
         cache = self.engine.cache
         yield _gauge("bn_device_info", "The device in use.", ["device"], [([self.engine.device], 1)])
         for name, meaning, value in (
@@ -197,9 +200,19 @@ class Scrape:
                 "Since the store last confirmed the cache.",
                 time.monotonic() - cache.confirmed_at,
             ),
-            ("bn_inflight_bytes", "The answering worker's budget in use.", self.inflight_bytes),
         ):
             yield _gauge(name, meaning, [], [([], value)])
+
+    def _whole_server(self) -> Iterator[Metric]:
+        yield _counter("bn_rejected", "Refused requests, by error code.", ["code"], self._summed("rejected").items())
+        yield _histogram(
+            "bn_request_duration_seconds",
+            "From a request's headers until its answer is ready.",
+            ["operation"],
+            self._summed("durations"),
+        )
+        yield _histogram("bn_commit_duration_seconds", "One transaction, with its sync.", [], self._summed("commits"))
+        yield _gauge("bn_inflight_bytes", "The answering worker's budget in use.", [], [([], self.inflight_bytes)])
         if self.settings.workers == 1:  # with more, each scrape would describe another process
             yield from ProcessCollector(registry=None).collect()
 
@@ -212,9 +225,10 @@ class Scrape:
 
     def _by_layer(self, family: str) -> Counter[tuple[Any, ...]]:
         totals: Counter[tuple[Any, ...]] = Counter()
-        for (name, first_version, *labels), value in self._summed(family).items():
-            if (label := self._labels.get((name, first_version))) is not None:
-                totals[label, *labels] += value
+        for tally in self.tallies:
+            for name, first_version, *labels, value in tally[family]:
+                if (label := self._labels.get((name, first_version))) is not None:
+                    totals[label, *labels] += value
         return totals
 
 

@@ -16,7 +16,8 @@ from service.http.routing import serves
 from service.oip import schemas, wire
 from service.openapi import json_request
 from service.reply import Reply
-from service.routes.health import require_store
+from service.routes.documents import LINE_BYTES
+from service.routes.health import require_ready
 from service.routes.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
 from service.routes.tensor_body import as_batch
 
@@ -38,11 +39,18 @@ class InferQuery(LayerQuery, ClipQuery, RecordQuery):
     pass
 
 
+@router.get("/", include_in_schema=False)
 @router.get("", response_model=schemas.ServerMetadata)
-@serves(Access.READ)
+@serves(Access.READ, heeds_prefix=True)
 async def v2_server(request: Request) -> Reply:
     """The server's name, version and protocol extensions."""
-    return Reply.json({"name": request.app.title, "version": request.app.version, "extensions": ["binary_tensor_data"]})
+    return Reply.json(
+        {
+            "name": request.app.title,
+            "version": request.app.version,
+            "extensions": ["binary_tensor_data", "model_configuration"],
+        }
+    )
 
 
 @router.get("/health/live", response_model=schemas.Live)
@@ -54,17 +62,18 @@ async def v2_live() -> Reply:
 
 @router.get("/health/ready", response_model=schemas.Ready)
 @serves(Access.OPEN, budgeted=False)
-async def v2_ready(engine: CurrentEngine) -> Reply:
+async def v2_ready(request: Request) -> Reply:
     """As `/readyz`."""
-    require_store(engine)
+    require_ready(request.app.state.runtime)
     return Reply.json({"ready": True})
 
 
 @router.post("/repository/index", response_model=list[schemas.IndexEntry])
-@serves(Access.READ)
-async def v2_index(engine: CurrentEngine) -> Reply:
+@serves(Access.READ, heeds_prefix=True)
+async def v2_index(call: CurrentCall, engine: CurrentEngine) -> Reply:
     """Every layer. All are always ready."""
-    layers = listing.layers(engine, len(engine.cache.heads))
+    layers = listing.layers(engine, len(engine.cache.heads), visible=call.grant.prefix)
+    call.reserve(len(layers) * LINE_BYTES)
     return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
 
 
@@ -80,6 +89,20 @@ async def v2_model(call: CurrentCall, engine: CurrentEngine, name: LayerName) ->
 async def v2_version(call: CurrentCall, engine: CurrentEngine, name: LayerName, version: ModelVersion) -> Reply:
     """The same, if this version exists."""
     return _metadata(engine, call.uses(await engine.layer(name, _pin(version))))
+
+
+@router.get("/models/{name}/config", response_model=schemas.ModelConfig)
+@serves(Access.READ)
+async def v2_config(call: CurrentCall, engine: CurrentEngine, name: LayerName) -> Reply:
+    """The model as Triton describes one, for its client's `get_model_config`."""
+    return _config(call.uses(await engine.layer(name)))
+
+
+@router.get("/models/{name}/versions/{version}/config", response_model=schemas.ModelConfig)
+@serves(Access.READ)
+async def v2_version_config(call: CurrentCall, engine: CurrentEngine, name: LayerName, version: ModelVersion) -> Reply:
+    """The same, if this version exists."""
+    return _config(call.uses(await engine.layer(name, _pin(version))))
 
 
 @router.get("/models/{name}/ready", response_model=schemas.ModelReady)
@@ -143,11 +166,20 @@ def _pin(version: str) -> Pin:
     return Pin(version=int(version))
 
 
-def _metadata(engine: AsyncEngine, layer: Layer) -> Reply:
+def _shape(layer: Layer) -> list[int]:
     axis = layer.config.axis
     shape = [-1] * max(2, axis + 1, -axis)
     shape[axis] = layer.config.num_features
-    head = engine.cache.heads[layer.name]
+    return shape
+
+
+def _config(layer: Layer) -> Reply:
+    tensors = {end: [{"name": end, "data_type": "TYPE_FP32", "dims": _shape(layer)}] for end in ("input", "output")}
+    return Reply.json({"name": layer.name, "platform": "batchnorm", "max_batch_size": 0, **tensors})
+
+
+def _metadata(engine: AsyncEngine, layer: Layer) -> Reply:
+    shape, head = _shape(layer), engine.cache.heads[layer.name]
     return Reply.json(
         {
             "name": layer.name,

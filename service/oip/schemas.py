@@ -39,6 +39,20 @@ class ModelMetadata(BaseModel):
     outputs: list[TensorMetadata]
 
 
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class ModelConfig(BaseModel):
+    name: str
+    platform: str
+    max_batch_size: int = Field(description="0: the batch's axis is one of `dims`.")
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+
+
 class IndexEntry(BaseModel):
     name: str
     version: str

@@ -13,12 +13,15 @@ from service.codecs import JSON, media_type_of, unsupported_media_type
 from service.codecs.base import PARSED_GROWTH
 from service.errors import RequestError
 from service.http.call import Call
+from service.reply import Reply
 
 Document = TypeVar("Document", bound=BaseModel)
 Number = Annotated[float, Field(strict=True)]
 Vector = Annotated[list[Number], Field(max_length=MAX_FEATURES, fail_fast=True, description="One number a channel.")]
 # Generated Java clients cannot compile the union of a number and a list, so the document only describes it.
 COUNTS_SCHEMA = WithJsonSchema({"description": "One whole number, or one a channel."})
+_LIGHT_CHANNELS = 4096
+LINE_BYTES = 1024  # for one entry of a list
 
 
 class StateDocument(BaseModel):
@@ -56,6 +59,17 @@ def layer_document(layer: Layer) -> dict[str, Any]:
         "created_at": moment(layer.created_at),
         "updated_at": moment(layer.updated_at),
     }
+
+
+async def document_reply(call: Call, layer: Layer, status: int = 200, **more: Any) -> Reply:
+    call.heavy = layer.config.num_features > _LIGHT_CHANNELS
+    return await call.compute(lambda: Reply.json(more | layer_document(layer), status))
+
+
+def reserve_document(call: Call, layer: Layer | None) -> None:
+    """For a write this comes first, since a refusal must change nothing."""
+    if layer:
+        call.reserve(document_bytes(layer.config))
 
 
 def document_bytes(config: LayerConfig) -> int:

@@ -15,7 +15,9 @@ from service.http.access import Access
 from service.http.call import CurrentCall
 from service.http.routing import serves
 from service.reply import Reply
+from service.routes.documents import LINE_BYTES
 from service.routes.drift_documents import (
+    BYTES_PER_CHANNEL,
     DriftDocument,
     DriftRankingDocument,
     HistoryDocument,
@@ -26,6 +28,8 @@ from service.routes.drift_documents import (
 from service.routes.queries import LayerName, ReadQuery
 
 router = APIRouter(prefix="/v1", tags=["drift"])
+
+_HISTORY_BYTES = 1 << 20
 
 
 class WindowQuery(StrictSchema):
@@ -45,11 +49,15 @@ class HistoryQuery(DriftQuery):
 
 
 @router.get("/drift", response_model=DriftRankingDocument)
-@serves(Access.READ)
-async def rank_drift(engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
+@serves(Access.READ, heeds_prefix=True)
+async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
     """Every layer's drift in one line each, worst first."""
-    layers = [*map(ranking_line, await asyncio.to_thread(engine.ranking.get, query.window))]
-    return Reply.json({"window": query.window, "layers": layers})
+    ranking = await asyncio.wrap_future(engine.ranking.ask(query.window))
+    own = [entry for entry in ranking.layers if call.grant.covers(entry.layer.name)]
+    call.reserve(len(own) * 2 * LINE_BYTES)
+    return await engine.report(
+        lambda: Reply.json({"window": query.window, "age": round(ranking.age, 3), "layers": [*map(ranking_line, own)]})
+    )
 
 
 @router.get("/layers/{name}/drift", response_model=DriftDocument)
@@ -59,10 +67,10 @@ async def drift(
 ) -> Reply:
     """The window's inference traffic against the baseline, or without one against the statistics that serve it."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
-    call.reserve(layer.config.num_features * 1024)
-    report = await asyncio.to_thread(engine.reports.drift, name, query.window, query.pin, query.source)
+    call.reserve(layer.config.num_features * BYTES_PER_CHANNEL)
+    report = await engine.report(engine.reports.drift, name, query.window, query.pin, query.source)
     call.version = report.reference.version
-    return Reply.json(await asyncio.to_thread(drift_document, report, query.window))
+    return await engine.report(lambda: Reply.json(drift_document(report, query.window)))
 
 
 @router.get("/layers/{name}/history", response_model=HistoryDocument)
@@ -75,7 +83,7 @@ async def history(
     channels = None if query.channels is None else [int(index) for index in query.channels.split(",")]
     if channels and max(channels) >= layer.config.num_features:
         raise InvalidInput("invalid_query", f"channels run to {layer.config.num_features - 1}, got {max(channels)}")
-    call.reserve(layer.config.num_features * 8192)
-    report = await asyncio.to_thread(engine.reports.history, name, query.window, query.pin, query.source)
+    call.reserve(layer.config.num_features * BYTES_PER_CHANNEL + _HISTORY_BYTES)
+    report = await engine.report(engine.reports.history, name, query.window, query.pin, query.source, channels)
     call.version = report.drift.reference.version
-    return Reply.json(await asyncio.to_thread(history_document, report, query.window, channels))
+    return await engine.report(lambda: Reply.json(history_document(report, query.window, engine.clock.now())))

@@ -1,20 +1,19 @@
 """The JSON documents about drift. The models describe them, and the functions build them."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from bn_engine.monitor.assessment import Drift, Verdict
 from bn_engine.monitor.drift import REASONS
+from bn_engine.monitor.history import History
 from bn_engine.monitor.ranking import Ranked
-from bn_engine.monitor.reports import History
 from bn_engine.monitor.series import OTHER_PINS
 from service.routes.documents import moment
 
-_MOST_BANDS = 64
-_DEFAULT_CHANNELS = 8
+BYTES_PER_CHANNEL = 1536  # to judge it and to write it down
+
 _NUMBERS = ("mean", "var", "mean_shift", "std_ratio", "score", "missing_rate", "distance", "drifted")
 
 
@@ -82,6 +81,7 @@ class LayerDrift(BaseModel):
 
 class DriftRankingDocument(BaseModel):
     window: int
+    age: float = Field(description="In seconds, of the oldest verdict. With thousands of busy layers they lag.")
     layers: list[LayerDrift] = Field(description="Those with traffic: the drifted first, then by score.")
 
 
@@ -149,35 +149,30 @@ def ranking_line(entry: Ranked) -> dict[str, Any]:
     }
 
 
-def history_document(report: History, window: int, channels: list[int] | None) -> dict[str, Any]:
-    config = report.drift.layer.config
-    if channels is None:
-        worst_first = np.lexsort([-np.nan_to_num(report.drift.channels.score), ~report.drift.channels.drifted])
-        channels = sorted(worst_first[:_DEFAULT_CHANNELS].tolist())
-    band_width = -(-config.num_features // _MOST_BANDS)
-    band_starts = range(0, config.num_features, band_width)
+def history_document(report: History, window: int, now: float) -> dict[str, Any]:
+    config, bands = report.drift.layer.config, report.bands
     return {
         "window": window,
         "step": report.step,
-        "now": datetime.now(UTC),
+        "now": moment(now),
         "reference_version": report.drift.reference.version,
-        "channels": [{"index": index, "name": config.feature_name(index)} for index in channels],
-        "bands": [(start, min(start + band_width, config.num_features) - 1) for start in band_starts],
+        "channels": [{"index": index, "name": config.feature_name(index)} for index in report.channels],
+        "bands": [(start, min(start + bands.step, bands.stop) - 1) for start in bands],
         "points": [
             {
-                "time": moment(bucket.starts_at),
-                "version": bucket.version,
-                "batch_shift": bucket.batch_shift,
-                "running_mean": bucket.statistics[0, channels],
-                "running_var": bucket.statistics[1, channels],
-                "samples": bucket.traffic.rows if bucket.traffic else 0,
-                "score": comparison.worst_score,
-                "drifted": bool(comparison.drifted.any()),
-                "mean": comparison.mean[channels],
-                "var": comparison.var[channels],
-                "band_scores": np.fmax.reduceat(comparison.score, band_starts),
+                "time": moment(point.starts_at),
+                "version": point.version,
+                "batch_shift": point.batch_shift,
+                "running_mean": point.statistics[0].tolist(),
+                "running_var": point.statistics[1].tolist(),
+                "samples": point.samples,
+                "score": point.score,
+                "drifted": point.drifted,
+                "mean": point.channels.mean,
+                "var": point.channels.var,
+                "band_scores": point.band_scores,
             }
-            for bucket, comparison in report.points
+            for point in report.points
         ],
     }
 

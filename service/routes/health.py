@@ -1,6 +1,8 @@
 """Liveness, readiness and metrics."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
@@ -8,14 +10,21 @@ from prometheus_client import generate_latest
 from pydantic import BaseModel
 
 from bn_engine.errors import Unavailable
+from bn_engine.monitor.ranking import Ranking
+from bn_engine.monitor.reports import DEFAULT_WINDOW
 from service.async_engine import AsyncEngine, CurrentEngine
+from service.errors import RequestError
 from service.http.access import Access
+from service.http.call import CurrentCall
 from service.http.routing import serves
 from service.metrics.exposition import CONTENT_TYPE, Scrape
 from service.reply import Reply
 from service.runtime import Runtime
 
 router = APIRouter(tags=["health"])
+
+_SCRAPES = ThreadPoolExecutor(1, "bn-scrape")
+_RANKING_PATIENCE_SECONDS = 0.5
 
 
 class Health(BaseModel):
@@ -35,27 +44,41 @@ async def healthz() -> Reply:
 
 @router.get("/readyz", response_model=Readiness)
 @serves(Access.OPEN, budgeted=False)
-async def readyz(engine: CurrentEngine) -> Reply:
-    """The store is reachable and the device is warm."""
-    require_store(engine)
+async def readyz(request: Request, engine: CurrentEngine) -> Reply:
+    """The store is reachable, the device works, and the server is not about to stop."""
+    require_ready(request.app.state.runtime)
     return Reply.json({"status": "ready", "device": engine.device})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-@serves(Access.READ, budgeted=False)
-async def metrics(request: Request) -> Reply:
+@serves(Access.READ, budgeted=False, heeds_prefix=True)
+async def metrics(request: Request, call: CurrentCall) -> Reply:
     """Prometheus metrics of all this server's workers."""
     runtime: Runtime = request.app.state.runtime
+    ranking = await _recent_ranking(runtime.engine)
     runtime.workers.share(runtime.counters)
     own = runtime.counters.tally()
 
     def render() -> bytes:
         tallies = [own, *runtime.workers.others()]
-        return generate_latest(Scrape(runtime.engine, runtime.settings, tallies, runtime.budget.used))
+        return generate_latest(
+            Scrape(runtime.engine, runtime.settings, call.grant.prefix, tallies, ranking, runtime.budget.used)
+        )
 
-    return Reply([await asyncio.to_thread(render)], CONTENT_TYPE)
+    return Reply([await asyncio.wrap_future(_SCRAPES.submit(render))], CONTENT_TYPE)
 
 
-def require_store(engine: AsyncEngine) -> None:
-    if not engine.cache.in_touch:
+def require_ready(runtime: Runtime) -> None:
+    if runtime.draining:
+        raise RequestError("overloaded", "the server is about to stop")
+    if not runtime.engine.cache.in_touch:
         raise Unavailable("store_unavailable", "the store does not answer; inference goes on from the cache")
+
+
+async def _recent_ranking(engine: AsyncEngine) -> Ranking | None:
+    """A slow round goes on without this scrape, and the next one has its result."""
+    if engine.cache.in_touch:
+        with suppress(Unavailable, TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(engine.ranking.ask()), _RANKING_PATIENCE_SECONDS)
+    latest = engine.ranking.latest
+    return latest if latest and latest.age < DEFAULT_WINDOW else None

@@ -1,6 +1,5 @@
 """Tables whose rows each take their own key's statistics."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -74,10 +73,12 @@ async def infer_by_key(
     layer = call.uses(await engine.layer(model, pin, query.min_version))
     call.heavy |= len(call.body) > 1 << 14
     body, grouping = await call.compute(_read, call, layer, query, answers=True)
-    if query.snapshot is None:
-        own, layers = keyed.layers_of(engine, model, grouping, None)
-    else:  # it may have to read the store
-        own, layers = await asyncio.to_thread(keyed.layers_of, engine, model, grouping, query.snapshot)
+    heads = [] if query.snapshot is None else engine.cache.heads_of(grouping.names)
+    if all(engine.cache.peek(head.name, pin) for head in heads if query.snapshot in head.tags):
+        call.heavy |= query.snapshot is not None  # should the tag move just now, it reads the store after all
+        own, layers = await call.compute(keyed.layers_of, engine, model, grouping, query.snapshot)
+    else:
+        own, layers = await engine.look_up(keyed.layers_of, engine, model, grouping, query.snapshot)
     require_same_channels(own, layer.config)
 
     def answer() -> Reply:

@@ -14,7 +14,14 @@ from service.http.access import Access
 from service.http.call import CurrentCall
 from service.http.routing import serves
 from service.reply import Reply
-from service.routes.documents import LayerDocument, layer_document, moment
+from service.routes.documents import (
+    LINE_BYTES,
+    LayerDocument,
+    document_bytes,
+    document_reply,
+    moment,
+    reserve_document,
+)
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 
 router = APIRouter(prefix="/v1/layers", tags=["layers"])
@@ -47,10 +54,11 @@ class LayerPage(BaseModel):
 
 
 @router.get("", response_model=LayerPage)
-@serves(Access.READ)
-async def list_layers(engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
+@serves(Access.READ, heeds_prefix=True)
+async def list_layers(call: CurrentCall, engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
     """The layers, by name."""
-    found = listing.layers(engine, query.limit + 1, query.after, query.prefix)
+    found = listing.layers(engine, query.limit + 1, query.after, query.prefix, call.grant.prefix)
+    call.reserve(len(found) * LINE_BYTES)
     summaries = [
         {
             "name": layer.name,
@@ -82,9 +90,10 @@ async def create_layer(
     config: Annotated[LayerConfig, Body(examples=[{"num_features": 3}])],
 ) -> Reply:
     """Create a layer. Repeating the call is harmless; another config under the same name is a conflict."""
+    call.reserve(document_bytes(config))
     layer, created = await engine.commit(writes.create(name, config, query.if_version))
     call.version = layer.version
-    return Reply.json(layer_document(layer), 201 if created else 200)
+    return await document_reply(call, layer, 201 if created else 200)
 
 
 @router.get("/{name}", response_model=LayerDocument)
@@ -93,7 +102,8 @@ async def get_layer(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[ReadQuery, Query()]
 ) -> Reply:
     """The layer's config and state."""
-    return Reply.json(layer_document(call.uses(await engine.layer(name, query.pin, query.min_version))))
+    reserve_document(call, layer := call.uses(await engine.layer(name, query.pin, query.min_version)))
+    return await document_reply(call, layer)
 
 
 @router.patch("/{name}", response_model=LayerDocument)
@@ -106,9 +116,10 @@ async def patch_layer(
     changes: Annotated[ConfigPatch, Body(examples=[{"momentum": 0.01}])],
 ) -> Reply:
     """Change settings. A patch that changes nothing makes no version."""
+    reserve_document(call, engine.cache.peek(name))
     layer = await engine.commit(writes.patch(name, changes, query.if_version))
     call.version = layer.version
-    return Reply.json(layer_document(layer))
+    return await document_reply(call, layer)
 
 
 @router.delete("/{name}", status_code=204)

@@ -1,6 +1,5 @@
 """One verdict on a model's traffic."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
@@ -10,14 +9,15 @@ from bn_engine.config import StrictSchema
 from bn_engine.monitor.model_verdict import Kind
 from bn_engine.operations import model_drift as reports
 from bn_engine.operations.model_drift import ModelDrift
-from service.async_engine import CurrentEngine
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
-from service.http.call import CurrentCall
+from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import json_request
 from service.reply import Reply
-from service.routes.documents import read_document
+from service.routes.documents import LINE_BYTES, read_document
 from service.routes.drift import WindowQuery
+from service.routes.drift_documents import BYTES_PER_CHANNEL
 from service.routes.queries import ModelName
 from service.routes.shards import SHARDS_EXAMPLE, Shards
 
@@ -66,9 +66,12 @@ class ModelDriftDocument(ModelVerdict):
 
 @router.get("/drift", response_model=ModelDriftDocument)
 @serves(Access.READ)
-async def model_drift(engine: CurrentEngine, model: ModelName, query: Annotated[ModelDriftQuery, Query()]) -> Reply:
+async def model_drift(
+    call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ModelDriftQuery, Query()]
+) -> Reply:
     """Whether the window's traffic has moved, and whether that is the input or the content."""
-    report = await asyncio.to_thread(reports.drift, engine, model, query.window, query.snapshot, query.source)
+    _reserve(call, engine, model)
+    report = await engine.report(reports.drift, engine, model, query.window, query.snapshot, query.source)
     return Reply.json(_document(report, query.window))
 
 
@@ -84,7 +87,13 @@ async def compare_model(
     """The verdict on these shards alone. Records nothing."""
     body = await call.compute(read_document, call, ModelComparison)
     shards = {f"{model}.{name}" if name else model: entry.parts() for name, entry in body.layers.items()}
-    return Reply.json(_document(await asyncio.to_thread(reports.compare, engine, model, shards, query.snapshot), 0))
+    _reserve(call, engine, model)
+    return Reply.json(_document(await engine.report(reports.compare, engine, model, shards, query.snapshot), 0))
+
+
+def _reserve(call: Call, engine: AsyncEngine, model: str) -> None:
+    widths = [head.layer.config.num_features for head in engine.cache.members(model) if head.layer]
+    call.reserve(len(widths) * LINE_BYTES + max(widths, default=0) * BYTES_PER_CHANNEL)
 
 
 def _document(report: ModelDrift, window: int) -> dict[str, Any]:

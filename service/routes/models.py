@@ -1,6 +1,5 @@
 """Models: all the layers under one name, read at one moment and written in one transaction."""
 
-import asyncio
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any
@@ -20,7 +19,7 @@ from service.http.call import REPLAYED, Call, CurrentCall, entity_tags
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
-from service.routes.documents import LayerDocument, document_bytes, layer_document, moment, read_document
+from service.routes.documents import LINE_BYTES, LayerDocument, document_bytes, layer_document, moment, read_document
 from service.routes.layers import ListQuery
 from service.routes.queries import ModelName, TagName
 from service.routes.shards import Shards
@@ -108,11 +107,12 @@ class ModelSnapshotList(BaseModel):
 
 
 @router.get("", response_model=ModelPage)
-@serves(Access.READ)
-async def list_models(engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
+@serves(Access.READ, heeds_prefix=True)
+async def list_models(call: CurrentCall, engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
     """Those that were put whole, and the first segment of any other dotted name."""
-    everything = await asyncio.to_thread(models.summaries, engine)
+    everything = await engine.report(models.summaries, engine, call.grant.prefix)
     found = [each for each in everything if each.name > query.after and each.name.startswith(query.prefix)]
+    call.reserve(min(len(found), query.limit) * LINE_BYTES)
     page = [each._asdict() for each in found[: query.limit]]
     return Reply.json({"models": page, "next": page[-1]["name"] if len(found) > query.limit else None})
 
@@ -124,7 +124,7 @@ async def list_models(engine: CurrentEngine, query: Annotated[ListQuery, Query()
     responses={200: {"model": ModelDocument, "description": "It existed, and was overwritten."}},
     openapi_extra=json_request(WholeModel, _EXAMPLE) | _CONDITIONAL,
 )
-@serves(Access.WRITE, direct=True)
+@serves(Access.WRITE, direct=True, audited=True)
 async def put_model(
     call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ReplaceQuery, Query()]
 ) -> Reply:
@@ -140,7 +140,7 @@ async def put_model(
             tag=body.snapshot,
             replace=query.replace,
             ordered=body.ordered,
-            as_admin=call.granted is Access.ADMIN,
+            as_admin=call.grant.scope is Access.ADMIN,
         )
 
     call.heavy = True
@@ -154,7 +154,7 @@ async def get_model(
     call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ReadQuery, Query()]
 ) -> Reply:
     """The layers in their order, as they were at one moment. Takes `If-None-Match`."""
-    layers = await asyncio.to_thread(models.read, engine, model, query.snapshot, query.partial)
+    layers = await engine.look_up(models.read, engine, model, query.snapshot, query.partial)
     if {etag := models.etag(layers), "*"} & {*entity_tags(call.headers.get(b"if-none-match", b""))}:
         return _with_etag(Reply(status=304), etag)
     call.reserve(sum(document_bytes(layer.config) for layer in layers))
@@ -176,7 +176,7 @@ async def delete_model(
 @serves(Access.READ)
 async def list_model_snapshots(engine: CurrentEngine, model: ModelName) -> Reply:
     """The tags that any of its layers has."""
-    tags = models.tags(await asyncio.to_thread(models.heads, engine, model))
+    tags = models.tags(await engine.look_up(models.heads, engine, model))
     return Reply.json({"snapshots": [*map(_snapshot_document, tags)]})
 
 

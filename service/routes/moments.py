@@ -91,10 +91,12 @@ async def moments(
     response_model=ModelVersions,
     openapi_extra=json_request(ModelShards, {"layers": {"features": SHARDS_EXAMPLE}}) | IDEMPOTENT,
 )
-@serves(_access, direct=True)
+@serves(_access, direct=True, heeds_prefix=True)
 async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotated[ModeQuery, Query()]) -> Reply:
     """`moments` for several layers in one call: all, or none."""
     body = await call.compute(read_document, call, ModelShards)
+    for name in body.layers:
+        call.grant.require(name)
     pin, shards, own_pins = Pin(query.snapshot), {}, {}
     for name, entry in body.layers.items():
         layer = None

@@ -1,22 +1,46 @@
 """The API's description of itself. It holds no data, so it needs no key."""
 
+from importlib.resources import files
+
 from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 
+from bn_engine.errors import excerpt
+from service.errors import RequestError
 from service.http.access import Access
 from service.http.routing import serves
 from service.reply import Reply
 
 router = APIRouter(include_in_schema=False)
 
+_SWAGGER_UI = {
+    name: Reply([(files("fastapi_offline") / "static" / name).read_bytes()], media_type)
+    for name, media_type in {"swagger-ui-bundle.js": b"text/javascript", "swagger-ui.css": b"text/css"}.items()
+}
+
 
 @router.get("/openapi.json")
 @serves(Access.OPEN)
-def openapi(request: Request) -> Reply:
-    return Reply.json(request.app.openapi())
+async def openapi(request: Request) -> Reply:
+    return Reply.json(await request.app.state.runtime.engine.report(request.app.openapi))
 
 
 @router.get("/docs")
 @serves(Access.OPEN)
 async def docs() -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="batchnorm-service API")
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="batchnorm-service API",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="static/icon.svg",
+        swagger_ui_parameters={"validatorUrl": None},  # or it would send the document's address to swagger.io
+    )
+
+
+@router.get("/docs/{file}")
+@serves(Access.OPEN)
+async def docs_file(file: str) -> Reply:
+    if file not in _SWAGGER_UI:
+        raise RequestError("route_not_found", f"Swagger UI has no file {excerpt(file)}")
+    return _SWAGGER_UI[file]

@@ -1,6 +1,5 @@
 """Versions: listing them, naming them, and going back to them."""
 
-import asyncio
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -13,11 +12,11 @@ from bn_engine.operations import listing
 from bn_engine.store.layers import Tag
 from service.async_engine import CurrentEngine
 from service.http.access import Access
-from service.http.call import CurrentCall
+from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
-from service.routes.documents import LayerDocument, layer_document, moment
+from service.routes.documents import LINE_BYTES, LayerDocument, document_reply, moment, reserve_document
 from service.routes.queries import LayerName, LayerQuery, TagName, Version, WriteQuery
 from service.routes.state import apply_change
 
@@ -48,7 +47,15 @@ class SnapshotSummary(BaseModel):
     tagged_at: datetime
 
 
-class SnapshotDocument(SnapshotSummary, LayerDocument):
+class Origin(BaseModel):
+    kind: str | None = Field(
+        description="The operation that made the version: create, train, observe, moments, step, import, reset, "
+        "rollback, patch or baseline. Null for one from the first release."
+    )
+    by: str | None = Field(description="The label of the API key behind it.")
+
+
+class SnapshotDocument(SnapshotSummary, Origin, LayerDocument):
     """The layer as the snapshot holds it."""
 
 
@@ -56,11 +63,11 @@ class SnapshotList(BaseModel):
     snapshots: list[SnapshotSummary]
 
 
-class VersionSummary(BaseModel):
+class VersionSummary(Origin):
     version: int
     updated_at: datetime
     num_batches_tracked: int
-    batch_shift: float | None = Field(description="The last batch's drift score against the statistics it met.")
+    batch_shift: float | None = Field(description="The drift score of the batch that made it, if one did.")
 
 
 class VersionList(BaseModel):
@@ -75,7 +82,8 @@ async def list_versions(
 ) -> Reply:
     """The newest of the retained versions."""
     call.uses(await engine.layer(name, min_version=query.min_version))
-    versions = await asyncio.to_thread(listing.versions, engine, name, query.limit)
+    call.reserve(query.limit * LINE_BYTES // 2)
+    versions = await engine.look_up(listing.versions, engine, name, query.limit)
     summaries = [{**summary._asdict(), "updated_at": moment(summary.updated_at)} for summary in versions]
     return Reply.json({"versions": summaries, "oldest_version": engine.cache.heads[name].oldest_version})
 
@@ -88,6 +96,7 @@ async def list_snapshots(
     """The layer's snapshots, by tag."""
     call.uses(await engine.layer(name, min_version=query.min_version))
     tags = engine.cache.heads[name].tags
+    call.reserve(len(tags) * LINE_BYTES)
     return Reply.json({"snapshots": [_summary(tag, tags[tag]) for tag in sorted(tags)]})
 
 
@@ -108,9 +117,10 @@ async def put_snapshot(
 ) -> Reply:
     """Keep a version, by default the current one, under a tag until that is deleted. Makes no version."""
     write = writes.snapshot(name, tag, source.pin(), replace=query.replace, if_version=query.if_version)
+    reserve_document(call, engine.cache.peek(name))
     layer, held, created = await engine.commit(write)
     call.version = layer.version
-    return Reply.json(_document(layer, tag, held), 201 if created else 200)
+    return await _reply(call, layer, tag, held, 201 if created else 200)
 
 
 @router.get("/snapshots/{tag}", response_model=SnapshotDocument)
@@ -123,7 +133,8 @@ async def get_snapshot(
         layer = call.uses(await engine.layer(name, Pin(snapshot=tag), query.min_version))
         held = engine.cache.heads[name].tags.get(tag)
         if held and held.version == layer.version:
-            return Reply.json(_document(layer, tag, held))
+            reserve_document(call, layer)
+            return await _reply(call, layer, tag, held)
 
 
 @router.delete("/snapshots/{tag}", status_code=204)
@@ -153,5 +164,5 @@ def _summary(tag: str, held: Tag) -> dict[str, Any]:
     return {"tag": tag, "version": held.version, "tagged_at": moment(held.tagged_at)}
 
 
-def _document(layer: Layer, tag: str, held: Tag) -> dict[str, Any]:
-    return _summary(tag, held) | layer_document(layer)
+async def _reply(call: Call, layer: Layer, tag: str, held: Tag, status: int = 200) -> Reply:
+    return await document_reply(call, layer, status, **_summary(tag, held), kind=layer.kind, by=layer.by)

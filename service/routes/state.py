@@ -24,8 +24,9 @@ from service.routes.documents import (
     Number,
     StateDocument,
     Vector,
-    layer_document,
+    document_reply,
     read_document,
+    reserve_document,
 )
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 from service.routes.tensor_schemas import content
@@ -75,6 +76,7 @@ async def get_state(
 ) -> Reply:
     """The state alone, as JSON or, by `Accept`, as safetensors."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    reserve_document(call, layer)
     fields = layer.state.fields(layer.config)
     if negotiate(b"", call.headers.get(b"accept", b""), True)[1] is JSON:
         return Reply.json(fields)
@@ -82,7 +84,7 @@ async def get_state(
 
 
 @router.put("/state", response_model=LayerDocument, openapi_extra=_tensors_request(StateChanges, _STATE_EXAMPLE))
-@serves(Access.WRITE, direct=True)
+@serves(Access.WRITE, direct=True, audited=True)
 async def put_state(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[WriteQuery, Query()]
 ) -> Reply:
@@ -119,8 +121,9 @@ async def reset(
 
 
 async def apply_change(call: Call, engine: AsyncEngine, name: str, change: writes.Change, query: WriteQuery) -> Reply:
+    reserve_document(call, engine.cache.peek(name))
     outcome = call.made(await engine.commit(writes.update(name, change, call.conditions(query.if_version))))
-    return Reply.json(layer_document(outcome.layer))
+    return await document_reply(call, outcome.layer)
 
 
 def _read_fields(call: Call, model: type[StrictSchema]) -> Mapping[str, ArrayLike | None]:

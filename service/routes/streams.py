@@ -1,6 +1,5 @@
 """Where a layer's streams stand."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -12,6 +11,7 @@ from service.http.access import Access
 from service.http.call import CurrentCall
 from service.http.routing import serves
 from service.reply import Reply
+from service.routes.documents import LINE_BYTES
 from service.routes.queries import LayerName, LayerQuery, StreamName, WriteQuery
 
 router = APIRouter(prefix="/v1/layers/{name}/streams", tags=["streams"])
@@ -28,7 +28,9 @@ async def list_streams(
 ) -> Reply:
     """As the store has them now, so any replica gives the same answer."""
     call.uses(await engine.layer(name, min_version=query.min_version))
-    return Reply.json({"streams": await asyncio.to_thread(listing.positions, engine, name)})
+    positions = await engine.look_up(listing.positions, engine, name)
+    call.reserve(len(positions) * LINE_BYTES)
+    return Reply.json({"streams": positions})
 
 
 @router.delete("/{stream}", status_code=204)

@@ -61,7 +61,7 @@ def second_of(engine, rows):
     engine.infer("recorded", rows)
     engine.recorder.flush()
     with engine.database.reading() as session:
-        parts = [each.traffic for each in bucket_rows.read(session, engine.layer("recorded"), 0) if each.traffic]
+        parts = [each.traffic() for each in bucket_rows.read(session, engine.layer("recorded"), 0) if each.samples]
     engine.commit(writes.delete("recorded"))
     [traffic] = parts
     return traffic
@@ -136,5 +136,5 @@ def test_each_step_of_an_hours_history_shows_a_change_of_shape(tmp_path, rng):
         engine.put_baseline("a", rng.normal(size=(5000, 1)))
         store_seconds(engine, layer, [(now - age, faulty) for age in range(60, 3500, 60)])
         engine.housekeeper.tidy()
-        points = [verdict for bucket, verdict in engine.reports.history("a", 3600).points if bucket.traffic.samples]
+        points = [point.channels for point in engine.reports.history("a", 3600).points if point.samples]
         assert [verdict.reasons_of(0) for verdict in points] == [["shape"]] * 58

@@ -38,7 +38,7 @@ def load(store, version):
 def assert_whole(engine):
     layer = engine.layer("features")
     with engine.database.reading() as session:
-        [traffic] = [bucket.traffic for bucket in buckets.read(session, layer, 0) if bucket.traffic]
+        [traffic] = [each.traffic() for each in buckets.read(session, layer, 0) if each.samples]
     assert (traffic.moments.mean.tolist(), traffic.series.pin) == ([2, 20], Pin("prod"))
     drift = engine.reports.drift("features", EVER)
     assert (drift.samples, drift.reference.version, drift.channels.missing_rate.tolist()) == (1, 1, [0, 0])

@@ -1,0 +1,74 @@
+"""A layer's drift step by step, in a size that grows with neither the layer nor the window."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.layer import CURRENT
+from bn_engine.monitor.assessment import Assessment, Drift
+from bn_engine.monitor.bucket_rows import Stretch
+from bn_engine.monitor.buckets import TIERS, by_slot
+from bn_engine.monitor.drift import Comparison, compare
+from bn_engine.monitor.evidence import Evidence
+
+_MOST_POINTS = 120
+_MOST_BANDS = 64
+_DEFAULT_CHANNELS = 8
+_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 3600, 7200, 21_600, 43_200)
+
+
+class Point(NamedTuple):
+    starts_at: int
+    version: int
+    batch_shift: float | None
+    samples: int
+    score: float | None
+    drifted: bool
+    statistics: Floats  # this and `channels` are of the followed channels alone
+    channels: Comparison
+    band_scores: Floats
+
+
+class History(NamedTuple):
+    drift: Drift
+    step: int
+    channels: list[int]
+    bands: range  # the first channel of each
+    points: list[Point]
+
+
+def history(assessment: Assessment, stored: Sequence[Stretch], window: float, channels: list[int] | None) -> History:
+    """Each point's traffic is held against the pinned version, or else against its own time's statistics."""
+    drift = assessment.of_window(stored)
+    if channels is None:
+        worst_first = np.lexsort([-np.nan_to_num(drift.channels.score), ~drift.channels.drifted])
+        channels = sorted(worst_first[:_DEFAULT_CHANNELS].tolist())
+    width = drift.layer.config.num_features
+    bands = range(0, width, -(-width // _MOST_BANDS))
+    finest = max((TIERS[stretch.tier].width for stretch in stored), default=1)
+    step = next(step for step in _STEPS if step >= math.ceil(window / _MOST_POINTS) and step % finest == 0)
+    reference, points = assessment.reference(drift.reference), []
+    spans: defaultdict[tuple[int, int], list[Stretch]] = defaultdict(list)
+    for stretch in stored if reference.bounds is not None else ():
+        spans[_span(stretch)] += [stretch] if stretch.samples and stretch.summarized else []
+    for start, group in [*by_slot(stored, step)][-_MOST_POINTS:]:
+        last, served = max(group, key=lambda stretch: stretch.version), [each for each in group if each.samples]
+        statistics = last.statistics()
+        against = reference.serving(statistics) if drift.pin == CURRENT else reference
+        evidence = Evidence(against, (each.traffic(summarized=False) for each in served))
+        for span in {*map(_span, served)}:  # an older summary spans several steps, and each of them is judged by it
+            for stretch in spans[span]:
+                evidence.add_summary(stretch.traffic().summary)
+        compared = compare(evidence)
+        verdict = evidence.traffic.rows, compared.worst_score, bool(compared.drifted.any())
+        followed = statistics[:, channels], compared.part(channels), np.fmax.reduceat(compared.score, bands)
+        points.append(Point(start, last.version, last.batch_shift, *verdict, *followed))
+    return History(drift, step, channels, bands, points)
+
+
+def _span(stretch: Stretch) -> tuple[int, int]:
+    return stretch.tier, stretch.starts_at // TIERS[stretch.tier].span

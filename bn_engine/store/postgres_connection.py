@@ -1,0 +1,43 @@
+"""A connection that gives up on a silent server. PostgreSQL's own timeouts stop when PostgreSQL does."""
+
+import time
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.abc import PQGen
+
+from bn_engine.store.database import Row
+
+T = TypeVar("T")
+
+SILENCE_SECONDS = 6.0
+
+
+class Silent(psycopg.OperationalError):
+    pass
+
+
+class Connection(psycopg.Connection[Row]):
+    silence_seconds = SILENCE_SECONDS
+
+    def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
+        try:
+            return super().wait(_until_silent(gen, self.silence_seconds), *args, **kwargs)
+        except Silent:
+            self.pgconn.finish()  # or the rollback would wait as long again
+            raise
+
+
+def _until_silent(exchange: PQGen[T], seconds: float) -> PQGen[T]:
+    """psycopg wakes an exchange ten times a second, with nothing if the socket has not stirred."""
+    try:
+        waiting_for, heard_at = next(exchange), time.monotonic()
+        while True:
+            if ready := (yield waiting_for):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > seconds:
+                raise Silent(f"PostgreSQL has not answered for {seconds:g} s")
+            waiting_for = exchange.send(ready)
+    except StopIteration as end:
+        result: T = end.value
+        return result
