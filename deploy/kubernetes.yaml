@@ -6,13 +6,16 @@ metadata:
   name: batchnorm
 spec:
   replicas: 2
+  minReadySeconds: 5 # until every node routes to the new pod
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels: {app: batchnorm}
   template:
     metadata:
       labels: {app: batchnorm}
     spec:
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 45 # BN_SHUTDOWN_TIMEOUT, and time to save the traffic
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -27,11 +30,15 @@ spec:
             - name: BN_API_KEYS
               valueFrom:
                 secretKeyRef: {name: batchnorm, key: keys}
+            - name: BN_DRAIN_SECONDS # until the endpoints have dropped this pod, and its callers have reconnected
+              value: "10"
+            - name: BN_SHUTDOWN_TIMEOUT
+              value: "40"
           ports:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 3Gi} # the process, plus BN_MAX_INFLIGHT_BYTES
+            limits: {memory: 4Gi} # the process, BN_MAX_INFLIGHT_BYTES and BN_MAX_CHANNELS
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -47,9 +54,6 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
-          lifecycle:
-            preStop: # until the endpoints have dropped this pod
-              exec: {command: [sleep, "5"]}
 ---
 apiVersion: v1
 kind: Service
@@ -59,3 +63,12 @@ spec:
   selector: {app: batchnorm}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: batchnorm
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: batchnorm}

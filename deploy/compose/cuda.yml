@@ -2,6 +2,7 @@
 # Apart from the main file because a GPU reservation keeps a host without one from starting at all.
 services:
   batchnorm:
+    image: batchnorm-service:cuda # or `up` would reuse an image that was built for the CPU
     build:
       args:
         TORCH_INDEX_URL: ""
@@ -14,3 +15,6 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+  demo:
+    image: batchnorm-service:cuda

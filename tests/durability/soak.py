@@ -1,9 +1,10 @@
-"""`make soak`: retrying writers while servers, workers and the database are killed, then the exact check."""
+"""`make soak`: retrying writers while servers, workers and the database are killed or frozen, then the exact check."""
 
 import argparse
 import random
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 import psutil
@@ -12,6 +13,8 @@ from tests.durability.writers import RetryingWriters
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
 from tests.support.server import Server
+
+KILLS_A_HANG = 25
 
 
 def restart_database(database):
@@ -23,21 +26,33 @@ def kill_a_worker(server):
     random.choice(eventually(server.workers)).kill()
 
 
-def soak(title, survivor, others, faults, kills, writes):
-    """The survivor is never killed, so that its memory shows a leak."""
-    start, memory, done = time.monotonic(), [], dict.fromkeys(faults, 0)
+def freeze(what, seconds):
+    with what.frozen():
+        time.sleep(seconds)
+
+
+def soak(title, survivor, others, faults, hangs, kills, writes):
+    """The survivor is never killed, so that its memory shows a leak. The longest hang outlasts every timeout."""
+    start, memory, done = time.monotonic(), [], Counter()
     with RetryingWriters([survivor, *others], threads=12) as writers:
         for kill in range(kills):
             name = [*faults][kill % len(faults)]
             faults[name]()
-            done[name] += 1
+            done[f"{name} killed"] += 1
             writers.wait_for(max(writes * (kill + 1) // kills - len(writers.versions), 50))
+            if kill % KILLS_A_HANG == 0:
+                turn = kill // KILLS_A_HANG
+                name = [*hangs][turn % len(hangs)]
+                freeze(hangs[name], (12, 1, 7)[turn % 3])
+                done[f"{name} frozen"] += 1
+                writers.wait_for(50)
             memory.append(psutil.Process(survivor.process.pid).memory_info().rss >> 20)
         writers.finish_and_check()
     quarters = [memory[len(memory) * quarter // 4 - 1] for quarter in (1, 2, 3, 4)]
     print(
-        f"{title}: {len(writers.versions):,} writes, {writers.replays} of them answered by a replay; kills {done}; "
-        f"none lost or doubled; the survivor's MiB after each quarter {quarters}; {time.monotonic() - start:.0f} s",
+        f"{title}: {len(writers.versions):,} writes, {writers.replays} of them answered by a replay; {writers.done}; "
+        f"{dict(done)}; none lost, doubled or torn; the survivor's MiB after each quarter {quarters}; "
+        f"{time.monotonic() - start:.0f} s",
         flush=True,
     )
 
@@ -46,18 +61,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="in all, half of them on each database")
     parser.add_argument("--writes", type=int, default=100_000)
+    parser.add_argument("--only", choices=["sqlite", "postgres"], help="run that half alone")
     arguments = parser.parse_args()
     share = arguments.kills // 2, arguments.writes // 2
     random.seed(0)
     with tempfile.TemporaryDirectory() as home:
-        with Server(home) as survivor, Server(home, workers=2) as victim:
-            faults = {"worker": lambda: kill_a_worker(victim), "server": victim.restart}
-            soak("SQLite", survivor, [victim], faults, *share)
-        with ExitStack() as stack:
-            database = stack.enter_context(Postgres())
-            survivor, victim = (stack.enter_context(Server(home, store=database.url())) for _ in range(2))
-            faults = {"replica": victim.restart, "database": lambda: restart_database(database)}
-            soak("PostgreSQL", survivor, [victim], faults, *share)
+        if arguments.only != "postgres":
+            with Server(home) as survivor, Server(home, workers=2) as victim:
+                faults = {"worker": lambda: kill_a_worker(victim), "server": victim.restart}
+                soak("SQLite", survivor, [victim], faults, {"server": victim}, *share)
+        if arguments.only != "sqlite":
+            with ExitStack() as stack:
+                database = stack.enter_context(Postgres())
+                survivor, victim = (stack.enter_context(Server(home, store=database.url())) for _ in range(2))
+                faults = {"replica": victim.restart, "database": lambda: restart_database(database)}
+                soak("PostgreSQL", survivor, [victim], faults, {"replica": victim, "database": database}, *share)
 
 
 if __name__ == "__main__":

@@ -105,5 +105,5 @@ def test_replicas_ride_out_each_others_and_the_databases_death(tmp_path):
             writers.wait_for(100)
             writers.finish_and_check()
         ok(b.http.get("/readyz"))
-        eventually(lambda: on_a.get("drift").json()["samples"] == 2)  # one of them from during the outage
+        eventually(lambda: on_a.get("drift").json().get("samples") == 2)  # one of them from during the outage
         assert PASSWORD not in a.log.read_text() + b.log.read_text()

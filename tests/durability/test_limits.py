@@ -3,7 +3,9 @@
 import gzip
 import json
 import resource
+import socket
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
@@ -139,6 +141,21 @@ def test_overload_is_503_while_small_requests_pass_and_then_recovers(small, laye
         ok(layer.post("infer", [1]))
         holder.sendall(body[-50:])
         assert read_answer(holder)[0] == 200
+
+
+def test_slow_readers_of_a_wide_layer_stay_within_the_budget_and_leave_room_for_inference(small, layer):
+    wide = HttpLayer.create(small.http, 8192)
+    ok(wide.post("train", np.random.default_rng(0).normal(size=(2, 8192))))
+    with ExitStack() as stack:
+        readers = [stack.enter_context(socket.socket()) for _ in range(4)]
+        for reader in readers:
+            reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            reader.connect(("127.0.0.1", small.port))
+            reader.sendall(f"GET {wide.path} HTTP/1.1\r\nHost: test\r\n\r\n".encode() * 40)
+        eventually(lambda: wide.get().status_code == 503)
+        assert in_flight(small) <= 3 * MIB
+        ok(layer.post("infer", BATCH))
+    eventually(lambda: small.http.delete(wide.path).status_code == 204)
 
 
 def test_a_replay_that_outlived_its_version_says_what_it_was_computed_with(small):

@@ -59,19 +59,36 @@ class Postgres:
             self._process.wait()
             eventually(lambda: not any(map(is_alive, children)))
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """SIGSTOP for every one of its processes. Connections stay open, and nothing answers."""
+        self._process.send_signal(signal.SIGSTOP)
+        children = psutil.Process(self._process.pid).children()
+        try:
+            _signal_all(children, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_all([*children, self._process], signal.SIGCONT)
+
     def url(self, database="postgres"):
         return f"postgresql://bn:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"bn_{uuid.uuid4().hex}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
     def _is_up(self):
         assert self._process.poll() is None, "PostgreSQL did not start"
         with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url()):
             return True
+
+
+def _signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def is_alive(process):
