@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bn_client import InvalidInput, Shard
 from bn_client.torch.modules import BatchNorm, without_replication
-from bn_client.torch.tally import Tally
+from bn_client.torch.tally import Measure, Tally
 
 OnInput = Callable[[str, Tensor], None]
 
@@ -29,7 +29,8 @@ class Tallies(dict[str, Tally]):
 
     def add(self, path: str, x: Tensor) -> None:
         if x.numel():
-            self[path] = self[path].merged(Tally.of(x)) if path in self else Tally.of(x)
+            tally = Tally.of([Measure.of(x)])
+            self[path] = self[path].merged(tally) if path in self else tally
 
     def shards(self) -> dict[str, list[Shard]]:
         if not self:

@@ -1,11 +1,39 @@
 """The moments of a layer's inputs, gathered on their own device in constant memory."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bn_client import Shard
+
+_VALUES_AT_ONCE = 1 << 18  # a thread, on the CPU: a larger temporary leaves the cache, and needs fresh pages
+_MOST_WAITING = 32
+
+
+class Measure(NamedTuple):
+    """Of one batch, by as few calls to torch as can be. At one row, their number is much of the cost."""
+
+    values: int
+    rows: int
+    mean: Tensor  # [1, C]
+    squares: Tensor  # [1, C]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Measure":
+        """The batch has its channels on axis 1."""
+        x = x.detach() if x.dtype in (torch.float32, torch.float64) else x.detach().float()
+        rows, channels, size = x.shape[0], x.shape[1], x.numel()
+        values = size // channels
+        if rows == 1 and x.is_cpu and x.is_contiguous():  # then this is Welford's method, in one call
+            _, mean, inverse_sigma = torch.native_group_norm(x, None, None, 1, channels, values, channels, 0.0)
+            return cls(values, rows, mean, inverse_sigma.pow_(-2).mul_(values))
+        axes, limit = [0, *range(2, x.ndim)], _VALUES_AT_ONCE * torch.get_num_threads()
+        center = x.mean(axes, keepdim=True)
+        parts = x.split(max(limit * rows // size, 1)) if x.is_cpu and size > limit else [x]
+        sums = [(part - center).square_().sum(axes) for part in parts]  # E[x²] - E[x]² would cancel
+        return cls(values, rows, center.reshape(1, channels), torch.stack(sums).sum(0, keepdim=True))
 
 
 class Tally(NamedTuple):
@@ -18,21 +46,19 @@ class Tally(NamedTuple):
     squares: Tensor  # the sum of squared deviations from the mean
 
     @classmethod
-    def of(cls, x: Tensor) -> "Tally":
-        """Of a batch with its channels on axis 1. One that is not finite counts only as skipped."""
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
-        axes = [0, *range(2, x.ndim)]
-        center = x.mean(axes, keepdim=True)
-        squares = (x - center).square_().sum(axes).double()  # E[x²] - E[x]² would cancel
-        finite = squares.isfinite().all()
-        weight = finite.double()
-        return cls(
-            values=weight * (x.numel() // x.shape[1]),
-            samples=weight * len(x),
-            skipped=(1 - weight) * len(x),
-            mean=center.flatten().double().where(finite, 0),
-            squares=squares.where(finite, 0),
-        )
+    def of(cls, measures: Sequence[Measure]) -> "Tally":
+        """A batch that is not finite counts only as skipped."""
+        device = measures[-1].mean.device
+        means = torch.cat([each.mean.to(device) for each in measures]).double()
+        squares = torch.cat([each.squares.to(device) for each in measures]).double()
+        counts = torch.tensor([(each.values, each.rows) for each in measures], dtype=torch.float64, device="cpu")
+        values, rows = counts.to(device, non_blocking=True).split(1, dim=1)
+        finite = squares.isfinite().all(1, keepdim=True)
+        values, means, squares = (each.where(finite, 0) for each in (values, means, squares))
+        total = values.sum()
+        mean = (values / total.clamp(min=1) * means).sum(0)
+        squares = (squares + values * (means - mean) * (means - mean)).sum(0)
+        return cls(total, (rows * finite).sum(), (rows * ~finite).sum(), mean, squares)
 
     def merged(self, newer: "Tally") -> "Tally":
         older = Tally(*(field.to(newer.mean.device) for field in self))
@@ -49,3 +75,20 @@ class Tally(NamedTuple):
     def shard(self) -> Shard:
         var = self.squares / self.values
         return Shard(int(self.values), self.mean.cpu().numpy(), var.cpu().numpy(), int(self.samples))
+
+
+class Gathering:
+    """Batches wait, a few at a time, since merging many takes hardly more calls than merging one."""
+
+    def __init__(self) -> None:
+        self._merged: Tally | None = None
+        self._waiting: list[Measure] = []
+
+    def add(self, measure: Measure) -> None:
+        if len(self._waiting) == _MOST_WAITING:
+            self._merged, self._waiting = self.tally(), []
+        self._waiting.append(measure)
+
+    def tally(self) -> Tally:
+        newer = Tally.of(self._waiting)
+        return newer if self._merged is None else self._merged.merged(newer)

@@ -26,14 +26,15 @@ from bn_client.torch.modules import (
     is_frozen,
 )
 from bn_client.torch.passes import purpose
-from bn_client.torch.tally import Tally
+from bn_client.torch.tally import Gathering, Measure, Tally
 
 logger = logging.getLogger("bn_client.torch")
 
 _START_SECONDS = 2.0  # that `watch` waits to learn the versions
 _SILENCE_SECONDS = 60.0
 
-_Tallies = dict[tuple[str, int | None], Tally]  # by layer, and by the version that the module held
+_Key = tuple[str, int | None]  # a layer, and the version that its module held
+_Tallies = dict[_Key, Tally]
 
 
 class Watcher:
@@ -56,7 +57,7 @@ class Watcher:
         self._modules, self._client, self._prefix = modules, client, prefix
         self._snapshot, self._source = snapshot, source
         self._at_start: dict[str, int] = {}  # the versions of modules that neither `load` nor `publish` has set
-        self._tallies: _Tallies = {}
+        self._gathered = defaultdict[_Key, Gathering](Gathering)
         self._silent_since: float | None = time.monotonic()
         self._recording = threading.Lock()  # never held across a request
         self._sending = threading.Lock()
@@ -71,9 +72,9 @@ class Watcher:
         """Report now, and wait for the answer. False if the report was dropped."""
         with self._sending:
             with self._recording:
-                tallies, self._tallies = self._tallies, {}
+                gathered, self._gathered = self._gathered, defaultdict(Gathering)
             try:
-                self._report(tallies)
+                self._report({key: each.tally() for key, each in gathered.items()})
             except Exception as error:  # kept for later, this traffic would be dated wrongly
                 self.reports_dropped += 1
                 self._note(error)
@@ -99,12 +100,12 @@ class Watcher:
     def _record(self, name: str, x: Tensor) -> None:
         try:
             module = self._modules[name]
-            if purpose.measuring or x.ndim < 2 or x.shape[1] != len(module.running_mean) or not x.numel():
+            if purpose.measuring or x.ndim < 2 or x.shape[1] != module.running_mean.numel() or not x.numel():
                 return  # nothing to report, and it would spoil the other layers' report
-            tally, key = Tally.of(x), (name, held_version(module, name))
+            measure, key = Measure.of(x), (name, held_version(module, name))
             with self._recording:
-                earlier = self._tallies.get(key)
-                self._tallies[key], self._silent_since = tally if earlier is None else earlier.merged(tally), None
+                self._gathered[key].add(measure)
+                self._silent_since = None
         except Exception as error:
             self._note(error)
 

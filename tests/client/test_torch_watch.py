@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bn_client import Client, InvalidInput, NotFound, Unreachable
-from bn_client.torch import publish, watch
+from bn_client.torch import publish, tally, watch
 from tests.support.programs import eventually, free_port
 
 NEVER = 3600  # an interval that leaves all reporting to flush and close
@@ -65,6 +65,22 @@ def test_narrow_floats_far_from_zero_keep_their_variance(client, model, prefix, 
     with watch(model.to(dtype), client, prefix), torch.inference_mode():
         model[0](input=x)
     assert_saw(client, f"{prefix}.0", x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_every_way_of_measuring_gives_the_same_moments(client, model, prefix, monkeypatch, rows, layout):
+    monkeypatch.setattr(tally, "_VALUES_AT_ONCE", 50)
+    x = (images(40 * rows) + 1e4).float().contiguous(memory_format=layout)  # more batches than ever wait
+    x[:, 1] = 0
+    with watch(model.float(), client, prefix, interval=NEVER) as watcher, torch.inference_mode():
+        for wrong in (torch.nan, torch.inf, 3e38):
+            (bad := x[:rows].clone())[0, 0, 0, 0] = wrong
+            model[0](bad)
+        for batch in x.split(rows):
+            model[0](batch)
+    assert watcher.rows_skipped[f"{prefix}.0"] == 3 * rows
+    assert_saw(client, f"{prefix}.0", x, tolerance=1e-3)
 
 
 def test_a_shift_shows_without_a_flush_and_against_the_snapshot(client, model, prefix):
