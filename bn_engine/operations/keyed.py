@@ -14,13 +14,13 @@ from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput
+from bn_engine.errors import Conflict, InvalidInput, NotFound
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import Moments
 from bn_engine.monitor.batch_shift import batch_shift
 from bn_engine.monitor.traffic import Series
 from bn_engine.names import key_layer
-from bn_engine.operations import inference, writes
+from bn_engine.operations import inference, models, writes
 from bn_engine.operations.conditions import Conditions
 from bn_engine.transform import Transform
 
@@ -102,7 +102,15 @@ def layers_of(core: Core, model: str, grouping: Grouping, snapshot: str | None) 
         if snapshot is None:
             return own, [head.layer for head in heads[1:]]
         pins.pinned_version(heads[0], Pin(snapshot))
-        tagged = [(head.layer, head.tags[snapshot].version) for head in heads if head.layer and snapshot in head.tags]
+        try:
+            holding = models.holding(model, [head for head in heads if head.layer], snapshot)
+        except NotFound as error:  # or an older key would be served as an unknown one is
+            raise NotFound(
+                error.code,
+                f"{error.detail}, though {model!r} has. Only a snapshot of the whole model holds the keys too: "
+                f"`bnserve snapshot {model} {snapshot} --model --replace`, or PUT /v1/models/{model}/snapshots/TAG",
+            ) from None
+        tagged = [(pins.current(head), head.tags[snapshot].version) for head in holding]
         if found := core.cache.at_versions(tagged):
             by_name = {layer.name: layer for layer in found}
             return found[0], [by_name.get(name) for name in grouping.names]
