@@ -2,6 +2,7 @@
 
 import io
 import sys
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def write(table: Any, key: str | None = None) -> bytes:
         raise ImportError("data frames travel as Arrow, which needs `pip install pyarrow`") from None
 
     if is_instance(table, "pandas", "DataFrame"):
-        names, columns = _names(table), [_from_pandas(column) for _, column in table.items()]
+        names = _names(table)
+        columns = [_from_pandas(column, _same_name(str(label), key)) for label, column in table.items()]
     else:
         table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
         names, columns = table.column_names, table.columns
@@ -59,7 +61,12 @@ def read(content: bytes, sent: Any) -> Any:
 
 
 def _same_name(name: str, key: str | None) -> bool:
-    return key is not None and name.strip().casefold() == key.strip().casefold()
+    """At least as loosely as the server matches, or it would get no values in the column that it takes."""
+    return key is not None and _loosely(name) == _loosely(key)
+
+
+def _loosely(name: str) -> list[str]:
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name.lstrip("'")).casefold()).split()
 
 
 def _is_numeric(kind: Any) -> bool:
@@ -73,7 +80,7 @@ def _names(frame: Any) -> list[str]:
     return [str(label) for label in frame.columns]
 
 
-def _from_pandas(column: Any) -> Any:
+def _from_pandas(column: Any, is_key: bool) -> Any:
     import pyarrow as pa
 
     if is_instance(column.dtype, "pandas", "SparseDtype"):
@@ -83,7 +90,27 @@ def _from_pandas(column: Any) -> Any:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed objects, which matter only if the layer wants the column
-        return pa.nulls(len(column), pa.string())
+        return pa.array(_keys_as_text(column), pa.string()) if is_key else pa.nulls(len(column), pa.string())
+
+
+def _keys_as_text(column: Any) -> list[str | None]:
+    """Arrow has no column of both, and 7 and "7" are one key."""
+    keys: list[str | None] = []
+    for row, (cell, missing) in enumerate(zip(column, column.isna(), strict=True)):
+        if not missing and (isinstance(cell, bool) or not isinstance(cell, str | int | np.integer)):
+            raise InvalidInput(
+                "invalid_value", f"the key {column.name!r} in row {row} must be text or an integer, got {cell!r:.60}"
+            )
+        keys.append(None if missing else str(cell))
+    return keys
+
+
+def restore_keys(answer: Any, sent: Any, key: str) -> None:
+    """pandas' keys may have travelled as text."""
+    if is_instance(sent, "pandas", "DataFrame"):
+        for label, column in sent.items():
+            if _same_name(str(label), key):
+                answer[label] = column.array
 
 
 def _to_pandas(table: Any, sent: Any) -> Any:

@@ -1,5 +1,7 @@
 """Streams' positions, and tables whose rows each take their own key's statistics."""
 
+from numbers import Integral
+
 from bn_client import tables
 from bn_client.documents import Offsets
 from bn_client.errors import InvalidInput, NotFound
@@ -27,13 +29,14 @@ def observe_by(
     session: Session,
     name: str,
     table: object,
-    key: str,
+    key: str | int,
     *,
     extra: Extra | None = None,
     offsets: Offsets | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[int]:
     """Each value of the column `key` learns from its rows, and the layer `name` from all. Gives that one's version."""
+    key = _column_name(key)
     query, once = {"key": key, "extra": extra, **offsets_query(offsets)}, idempotency_key or new_key()
     return version_of((yield from session.at_newest("POST", name, "observe", _body(table, key), query, once, "models")))
 
@@ -42,7 +45,7 @@ def infer_by(
     session: Session,
     name: str,
     table: Batch,
-    key: str,
+    key: str | int,
     *,
     snapshot: str | None = None,
     min_count: int | None = None,
@@ -52,11 +55,23 @@ def infer_by(
     record: bool | None = None,
 ) -> Plan[Batch]:
     """Normalize each row with its key's statistics, or with those of `name` for a key that has seen too few values."""
+    key = _column_name(key)
     query = {"key": key, "snapshot": snapshot, "min_count": min_count, "clip": clip, "extra": extra}
     query |= {"source": source, "record": record}
     response = yield from session.at_newest("POST", name, "infer", _body(table, key), query, None, "models")
     output: Batch = read_batch(response, table)
+    tables.restore_keys(output, table, key)
     return output
+
+
+def _column_name(key: object) -> str:
+    """pandas' labels may be numbers, and travel as text."""
+    if isinstance(key, bool) or not isinstance(key, str | Integral):
+        raise InvalidInput(
+            "invalid_value",
+            f"key is the name of one column, got a {type(key).__name__}; to group by several, join them into one",
+        )
+    return str(key)
 
 
 def _body(table: object, key: str) -> Body:

@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from bn_client import Client, Conflict, InvalidInput, Offsets
+from bn_client import Client, Conflict, InvalidInput, NotFound, Offsets
 from tests.support.api import HttpLayer, ok, refused, unique_name
 from tests.support.server import Server
 
@@ -120,6 +120,30 @@ def test_the_models_own_layer_serves_new_and_thin_keys_and_a_rollback_resets_the
     pd.testing.assert_frame_equal(client.infer_by(name, late, "shop", snapshot="prod")[["a", "b"]], before)
     client.rollback_model(name, "prod")
     assert client.get(f"{name}.9").count.tolist() == [0, 0]
+
+
+def test_a_snapshot_of_the_layer_alone_does_not_serve_its_keys(client, new_layer, frame):
+    name = new_layer(**SCALER).name
+    client.observe_by(name, frame, "shop")
+    client.snapshot(name, "prod")
+    with pytest.raises(NotFound, match="--model"):
+        client.infer_by(name, frame, "shop", snapshot="prod")
+    client.snapshot_model(name, "prod")
+    pd.testing.assert_frame_equal(client.infer_by(name, frame, "shop", snapshot="prod"), by_pandas(frame))
+
+
+@pytest.mark.parametrize(("label", "key", "dtype"), [(0, 0, object), ("shop  id", "Shop id", "category")])
+def test_pandas_keys_of_mixed_type_come_back_as_they_went(client, new_layer, label, key, dtype):
+    name = new_layer(**SCALER).name
+    frame = pd.DataFrame({label: pd.Series([7, "7", "x", "x"], dtype=dtype), "a": [1.0, 3, 10, 30], "b": 0.0})
+    frame.index = [5, 5, 2, 2]
+    client.observe_by(name, frame, key)
+    pd.testing.assert_frame_equal(client.infer_by(name, frame, key, min_count=2), frame.assign(a=[-1.0, 1, -1, 1]))
+    for cell, cause in ((1.5, "row 2 must be text or an integer"), (None, "row 2 is missing")):
+        with pytest.raises(InvalidInput, match=cause):
+            client.observe_by(name, pd.DataFrame({"shop": [7, "x", cell], "a": 1.0}), "shop")
+    with pytest.raises(InvalidInput, match="one column"):
+        client.infer_by(name, frame, [key])
 
 
 @pytest.mark.parametrize(
