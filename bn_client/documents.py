@@ -89,6 +89,8 @@ class VersionSummary(_Document):
     updated_at: datetime
     num_batches_tracked: int
     batch_shift: float | None
+    kind: str | None = None  # the operation that made it, such as "train" or "rollback"
+    by: str | None = None  # the label of the API key
 
 
 @dataclass(frozen=True, eq=False)

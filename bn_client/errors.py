@@ -11,6 +11,7 @@ class BatchNormError(Exception):
         self.status = status  # None where no server answered
         self.maybe_applied = False  # an attempt at this write was lost on the way, and may have committed
         self.position: int | None = None  # with `offset_conflict`: where the stream stands
+        self.request_id: str | None = None  # by which the server's log has the request
 
     def __str__(self) -> str:
         return self.detail
@@ -42,6 +43,13 @@ class Unreachable(Unavailable):
 
 _KINDS = {401: AccessDenied, 403: AccessDenied, 404: NotFound, 409: Conflict, 410: NotFound, 412: Conflict}
 TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+# The server's remedies are query parameters, which are keywords here.
+_KEYWORDS = {
+    "has_snapshots": ("force=true", "force=True"),
+    "snapshot_conflict": ("replace=true", "replace=True"),
+    "column_mismatch": ("?extra=ignore", 'extra="ignore"'),
+    "invalid_value": ("record=true", "record=True"),
+}
 
 
 def error_of(response: httpx.Response, url: str) -> BatchNormError:
@@ -53,6 +61,6 @@ def error_of(response: httpx.Response, url: str) -> BatchNormError:
         code, otherwise, problem = "unexpected_answer", None, {}
         detail = f"{url} answered {status} {response.reason_phrase}, but not as the service does"
     kind = Unavailable if status in TRANSIENT_STATUSES else _KINDS.get(status, otherwise)
-    error = (kind or BatchNormError)(code, detail, status)
-    error.position = problem.get("position")
+    error = (kind or BatchNormError)(code, detail.replace(*_KEYWORDS[code]) if code in _KEYWORDS else detail, status)
+    error.position, error.request_id = problem.get("position"), response.headers.get("x-request-id")
     return error

@@ -90,3 +90,8 @@ def test_what_would_lose_its_names_is_refused(client, name):
         client.infer(name, frame.iloc[0])
     with pytest.raises(InvalidInput, match="not tables"):
         client.backward(name, frame, frame)
+
+
+def test_a_remedy_is_spelt_as_the_client_takes_it(client, name):
+    with pytest.raises(InvalidInput, match='; extra="ignore" leaves'):
+        client.infer(name, pd.DataFrame(COLUMNS | {"id": 1}))
