@@ -51,12 +51,12 @@ def adapt(
         adapted, as_trained, as_adapted = _estimate(model, modules, source, batches)
         drift = client.compare_model(prefix, as_trained.shards(), snapshot=snapshot)
         if objection := _objection(drift, has_validation=validate is not None):
-            return Adaptation(False, objection, drift)
+            return _declined(objection, drift, client, save_as)
         reason = f"the statistics moved half way to those of {drift.samples} inputs"
         if validate:
             before, after = (_score(model, modules, each, validate) for each in (kept, adapted))
             if not after > before:
-                return Adaptation(False, f"it scored {after:g} adapted, and {before:g} as it was", drift)
+                return _declined(f"it scored {after:g} adapted, and {before:g} as it was", drift, client, save_as)
             reason += f", and its score from {before:g} to {after:g}"
         _set(modules, adapted)
         baselines = as_adapted.shards()
@@ -65,6 +65,15 @@ def adapt(
         return Adaptation(True, reason, drift, layers)
     finally:
         _set(modules, kept)
+
+
+def _declined(reason: str, drift: ModelDrift, client: Client, save_as: str | None) -> Adaptation:
+    if save_as and any(model.name == save_as for model in client.models(save_as)):
+        reason += (
+            f". What was published as {save_as!r} earlier stays in place, and its followers keep serving it; "
+            "to undo that, publish the source model under that name and tag"
+        )
+    return Adaptation(False, reason, drift)
 
 
 def _check_target(prefix: str, save_as: str) -> None:

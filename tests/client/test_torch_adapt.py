@@ -100,7 +100,8 @@ def test_it_declines_and_changes_nothing(client, model, prefix):
     ):
         result = adapt(model, [images(64, hazy)], client, source, save_as=target, validate=validate)
         assert (result.adapted, reason in result.reason, as_found(model)) == (False, True, before)
-    assert client.models(target) == []
+    assert client.models(target) == [] and "stays in place" not in result.reason
+    assert f"{bare!r} earlier stays in place" in adapt(model, images(64, False), client, prefix, save_as=bare).reason
     assert adapt(model, images(64, True), client, bare, validate=lambda m: m[0][1].running_mean.abs().sum()).adapted
 
 
