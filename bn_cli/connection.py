@@ -14,8 +14,8 @@ _RETRIES = 3  # someone is waiting: a server that is down shows in about a secon
 _ADVICE = {
     "unreachable": "is the server running? --url or BN_URL says where",
     "unauthenticated": "commands read the key from BN_API_KEY",
-    "snapshot_conflict": "here that is --replace",
 }
+_FLAGS = {"has_snapshots": ("force=True", "--force"), "snapshot_conflict": ("replace=True", "--replace")}
 
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +34,5 @@ def connect(arguments: argparse.Namespace) -> Iterator["Client"]:
             yield client
     except BatchNormError as error:
         advice = "the change may have been made" if error.maybe_applied else _ADVICE.get(error.code)
-        raise Failure(f"{error.detail}; {advice}" if advice else error.detail) from None
+        detail = error.detail.replace(*_FLAGS[error.code]) if error.code in _FLAGS else error.detail
+        raise Failure(f"{detail}; {advice}" if advice else detail) from None

@@ -31,6 +31,11 @@ def print_line(text: str = "") -> None:
     _write(printable(text) + "\n")
 
 
+def print_note(text: str) -> None:
+    """On standard error, so that it reaches a person also when the output goes to a program."""
+    print("bnserve:", printable(text), file=sys.stderr)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: Collection[str]) -> None:
     """Numbers go to the right. A terminal's width folds cells; it never cuts one, and a pipe gets whole lines."""
     from rich.console import Console

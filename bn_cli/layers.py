@@ -1,15 +1,17 @@
 """`bnserve layers`, `show`, `snapshot`, `rollback` and `delete`."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from bn_cli import models
 from bn_cli.connection import add_connection_flags, connect
-from bn_cli.display import add_json_flag, cell, counted, print_json, print_line, print_table
+from bn_cli.display import add_json_flag, cell, counted, print_json, print_line, print_note, print_table
+from bn_cli.failure import Failure
 
 if TYPE_CHECKING:
-    from bn_client import Drift, LayerInfo
+    from bn_client import Client, Drift, LayerInfo
 
 _CHANNELS_SHOWN = 32
 
@@ -60,8 +62,30 @@ def _tag_or_version(text: str) -> str | int:
     return int(text) if text.isascii() and text.isdigit() else text
 
 
-def _delete(arguments: argparse.Namespace) -> None:
+@contextmanager
+def _one_layer(arguments: argparse.Namespace, others_are: str | None = None) -> Iterator["Client"]:
+    """A client for a command without --model. It says what became of the layers under the name, such as keys."""
+    from bn_client import NotFound
+
+    name = arguments.name
     with connect(arguments) as client:
+        others = client.layers(f"{name}.") if others_are else []  # first, so that a change made never ends in failure
+        try:
+            yield client
+        except NotFound as error:
+            if error.code == "layer_not_found" and (others := others or client.layers(f"{name}.")):
+                size = counted(len(others), "layer")
+                raise Failure(f"{name!r} is not a layer, but a model of {size}; give --model") from None
+            raise
+    if others:
+        print_note(
+            f"{others_are}: {counted(len(others), 'layer')} under {name}, such as {others[0].name}. "
+            f"`bnserve {arguments.command} --model` takes them all"
+        )
+
+
+def _delete(arguments: argparse.Namespace) -> None:
+    with _one_layer(arguments, "not deleted") as client:
         client.delete(arguments.name, force=arguments.force, if_version=arguments.if_version)
     if arguments.json:
         print_json({"name": arguments.name, "deleted": True})
@@ -98,7 +122,7 @@ def _layers(arguments: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     pin = {"snapshot": arguments.snapshot, "version": arguments.version}
-    with connect(arguments) as client:
+    with _one_layer(arguments) as client:
         layer = client.get(arguments.name, **pin)
         if arguments.json:
             print_json(layer.document)
@@ -146,7 +170,7 @@ def _print_channels(layer: "LayerInfo", most: int | None) -> None:
 
 
 def _snapshot(arguments: argparse.Namespace) -> None:
-    with connect(arguments) as client:
+    with _one_layer(arguments, "not in the snapshot") as client:
         held = client.snapshot(
             arguments.name,
             arguments.tag,
@@ -162,7 +186,7 @@ def _snapshot(arguments: argparse.Namespace) -> None:
 
 
 def _rollback(arguments: argparse.Namespace) -> None:
-    with connect(arguments) as client:
+    with _one_layer(arguments, "not rolled back") as client:
         layer = client.rollback(arguments.name, arguments.target, if_version=arguments.if_version)
     if arguments.json:
         print_json(layer.document)

@@ -78,7 +78,7 @@ def test_names_stay_text(run, new_layer):
 def test_promote_and_roll_back(run, layer):
     assert "holds version 1" in run("snapshot", layer.name, "prod")
     ok(layer.post("observe", X + 1000))
-    assert "--replace" in run("snapshot", layer.name, "prod", fails=True)
+    assert run("snapshot", layer.name, "prod", fails=True).endswith("; --replace moves it\n")
     assert "now at version 3" in run("rollback", layer.name, "prod")
     assert layer.document()["running_mean"] == [3, 30]
     assert json.loads(run("rollback", layer.name, 2, "--json"))["running_mean"] == [503, 530]
@@ -121,6 +121,19 @@ def test_a_reader_that_has_left_is_no_error(server, layer):
 
 def test_delete_spares_snapshots_unless_forced(run, layer):
     run("snapshot", layer.name, "prod")
-    assert "snapshots" in run("delete", layer.name, fails=True)
+    assert run("delete", layer.name, fails=True).endswith("or use --force\n")
     assert run("delete", layer.name, "--force") == f"Deleted {layer.name}.\n"
     assert layer.get().status_code == 404
+
+
+def test_a_layer_alone_names_the_rest_of_its_model(run, server, layer, new_layer, capsys):
+    key, commands = (
+        new_layer(1, f"{layer.name}.north"),
+        [["snapshot", "prod"], ["rollback", "0"], ["delete", "--force"]],
+    )
+    for command, argument in commands:
+        assert main([command, layer.name, argument, "--url", server.url]) == 0
+        assert f"{key.name}. `bnserve {command} --model`" in capsys.readouterr().err
+    for command, argument in [*commands, ["show", "--all"]]:
+        assert "a model of 1 layer; give --model" in run(command, layer.name, argument, fails=True)
+    assert key.get().status_code == 200
