@@ -20,6 +20,7 @@ StateDict = Mapping[str, Any]
 
 _USUAL_KEY = "state_dict"
 _DEEPEST_NESTING = 3
+_ONE_WAY = "the JSON and npz exports cannot be imported again, and .safetensors can"
 _WRAPPERS = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
 # What training scripts save beside the weights. None of it is needed, so none of it is built.
 _BYSTANDERS = [
@@ -76,6 +77,8 @@ def _load(path: Path) -> object:
             raise Failure(f"{path} is a truncated or damaged safetensors file: {error}") from None
     if head.startswith(b"\x89HDF"):
         raise Failure(f"{path} is an HDF5 file, such as Keras's older format; save the model as .keras")
+    if head.startswith(b'{"'):
+        raise Failure(f"{path} is JSON, not a checkpoint; {_ONE_WAY}")
     if not head.startswith((b"PK", b"\x80")):
         kinds = "neither safetensors nor a PyTorch, ONNX or Keras file"
         raise Failure(f"{path} is {kinds if head else 'empty'}")
@@ -130,7 +133,8 @@ def _check_archive(path: Path) -> None:
             raise Failure(f"{path} is a TorchScript program; save its state_dict() instead")
         if not any(member.filename.endswith("/data.pkl") for member in members):
             raise Failure(
-                f"{path} is a zip archive, such as an .npz, but neither a PyTorch checkpoint nor a Keras model"
+                f"{path} is a zip archive, such as an .npz, but neither a PyTorch checkpoint nor a Keras model; "
+                f"{_ONE_WAY}"
             )
         if all(member.CRC for member in members if member.file_size) and (damaged := archive.testzip()):
             raise Failure(f"{path} is damaged: the checksum of {damaged!r} is wrong")

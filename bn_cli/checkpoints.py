@@ -1,16 +1,26 @@
 """`bnserve import` and `export`: a model's BatchNorm layers, from a checkpoint and to one."""
 
 import argparse
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
-from bn_cli.display import add_json_flag, counted, print_json, print_line, print_table
+from bn_cli.display import add_json_flag, counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
 from bn_cli.output_file import whole_output, writing
 
 if TYPE_CHECKING:
     from bn_client.torch.state_dicts import Upload
+
+_TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
+
+
+class _Contents(NamedTuple):
+    uploads: list["Upload"]
+    origin: str  # words on where their settings came from
+    in_order: bool = True
+    note: str | None = None
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -46,6 +56,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     exporting.add_argument(
         "--into", type=Path, metavar="MODEL.onnx", help="Write this model, with the layers set in it."
     )
+    exporting.add_argument("--partial", action="store_true", help="With --into: accept a model that lacks some layers.")
     exporting.set_defaults(run=_export)
 
     for parser in (importing, exporting):
@@ -62,9 +73,17 @@ def momentum(text: str) -> float | None:
 def _import(arguments: argparse.Namespace) -> None:
     from bn_client.torch.state_dicts import send
 
-    uploads, origin = _read(arguments)
-    with connect(arguments) as client:
-        layers = send(client, arguments.prefix, uploads)
+    uploads, origin, in_order, note = _read(arguments)
+    with (
+        connect(arguments) as client,
+        warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+    ):
+        earlier = {layer.name for layer in client.layers(f"{arguments.prefix}.")}
+        layers = send(client, arguments.prefix, uploads, in_order=in_order)
+    for text in filter(None, [note, *(str(warning.message) for warning in caught)]):
+        print_note(text)
+    if others := earlier - {layer.name for layer in layers}:
+        print_note(f"not in the file, and so unchanged: {counted(len(others), 'layer')}, such as {min(others)}")
     if arguments.json:
         print_json([{"name": x.name, "version": x.version, "num_features": len(x.running_mean)} for x in layers])
         return
@@ -73,13 +92,12 @@ def _import(arguments: argparse.Namespace) -> None:
     print_line(f"Imported {counted(len(layers), 'layer')} from {arguments.checkpoint}{origin}.")
 
 
-def _read(arguments: argparse.Namespace) -> tuple[list["Upload"], str]:
-    """The file's layers, and words on where their settings came from."""
+def _read(arguments: argparse.Namespace) -> _Contents:
     from bn_cli.checkpoint_files import read_state_dict
     from bn_cli.keras_files import is_keras, keras_uploads
-    from bn_cli.onnx_files import OnnxModel, is_onnx
+    from bn_cli.onnx_files import KEEP_BATCHNORM, OnnxModel, is_onnx
     from bn_client import BatchNormError
-    from bn_client.torch.entries import batchnorm_paths
+    from bn_client.torch.entries import batchnorm_paths, has_own_order
     from bn_client.torch.state_dicts import Upload
 
     path, prefix, given = arguments.checkpoint, arguments.prefix, vars(arguments)
@@ -87,14 +105,22 @@ def _read(arguments: argparse.Namespace) -> tuple[list["Upload"], str]:
         if (keras := is_keras(path)) or is_onnx(path):
             if arguments.key is not None or given.keys() & {"eps", "momentum"}:
                 raise Failure(f"{path} has each layer's own settings, so it takes no --eps, --momentum or --key")
-            uploads = keras_uploads(path, prefix) if keras else OnnxModel(path).uploads(prefix)
-            return uploads, ", each with its own eps, momentum and axis"
+            origin = ", each with its own eps, momentum and axis"
+            if keras:
+                return _Contents(keras_uploads(path, prefix), origin)
+            model = OnnxModel(path)
+            note = (
+                f"{path} seems to have a BatchNorm folded into {counted(model.folded(), 'convolution')}, and those "
+                f"statistics are gone. To get every layer, import the checkpoint, or {KEEP_BATCHNORM}"
+            )
+            return _Contents(model.uploads(prefix), origin, note=note if model.folded() else None)
         key, state_dict = read_state_dict(path, arguments.key)
         eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
         uploads = [Upload.of(state_dict, prefix, each, eps, momentum) for each in batchnorm_paths(state_dict)]
     except BatchNormError as error:
         raise Failure(error.detail) from None
-    return uploads, f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
+    origin = f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
+    return _Contents(uploads, origin, has_own_order(state_dict))
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -107,22 +133,27 @@ def _export(arguments: argparse.Namespace) -> None:
     prefix, output, suffix = arguments.prefix, arguments.output, arguments.output.suffix.lower()
     if arguments.into and suffix != ".onnx":
         raise Failure(f"--into writes an ONNX model, so the output must end in .onnx; got {output}")
+    if arguments.partial and not arguments.into:
+        raise Failure("--partial goes with --into")
     with connect(arguments) as client:
         layers = fetch(client, prefix, arguments.snapshot)
         modules = [relative(prefix, layer.name) for layer in layers]
         if arguments.into:
-            content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers)
+            content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers, arguments.partial)
         elif encode := {".onnx": onnx_bytes, ".json": json_bytes, ".npz": npz_bytes}.get(suffix):
             content = encode(prefix, layers)
         else:
             content = state_dict_bytes(as_state_dict(prefix, layers), suffix)
     with whole_output(output) as file, writing(output):
         file.write(content)
+    if suffix not in (".onnx", ".json", ".npz", ".safetensors", *_TORCH_SUFFIXES):
+        print_note(
+            f"{output} holds a PyTorch state dict, whatever its name says: there is no export to {suffix}. "
+            "For other frameworks, write .onnx, .npz or .json"
+        )
+    if len(modules) < len(layers):
+        print_note(f"{arguments.into} has no node for {counted(len(layers) - len(modules), 'layer')}")
     if arguments.json:
         print_json({"file": str(output), "modules": modules})
         return
     print_line(f"Exported {counted(len(modules), 'layer')} to {output}.")
-    if len(modules) < len(layers):
-        print_line(
-            f"{arguments.into} has no node for the other {len(layers) - len(modules)}, which may be folded away."
-        )

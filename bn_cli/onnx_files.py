@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bn_cli.display import counted
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
 from bn_client import LayerInfo
@@ -18,6 +19,9 @@ from bn_client.torch.state_dicts import Upload, narrowed
 _FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, after the data
 _OPERATOR = "BatchNormalization"
 _OPSET, _IR_VERSION = 15, 8  # old enough for runtimes in the field
+# What torch's two exporters, and ONNX Runtime, call the tensors of a convolution that has swallowed its BatchNorm.
+_FOLDED_TENSOR = re.compile(r"onnx::Conv_\d+|.*\.weight_bias|ConvBnFusion_.*")
+KEEP_BATCHNORM = "export it from PyTorch with do_constant_folding=False, or under dynamo with optimize=False"
 
 
 def is_onnx(path: Path) -> bool:
@@ -43,6 +47,11 @@ class OnnxModel:
                 self._constants[node.output[0]] = self._constants[node.input[0]]
         self._nodes = self._find_layers()
 
+    def folded(self) -> int:
+        """How many convolutions show that a BatchNorm was folded into them. Folding may also leave no trace."""
+        convolutions = (node for node in self._model.graph.node if "Conv" in node.op_type)
+        return sum(any(map(_FOLDED_TENSOR.fullmatch, node.input[1:])) for node in convolutions)
+
     def uploads(self, prefix: str) -> list[Upload]:
         found = []
         for path, (node, *_) in self._nodes.items():
@@ -56,7 +65,7 @@ class OnnxModel:
             )
         return found
 
-    def with_statistics(self, prefix: str, layers: Sequence[LayerInfo]) -> tuple[bytes, list[str]]:
+    def with_statistics(self, prefix: str, layers: Sequence[LayerInfo], partial: bool) -> tuple[bytes, list[str]]:
         """The model with every node set from its layer, and those layers' paths."""
         by_path, graph = {relative(prefix, layer.name): layer for layer in layers}, self._model.graph
         for path, nodes in self._nodes.items():
@@ -74,9 +83,24 @@ class OnnxModel:
                 kept = [each for each in node.attribute if each.name != "epsilon"]
                 del node.attribute[:]
                 node.attribute.extend([*kept, self._onnx.helper.make_attribute("epsilon", own_eps(layer))])
+        if not partial:
+            self._require_all([layer.name for path, layer in by_path.items() if path not in self._nodes])
         if graph.ByteSize() >= 2**31:
             raise Failure(f"{self._path} takes over 2 GiB with its weights, which one ONNX file cannot hold")
         return self._model.SerializeToString(), [*self._nodes]
+
+    def _require_all(self, without_node: list[str]) -> None:
+        """New statistics in some layers and old ones in the rest make a model that nobody has tried."""
+        if without_node:
+            fault = f"has no node for {counted(len(without_node), 'layer')}, such as {without_node[0]!r}"
+        elif folded := self.folded():
+            fault = f"seems to have a BatchNorm folded into {counted(folded, 'convolution')}"
+        else:
+            return
+        raise Failure(
+            f"{self._path} {fault}. A BatchNorm that was folded into its convolution would keep its old statistics; "
+            f"{KEEP_BATCHNORM}. If the file is meant to lack them, give --partial"
+        )
 
     def _set_input(self, nodes: list[Any], place: int, label: str, values: np.typing.NDArray[Any]) -> None:
         """In place, so that the file imports under the same names again, unless other nodes read that tensor too."""
@@ -106,7 +130,7 @@ class OnnxModel:
         if not nodes:
             folded = (
                 ": its BatchNorm layers, if it had any, were folded into its convolutions, and their statistics are "
-                "gone. Import the checkpoint instead, or export with optimize=False or do_constant_folding=False"
+                f"gone. Import the checkpoint instead, or {KEEP_BATCHNORM}"
             )
             has_convolutions = any("Conv" in node.op_type or node.op_type == "Gemm" for node in everywhere)
             raise Failure(f"{self._path} has no {_OPERATOR} node{folded if has_convolutions else ''}")

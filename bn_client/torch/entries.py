@@ -51,6 +51,16 @@ def batchnorm_paths(state_dict: Mapping[str, object]) -> list[str]:
     return list(dict.fromkeys(path for path, _, field in keys if field in STATISTICS))
 
 
+def has_own_order(state_dict: Mapping[str, object]) -> bool:
+    """Whether the keys are still as the modules were declared. safetensors sorts them, within each module too."""
+    places = {key: place for place, key in enumerate(state_dict)}
+    return any(
+        places.get(dotted(path, first), math.inf) < places.get(dotted(path, second), -1)
+        for path in batchnorm_paths(state_dict)
+        for first, second in (PARAMETERS, ("running_var", COUNTER))
+    )
+
+
 def read_state(state_dict: Mapping[str, object], path: str) -> dict[str, Any]:
     """One module's entries as the fields of a layer's state."""
     vectors = {

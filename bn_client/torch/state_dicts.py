@@ -1,5 +1,6 @@
 """Moving the BatchNorm entries of a state dict to the service and back."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from bn_client.torch.entries import (
     check_settings,
     dotted,
     equivalent_entries,
+    has_own_order,
     layer_name,
     read_state,
     relative,
@@ -54,7 +56,8 @@ def upload(
     paths = batchnorm_paths(state_dict)
     if not paths:
         raise InvalidInput("invalid_value", "found no BatchNorm layer: no key ends in running_mean or running_var")
-    return send(client, prefix, [Upload.of(state_dict, prefix, path, eps, momentum) for path in paths])
+    uploads = [Upload.of(state_dict, prefix, path, eps, momentum) for path in paths]
+    return send(client, prefix, uploads, in_order=has_own_order(state_dict))
 
 
 def download(client: Client, prefix: str, snapshot: str | None = None) -> dict[str, Tensor]:
@@ -85,21 +88,38 @@ def fetch(client: Client, prefix: str, snapshot: str | None, *, partial: bool = 
     try:
         return client.get_model(prefix, snapshot=snapshot, partial=partial).layers
     except NotFound as error:  # callers have always had this code here
-        raise NotFound(error.code.replace("model_", "layer_"), error.detail, error.status) from None
+        renamed = NotFound(error.code.replace("model_", "layer_"), error.detail, error.status)
+        renamed.request_id = error.request_id
+        raise renamed from None
 
 
-def send(client: Client, prefix: str, uploads: Sequence[Upload], snapshot: str | None = None) -> list[LayerInfo]:
-    """Put the model whole, and return these layers of it."""
-    layers = [item._asdict() for item in uploads]
+def send(
+    client: Client, prefix: str, uploads: Sequence[Upload], snapshot: str | None = None, *, in_order: bool = True
+) -> list[LayerInfo]:
+    """Put the model whole, and return these layers of it. Unless they are `in_order`, a model keeps its own."""
+    layers = [item._asdict() for item in (uploads if in_order else sorted(uploads, key=_by_name_and_number))]
+    known = None if in_order else next((x for x in client.models(prefix) if x.name == prefix and x.whole), None)
     try:
-        model = client.put_model(prefix, layers, snapshot=snapshot, replace=True)
+        model = client.put_model(prefix, layers, snapshot=snapshot, replace=True, ordered=known is None)
     except Conflict as error:
         if error.code != "model_conflict" or snapshot is not None or any(item.baseline for item in uploads):
             raise
         model = client.put_model(prefix, layers, ordered=False)
         warnings.warn(f"the layers are stored, but not as a model with a verdict of its own: {error}", stacklevel=3)
+    else:
+        if not in_order and len(model.layers) > (known.layers if known else 1):
+            warnings.warn(
+                "the checkpoint does not record the order in which its layers run (safetensors never does), so "
+                f"{'the new ones come last' if known else 'they are ordered by name'}. The drift verdict of {prefix!r} "
+                "goes by depth, and may be wrong until bn_client.torch.publish(..., baseline=) has set the order",
+                stacklevel=3,
+            )
     stored = {relative(prefix, layer.name): layer for layer in model.layers}
     return [stored[item.name] for item in uploads]
+
+
+def _by_name_and_number(item: Upload) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), item.name)
 
 
 def find(client: Client, name: str) -> LayerInfo | None:

@@ -55,13 +55,44 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_round_trip_changes_no_value(run, state, prefix, tmp_path, form):
     FORMS[form](state, tmp_path / "in.bin")
-    imported = json.loads(run("import", tmp_path / "in.bin", "--json"))
+    notes = ["ordered by name"] * (form in ("safetensors", "parallel"))
+    imported = json.loads(run("import", tmp_path / "in.bin", "--json", notes=notes))
     assert [layer["name"] for layer in imported] == [f"{prefix}.1", f"{prefix}.2.0"]
     for file, load in [("out.pt", torch.load), ("out.safetensors", load_file)]:
         assert "Exported 2 layers" in run("export", "-o", tmp_path / file)
         exported = load(tmp_path / file)
         assert new_model().load_state_dict(exported, strict=False) == (["0.weight", "0.bias"], [])
         torch.testing.assert_close(exported, {key: state[key] for key in exported}, rtol=0, atol=0)
+
+
+def test_a_sorted_checkpoint_claims_no_order_and_leaves_a_known_one(run, http, prefix, tmp_path):
+    def state_of(*names):
+        return torch.nn.ModuleDict({name: torch.nn.BatchNorm1d(1) for name in names}).state_dict()
+
+    def order():
+        return [x["name"].removeprefix(f"{prefix}.") for x in http.get(f"/v1/models/{prefix}").json()["layers"]]
+
+    save_file(state_of("stem", "b2", "b10"), path := tmp_path / "in.safetensors")
+    run("import", path, notes=["ordered by name"])
+    assert order() == ["b2", "b10", "stem"]
+    torch.save(state_of("stem", "b2", "b10"), tmp_path / "declared.pt")
+    torch.save(load_file(path), tmp_path / "converted.pt")
+    for file in (tmp_path / "declared.pt", path, tmp_path / "converted.pt"):
+        run("import", file)
+        assert order() == ["stem", "b2", "b10"]
+    save_file(state_of("a", "b2"), path)
+    run("import", path, notes=["new ones come last", "unchanged: 2 layers"])
+    assert order() == ["stem", "b2", "b10", "a"]
+
+
+def test_an_export_says_when_its_name_misleads_or_it_cannot_come_back(run, new_layer, prefix, tmp_path):
+    new_layer(1, f"{prefix}.bn")
+    for suffix in ("keras", "h5"):
+        run("export", "-o", path := tmp_path / f"out.{suffix}", notes=["holds a PyTorch state dict"])
+        assert "bn.bias" in torch.load(path)
+    for suffix in ("json", "npz"):
+        run("export", "-o", path := tmp_path / f"out.{suffix}")
+        assert "cannot be imported again" in run("import", path, fails=True)
 
 
 def test_settings_and_an_old_checkpoint_without_counters(run, state, http, prefix, tmp_path):
@@ -170,7 +201,7 @@ def test_a_failed_export_leaves_the_old_file(run, new_layer, prefix, tmp_path, m
 def test_resnet18(run, http, prefix, tmp_path, rng):
     path = hub_file("timm/resnet18.a1_in1k", "model.safetensors")
     original = load_file(path)
-    layers = json.loads(run("import", path, "--json"))
+    layers = json.loads(run("import", path, "--json", notes=["ordered by name"]))
     assert len(layers) == 20
     for layer in layers:
         module = layer["name"].removeprefix(f"{prefix}.")

@@ -35,8 +35,8 @@ def run_onnx(path, **inputs):
     return onnxruntime.InferenceSession(path).run(None, inputs)
 
 
-def exported(model, path, x):
-    torch.onnx.export(model.eval(), (x,), path, input_names=["x"], dynamo=False)
+def exported(model, path, x, **options):
+    torch.onnx.export(model.eval(), (x,), path, input_names=["x"], dynamo=False, **options)
     return path
 
 
@@ -66,6 +66,20 @@ def test_onnx_nodes_come_in_and_go_back(run, client, prefix, tmp_path):
 def test_a_folded_model_is_called_so(run, tmp_path):
     path = exported(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), tmp_path / "m.onnx", torch.ones(1, 3, 2, 2))
     assert "folded into its convolutions" in run("import", path, fails=True)
+
+
+def test_a_partly_folded_model_takes_no_statistics_unasked(run, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU(), nn.BatchNorm2d(3))
+    model(x := torch.randn(2, 3, 2, 2))
+    folded, out = exported(model, tmp_path / "folded.onnx", x), tmp_path / "out.onnx"
+    whole = exported(model, tmp_path / "whole.onnx", x, do_constant_folding=False)
+    assert "Imported 1 layer" in run("import", folded, notes=["folded into 1 convolution"])
+    assert "do_constant_folding=False" in run("export", "--into", folded, "-o", out, fails=True)
+    assert "Imported 2 layers" in run("import", whole)
+    assert "no node for 1 layer" in run("export", "--into", folded, "-o", out, fails=True)
+    assert not out.exists()
+    assert "Exported 1 layer" in run("export", "--into", folded, "-o", out, "--partial", notes=["no node"])
+    assert "Exported 2 layers" in run("export", "--into", whole, "-o", out)
 
 
 def test_each_export_is_its_format_and_gives_the_services_output(run, client, prefix, tmp_path, rng):
