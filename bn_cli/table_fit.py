@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import re
+import shlex
 from typing import Any
 
 import numpy as np
 
 from bn_cli.connection import connect
-from bn_cli.display import counted, print_json, print_line, print_table
+from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import Client, NotFound, Shard
@@ -23,6 +25,8 @@ def fit(arguments: argparse.Namespace) -> None:
     settings = {flag: value for flag in ("variance", "axis", "eps") if (value := getattr(arguments, flag)) is not None}
     with connect(arguments) as client:
         config = _existing_config(client, arguments.name, settings)
+        if config is None:
+            _mind_earlier_keys(client, arguments.name, by_key=bool(arguments.by))
         with surveyed(arguments, config, settings | ({} if "eps" in settings else {"scaling": "standard"})) as survey:
             _require_usable(survey)
         baseline = survey.rows >= FEWEST_ROWS
@@ -33,6 +37,27 @@ def fit(arguments: argparse.Namespace) -> None:
                 client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
             version = client.moments(arguments.name, [survey.shard()], baseline=baseline)
     _report(arguments, survey, version, created=config is None, baseline=baseline)
+    if config is None and not arguments.columns:
+        _mention_indices(arguments.name, survey.config)
+
+
+def _mind_earlier_keys(client: Client, name: str, *, by_key: bool) -> None:
+    """Deleting a layer alone leaves its keys' layers, and a new one of that name would take them for its own."""
+    if others := client.layers(f"{name}."):
+        found = f"{counted(len(others), 'layer')} under it, such as {others[0].name}"
+        remedy = f"to start over, run `bnserve delete {name} --model`"
+        if by_key:
+            raise Failure(f"there is no layer {name}, but {found}, which --by would add to; {remedy}")
+        print_note(f"{name} is new, but has {found}, which --by would take for its keys; {remedy}")
+
+
+def _mention_indices(name: str, config: LayerConfig) -> None:
+    """They stay features, as they have always been: callers may send them."""
+    if indices := [x for x in config.feature_names or () if re.fullmatch(r"Unnamed: \d+(\.\d+)?", x)]:
+        print_note(
+            f"{', '.join(map(repr, indices))} looks like pandas' index, and is now a feature; to leave it out, "
+            f"delete {name} and fit again with --exclude {shlex.quote(','.join(indices))}"
+        )
 
 
 def _fit_by_key(client: Client, name: str, survey: Survey, baseline: bool) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import os
+import re
 import sys
 import zlib
 from collections import deque
@@ -33,6 +34,7 @@ _OTHER_FORMATS = {
     b'[{"': "JSON",
     b'{"': "JSON",
 }
+_COMPRESSIONS = {rb"BZh[1-9]1AY&": "bzip2", rb"\xfd7zXZ": "xz", rb"\(\xb5/\xfd": "zstd", rb'\x04"M\x18': "lz4"}
 
 
 @dataclass
@@ -107,6 +109,9 @@ def _recognize(file: BinaryIO, options: CsvOptions, features: Features | None) -
 
         table = ParquetTable([Path(file.name)])
         return Input(table, options, table.share_read)
+    for pattern, tool in _COMPRESSIONS.items():
+        if re.match(pattern, magic):
+            raise malformed(f"this is compressed with {tool}, and only gzip is read; unpack it with `{tool} -dk`")
     for start, kind in _OTHER_FORMATS.items():
         if magic.startswith(start):
             raise malformed(f"this is {kind}; save it as CSV, TSV, Parquet or .npy")

@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from bn_cli import table_columns
 from bn_cli.connection import connect
-from bn_cli.display import counted, printable
+from bn_cli.display import counted, print_note
 from bn_cli.failure import Failure
 from bn_cli.output_file import whole_output, writing
 from bn_cli.table_input import Input, in_threads, open_input
-from bn_client import LayerInfo
+from bn_client import Client, LayerInfo, NotFound
 from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.config import LayerConfig
@@ -36,7 +36,7 @@ from bn_tables.sinks import CsvSink, ParquetSink, Sink
 from bn_tables.source import Chunk, Table, Wanted
 
 _FORMATS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet", ".npy": "npy"}
-_UNWRITABLE = {".gz", ".zip", ".xlsx", ".xls", ".json", ".jsonl", ".npz", ".arrow", ".feather"}
+_UNWRITABLE = {".gz", ".bz2", ".xz", ".zst", ".zip", ".xlsx", ".xls", ".json", ".jsonl", ".npz", ".arrow", ".feather"}
 
 
 def transform(arguments: argparse.Namespace) -> None:
@@ -45,10 +45,11 @@ def transform(arguments: argparse.Namespace) -> None:
     mapping = (Transform.inverse if arguments.inverse else Transform.running)(config, layer.state)
     if len(unfitted := layer.state.unfitted(config)):
         names = listed([config.feature_name(channel) or str(channel) for channel in unfitted.tolist()], 20)
-        _note(
+        print_note(
             f"{layer.name} has seen no data for {names}, so those values pass through unscaled; `bnserve fit` feeds it"
         )
     chosen, path = table_columns.names_in(arguments.columns), arguments.output
+    pooled_rows: list[int] = []  # of each chunk
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
         data, kind = source.data, _output_format(source.data, path)
         if isinstance(data, NpyFile):
@@ -67,10 +68,15 @@ def transform(arguments: argparse.Namespace) -> None:
                 if key is None:
                     scale = _alike(Transform(np.ascontiguousarray(mapping.table[:, [*columns.values()]])))
                 else:
-                    scale = _by_key(arguments, data, key, layer, key_layers, [*columns.values()])
+                    scale = _by_key(arguments, data, key, layer, key_layers, [*columns.values()], pooled_rows.append)
                 rows = _transform_table(source, data, columns, config, scale, sink, path)
+    if fallen_back := sum(pooled_rows):
+        print_note(
+            f"{fallen_back:,} of {counted(rows, 'row')} took the pooled statistics of {layer.name} for some value: "
+            f"their key is unknown, or has fewer than --min-count {_min_count(arguments)} values in that column"
+        )
     if path:
-        _note(f"wrote {counted(rows, 'row')} to {path}, with version {layer.version} of {layer.name}")
+        print_note(f"wrote {counted(rows, 'row')} to {path}, with version {layer.version} of {layer.name}")
 
 
 def _fetch(arguments: argparse.Namespace) -> tuple[Layer, dict[str, Layer]]:
@@ -82,9 +88,25 @@ def _fetch(arguments: argparse.Namespace) -> tuple[Layer, dict[str, Layer]]:
     with connect(arguments) as client:
         found = [client.get(arguments.name, snapshot=arguments.snapshot, version=arguments.version)]
         if arguments.by is not None:
-            found += client.get_model(arguments.name, snapshot=arguments.snapshot, partial=True).layers
+            found += _with_keys(client, arguments.name, arguments.snapshot)
     layers = {each.name: _as_layer(each) for each in found}
     return layers[arguments.name], layers
+
+
+def _with_keys(client: Client, name: str, snapshot: str | None) -> list[LayerInfo]:
+    try:
+        return client.get_model(name, snapshot=snapshot).layers
+    except NotFound as error:
+        if error.code != "snapshot_not_found":
+            raise
+        raise Failure(
+            f"{error.detail}, though {name!r} has. Only a snapshot of the whole model holds the keys too: "
+            f"`bnserve snapshot {name} {snapshot} --model --replace`"
+        ) from None
+
+
+def _min_count(arguments: argparse.Namespace) -> int:
+    return keyed.DEFAULT_MIN_COUNT if arguments.min_count is None else max(int(arguments.min_count), 1)
 
 
 def _as_layer(info: LayerInfo) -> Layer:
@@ -98,13 +120,22 @@ def _alike(mapping: Transform) -> Callable[[Chunk], object]:
 
 
 def _by_key(
-    arguments: argparse.Namespace, table: Table, key: int, own: Layer, layers: dict[str, Layer], channels: list[int]
+    arguments: argparse.Namespace,
+    table: Table,
+    key: int,
+    own: Layer,
+    layers: dict[str, Layer],
+    channels: list[int],
+    on_pooled: Callable[[int], None],
 ) -> Callable[[Chunk], object]:
-    min_count = keyed.DEFAULT_MIN_COUNT if arguments.min_count is None else arguments.min_count
+    min_count, unknown = _min_count(arguments), np.zeros(own.config.num_features)
 
     def scale(chunk: Chunk) -> None:
         names, codes = table_columns.grouping_of(table, chunk, key, own.name)
         tables = keyed.coefficients(own, [*map(layers.get, names)], min_count, arguments.inverse)
+        counts = np.array([layers[name].state.count if name in layers else unknown for name in names])
+        thin = counts.reshape(-1, len(unknown))[:, channels] < min_count
+        on_pooled(int((thin[codes] & ~np.isnan(chunk.values.T)).any(axis=1).sum()))
         chunk.values[:] = keyed.normalized(chunk.values.T, codes, tables[:, :, channels]).T
 
     return scale
@@ -197,7 +228,3 @@ def _apply(mapping: Transform, grid: Floats, largest: float) -> Array:
     present = ~np.isnan(grid)
     FusedOperand(grid).apply(mapping, math.inf)
     return present & ~(np.abs(grid) <= largest)
-
-
-def _note(text: str) -> None:
-    print("bnserve:", printable(text), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import NoReturn
 
 from bn_cli.connection import add_connection_flags
 from bn_cli.display import add_json_flag
@@ -58,6 +59,8 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         add_json_flag(parser)
     for parser in (fit, transform):
         parser.add_argument("--by", metavar="COLUMN", help="Keep statistics for each value of this key column.")
+    for parser in (baseline, compare):  # only to say what to do instead
+        parser.add_argument("--by", type=_not_by_key, help=argparse.SUPPRESS)
     transform.add_argument(
         "--min-count",
         type=_count,
@@ -106,6 +109,13 @@ def _count(text: str) -> int:
     if not (text.isdecimal() and len(text) < 19):
         raise argparse.ArgumentTypeError(f"expected a whole number from 0, got {text!r}")
     return int(text)
+
+
+def _not_by_key(_: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(
+        "only fit and transform take it. Without it, all the rows are taken together; "
+        "for one key, give its layer NAME.KEY and a file of its rows"
+    )
 
 
 def _fit(arguments: argparse.Namespace) -> None:

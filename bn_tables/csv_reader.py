@@ -26,7 +26,7 @@ from bn_tables.csv_footer import refuse_summary_row, without_footer
 from bn_tables.csv_layout import Dialect, find_layout
 from bn_tables.csv_parser import BlockParser
 from bn_tables.keys import from_text
-from bn_tables.names import Features
+from bn_tables.names import Features, loosely
 from bn_tables.options import CsvOptions, ambiguous
 from bn_tables.source import Chunk, Mapper, T, Wanted, require_finite
 
@@ -175,7 +175,9 @@ class CsvTable:
 
     def _stray(self, block: Block, index: int, place: int, cell: str) -> InvalidInput:
         row, spell = self._row_number(block, index), self._options.spell
-        if not numbers.looks_like_number(cell):
+        if self.has_header and loosely(cell.lstrip('\ufeff"')) == loosely(self.names[place]):
+            advice = "the row repeats the header, as when files are joined; remove it"
+        elif not numbers.looks_like_number(cell):
             advice = f"correct it, or if it means missing give {spell('na', 'WORD')}"
             if row == self._layout.first_row:
                 advice += f"; {spell('skip_rows', self._options.skip_rows + 1)} leaves out a row of units"

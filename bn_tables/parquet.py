@@ -88,7 +88,9 @@ def parts_in(folder: Path) -> list[Path]:
     for entry in entries:
         if entry.is_dir():
             raise malformed(
-                f"it has the subfolder {excerpt(entry.name)}; a partitioned table is read a folder at a time"
+                f"it has the subfolder {excerpt(entry.name)}, and a partitioned table is read a folder at a time, "
+                "without the columns that the folders' names hold. To use one of those, as --by would, save the table "
+                "as one file, such as with pandas.read_parquet(FOLDER).to_parquet(FILE)"
             )
         if entry.suffix.lower() not in (".parquet", ".pq"):
             raise malformed(f"a folder is read as the parts of one Parquet table, and {excerpt(entry.name)} is not one")

@@ -1,6 +1,8 @@
 """Files as people save them, through `fit` and `transform`."""
 
+import bz2
 import json
+import lzma
 
 import numpy as np
 import pandas as pd
@@ -17,14 +19,14 @@ def name():
 
 @pytest.fixture
 def run(server, name, capsys, tmp_path):
-    def run(command, file, *flags, fails=False):
+    def run(command, file, *flags, fails=False, notes=False):
         if isinstance(file, str | bytes):
             (tmp_path / "in.csv").write_bytes(file.encode() if isinstance(file, str) else file)
             file = tmp_path / "in.csv"
         status = main([command, name, str(file), *map(str, flags), "--url", server.url])
         out, err = capsys.readouterr()
         assert status == fails, err
-        return out if command == "fit" and not fails else err
+        return out if command == "fit" and not (fails or notes) else err
 
     return run
 
@@ -61,6 +63,10 @@ def test_a_file_gives_its_numbers(run, text, flags, means):
         ("w;v\n3.125;1\n4.250;1\n2,5;2\n", [], "--decimal point"),
         ("가격,b\n1,2\n".encode("cp949"), [], "cp949 for Korean"),
         ("a,b\n", [], "no rows"),
+        ("a,b\n1,2\n3,4\na,b\n5,6\n", [], "repeats the header"),
+        ("\ufeffa,b\n1,2\n3,4\n\ufeffa,b\n5,6\n", [], "repeats the header"),
+        pytest.param(bz2.compress(b"a\n1\n"), [], "bzip2 -dk", id="bz2"),
+        pytest.param(lzma.compress(b"a\n1\n"), [], "xz -dk", id="xz"),
     ],
 )
 def test_a_doubtful_file_names_its_cause(run, text, flags, cause):
@@ -101,6 +107,12 @@ def test_a_folder_of_parts_is_one_table(run, tmp_path):
     assert pd.read_csv(out).x.tolist() == [-1, 0, 1]
     pd.DataFrame({"y": [1.0]}).to_parquet(folder / "part-11.parquet")
     assert "other columns" in run("fit", folder, fails=True)
+    pd.DataFrame({"x": [1.0], "shop": "a"}).to_parquet(folder := tmp_path / "by_shop", partition_cols=["shop"])
+    assert "as one file" in run("fit", folder, "--by", "shop", fails=True)
+
+
+def test_an_index_that_pandas_has_named_is_pointed_out(run):
+    assert "--exclude 'Unnamed: 0'" in run("fit", "Unnamed: 0,x\n0,5\n1,7\n", notes=True)
 
 
 def test_nested_columns_are_not_blamed_on_a_separator(run, tmp_path):
@@ -122,3 +134,19 @@ def test_fit_and_transform_by_a_key_equal_pandas(run, name, http, tmp_path, rng,
     pd.testing.assert_frame_equal(read(out), frame, rtol=1e-9)
     assert HttpLayer(http, name).get("baseline").json()["samples"] == 300
     assert "no key column" in run("fit", path, "--by", "store", fails=True)
+
+
+def test_keys_never_take_pooled_or_stale_statistics_in_silence(run, name, http, tmp_path, capsys):
+    rows, by = "shop,x\na,1\na,2\na,3\nb,7\nb,9\n", ["--by", "shop"]
+    run("fit", rows, *by)
+    to_file = [*by, "-o", tmp_path / "out.csv", "--min-count"]
+    assert "3 of 7 rows took the pooled" in run("transform", rows + "new,1\nnew,\n", *to_file, 3)
+    assert run("transform", rows, *to_file, 2).startswith("bnserve: wrote")
+    http.put(f"/v1/layers/{name}/snapshots/prod")
+    assert "--model" in run("transform", rows, *by, "--snapshot", "prod", fails=True)
+    http.delete(f"/v1/layers/{name}?force=true")
+    assert f"delete {name} --model" in run("fit", rows, *by, fails=True)
+    assert f"delete {name} --model" in run("fit", rows, notes=True)
+    with pytest.raises(SystemExit):
+        run("compare", rows, *by)
+    assert "NAME.KEY" in capsys.readouterr().err
