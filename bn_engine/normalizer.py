@@ -10,7 +10,7 @@ from bn_engine.backends import Operand
 from bn_engine.backends.devices import Backends
 from bn_engine.baseline import Profile
 from bn_engine.batch import Batch
-from bn_engine.errors import InvalidInput
+from bn_engine.errors import InvalidInput, Unavailable
 from bn_engine.layer import Layer
 from bn_engine.moments import Moments
 from bn_engine.sampling import Sample
@@ -65,7 +65,12 @@ class Normalizer:
         self.backends = Backends(device, fused_kernels=fused_kernels)
 
     def measure(self, batch: Batch) -> Measured:
-        return Measured(batch, self.backends.load(batch.grid))
+        try:
+            return Measured(batch, self.backends.load(batch.grid))
+        except Unavailable as error:
+            if error.code != "device_failed":
+                raise
+        return Measured(batch, self.backends.load(batch.grid))  # it is untouched so far, and `auto` takes the CPU now
 
     def require_fit(self, measured: Measured, transform: Transform, clip: float) -> None:
         """Raise what `apply` would, but leave the batch as it is. The moments alone nearly always settle it."""
@@ -91,18 +96,19 @@ class Normalizer:
             batch.require_values(2)
         grad_weight, grad_bias = np.zeros((2, config.num_features))
         if batch.grid.size:
-            measured = self.measure(batch)
-            _require_gradient_where_present(batch, grad_output)
-            (mean, sigma), count = layer.yardstick, None
+            operand, gradient = self.backends.load_gradient(batch.grid, grad_output.grid)
+            measured, (mean, sigma), count = Measured(batch, operand), layer.yardstick, np.ones_like(grad_bias)
             if training:
                 moments = measured.require_finite()
-                mean, sigma, count = moments.mean, divisor(config, moments), moments.count
-            statistics = np.array([mean, 1 / sigma, state.weight])
-            backend = self.backends.torch_for(batch.grid)
-            from bn_engine.backends.gradients import backpropagate  # only now may torch load
-
-            grad_weight, grad_bias = backpropagate(backend, batch.grid, grad_output.grid, statistics, count)
-            if not np.isfinite(batch.values).all():
+                mean, sigma, count = moments.mean, divisor(config, moments), np.maximum(moments.count, 1)
+            grad_weight, grad_bias = sums = gradient.sums(np.array([mean, 1 / sigma]))
+            if not np.isfinite(sums).all():  # finite sums prove a finite gradient, so only now is a search needed
+                _require_gradient_where_present(batch, grad_output)
+            # In train mode the mean and σ are functions of x too: ∂L/∂x = γ/σ · (g - mean(g) - x̂·mean(g·x̂)).
+            with np.errstate(all="ignore"):
+                slope, offset = (grad_weight / count / sigma, grad_bias / count) if training else np.zeros_like(sums)
+                coefficients = np.array([mean, slope, offset, state.weight / sigma])
+            if not gradient.write(coefficients):
                 raise batch.overflow("grad_input")
         if not config.affine:
             return Gradients(batch.values, None, None)

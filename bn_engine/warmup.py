@@ -6,7 +6,6 @@ import numpy as np
 
 from bn_engine.arrays import LARGEST
 from bn_engine.averaging import fold
-from bn_engine.backends import fused
 from bn_engine.baseline import Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
@@ -19,20 +18,23 @@ from bn_engine.sampling import pick
 from bn_engine.transform import Transform
 
 
-def warm_up(normalizer: Normalizer, *, with_torch: bool = False) -> None:
+def warm_up(normalizer: Normalizer) -> None:
+    layer = Layer.new("warm-up", config := LayerConfig.of(num_features=2))
+    for dtype in LARGEST:
+        batch = Batch(np.eye(2).astype(dtype), config)
+        measured = normalizer.measure(batch)
+        profile = Profile.merged([measured.profile()] * 2, 2)
+        measured.operand.survey(layer.yardstick)
+        normalizer.require_fit(
+            measured, transform := Transform.of_batch(config, layer.state, profile.moments), math.inf
+        )
+        measured.apply(transform)
+        normalizer.backward(layer, batch, batch.copy(), training=True)
+        pick(np.zeros((1, 1, 2), dtype), 1)
     for settings in ({}, {"averaging": "exact"}, {"averaging": "decay", "half_life": 1}):
-        config = LayerConfig.of(num_features=2, **settings)
-        layer = Layer.new("warm-up", config)
-        for dtype in [dtype for dtype in LARGEST if with_torch or dtype in fused.DTYPES]:
-            measured = normalizer.measure(Batch(np.eye(2).astype(dtype), config))
-            profile = Profile.merged([measured.profile()] * 2, 2)
-            measured.operand.survey(layer.yardstick)
-            transform = Transform.of_batch(config, fold(config, layer.state, profile.moments), profile.moments)
-            normalizer.require_fit(measured, transform, math.inf)
-            measured.apply(transform)
-        for dtype in LARGEST:
-            pick(np.zeros((1, 1, 2), dtype), 1)
-        batch_shift(layer, profile.moments)
+        fold(LayerConfig.of(num_features=2, **settings), layer.state, profile.moments)
+    normalizer.backends.batches.clear()
+    batch_shift(layer, profile.moments)
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])
 

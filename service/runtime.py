@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from bn_engine import Policy
-from bn_engine.backends.devices import resolve, usable_cores
+from bn_engine.backends.devices import usable_cores, wants_gpu
 from bn_engine.warmup import warm_up
 from service.async_engine import AsyncEngine
 from service.codecs.json_arrays import HAS_FAST_PARSER
@@ -35,7 +35,7 @@ class Runtime:
         self.budget_for_writes, self.budget_for_reports = Share(self.budget, 1 / 2), Share(self.budget, 1 / 4)
         self.draining = False
         cores = max(usable_cores() // settings.workers, 1)
-        if settings.preload or not settings.fused_kernels or resolve(settings.device) != "cpu":
+        if settings.preload or not settings.fused_kernels or wants_gpu(settings.device):
             TORCH.load()
         if settings.preload:
             PYARROW.load()
@@ -49,8 +49,8 @@ class Runtime:
         log.info("warming up; a first start compiles the kernels")
         backends = self.engine.normalizer.backends
         backends.before_torch, self.gpu_from_values = TORCH.require, backends.gpu_from_values
-        warm_up(self.engine.normalizer, with_torch=TORCH.loaded)
-        self.counters = Counters(self.engine.cache)
+        warm_up(self.engine.normalizer)
+        self.counters = Counters(self.engine.cache, backends.batches)
         self.engine.on_rows = self.counters.count_samples
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
         self.workers = WorkerExchange(settings.worker_directory)

@@ -28,3 +28,16 @@ class Operand(Protocol):
 
         Returns whether all fit the array's type.
         """
+
+
+class Gradient(Protocol):
+    """Such an array x, and the gradient g of its output. A missing x gives and gets no gradient."""
+
+    def sums(self, statistics: Floats) -> Floats:
+        """Σg·x̂ and Σg for each channel, given the mean and 1/σ. Not finite if a g that matters is not."""
+
+    def write(self, coefficients: Floats) -> bool:
+        """Write (g - offset - (x - mean)·slope)·scale over x, given the rows mean, slope, offset and scale.
+
+        Returns whether all fit the array's type.
+        """

@@ -1,4 +1,4 @@
-"""Single-pass CPU kernels for float32 and float64, which compute in float64."""
+"""Single-pass CPU kernels for every floating type, which compute in float64."""
 
 from typing import Any
 
@@ -6,12 +6,11 @@ import numpy as np
 
 from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends import ABOVE, BELOW, FAR, SUM, SUM_FOURTHS, SUM_SQUARES, SURVEY
+from bn_engine.backends.halves import for_kernels, narrowed, widened
 from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.jit import per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
-
-DTYPES = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 # Sums about a pivot k·σ from the mean lose about k² in relative precision.
 _MOST_CANCELLATION = 64.0
@@ -20,10 +19,10 @@ _ZERO, _NEARLY_WILD, _INFINITE = np.array([0, (FENCE - 1) ** 2, np.inf], np.floa
 
 
 class FusedOperand:
-    __slots__ = ("_grid",)
+    __slots__ = ("_grid", "_largest")
 
     def __init__(self, grid: Array) -> None:
-        self._grid = grid
+        self._grid, self._largest = for_kernels(grid), LARGEST[grid.dtype]
 
     def moments(self, skip_missing: bool) -> Moments:
         table = np.empty((3, self._grid.shape[1]))
@@ -36,7 +35,7 @@ class FusedOperand:
         return sums
 
     def apply(self, transform: Transform, clip: float) -> bool:
-        return _apply(self._grid, transform.table, clip, LARGEST[self._grid.dtype])
+        return _apply(self._grid, transform.table, clip, self._largest)
 
 
 @per_value
@@ -44,7 +43,8 @@ def _measure(x: Array, skip_missing: bool, table: Floats) -> None:
     """Sums about the first sample, and again about the mean if that sample was an outlier."""
     pivot, sums = table[MEAN], np.empty(x.shape[1])
     for c in range(x.shape[1]):
-        pivot[c] = 0.0 if np.isnan(x[0, c, 0]) else x[0, c, 0]
+        first = widened(x[0, c, 0])
+        pivot[c] = 0.0 if np.isnan(first) else first
     for _ in range(2):
         table[COUNT], table[SQUARES], sums[:] = x.shape[0] * x.shape[2], 0.0, 0.0
         if skip_missing:
@@ -72,7 +72,7 @@ def _add_all(x: Array, pivot: Floats, sums: Floats, squares: Floats) -> None:
         rows = x.reshape(before, channels)
         for i in range(before):
             for c in range(channels):
-                deviation = rows[i, c] - pivot[c]
+                deviation = widened(rows[i, c]) - pivot[c]
                 sums[c] += deviation
                 squares[c] += deviation * deviation
         return
@@ -80,7 +80,7 @@ def _add_all(x: Array, pivot: Floats, sums: Floats, squares: Floats) -> None:
         for c in range(channels):
             run, center, total, total_squares = x[i, c], pivot[c], 0.0, 0.0
             for k in range(after):
-                deviation = run[k] - center
+                deviation = widened(run[k]) - center
                 total += deviation
                 total_squares += deviation * deviation
             sums[c] += total
@@ -89,34 +89,53 @@ def _add_all(x: Array, pivot: Floats, sums: Floats, squares: Floats) -> None:
 
 @per_value
 def _add_present(x: Array, pivot: Floats, counts: Floats, sums: Floats, squares: Floats) -> None:
-    for i in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            for k in range(x.shape[2]):
-                if np.isnan(x[i, c, k]):
-                    counts[c] -= 1
-                else:
-                    deviation = x[i, c, k] - pivot[c]
-                    sums[c] += deviation
-                    squares[c] += deviation * deviation
-
-
-@per_value
-def _survey(x: Array, yardstick: Floats, sums: Floats) -> None:
-    """Most channels have no wild value. So a quick pass in the values' own type comes first, and is exact enough."""
     before, channels, after = x.shape
-    centers, scales = yardstick[0].astype(x.dtype), (1 / yardstick[1]).astype(x.dtype)
-    fourths = np.zeros(channels, x.dtype)
     if after == 1:
         rows = x.reshape(before, channels)
         for i in range(before):
             for c in range(channels):
-                fourths[c] += _tame_fourth((rows[i, c] - centers[c]) * scales[c])
+                deviation, missing = _unless_missing(widened(rows[i, c]), pivot[c])
+                counts[c] -= missing
+                sums[c] += deviation
+                squares[c] += deviation * deviation
+        return
+    for i in range(before):
+        for c in range(channels):
+            run, center, total_missing, total, total_squares = x[i, c], pivot[c], 0.0, 0.0, 0.0
+            for k in range(after):
+                deviation, missing = _unless_missing(widened(run[k]), center)
+                total_missing += missing
+                total += deviation
+                total_squares += deviation * deviation
+            counts[c] -= total_missing
+            sums[c] += total
+            squares[c] += total_squares
+
+
+@per_value
+def _unless_missing(value: float, center: float) -> tuple[float, float]:
+    return value - center if value == value else 0.0, 0.0 if value == value else 1.0
+
+
+@per_value
+def _survey(x: Array, yardstick: Floats, sums: Floats) -> None:
+    """Most channels have no wild value. So a quick pass in the values' precision comes first, and is exact enough."""
+    before, channels, after = x.shape
+    fourths = np.full(channels, widened(x[0, 0, 0]))
+    centers, scales = np.empty_like(fourths), np.empty_like(fourths)
+    for c in range(channels):
+        fourths[c], centers[c], scales[c] = 0, yardstick[0, c], 1 / yardstick[1, c]
+    if after == 1:
+        rows = x.reshape(before, channels)
+        for i in range(before):
+            for c in range(channels):
+                fourths[c] += _tame_fourth((widened(rows[i, c]) - centers[c]) * scales[c])
     else:
         for i in range(before):
             for c in range(channels):
                 run, center, scale, total = x[i, c], centers[c], scales[c], fourths[c]
                 for k in range(after):
-                    total += _tame_fourth((run[k] - center) * scale)
+                    total += _tame_fourth((widened(run[k]) - center) * scale)
                 fourths[c] = total
     for c in range(channels):
         sums[SUM_FOURTHS, c] = 0.0 if np.isinf(fourths[c]) else fourths[c] * yardstick[1, c] ** 4
@@ -138,7 +157,7 @@ def _survey_exactly(x: Array, yardstick: Floats, channels: Array, sums: Floats) 
             center, fence, far_fence = yardstick[0, c], yardstick[1, c] * FENCE, yardstick[1, c] * FAR_FENCE
             total = squares = fourths = below = above = far = 0.0
             for k in range(x.shape[2]):
-                deviation = x[i, c, k] - center
+                deviation = widened(x[i, c, k]) - center
                 below += 1.0 if deviation < -fence else 0.0
                 above += 1.0 if deviation > fence else 0.0
                 far += 1.0 if abs(deviation) > far_fence else 0.0
@@ -176,9 +195,9 @@ def _apply(x: Array, transform: Floats, clip: float, largest: float) -> bool:
 
 
 @per_value
-def _map(value: float, center: float, scale: float, shift: float, clip: float, largest: float) -> tuple[float, bool]:
-    deviation = value - center
+def _map(stored: Any, center: float, scale: float, shift: float, clip: float, largest: float) -> tuple[Any, bool]:
+    deviation = widened(stored) - center
     result = deviation * scale + shift
     result = clip if result > clip else result
     result = -clip if result < -clip else result
-    return result, (deviation == deviation) & (not abs(result) <= largest)
+    return narrowed(result, stored), (deviation == deviation) & (not abs(result) <= largest)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from bn_engine.arrays import Array, Floats
-from bn_engine.backends.transfer import Transfer, as_tensor, split
+from bn_engine.backends.transfer import InPlace, Transfer, as_tensor, split
 from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.errors import Unavailable
 from bn_engine.moments import Moments
@@ -16,19 +16,25 @@ from bn_engine.transform import Transform
 ALL_BUT_CHANNELS = (0, 2)
 
 
-@contextmanager
-def refusing_when_out_of_memory(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise Unavailable("device_out_of_memory", f"{device} has no memory for this batch now") from None
-
-
 class TorchBackend:
     def __init__(self, transfer: Transfer) -> None:
         self.transfer = transfer
         self.device = transfer.device
+        self.failure: str | None = None
         self._resident: WeakKeyDictionary[Transform, torch.Tensor] = WeakKeyDictionary()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """After most CUDA errors every later call fails too, so one that is not about memory ends the device's use."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise Unavailable("device_out_of_memory", f"{self.device} has no memory for this batch now") from None
+        except RuntimeError as error:
+            if isinstance(self.transfer, InPlace):
+                raise
+            self.failure = f"{self.device} has failed: {str(error).partition(chr(10))[0]}"
+            raise Unavailable("device_failed", self.failure) from None
 
     def load(self, grid: Array) -> "TorchOperand":
         return TorchOperand(self, split(as_tensor(grid), self.transfer.block_values))
@@ -52,7 +58,7 @@ class TorchOperand:
     def moments(self, skip_missing: bool) -> Moments:
         self._resident, parts = [], []
         uploads = self._backend.transfer.upload(self._host)
-        with refusing_when_out_of_memory(self._backend.device), closing(uploads):
+        with self._backend.guarded(), closing(uploads):
             for block in uploads:
                 self._resident.append(block)
                 parts.append(_measure(block, skip_missing))
@@ -60,7 +66,7 @@ class TorchOperand:
         return Moments.merged(map(Moments, tables), tables.shape[2])
 
     def survey(self, yardstick: Floats) -> Floats:
-        with refusing_when_out_of_memory(self._backend.device):
+        with self._backend.guarded():
             center, sigma = torch.from_numpy(yardstick).to(self._backend.device).unsqueeze(2)
             return torch.stack([_survey(block, center, sigma) for block in self._resident]).sum(0).cpu().numpy()
 
@@ -80,8 +86,9 @@ class TorchOperand:
                     result = mapped(host)
                 yield result
 
-        self._backend.transfer.download(results(), self._host)
-        return not any(totals.values())
+        with self._backend.guarded():
+            self._backend.transfer.download(results(), self._host)
+            return not any(totals.values())
 
 
 def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:

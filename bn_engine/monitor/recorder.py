@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from bn_engine.arrays import Floats
-from bn_engine.backends import fused
 from bn_engine.baseline import Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
@@ -45,7 +44,7 @@ class Recorder:
         """Look at a batch before `answer` overwrites it, and count it unless that fails."""
         grid, samples, yardstick = measured.batch.grid, measured.batch.samples, self.yardstick(layer)
         identity, (before, channels, after) = (layer.name, layer.first_version), grid.shape
-        if grid.size <= _SMALL_BATCH and after == 1 and grid.dtype in fused.DTYPES:
+        if grid.size <= _SMALL_BATCH and after == 1 and grid.itemsize > 2:  # the half types do not concatenate
             rows = grid.copy()
             answer()
             with self._lock:

@@ -23,7 +23,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             "invalid_value", f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}"
         )
     try:
-        tensors = {name: document.array(fields[name], name, isinstance(shape, LISTS)) for name in decoding.fields}
+        tensors = document.arrays(fields, isinstance(shape, LISTS))
     except InvalidInput:  # records are looked for only now, so that tensors do not pay for them
         if not any(map(are_records, fields.values())):
             raise

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -60,25 +60,20 @@ class JsonDocument:
             raise InvalidInput("invalid_value", f"{what} gives a field twice, or one with a NUL in its name")
         return fields
 
-    def array(self, node: Any, field: str, other_lists: int = 0) -> Floats:
+    def arrays(self, nodes: Mapping[str, Any], other_lists: int = 0) -> dict[str, Floats]:
         """Nested lists of numbers as float64, with NaN for null. Anything irregular is refused.
 
         simdjson's `as_buffer` flattens whatever it meets. It is safe once the rows are known to be equally long,
         and they, with the `other_lists` that the caller has seen in the document, account for its every `[`.
         Otherwise each value is looked at.
         """
-        if not isinstance(node, LISTS):
-            raise InvalidInput("invalid_value", f"{field} must be a list of numbers, got {describe(node)}")
-        shape: list[int] = []
-        first, lists, rows = node, other_lists, 1
-        while isinstance(first, LISTS):
-            if len(shape) == MAX_RANK:
-                raise InvalidInput("shape_mismatch", f"{field} is nested deeper than the highest rank, 8")
-            shape.append(_length(first))
-            lists, rows = lists + rows, rows * shape[-1]
-            first = first[0] if shape[-1] else None
-        if len(shape) > 1:
-            _require_regular(node, shape, field)
+        shapes, lists = {}, other_lists
+        for field, node in nodes.items():
+            shapes[field], own_lists = _regular_shape(node, field)
+            lists += own_lists
+        return {field: self._values(node, field, shapes[field], lists) for field, node in nodes.items()}
+
+    def _values(self, node: Any, field: str, shape: list[int], lists: int) -> Floats:
         if lists == self._lists:
             try:
                 return np.frombuffer(node.as_buffer(of_type="d")).reshape(shape)
@@ -160,6 +155,23 @@ def _occurrences(body: Buffer, byte: bytes) -> int:
 
 def _length(node: Any) -> int:
     return len(node) if len(node) < _SATURATED_LENGTH else sum(1 for _ in node)
+
+
+def _regular_shape(node: Any, field: str) -> tuple[list[int], int]:
+    """With the number of lists that it takes."""
+    if not isinstance(node, LISTS):
+        raise InvalidInput("invalid_value", f"{field} must be a list of numbers, got {describe(node)}")
+    shape: list[int] = []
+    first, lists, rows = node, 0, 1
+    while isinstance(first, LISTS):
+        if len(shape) == MAX_RANK:
+            raise InvalidInput("shape_mismatch", f"{field} is nested deeper than the highest rank, 8")
+        shape.append(length := _length(first))
+        lists, rows = lists + rows, rows * length
+        first = first[0] if length else None
+    if len(shape) > 1 and shape[0] > (len(shape) == 2):  # a lone row is like itself
+        _require_regular(node, shape, field)
+    return shape, lists
 
 
 def _require_regular(node: Any, shape: list[int], place: str) -> None:

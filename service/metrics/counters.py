@@ -23,8 +23,8 @@ _TICKS_BETWEEN_SWEEPS = 60
 
 
 class Counters:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, batches: Mapping[str, int]) -> None:
+        self._cache, self._batches = cache, batches
         self._requests: defaultdict[tuple[str, int, str, int], int] = defaultdict(int)
         self._samples: defaultdict[tuple[str, int, str], float] = defaultdict(float)
         self._rejected = dict.fromkeys(STATUS, 0)
@@ -70,6 +70,7 @@ class Counters:
         return {
             "requests": [[*labels, value] for labels, value in self._requests.items()],
             "samples": samples,
+            "batches": [[*item] for item in ({"cpu": 0} | dict(self._batches)).items()],
             "rejected": [[code, value] for code, value in self._rejected.items()],
             "durations": [[name, *slot] for name, counts in self._durations.items() for slot in enumerate(counts)],
             "commits": [[*slot] for slot in enumerate(self._commits)],

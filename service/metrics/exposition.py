@@ -204,6 +204,9 @@ class Scrape:
             yield _gauge(name, meaning, [], [([], value)])
 
     def _whole_server(self) -> Iterator[Metric]:
+        yield _counter(
+            "bn_batches", "Batches, by the device that took them.", ["device"], self._summed("batches").items()
+        )
         yield _counter("bn_rejected", "Refused requests, by error code.", ["code"], self._summed("rejected").items())
         yield _histogram(
             "bn_request_duration_seconds",

@@ -71,6 +71,8 @@ async def metrics(request: Request, call: CurrentCall) -> Reply:
 def require_ready(runtime: Runtime) -> None:
     if runtime.draining:
         raise RequestError("overloaded", "the server is about to stop")
+    if failure := runtime.engine.normalizer.backends.failure:
+        raise Unavailable("device_failed", f"{failure}; restart the server")
     if not runtime.engine.cache.in_touch:
         raise Unavailable("store_unavailable", "the store does not answer; inference goes on from the cache")
 

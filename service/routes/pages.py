@@ -1,5 +1,6 @@
 """The API's description of itself. It holds no data, so it needs no key."""
 
+from functools import cache
 from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
@@ -13,10 +14,8 @@ from service.reply import Reply
 
 router = APIRouter(include_in_schema=False)
 
-_SWAGGER_UI = {
-    name: Reply([(files("fastapi_offline") / "static" / name).read_bytes()], media_type)
-    for name, media_type in {"swagger-ui-bundle.js": b"text/javascript", "swagger-ui.css": b"text/css"}.items()
-}
+_FOLDER = files("fastapi_offline") / "static"
+_SWAGGER_UI = {"swagger-ui-bundle.js": b"text/javascript", "swagger-ui.css": b"text/css"}
 
 
 @router.get("/openapi.json")
@@ -43,4 +42,9 @@ async def docs() -> Response:
 async def docs_file(file: str) -> Reply:
     if file not in _SWAGGER_UI:
         raise RequestError("route_not_found", f"Swagger UI has no file {excerpt(file)}")
-    return _SWAGGER_UI[file]
+    return Reply([_read(file)], _SWAGGER_UI[file])
+
+
+@cache
+def _read(file: str) -> bytes:
+    return (_FOLDER / file).read_bytes()

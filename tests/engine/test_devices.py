@@ -1,13 +1,15 @@
+import asyncio
 import subprocess
 import sys
 import time
 
+import httpx
 import numpy as np
 import pytest
 import torch
 
 from bn_engine import Engine, SetupError, Unavailable
-from bn_engine.backends import torch_ops
+from bn_engine.backends import devices, torch_ops
 from bn_engine.backends.devices import Backends
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.backends.transfer import InPlace, Staged
@@ -25,8 +27,11 @@ def test_batches_go_to_the_gpu_from_its_crossover():
     backends, gpu = Backends("cpu"), torch_ops.TorchBackend(Staged(torch.device("cpu")))
     backends.use_gpu(gpu, 100)
     assert isinstance(backends.load(np.zeros((99, 1, 1))), FusedOperand)
-    assert backends.torch_for(np.zeros((99, 1, 1))) is not gpu
-    assert backends.torch_for(np.zeros((100, 1, 1))) is gpu
+    assert isinstance(backends.load(np.zeros((100, 1, 1))), torch_ops.TorchOperand)
+    backends.use_gpu(gpu, {(np.dtype("f2"), "backward"): 1})
+    half, single = np.zeros((9, 1, 1), "f2"), np.zeros((9, 1, 1), "f4")
+    chosen = [backends.load(half), backends.load_gradient(single, single)[0], backends.load_gradient(half, half)[0]]
+    assert [type(operand) for operand in chosen] == [FusedOperand, FusedOperand, torch_ops.TorchOperand]
 
 
 def test_a_device_that_is_never_faster_is_never_chosen():
@@ -38,7 +43,7 @@ def test_a_device_that_is_never_faster_is_never_chosen():
         def download(self, results, blocks):
             next(iter(results))
 
-    assert Backends("cpu").crossover(torch_ops.TorchBackend(Slow())) == np.inf
+    assert Backends("cpu").crossover(torch_ops.TorchBackend(Slow()), (np.dtype("f4"), "forward")) == np.inf
 
 
 def run_out_of_memory(monkeypatch, function, on_call):
@@ -68,3 +73,60 @@ def test_out_of_memory_refuses_before_the_commit_and_falls_back_after_it(engine,
 def test_the_engine_imports_no_http():
     probe = "import sys, bn_engine; print({'fastapi', 'service', 'httpx', 'torch'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
+
+
+class Card(Staged):
+    """The GPU's code on CPU tensors, under a GPU's name, until it is told to fail as CUDA does."""
+
+    broken = False
+
+    def upload(self, blocks):
+        if Card.broken:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be…")
+        yield from super().upload(blocks)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.setattr(Card, "broken", False)
+    monkeypatch.setattr(devices, "resolve", lambda _: "cuda:0")
+    monkeypatch.setattr(devices, "_torch_backend", lambda _: torch_ops.TorchBackend(Card(torch.device("cpu:0"))))
+    monkeypatch.setattr(Backends, "crossover", lambda *_: 4)
+    return Card
+
+
+def test_a_gpu_that_cannot_be_used_is_left_under_auto_and_stops_the_start_under_cuda(tmp_path, card, caplog):
+    card.broken = True
+    with Engine(tmp_path / "store.db", device="auto") as engine:
+        assert engine.device == "cpu"
+    assert "illegal memory access was encountered; serving on the CPU" in caplog.text
+    with pytest.raises(SetupError, match="cuda:0 is visible, but cannot be used"):
+        Engine(tmp_path / "store.db", device="cuda")
+
+
+def test_auto_does_not_report_a_gpu_that_it_never_uses(card, monkeypatch):
+    monkeypatch.setattr(Backends, "crossover", lambda *_: np.inf)
+    assert Backends("auto").device == "cpu"
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_after_a_sticky_error_auto_falls_back_and_cuda_is_not_ready(tmp_path, card, device):
+    async def scenario(http):
+        async def infer():
+            return (await http.post("/v1/layers/a/infer", json={"data": [[1]] * 4})).status_code
+
+        await http.put("/v1/layers/a", json={"num_features": 1})
+        before = await infer(), (await http.get("/readyz")).json()["device"]
+        card.broken = True
+        return before, [await infer(), await infer()], await http.get("/readyz"), (await http.get("/metrics")).text
+
+    application = pytest.importorskip("service.app")
+    app = application.create_app(application.Settings(store=str(tmp_path / "store.db"), device=device))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app")
+    before, after, ready, metrics = asyncio.run(scenario(http))
+    assert before == (200, "cpu:0")
+    if device == "auto":
+        assert (after, ready.json()["device"]) == ([200, 200], "cpu")
+        assert 'bn_batches_total{device="cpu"} 2.0' in metrics
+    else:
+        assert (after, ready.status_code, ready.json()["code"]) == ([503, 503], 503, "device_failed")

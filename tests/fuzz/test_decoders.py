@@ -39,6 +39,6 @@ def test_nested_lists_are_read_exactly_when_numpy_finds_them_regular(data):
         expected = np.array(data, np.float64)
     except ValueError:
         with pytest.raises(InvalidInput):
-            document.array(document.root, "data")
+            document.arrays({"data": document.root})["data"]
     else:
-        np.testing.assert_array_equal(document.array(document.root, "data"), expected, strict=True)
+        np.testing.assert_array_equal(document.arrays({"data": document.root})["data"], expected, strict=True)
