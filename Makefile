@@ -21,7 +21,9 @@ lint: .venv/development
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.capacity
+	$(BIN)/python -m benchmarks.monitoring
 
 soak: .venv/development
 	$(BIN)/python -m tests.durability.soak $(ARGS)

@@ -1,6 +1,7 @@
-"""The service against itself and the machine: its start, synced writes, latency, size, layers and processes."""
+"""The service against itself and the machine: its start, synced writes, latency, size, keys and processes."""
 
 import argparse
+import http.client
 import json
 import math
 import os
@@ -9,9 +10,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -40,17 +39,6 @@ def start() -> Iterator[str]:
                 samples.append((sum(process.cpu_times()[:2]), process.memory_info().rss / MIB))
         seconds, idle = map(statistics.median, zip(*samples, strict=True))
         yield f"{'with' if preload else 'without'} torch and PyArrow: {seconds:.2f} CPU seconds, {idle:.0f} MiB idle"
-    with servers.service() as server:
-        row = request_to(server.port, "infer", SHAPES["row"])
-        half = npy_request(server.port, "c64", "infer", random_batch(SHAPES["row"]).astype("float16"))
-        with ThreadPoolExecutor(1) as pool:
-            first, beside = pool.submit(timeit.timeit, half.send, number=1), []
-            while not first.done():
-                beside.append(timeit.timeit(row.send, number=1) * 1e3)
-        yield (
-            f"the first float16 request takes {first.result():.1f} s; {len(beside)} others meanwhile take "
-            f"{statistics.median(beside):.0f} ms at the median, and {max(beside):.0f} at most"
-        )
 
 
 def writes() -> Iterator[str]:
@@ -95,22 +83,32 @@ def size() -> Iterator[str]:
         )
 
 
-def layers() -> Iterator[str]:
-    with servers.service() as few, servers.service() as many, ThreadPoolExecutor(16) as pool:
-        config, paths = json.dumps({"num_features": 64}).encode(), [f"/v1/layers/n{i}" for i in range(9_999)]
-        list(pool.map(lambda path: Request(many.port, path, config, JSON).send("PUT"), paths))
-        time.sleep(25)  # until the history of their creation has been thinned
-        yield f"10,000 layers of 64 channels, idle: {psutil.Process(many.pid).memory_info().rss / MIB:.0f} MiB"
-        for mode, shape in (("infer", SHAPES["row"]), ("train", (32, 64))):
-            rates = interleaved({s: request_to(s.port, mode, shape) for s in (few, many)}, 16, 11, 1)
-            yield f"{[*shape]} {mode} on one of 10,000 layers: {rates[many] / rates[few]:.2f}× that on a sole layer"
-        sole = request_to(few.port, "infer", SHAPES["row"])
-        spread = replace(sole, port=many.port, more_paths=[f"{path}/infer" for path in paths])
-        before = load(sole, 16, 10).rate
-        load(spread, 16, 40)  # until its history is being thinned as well as written
-        rate = load(spread, 16, 68).rate  # two whole rounds of both
-        after = load(sole, 16, 10).rate
-        yield f"[1, 64] infer spread evenly over all 10,000: {2 * rate / (before + after):.2f}×"
+def keys() -> Iterator[str]:
+    """Server CPU time, with the keys' layers already made."""
+    rows, count = random_batch((10_000, 8)).tolist(), 1000
+    names = [f"f{index}" for index in range(8)]
+    records = [{"sensor": f"s{i % count}", **dict(zip(names, row, strict=True))} for i, row in enumerate(rows)]
+    with servers.service() as server:
+        config = json.dumps({"feature_names": names, "averaging": "exact"}).encode()
+        Request(server.port, "/v1/layers/m", config, JSON).send("PUT")
+        process, table = psutil.Process(server.pid), json.dumps({"data": records}).encode()
+        bodies = [json.dumps({"data": rows[key::count]}).encode() for key in range(count)]
+
+        def cpu_seconds(requests: list[Request], repeats: int) -> float:
+            before = sum(process.cpu_times()[:2])
+            with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+                for request in requests * repeats:
+                    connection.request("POST", request.path, request.body, JSON)
+                    if (response := connection.getresponse()).read() and response.status != 200:
+                        raise RuntimeError(f"{request.path} answered {response.status}")
+            return float(sum(process.cpu_times()[:2]) - before) / repeats
+
+        for mode in ("observe", "infer"):
+            together = Request(server.port, f"/v1/models/m/{mode}?key=sensor", table, JSON)
+            apart = [Request(server.port, f"/v1/layers/m.s{key}/{mode}", body) for key, body in enumerate(bodies)]
+            together.send()
+            one, many = cpu_seconds([together], 20), cpu_seconds(apart, 3)
+            yield f"{mode}: {one * 1e3:.0f} ms for one call, {many * 1e3:.0f} ms for {count}: {one / many:.3f}×"
 
 
 def drift() -> Iterator[str]:
@@ -157,7 +155,7 @@ def replicas(url: str) -> Iterator[str]:
 
 def main() -> None:
     parts: dict[str, Callable[[], Iterator[str]]] = {
-        part.__name__: part for part in (start, writes, latency, size, layers, drift, processes)
+        part.__name__: part for part in (start, writes, latency, size, keys, drift, processes)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=[*parts])

@@ -34,7 +34,9 @@ def service(cores: str = SERVER_CORE, **settings: object) -> Iterator[Running]:
     """`bnserve serve` with its defaults, but for `settings`."""
     with _scratch() as home:
         port = _free_port()
-        variables = {f"BN_{name.upper()}": str(value) for name, value in {"port": port, **settings}.items()}
+        variables = {
+            f"BN_{name.upper()}": str(value) for name, value in {"port": port, "drain_seconds": 0, **settings}.items()
+        }
         with _running([sys.executable, "-m", "service", "serve"], home, port, "/readyz", variables, cores) as running:
             yield running
 
@@ -46,6 +48,15 @@ def web_app(name: str) -> Iterator[Running]:
         command = [sys.executable, "-m", "uvicorn", f"web_apps:{name}", f"--port={port}", "--lifespan=off"]
         command += ["--no-access-log", "--no-proxy-headers", "--no-server-header"]
         with _running(command, home, port, "/docs") as running:
+            yield running
+
+
+@contextmanager
+def onnxruntime() -> Iterator[Running]:
+    with _scratch() as home:
+        port = _free_port()
+        command = [sys.executable, "-m", "granian", "onnxruntime_app:app", "--interface=rsgi", f"--port={port}"]
+        with _running([*command, "--loop=uvloop", "--http=1", "--no-ws"], home, port, "/") as running:
             yield running
 
 
@@ -128,7 +139,12 @@ def _running(
         process = subprocess.Popen(
             ["taskset", "-c", cores, *command],
             cwd=home,
-            env={**inherited, "PYTHONPATH": str(PEERS), "OMP_NUM_THREADS": "1", **variables},
+            env={
+                **inherited,
+                "PYTHONPATH": f"{PEERS}{os.pathsep}{WORKSPACE.parent}",
+                "OMP_NUM_THREADS": "1",
+                **variables,
+            },
             stdout=log,
             stderr=log,
             start_new_session=True,

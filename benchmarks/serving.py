@@ -1,4 +1,4 @@
-"""Requests a second, beside Triton, MLServer and FastAPI by hand. Needs Linux, two cores, wrk and Python 3.11."""
+"""Requests a second, beside Triton, ONNX Runtime, MLServer and FastAPI. Needs Linux, two cores, wrk and Python 3.11."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ WORKLOADS = [
     Workload("matrix", "train", True, 16),
     Workload("images", "train", True, 2),
 ]
-CONTENDERS = ["/v1", "/v2", "Triton", "MLServer", "FastAPI + pydantic", "FastAPI, raw bytes", "echo"]
+CONTENDERS = ["/v1", "/v2", "Triton", "ONNX Runtime", "MLServer", "FastAPI + pydantic", "FastAPI, raw bytes", "echo"]
 
 Rates = dict[Workload, dict[str, float]]
 
@@ -36,7 +36,9 @@ def requests_for(workload: Workload, ports: dict[str, int]) -> dict[str, Request
         requests["/v2"] = wires.open_inference(ports["service"], workload)
     if workload.binary:
         requests["FastAPI, raw bytes"] = wires.raw_bytes(ports["fastapi"], workload)
+        requests["ONNX Runtime"] = wires.raw_bytes(ports["onnxruntime"], workload)
     else:
+        requests["ONNX Runtime"] = wires.native(ports["onnxruntime"], workload, "/json")
         requests["MLServer"] = wires.open_inference(ports["mlserver"], workload)
         requests["FastAPI + pydantic"] = wires.native(ports["fastapi"], workload, "/pydantic")
     return requests
@@ -44,14 +46,15 @@ def requests_for(workload: Workload, ports: dict[str, int]) -> dict[str, Request
 
 def table_row(workload: Workload, rates: dict[str, float]) -> str:
     cells = [f"{rates[name]:,.{int(rates[name] < 100)}f}" if name in rates else "" for name in CONTENDERS]
-    return f"| {workload} | {' | '.join(cells)} | **{rates['/v1'] / rates['Triton']:.1f}×** |"
+    cells += [f"**{rates['/v1'] / rates[peer]:.1f}×**" for peer in ("Triton", "ONNX Runtime")]
+    return f"| {workload} | {' | '.join(cells)} |"
 
 
 def draw(results: Rates, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    colours = ["#1d4ed8", "#7aa2f7", "#76b900", "#c08457", "#d9a5c4", "#8b8f98"]
-    figure = Figure(figsize=(9, 7), layout="constrained")
+    colours = ["#1d4ed8", "#7aa2f7", "#76b900", "#e8590c", "#c08457", "#d9a5c4", "#8b8f98"]
+    figure = Figure(figsize=(9, 8), layout="constrained")
     axes, ticks, position = figure.subplots(), [], 0.0
     for rates in results.values():
         shown = [(name, colour) for name, colour in zip(CONTENDERS, colours, strict=False) if name in rates]
@@ -65,7 +68,7 @@ def draw(results: Rates, file: Path) -> None:
     handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
     figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=3, frameon=False)
     axes.set_yticks(ticks, [str(workload) for workload in results])
-    axes.set(xlabel="requests a second on one core, relative to Triton", ylim=(position - 1, -1))
+    axes.set(xlabel="requests a second on one core, relative to Triton's Python backend", ylim=(position - 1, -1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=110)
 
@@ -82,6 +85,7 @@ def main() -> None:
         launchers = {
             "service": servers.service(),
             "triton": servers.triton(SHAPES),
+            "onnxruntime": servers.onnxruntime(),
             "mlserver": servers.mlserver(SHAPES),
             "fastapi": servers.web_app("fastapi"),
             "echo": servers.web_app("echo"),
@@ -89,7 +93,8 @@ def main() -> None:
         ports = {name: stack.enter_context(launcher).port for name, launcher in launchers.items()}
         for name, shape in SHAPES.items():
             wires.create_layer(ports["service"], name, shape[1])
-        print(f"| workload, float32 | {' | '.join(CONTENDERS)} | /v1 ÷ Triton |\n|---{'|--:' * (len(CONTENDERS) + 1)}|")
+        columns = [*CONTENDERS, "/v1 ÷ Triton", "/v1 ÷ ONNX Runtime"]
+        print(f"| workload, float32 | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
         results: Rates = {}
         for workload in (workload for workload in WORKLOADS if arguments.only in str(workload)):
             requests = requests_for(workload, ports)

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
 
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
+from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
 
 T = TypeVar("T")
@@ -37,8 +39,15 @@ class AsyncEngine(Core):
         write.author = AUTHOR.get()
         loop = asyncio.get_running_loop()
         settled: asyncio.Future[T] = loop.create_future()
-        self.writer.enqueue(write, lambda outcome: loop.call_soon_threadsafe(_settle, settled, outcome))
+        # After the other requests of this turn of the loop, so that their writes share one sync.
+        loop.call_soon(self._enqueue, write, settled)
         return await settled
+
+    def _enqueue(self, write: Write[T], settled: asyncio.Future[T]) -> None:
+        try:
+            self.writer.enqueue(write, partial(settled.get_loop().call_soon_threadsafe, _settle, settled))
+        except Unavailable as error:
+            _settle(settled, error)
 
 
 def _settle(future: asyncio.Future[Any], outcome: object) -> None:
