@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from tests.support.programs import eventually
 from tests.support.server import Server
 
 KILLS_A_HANG = 25
+PAUSE_SECONDS = 0.015  # between a writer's writes, which leaves the restarts some of the processor
 
 
 def restart_database(database):
@@ -34,7 +36,7 @@ def freeze(what, seconds):
 def soak(title, survivor, others, faults, hangs, kills, writes):
     """The survivor is never killed, so that its memory shows a leak. The longest hang outlasts every timeout."""
     start, memory, done = time.monotonic(), [], Counter()
-    with RetryingWriters([survivor, *others], threads=12) as writers:
+    with RetryingWriters([survivor, *others], threads=12, pause=PAUSE_SECONDS) as writers:
         for kill in range(kills):
             name = [*faults][kill % len(faults)]
             faults[name]()
@@ -46,6 +48,7 @@ def soak(title, survivor, others, faults, hangs, kills, writes):
                 freeze(hangs[name], (12, 1, 7)[turn % 3])
                 done[f"{name} frozen"] += 1
                 writers.wait_for(50)
+                print(f"{title}: {kill + 1} kills, {len(writers.versions):,} writes", file=sys.stderr)
             memory.append(psutil.Process(survivor.process.pid).memory_info().rss >> 20)
         writers.finish_and_check()
     quarters = [memory[len(memory) * quarter // 4 - 1] for quarter in (1, 2, 3, 4)]

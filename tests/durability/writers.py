@@ -57,8 +57,8 @@ class Caller:
 class RetryingWriters:
     """Many threads train one layer. One each promotes a model, reads it, extends a baseline and consumes a stream."""
 
-    def __init__(self, servers, threads=6):
-        self.servers = servers
+    def __init__(self, servers, threads=6, pause=0):
+        self.servers, self._pause = servers, pause
         self.layer = HttpLayer.create(servers[0].http, CHANNELS, "hot")
         self.versions = {}  # by write number
         self.replays = 0
@@ -123,7 +123,7 @@ class RetryingWriters:
     def _until_stopped(self, job):
         with contextlib.closing(Caller(self.servers)) as caller:
             job(caller)
-            while not self._stop.wait(0 if job == self._train else 0.1):
+            while not self._stop.wait(self._pause if job == self._train else 0.25):
                 job(caller)
 
     def _train(self, caller):
