@@ -84,7 +84,7 @@ def size() -> Iterator[str]:
 
 
 def keys() -> Iterator[str]:
-    """Server CPU time, with the keys' layers already made."""
+    """Server CPU time for JSON records, with the keys' layers already made."""
     rows, count = random_batch((10_000, 8)).tolist(), 1000
     names = [f"f{index}" for index in range(8)]
     records = [{"sensor": f"s{i % count}", **dict(zip(names, row, strict=True))} for i, row in enumerate(rows)]
@@ -92,7 +92,8 @@ def keys() -> Iterator[str]:
         config = json.dumps({"feature_names": names, "averaging": "exact"}).encode()
         Request(server.port, "/v1/layers/m", config, JSON).send("PUT")
         process, table = psutil.Process(server.pid), json.dumps({"data": records}).encode()
-        bodies = [json.dumps({"data": rows[key::count]}).encode() for key in range(count)]
+        own = [[dict(zip(names, row, strict=True)) for row in rows[key::count]] for key in range(count)]
+        bodies = [json.dumps({"data": each}).encode() for each in own]
 
         def cpu_seconds(requests: list[Request], repeats: int) -> float:
             before = sum(process.cpu_times()[:2])

@@ -59,16 +59,16 @@ def many_layers() -> Iterator[str]:
             days.append(cost(many, "/v1/drift?window=86400"))
             time.sleep(max(due - time.monotonic(), 0))
         for what, runs in (("a scrape", scrapes), ("a day's /v1/drift", days)):
-            waits, spent_each, _ = zip(*runs, strict=True)
+            seconds, spent_each, _ = zip(*runs, strict=True)
             yield (
                 f"then {what} every {SCRAPE_SECONDS} s: {sum(spent_each) / len(runs):.2f} CPU seconds on average, "
-                f"{max(spent_each):.2f} at most; answered within {max(waits):.2f} s"
+                f"{max(spent_each):.2f} at most; answered within {max(seconds):.2f} s"
             )
         report = pool.submit(Request(many.port, "/v1/drift?window=80000").send, "GET")
         waits = []
-        for version in range(LAYERS):
+        for index in range(LAYERS):
             start = time.monotonic()
-            (replace(spread, path=f"/v1/layers/n{version}/infer?version=0").send())
+            replace(spread, path=f"/v1/layers/n{index}/infer?version=0").send()
             Request(many.port, "/metrics").send("GET")
             waits.append(time.monotonic() - start)
             if report.done():

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_engine.arrays import Array, Floats
-from bn_engine.jit import per_value
+from bn_engine.jit import per_channel, per_value
 
 MOST_POINTS = 256
 MOST_CHANNELS = 1024  # wider layers are judged by their moments alone
 
 ROUNDING = 0.6  # k points blur the ranks as much as a sample of (k / this)² rows would
 _PARTS_AT_ONCE = 32
+_LARGEST_STORED = 3e38
 
 
 class Summary(NamedTuple):
@@ -28,9 +29,10 @@ class Summary(NamedTuple):
         ordered = np.array(values, np.float64, order="C")
         ordered.sort(axis=1)
         k, present = min(most, ordered.shape[1]), ordered.shape[1] - np.isnan(ordered).sum(axis=1)
-        points = np.take_along_axis(ordered, (np.outer(present, np.arange(k) + start) / k).astype(np.intp), axis=1)
+        places = (present[:, None] * (np.arange(k) + start) / k).astype(np.intp)
+        points = ordered[np.arange(len(ordered))[:, None], places]
         points[present == 0] = 0
-        noise = 1 / np.clip(present, 1, max(rows, 1)) + (present != k) * (ROUNDING / k) ** 2
+        noise = 1 / np.maximum(np.minimum(present, rows), 1) + (present != k) * (ROUNDING / k) ** 2
         return cls(points, weight * (present > 0), noise)
 
     @classmethod
@@ -51,16 +53,25 @@ class Summary(NamedTuple):
 
     def to_bytes(self) -> bytes:
         """In float32, as offsets from the point nearest 0. So a 0 stays exact, and timestamps keep their seconds."""
-        origin = np.take_along_axis(self.points, np.abs(self.points).argmin(axis=1)[:, None], axis=1)
-        with np.errstate(over="ignore"):
-            rest = np.column_stack([self.weight, self.noise, self.points - origin])
-        return origin.astype("<f8").tobytes() + rest.clip(-3e38, 3e38).astype("<f4").tobytes()
+        origin, rest = np.empty(len(self.points)), np.empty((len(self.points), 2 + self.points.shape[1]), np.float32)
+        _pack(np.ascontiguousarray(self.points), self.weight.astype(float), self.noise.astype(float), origin, rest)
+        return origin.astype("<f8", copy=False).tobytes() + rest.astype("<f4", copy=False).tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes, channels: int) -> "Summary":
         origin = np.frombuffer(data, "<f8", channels)
         rest = np.frombuffer(data, "<f4", offset=origin.nbytes).reshape(channels, -1).astype(np.float64)
         return cls(rest[:, 2:] + origin[:, None], rest[:, 0].copy(), rest[:, 1].copy())
+
+
+@per_channel
+def _pack(points: Floats, weight: Floats, noise: Floats, origin: Floats, rest: Array) -> None:
+    for c in range(len(points)):
+        origin[c], rest[c, 0], rest[c, 1] = points[c, 0], min(weight[c], _LARGEST_STORED), noise[c]
+        for point in points[c]:
+            origin[c] = point if abs(point) < abs(origin[c]) else origin[c]
+        for i in range(points.shape[1]):
+            rest[c, 2 + i] = min(max(points[c, i] - origin[c], -_LARGEST_STORED), _LARGEST_STORED)
 
 
 @per_value

@@ -34,6 +34,8 @@ def warm_up(normalizer: Normalizer) -> None:
     for settings in ({}, {"averaging": "exact"}, {"averaging": "decay", "half_life": 1}):
         fold(LayerConfig.of(num_features=2, **settings), layer.state, profile.moments)
     normalizer.backends.batches.clear()
+    if profile.summary:
+        profile.summary.to_bytes()
     batch_shift(layer, profile.moments)
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])

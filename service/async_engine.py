@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import partial
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
@@ -45,7 +44,7 @@ class AsyncEngine(Core):
 
     def _enqueue(self, write: Write[T], settled: asyncio.Future[T]) -> None:
         try:
-            self.writer.enqueue(write, partial(settled.get_loop().call_soon_threadsafe, _settle, settled))
+            self.writer.enqueue(write, lambda x: settled.get_loop().call_soon_threadsafe(_settle, settled, x))
         except Unavailable as error:
             _settle(settled, error)
 

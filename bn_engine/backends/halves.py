@@ -28,12 +28,12 @@ def narrowed(value: float, like: Any) -> Any:
     raise NotImplementedError
 
 
-@overload(widened)
+@overload(widened)  # type: ignore[untyped-decorator]
 def _widened(stored: Any) -> Any:
     return {types.uint16: _from_float16, types.int16: _from_bfloat16}.get(stored, _as_it_is)
 
 
-@overload(narrowed)
+@overload(narrowed)  # type: ignore[untyped-decorator]
 def _narrowed(value: Any, like: Any) -> Any:
     return {types.uint16: _to_float16, types.int16: _to_bfloat16}.get(like, _by_assignment)
 

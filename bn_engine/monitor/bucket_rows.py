@@ -128,15 +128,20 @@ def _to_row(bucket: Bucket) -> Sequence[object]:
     if (traffic := bucket.traffic) is None:
         return (*head, bucket.batch_shift, 0.0, 0.0, None, None, None, _to_blob(bucket.statistics), None, None, None)
     table, (pin, source) = traffic.table, traffic.series
-    odd = np.flatnonzero(table[MISSING:].any(axis=0) | (table[_TAME] != table[_ALL]).any(axis=0))
-    irregular = np.empty(len(odd), _IRREGULAR)
-    if len(odd):
-        irregular["channel"], irregular["tame"], irregular["counts"] = odd, table[_TAME, odd].T, table[MISSING:, odd].T
     return (
         *(*head, bucket.batch_shift, float(traffic.samples), traffic.served_at, *pin, source),
-        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), irregular.tobytes()),
+        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), _irregular(table)),
         traffic.summary and traffic.summary.to_bytes(),
     )
+
+
+def _irregular(table: Floats) -> bytes:
+    if table[_TAME].tobytes() == table[_ALL].tobytes() and not np.count_nonzero(table[MISSING:]):
+        return b""
+    odd = np.flatnonzero(table[MISSING:].any(axis=0) | (table[_TAME] != table[_ALL]).any(axis=0))
+    irregular = np.empty(len(odd), _IRREGULAR)
+    irregular["channel"], irregular["tame"], irregular["counts"] = odd, table[_TAME, odd].T, table[MISSING:, odd].T
+    return irregular.tobytes()
 
 
 def _to_blob(table: Floats) -> bytes:

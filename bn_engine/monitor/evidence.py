@@ -97,7 +97,7 @@ class Evidence:
         channels, bounds = reference.yardstick.shape[1], reference.bounds
         self.reference, self.traffic = reference, Traffic.empty(channels)
         self._sums = np.zeros((6, channels))  # Σz, Σz² and Σz⁴ of the tame values; the wild ones: below, above and far
-        self._ranks = np.zeros((0, 0, 0) if bounds is None else bounds.shape)  # the weight under each bound
+        self._ranks: Floats = np.zeros((2, 0, 0) if bounds is None else bounds.shape)  # the weight under each bound
         self._summarized = np.zeros((2, channels))  # the weight behind the ranks, and Σ weight²·noise
         for stretch in traffic:
             self.add(stretch)

@@ -61,9 +61,9 @@ class Gathering:
             if len(self._summaries) > _MOST_SUMMARIES:
                 self._summaries = [Summary.merged(self._summaries, 2 * TIERS[0].points, CHANCE.random())]
 
-    def finished(self) -> Traffic:
+    def finished(self, points: int) -> Traffic:
         self._catch_up()
-        traffic, points = self.traffic, TIERS[0].points
+        traffic = self.traffic
         sampled = np.maximum(traffic.moments.count - self._not_sampled, 0)
         own = self.sample.summary(sampled, traffic.samples, points, CHANCE.random())
         if parts := [*self._summaries, own] if own else self._summaries:

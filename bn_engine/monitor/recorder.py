@@ -23,7 +23,7 @@ from bn_engine.summary import Summary
 
 _SMALL_BATCH = 1024  # values
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
-_BUCKETS_A_SECOND = 300  # storing and thinning this many takes about a tenth of a core
+_BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of a core
 
 _Identity = tuple[str, int]  # a layer's name and first version
 
@@ -123,27 +123,29 @@ class Recorder:
         return max(self._series, len(self._due)) / _BUCKETS_A_SECOND
 
     def _store(self, identities: list[_Identity], patience: float) -> None:
+        # Flushes that are as far apart as the second tier's buckets go straight there, and save a thinning.
+        tier = int(len(identities) > _BUCKETS_A_SECOND * TIERS[1].width)
         for start in range(0, max(len(identities), 1), _LAYERS_A_TRANSACTION):
             # With nothing left to store, this still waits for a flush that is on its way.
             if not self._flushing.acquire(timeout=patience):
                 raise Contended("store_unavailable", "the store failed: an earlier flush still waits for it")
             try:
-                self._store_together(identities[start : start + _LAYERS_A_TRANSACTION], patience)
+                self._store_together(identities[start : start + _LAYERS_A_TRANSACTION], tier, patience)
             finally:
                 self._flushing.release()
 
-    def _store_together(self, identities: list[_Identity], patience: float) -> None:
+    def _store_together(self, identities: list[_Identity], tier: int, patience: float) -> None:
         with self._lock:
             due = {each: self._due.pop(each) for each in identities if each in self._due}
             gathered = {each: self._gathering.pop(each)[1] for each in due if each in self._gathering}
             self._series -= sum(map(len, gathered.values()))
         traffic = {
-            identity: [each.finished() for each in series.values() if each.traffic.served_at]
+            identity: [each.finished(TIERS[tier].points) for each in series.values() if each.traffic.served_at]
             for identity, series in gathered.items()
         }
         del gathered  # the samples, before the wait for the store
         try:
-            if fresh := [bucket for each in due for bucket in self._buckets(each, traffic.get(each, []))]:
+            if fresh := [bucket for each in due for bucket in self._buckets(each, tier, traffic.get(each, []))]:
                 with self._database.writing(patience) as session:
                     bucket_rows.insert(session, fresh)
         except Unavailable:
@@ -168,13 +170,13 @@ class Recorder:
         self._series += 1
         return by_series.setdefault(series, Gathering(channels, series, room_for_rows(channels, self._series)))
 
-    def _buckets(self, identity: _Identity, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
+    def _buckets(self, identity: _Identity, tier: int, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
         layer = self._cache.peek(identity[0])
         if layer and layer.first_version == identity[1]:
             stretches: Sequence[Traffic | None] = traffic or (None,)
             for stretch in stretches:
                 second, statistics = int(stretch.served_at if stretch else layer.updated_at), layer.state.table[:2]
-                yield Bucket(*identity, 0, second, second + 1, layer.version, layer.batch_shift, statistics, stretch)
+                yield Bucket(*identity, tier, second, second + 1, layer.version, layer.batch_shift, statistics, stretch)
 
 
 def _cutoff(tier: int, channels: int, moment: float) -> int:

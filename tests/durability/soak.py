@@ -10,13 +10,14 @@ from contextlib import ExitStack
 
 import psutil
 
+from tests.durability.forked import ForkedServer
 from tests.durability.writers import RetryingWriters
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
 from tests.support.server import Server
 
-KILLS_A_HANG = 25
-PAUSE_SECONDS = 0.015  # between a writer's writes, which leaves the restarts some of the processor
+KILLS_A_HANG = 26
+PAUSE_SECONDS = 0.003  # between a writer's writes, which leaves the restarts some of the processor
 
 
 def restart_database(database):
@@ -36,10 +37,10 @@ def freeze(what, seconds):
 def soak(title, survivor, others, faults, hangs, kills, writes):
     """The survivor is never killed, so that its memory shows a leak. The longest hang outlasts every timeout."""
     start, memory, done = time.monotonic(), [], Counter()
-    with RetryingWriters([survivor, *others], threads=12, pause=PAUSE_SECONDS) as writers:
+    with RetryingWriters([survivor, *others], threads=16, pause=PAUSE_SECONDS) as writers:
         for kill in range(kills):
-            name = [*faults][kill % len(faults)]
-            faults[name]()
+            name, fault = faults[kill % len(faults)]
+            fault()
             done[f"{name} killed"] += 1
             writers.wait_for(max(writes * (kill + 1) // kills - len(writers.versions), 50))
             if kill % KILLS_A_HANG == 0:
@@ -70,14 +71,14 @@ def main():
     random.seed(0)
     with tempfile.TemporaryDirectory() as home:
         if arguments.only != "postgres":
-            with Server(home) as survivor, Server(home, workers=2) as victim:
-                faults = {"worker": lambda: kill_a_worker(victim), "server": victim.restart}
-                soak("SQLite", survivor, [victim], faults, {"server": victim}, *share)
+            with Server(home) as survivor, ForkedServer(home) as victim, Server(home, workers=2) as pair:
+                faults = [("worker", lambda: kill_a_worker(pair)), *[("server", victim.restart)] * 9]
+                soak("SQLite", survivor, [victim, pair], faults, {"server": victim}, *share)
         if arguments.only != "sqlite":
             with ExitStack() as stack:
                 database = stack.enter_context(Postgres())
-                survivor, victim = (stack.enter_context(Server(home, store=database.url())) for _ in range(2))
-                faults = {"replica": victim.restart, "database": lambda: restart_database(database)}
+                survivor, victim = (stack.enter_context(x(home, store=database.url())) for x in (Server, ForkedServer))
+                faults = [("database", lambda: restart_database(database)), *[("replica", victim.restart)] * 4]
                 soak("PostgreSQL", survivor, [victim], faults, {"replica": victim, "database": database}, *share)
 
 

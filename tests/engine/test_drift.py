@@ -129,7 +129,7 @@ def test_since_is_when_the_shift_began(engine, rng):
 
 def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, rng):
     with Engine(tmp_path / "store.db") as engine:
-        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(400)]
+        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(200)]
         recorder, start = Recorder(engine.database, engine.cache, engine.clock), time.monotonic()
         profile = Profile(10, traffic_of(rng.normal(size=(10, CHANNELS))).moments, np.zeros(CHANNELS), None)
 
@@ -148,7 +148,7 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
         recorder.flush_if_due(start + 2)
         assert stored_rows() == 1010
         recorder.flush_if_due(start + 3)
-        assert stored_rows() == 5000
+        assert stored_rows() == 3000
 
 
 def test_thinning_bounds_a_day_of_history_and_loses_no_row(engine, rng):

@@ -49,6 +49,13 @@ def test_every_type_equals_v1(client, layer, rng, dtype, binary):
     assert (result.get_response()["id"], result.get_response()["model_version"]) == ("7", "1")
 
 
+def test_the_models_config_and_the_root_with_a_slash(client, http, layer):
+    config, metadata = client.get_model_config(layer.name), client.get_model_metadata(layer.name)
+    assert config["input"] == [{"name": "input", "data_type": "TYPE_FP32", "dims": metadata["inputs"][0]["shape"]}]
+    assert client.get_model_config(layer.name, "0") == config
+    assert http.get("/v2/").json() == client.get_server_metadata()
+
+
 def test_bfloat16(client, layer):
     x = np.array([[3, 5, 7]], ml_dtypes.bfloat16)
     result = client.infer(layer.name, inputs(x))
