@@ -43,10 +43,12 @@ def enclosing(name: str) -> list[str]:
     return [*accumulate(name.split("."), "{}.{}".format)]
 
 
-def heads(core: Core, model: str) -> list[Head]:
-    """As the store has them now or, while it is away, as the cache does."""
+def heads(core: Core, model: str, snapshot: str | None = None) -> list[Head]:
+    """As the store has them now or, while it is away, as the cache does. Only the store can say what is not there."""
     check_name(model, "model name")
-    if core.cache.in_touch:
+    if not any(snapshot is None or snapshot in head.tags for head in core.cache.members(model)):
+        core.cache.refresh([model])
+    elif core.cache.in_touch:
         with suppress(Unavailable):
             core.cache.refresh([model])
     return require_any(model, core.cache.members(model))
@@ -55,7 +57,7 @@ def heads(core: Core, model: str) -> list[Head]:
 def read(core: Core, model: str, snapshot: str | None = None, partial: bool = False) -> list[Layer]:
     """The layers in their order. See `holding` for those that lack the snapshot."""
     while True:  # again only if the tag moves, and its version goes, between the two reads
-        members = heads(core, model)
+        members = heads(core, model, snapshot)
         if snapshot is None:
             return [pins.current(head) for head in members]
         tagged = holding(model, members, snapshot, partial)

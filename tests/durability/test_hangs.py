@@ -45,6 +45,9 @@ def test_a_frozen_database_refuses_writes_while_inference_scrapes_and_shutdown_g
             assert scrape(server.http)[series("bn_layers")] == 1
             assert not all(write.done() for write in waiting), "all that came while the store was awaited"
             assert {write.result().status_code for write in waiting} == {503}
+            for unknown in ("/v1/models/absent", f"/v1/models/{layer.name}?snapshot=absent"):
+                refused(server.http.get(unknown), 503)
+            ok(server.http.get(f"/v1/models/{layer.name}?snapshot=prod"))
             assert "does not answer" in refused(layer.post("train", ROWS), 503, "store_unavailable")
         eventually(lambda: layer.post("train", ROWS).status_code == 200)
         with database.frozen():

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import safetensors.numpy
 
-from tests.support.api import HttpLayer, ok
+from tests.support.api import SAFETENSORS, HttpLayer, ok
 from tests.support.programs import eventually
 from tests.support.server import Server
 
 BATCH = np.array([[1.0, 10.0], [3.0, 30.0]])
+MIXED = safetensors.numpy.save({"data": BATCH, "grad_output": BATCH.astype(np.float32)})  # only torch takes this
 
 
 def libraries(server):
@@ -37,8 +39,10 @@ def test_torch_and_pyarrow_load_on_first_need_and_the_request_counts_once(tmp_pa
             ok(server.http.get(page))
         assert libraries(server) == set()
         assert ok(layer.post("train", BATCH.tolist(), {"Accept": "text/csv"})).text.startswith("a,b")
-        assert libraries(server) == {"libarrow"}
         assert layer.output("train", BATCH.astype(np.float16)).tolist() == [[-1, -1], [1, 1]]
+        ok(layer.post("backward", {"data": BATCH.tolist(), "grad_output": BATCH.tolist()}))
+        assert libraries(server) == {"libarrow"}
+        ok(layer.post("backward", MIXED, SAFETENSORS))
         assert libraries(server) == {"libarrow", "libtorch"}
         assert layer.document()["version"] == 6
         assert "bn_inflight_bytes 0.0" in server.http.get("/metrics").text
@@ -57,9 +61,7 @@ def hold(event, arguments):
 sys.addaudithook(hold)"""
     with Server(tmp_path, device="cpu", launcher=starting_with(hold)) as server, ThreadPoolExecutor(40) as pool:
         layer, large = HttpLayer.create(server.http, 2), np.ones((100_000, 2))
-        gradients = {"data": BATCH.tolist(), "grad_output": BATCH.tolist()}
-        waiting = [pool.submit(layer.post, "backward", gradients) for _ in range(20)]
-        waiting += [pool.submit(layer.post, "infer", np.ones((300_000, 2), np.float16)) for _ in range(20)]
+        waiting = [pool.submit(layer.post, "backward", MIXED, SAFETENSORS) for _ in range(40)]
         eventually(reached.exists)
         for answer in (layer.post("infer", BATCH), layer.post("train", large), server.http.get("/metrics")):
             ok(answer)
