@@ -76,7 +76,7 @@ class Cache:
         check_name(name)
         with self._database.reading() as session:
             head = layers.read_head(session, name, self.heads.get(name))
-            if head.revision > self._revision(name):
+            if head.revision > self.revision(name):
                 self.publish(self._newer(session, layers.revisions_in(session, family_of(name))))
             latest = pins.current(head)
             if head.version < min_version:
@@ -132,7 +132,7 @@ class Cache:
 
     def locked(self, session: Session, revisions: Revisions) -> dict[str, Head]:
         """The heads of the layers that a writer has locked at these revisions."""
-        stale = [name for name, revision in revisions.items() if revision != self._revision(name)]
+        stale = [name for name, revision in revisions.items() if revision != self.revision(name)]
         self.refresh(name for name in stale if "." in name or len(self._families.get(name, ())) > 1)
         heads = {
             name: head for name in revisions if (head := self.heads.get(name)) and head.revision == revisions[name]
@@ -152,7 +152,7 @@ class Cache:
     def publish(self, heads: Iterable[Head]) -> None:
         with self._lock:
             # A slow reader must not undo a newer commit.
-            newer = {head.name: head for head in heads if head.revision > self._revision(head.name)}
+            newer = {head.name: head for head in heads if head.revision > self.revision(head.name)}
             for name, head in newer.items():
                 if (before := self.heads.get(name)) is None:
                     self._families[family_of(name)].add(name)
@@ -192,7 +192,7 @@ class Cache:
 
     def catch_up(self, announced: Revisions | None = None) -> None:
         if announced is not None:
-            self.refresh(name for name, revision in announced.items() if revision > self._revision(name))
+            self.refresh(name for name, revision in announced.items() if revision > self.revision(name))
             return
         known = list(self.heads.values())
         with self._database.reading() as session:
@@ -202,7 +202,7 @@ class Cache:
             self.start_over()
 
     def _newer(self, session: Session, stored: Revisions) -> list[Head]:
-        behind = [name for name, revision in stored.items() if revision > self._revision(name)]
+        behind = [name for name, revision in stored.items() if revision > self.revision(name)]
         return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
 
     def _count(self, head: Head | None, sign: int) -> None:
@@ -210,7 +210,7 @@ class Cache:
             self.layer_count += sign
             self.channel_count += sign * head.layer.config.num_features
 
-    def _revision(self, name: str) -> int:
+    def revision(self, name: str) -> int:
         head = self.heads.get(name)
         return head.revision if head else 0
 

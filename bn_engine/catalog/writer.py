@@ -26,6 +26,7 @@ T = TypeVar("T")
 _LARGEST_GROUP = 256
 _MANY_LAYERS = 64
 _LOCK_SECONDS = 0.2  # then the writes that need that lock step aside
+_BUSY_LOCK_SECONDS = 2.0  # for a lock whose holders do commit, since stepping aside loses the place in line
 _RETRY_SECONDS = 0.05
 
 
@@ -41,10 +42,10 @@ class Write(Generic[T]):
     compound: bool = False  # it may be refused after its first change, and then the transaction is rolled back
     author: str | None = None
 
-    def needs(self, locks: Collection[str]) -> bool:
+    def needs(self, locks: set[str]) -> bool:
         if CATALOG in locks and (self.creates or self.model):
             return True
-        return any(name in self.names or (self.model and within(name, self.model)) for name in locks)
+        return not locks.isdisjoint(self.names) or bool(self.model and any(within(x, self.model) for x in locks))
 
 
 class _Queued(NamedTuple):
@@ -59,7 +60,7 @@ class Writer:
         self._cache = cache
         self._clock = clock
         self._parked: list[_Queued] = []  # behind someone else's lock
-        self._held: set[str] = set()
+        self._held: dict[str, int] = {}  # those locks, each with its layer's revision at the time
         self.policy = policy
         self.on_commit: list[Callable[[list[Head], float], None]] = []  # the new heads, and the seconds taken
         self._queue: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
@@ -98,33 +99,42 @@ class Writer:
             arrived.append(self._queue.get())
         waiting, self._parked = [*self._parked, *filter(None, arrived)], []
         try:
-            group = self._unhindered(waiting)
-            outcomes = self._commit([item.write for item in group]) if group else []
+            patience = _BUSY_LOCK_SECONDS if self._held and self._look_at_locks() else _LOCK_SECONDS
+            group = self._unhindered(waiting) if self._held else waiting
+            outcomes = self._commit([item.write for item in group], patience) if group else []
         except Unavailable as error:
             group, outcomes = waiting, [error] * len(waiting)
         for item, outcome in zip(group, outcomes, strict=True):
             if isinstance(outcome, Contended):
                 self._parked.append(item)
-                self._held |= {CATALOG, *item.write.names, *self._members(item.write)}
+                self._held |= {name: self._cache.revision(name) for name in (CATALOG, *self._names(item.write))}
             else:
                 item.settle(outcome)
         if self._parked:
             self._refuse_overdue()
         return None in arrived
 
+    def _look_at_locks(self) -> bool:
+        """Keep only the locks that are stuck. Returns whether any turned out to be merely busy."""
+        unmoved = {name: seen for name, seen in self._held.items() if seen == self._cache.revision(name)}
+        busy = len(unmoved) < len(self._held)
+        self._held = {name: unmoved[name] for name in self._database.held(unmoved)}
+        return busy
+
     def _unhindered(self, waiting: list[_Queued]) -> list[_Queued]:
-        """Park the writes that need a lock which is still held, so that the others need not wait with them."""
-        if self._held:
-            self._held = self._database.held(self._held)
-        if not self._held:
-            return waiting
-        free: list[_Queued] = []
+        """Park the writes that need a held lock, and later ones to the same layers. The others need not wait."""
+        free, blocked = [], {*self._held}
         for item in waiting:
-            (self._parked if item.write.needs(self._held) else free).append(item)
+            if item.write.needs(blocked):
+                self._parked.append(item)
+                blocked.update(self._names(item.write))
+            else:
+                free.append(item)
         return free
 
-    def _members(self, write: Write[Any]) -> list[str]:
-        return [head.name for head in self._cache.members(write.model)] if write.model else []
+    def _names(self, write: Write[Any]) -> list[str]:
+        members = self._cache.members(write.model) if write.model else []
+        return [*write.names, *(head.name for head in members)]
 
     def _refuse_overdue(self) -> None:
         parked, self._parked, now = self._parked, [], time.monotonic()
@@ -134,20 +144,22 @@ class Writer:
             else:
                 item.settle(Unavailable("store_unavailable", "the store failed: another writer holds its lock"))
 
-    def _commit(self, writes: list[Write[Any]]) -> list[Any]:
+    def _commit(self, writes: list[Write[Any]], patience: float) -> list[Any]:
         start = time.perf_counter()
         try:
-            with self._database.writing(_LOCK_SECONDS) as session:
+            with self._database.writing(patience) as session:
                 drafts = self._lock(ledger := Ledger(session, self._cache, self.policy, self._clock), writes)
                 outcomes = [_attempt(write, ledger, drafts) for write in writes]
                 ledger.flush()
-                if heads := [head for draft in drafts.values() if (head := draft.finish(len(drafts) > _MANY_LAYERS))]:
+                finished = (draft.finish(hurried=len(drafts) > _MANY_LAYERS) for draft in drafts.values())
+                heads = [head for head in finished if head]
+                if heads:
                     layers.update_heads(session, heads)
                     session.announce({head.name: head.revision for head in heads})
         except Unavailable as error:  # refusals too rested on state that was never committed
             return [error] * len(writes)
         except Exception as error:  # all is rolled back, and one write must not fail its neighbours
-            return [error] if len(writes) == 1 else [self._commit([write])[0] for write in writes]
+            return [error] if len(writes) == 1 else [self._commit([write], patience)[0] for write in writes]
         if heads:
             self._cache.publish(heads)
             for listener in self.on_commit:
@@ -161,7 +173,8 @@ class Writer:
         keys: defaultdict[str, set[str]] = defaultdict(set)
         for write in writes:
             own = () if write.idempotency_key is None else (write.idempotency_key,)
-            for name in [*write.names, *layers.revisions_in(session, write.model)] if write.model else write.names:
+            members = layers.revisions_in(session, write.model) if write.model else ()
+            for name in (*write.names, *members):
                 keys[name].update(own)
         known = [head for name in keys if (head := cache.heads.get(name))]
         revisions = layers.lock(session, keys)

@@ -23,6 +23,7 @@ from bn_engine.summary import Summary
 
 _SMALL_BATCH = 1024  # values
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
+_LONGEST_WAIT_SECONDS = 60  # well within the default window
 _BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of a core
 
 _Identity = tuple[str, int]  # a layer's name and first version
@@ -86,9 +87,11 @@ class Recorder:
     def flush_if_affordable(self, patience: float) -> None:
         """Ahead of time, for a report on all layers. The next flush then comes that much later."""
         cost, now = self._cost(), time.monotonic()
-        if cost <= 1 or self._paid_until <= now:
-            self._paid_until = max(now, self._paid_until + cost) if cost > 1 else self._paid_until
-            self.flush(patience=patience)
+        if cost > 1:
+            if now < self._paid_until:
+                return
+            self._paid_until = max(now, self._paid_until + cost)
+        self.flush(patience=patience)
 
     def flush(self, only: Collection[Layer] | None = None, patience: float = PATIENCE_SECONDS) -> None:
         """Store what has gathered. If the store is away, it goes on gathering, in constant memory."""
@@ -120,7 +123,7 @@ class Recorder:
 
     def _cost(self) -> float:
         """The seconds that must pass to pay for a flush."""
-        return max(self._series, len(self._due)) / _BUCKETS_A_SECOND
+        return min(max(self._series, len(self._due)) / _BUCKETS_A_SECOND, _LONGEST_WAIT_SECONDS)
 
     def _store(self, identities: list[_Identity], patience: float) -> None:
         # Flushes that are as far apart as the second tier's buckets go straight there, and save a thinning.
@@ -144,11 +147,15 @@ class Recorder:
             for identity, series in gathered.items()
         }
         del gathered  # the samples, before the wait for the store
+        committing = False
         try:
             if fresh := [bucket for each in due for bucket in self._buckets(each, tier, traffic.get(each, []))]:
                 with self._database.writing(patience) as session:
                     bucket_rows.insert(session, fresh)
-        except Unavailable:
+                    committing = True
+        except Unavailable as error:
+            if committing and error.code == "store_unavailable" and not isinstance(error, Contended):
+                raise  # it may have landed, and counting traffic twice is worse than missing a second of it
             with self._lock:
                 for identity, stretches in traffic.items():
                     for stretch in stretches:

@@ -67,13 +67,12 @@ def rollback(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOu
 
     def apply(drafts: Drafts, members: list[Head]) -> None:
         models.holding(model, models.require_any(model, members), tag)
-        keyed = any(head.name == model and tag in head.tags and not head.place for head in members)
+        own = drafts[model].head
         for head in members:
-            if tag in head.tags or keyed:
+            if tag in head.tags or (tag in own.tags and _is_key_of(own, head)):
+                change = back if tag in head.tags else writes.resetting
                 with naming(head.name):
-                    writes.update(head.name, back if tag in head.tags else writes.resetting, conditions.once).apply(
-                        drafts
-                    )
+                    writes.update(head.name, change, conditions.once).apply(drafts)
 
     return on_model(model, apply, conditions)
 
@@ -124,6 +123,13 @@ def on_model(
         return ModelOutcome([drafts[head.name].layer for head in after], after, created, replayed=False)
 
     return Write([own_name, model, *names], apply, once.key, model=model, compound=True)
+
+
+def _is_key_of(own: Head, head: Head) -> bool:
+    """Nothing marks a key's layer, but it lies directly under the model's own, and has that one's channels."""
+    if own.place or not (own.layer and head.layer) or head.name.rpartition(".")[0] != own.name:
+        return False
+    return head.layer.config.reads_batches_like(own.layer.config)
 
 
 def _receipts_name(model: str) -> str:

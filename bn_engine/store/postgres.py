@@ -1,6 +1,7 @@
 """PostgreSQL, for replicas. Row locks order a layer's writes, and LISTEN/NOTIFY keeps every cache fresh."""
 
 import threading
+import time
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -18,6 +19,8 @@ _CATALOG_LOCK = 0x626E_6361_7461_6C6F  # an arbitrary key among the database's a
 _POOL_SIZE = 12
 _POOL_WAIT_SECONDS = 2
 _PING_SECONDS = 0.1
+_SLOW_QUERY_SECONDS = 30  # of silence on one connection, while the server answers on another
+_UNWATCHED_SECONDS = 600  # the same in a migration or a backup, where nothing tells slow from stopped
 _FROZEN_SECONDS = 10  # of silence within a transaction
 # Notice within seconds a database that vanished without closing its connections. The URL can override these.
 _CONNECTION_DEFAULTS: dict[str, Any] = {
@@ -85,6 +88,7 @@ class PostgresDatabase:
         if "," in str(self._options.get("host", "")):
             self._options.setdefault("target_session_attrs", "read-write")
         self._wants_primary = self._options.get("target_session_attrs") in ("read-write", "primary")
+        self._heard_at: float | None = None  # by `changes`
         self._silent = False  # then callers are refused at once, until `changes` hears from the server again
         if "@" in str(self._options.get("host", "")) + str(self._options.get("dbname", "")):
             raise SetupError("store_unusable", "the store's URL has a stray '@'; percent-encode its password")
@@ -109,7 +113,7 @@ class PostgresDatabase:
 
     def writing(self, patience: float = PATIENCE_SECONDS) -> AbstractContextManager[Session]:
         begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {int(patience * 1000)}"
-        return self._transaction(begin, max(patience + 1, SILENCE_SECONDS))
+        return self._transaction(begin)
 
     def held(self, names: Collection[str]) -> set[str]:
         with self.writing(_PING_SECONDS) as session:
@@ -131,27 +135,35 @@ class PostgresDatabase:
 
             connection.add_notify_handler(note)
             connection.execute(f"LISTEN {_CHANNEL}")
-            self._silent = False
+            self._silent, self._heard_at = False, time.monotonic()
             yield None  # after LISTEN, so that no commit falls between the two
             while not stop.wait(_PING_SECONDS):
                 # This delivers the notices, and proves that silence means no change.
                 if connection.execute("SHOW transaction_read_only").fetchone() == ("on",) and self._wants_primary:
                     raise psycopg.errors.ReadOnlySqlTransaction("the server has become read-only")
-                self._silent = False
+                self._silent, self._heard_at = False, time.monotonic()
                 yield announced.copy()
                 announced.clear()
 
     def close(self) -> None:
         self._pool.close(timeout=1)
 
+    def _unheard_for(self, seconds: float) -> bool:
+        return self._heard_at is not None and time.monotonic() - self._heard_at > seconds
+
+    def _patience(self) -> float:
+        if self._heard_at is None:
+            return _UNWATCHED_SECONDS
+        return SILENCE_SECONDS if self._unheard_for(SILENCE_SECONDS) else _SLOW_QUERY_SECONDS
+
     @contextmanager
-    def _transaction(self, begin: str, silence_seconds: float = SILENCE_SECONDS) -> Iterator[Session]:
+    def _transaction(self, begin: str) -> Iterator[Session]:
         if self._silent:
             raise Unavailable("store_unavailable", "the store failed: PostgreSQL does not answer")
         with self._translating_errors():
             for _ in range(_POOL_SIZE + 1):
                 with self._pool.connection() as connection:  # commits at its end, or rolls back on an error
-                    connection.silence_seconds = silence_seconds
+                    connection.patience = self._patience
                     try:
                         connection.execute(begin)
                     except Silent:
@@ -168,14 +180,14 @@ class PostgresDatabase:
         try:
             yield
         except PoolTimeout:
-            self._silent = True
+            self._silent |= self._unheard_for(1)
             raise Unavailable("store_unavailable", "the store failed: no connection to PostgreSQL") from None
         except psycopg.errors.UntranslatableCharacter:
             raise InvalidInput("invalid_value", "the database's encoding lacks a character; use a UTF8 one") from None
         except psycopg.errors.LockNotAvailable:
             raise Contended("store_unavailable", "the store failed: another session holds a lock") from None
         except psycopg.Error as error:
-            self._silent |= isinstance(error, Silent)
+            self._silent |= isinstance(error, Silent) and self._unheard_for(1)
             if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 self._pool.drain()  # only a new connection looks for the host that takes writes
             reason = str(error).partition("\n")[0]

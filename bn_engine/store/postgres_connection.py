@@ -1,6 +1,7 @@
 """A connection that gives up on a silent server. PostgreSQL's own timeouts stop when PostgreSQL does."""
 
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,24 +19,24 @@ class Silent(psycopg.OperationalError):
 
 
 class Connection(psycopg.Connection[Row]):
-    silence_seconds = SILENCE_SECONDS
+    patience: Callable[[], float] = staticmethod(lambda: SILENCE_SECONDS)  # the silence to bear, as of now
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         try:
-            return super().wait(_until_silent(gen, self.silence_seconds), *args, **kwargs)
+            return super().wait(_until_silent(gen, self.patience), *args, **kwargs)
         except Silent:
             self.pgconn.finish()  # or the rollback would wait as long again
             raise
 
 
-def _until_silent(exchange: PQGen[T], seconds: float) -> PQGen[T]:
+def _until_silent(exchange: PQGen[T], patience: Callable[[], float]) -> PQGen[T]:
     """psycopg wakes an exchange ten times a second, with nothing if the socket has not stirred."""
     try:
         waiting_for, heard_at = next(exchange), time.monotonic()
         while True:
             if ready := (yield waiting_for):
                 heard_at = time.monotonic()
-            elif time.monotonic() - heard_at > seconds:
+            elif time.monotonic() - heard_at > (seconds := patience()):
                 raise Silent(f"PostgreSQL has not answered for {seconds:g} s")
             waiting_for = exchange.send(ready)
     except StopIteration as end:

@@ -1,9 +1,8 @@
 """What ties a request to the log: its ID, the caller's trace, and the audit line."""
 
-import itertools
 import logging
+import random
 import re
-import secrets
 from typing import Any
 
 from service.http.call import Call
@@ -11,12 +10,12 @@ from service.http.call import Call
 audit = logging.getLogger("service.audit")
 
 _USABLE = re.compile(rb"[ -~]{1,200}")
-_PROCESS, _NUMBERS = secrets.token_hex(8).encode(), itertools.count()  # a random ID each time costs a system call
 
 
 def request_id(headers: dict[bytes, bytes]) -> bytes:
+    """A new one is random, since a counter would tell one team how busy the others are."""
     given = headers.get(b"x-request-id")
-    return given if given and _USABLE.fullmatch(given) else b"%b%016x" % (_PROCESS, next(_NUMBERS))
+    return given if given and _USABLE.fullmatch(given) else b"%032x" % random.getrandbits(128)
 
 
 def describe(call: Call, identifier: bytes) -> dict[str, Any]:

@@ -72,9 +72,13 @@ async def v2_ready(request: Request) -> Reply:
 @serves(Access.READ, heeds_prefix=True)
 async def v2_index(call: CurrentCall, engine: CurrentEngine) -> Reply:
     """Every layer. All are always ready."""
-    layers = listing.layers(engine, len(engine.cache.heads), visible=call.grant.prefix)
-    call.reserve(len(layers) * LINE_BYTES)
-    return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
+
+    def index() -> Reply:
+        layers = listing.layers(engine, len(engine.cache.heads), visible=call.grant.prefix)
+        call.reserve(len(layers) * LINE_BYTES)
+        return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
+
+    return await engine.report(index)
 
 
 @router.get("/models/{name}", response_model=schemas.ModelMetadata)

@@ -17,7 +17,6 @@ from tests.support.programs import eventually
 from tests.support.server import Server
 
 KILLS_A_HANG = 26
-PAUSE_SECONDS = 0.003  # between a writer's writes, which leaves the restarts some of the processor
 
 
 def restart_database(database):
@@ -37,18 +36,24 @@ def freeze(what, seconds):
 def soak(title, survivor, others, faults, hangs, kills, writes):
     """The survivor is never killed, so that its memory shows a leak. The longest hang outlasts every timeout."""
     start, memory, done = time.monotonic(), [], Counter()
-    with RetryingWriters([survivor, *others], threads=16, pause=PAUSE_SECONDS) as writers:
+    with RetryingWriters([survivor, *others], trainers=96, allowed=0) as writers:
+
+        def amid_writes(count):
+            """Half of them come before the fault, and the rest are left to run into it."""
+            writers.allowed = max(writers.allowed, len(writers.versions)) + count
+            writers.wait_for(writers.allowed - count // 2 - len(writers.versions))
+
         for kill in range(kills):
             name, fault = faults[kill % len(faults)]
+            amid_writes(writes // kills)
             fault()
             done[f"{name} killed"] += 1
-            writers.wait_for(max(writes * (kill + 1) // kills - len(writers.versions), 50))
             if kill % KILLS_A_HANG == 0:
                 turn = kill // KILLS_A_HANG
                 name = [*hangs][turn % len(hangs)]
+                amid_writes(writes // kills)
                 freeze(hangs[name], (12, 1, 7)[turn % 3])
                 done[f"{name} frozen"] += 1
-                writers.wait_for(50)
                 print(f"{title}: {kill + 1} kills, {len(writers.versions):,} writes", file=sys.stderr)
             memory.append(psutil.Process(survivor.process.pid).memory_info().rss >> 20)
         writers.finish_and_check()

@@ -177,3 +177,11 @@ def test_sharing_a_file_warns_once_where_sqlite_has_the_wal_reset_bug(tmp_path, 
         engine.observe("a", ROWS)
         engine.observe("a", ROWS)
     assert caplog.text.count("WAL-reset") == 1
+
+
+def test_a_slow_query_is_not_taken_for_a_stopped_server(postgres, monkeypatch):
+    monkeypatch.setattr("bn_engine.store.postgres.SILENCE_SECONDS", 1)
+    with Engine(postgres.new_database()) as engine:
+        eventually(lambda: engine.database._heard_at)
+        with engine.database.reading() as session:
+            assert session.run("SELECT 1 FROM pg_sleep(1.5)") == [(1,)]

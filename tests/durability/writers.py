@@ -1,10 +1,13 @@
 """Writers that retry through any fault, and the checks that none of their writes was lost, doubled or torn."""
 
+import asyncio
 import contextlib
 import http.client
 import itertools
 import json
+import math
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +20,14 @@ CHANNELS = 4
 MODEL_LAYERS = 5
 BATCHES = [np.random.default_rng(n).normal(n % 7, 1 + n % 3, (3, CHANNELS)) for n in range(1009)]
 BODIES = [*map(to_npy, BATCHES)]
+TRAIN = (
+    b"POST /v1/layers/hot/train HTTP/1.1\r\nHost: test\r\nContent-Type: application/x-npy\r\n"
+    b"Idempotency-Key: write-%d\r\nContent-Length: %d\r\n\r\n%b"
+)
 
 
 class Caller:
-    """One thread's connections. Each try goes to the next server. httpx would take most of a soak's time."""
+    """One thread's connections. Each try goes to the next server."""
 
     def __init__(self, servers):
         self._connections = [http.client.HTTPConnection("127.0.0.1", server.port, timeout=3) for server in servers]
@@ -39,7 +46,7 @@ class Caller:
                 time.sleep(0.05)
             except ConnectionRefusedError:
                 connection.close()
-                time.sleep(0.002)
+                time.sleep(0.02)
             except (OSError, http.client.HTTPException):
                 connection.close()
         raise AssertionError(f"{path} never went through")
@@ -55,21 +62,23 @@ class Caller:
 
 
 class RetryingWriters:
-    """Many threads train one layer. One each promotes a model, reads it, extends a baseline and consumes a stream."""
+    """Many connections train one layer. One thread each promotes a model, reads it, extends a baseline and consumes a stream."""
 
-    def __init__(self, servers, threads=6, pause=0):
-        self.servers, self._pause = servers, pause
+    def __init__(self, servers, trainers=6, allowed=math.inf):
+        self.servers, self._trainers = servers, trainers
+        self.allowed = allowed  # the writes that may be begun so far
         self.layer = HttpLayer.create(servers[0].http, CHANNELS, "hot")
         self.versions = {}  # by write number
         self.replays = 0
         self.done = dict.fromkeys(["promotions", "reads", "baselines", "stream batches"], 0)
-        self._numbers, self._position = itertools.count(), 0
+        self._begun = self._position = 0
         for name in ("based", "streamed"):
             HttpLayer.create(servers[0].http, 1, name, averaging="exact")
-        jobs = [*[self._train] * threads, self._promote, self._read_model, self._extend_baseline, self._consume]
+        jobs = [self._promote, self._read_model, self._extend_baseline, self._consume]
         self._stop = threading.Event()
-        self._pool = ThreadPoolExecutor(len(jobs))
+        self._pool = ThreadPoolExecutor(len(jobs) + 1)
         self._running = [self._pool.submit(self._until_stopped, job) for job in jobs]
+        self._running.append(self._pool.submit(asyncio.run, self._train_together()))
 
     def wait_for(self, more_writes):
         goal, deadline = len(self.versions) + more_writes, time.monotonic() + 120
@@ -123,16 +132,46 @@ class RetryingWriters:
     def _until_stopped(self, job):
         with contextlib.closing(Caller(self.servers)) as caller:
             job(caller)
-            while not self._stop.wait(self._pause if job == self._train else 0.25):
+            while not self._stop.wait(0.25):
                 job(caller)
 
-    def _train(self, caller):
-        number = next(self._numbers)
-        headers = NPY | {"Idempotency-Key": f"write-{number}"}
-        response = caller.send("POST", f"{self.layer.path}/train", BODIES[number % len(BODIES)], headers)
-        assert response.status == 200, response.content
-        self.replays += "Idempotent-Replayed" in response.headers
-        self.versions[number] = int(response.headers["BN-Version"])
+    async def _train_together(self):
+        await asyncio.gather(*(self._keep_training() for _ in range(self._trainers)))
+
+    async def _keep_training(self):
+        """On bare streams, since a million writes through any HTTP client would take most of a soak's time."""
+        streams = {}
+        while not self._stop.is_set():
+            if self._begun >= self.allowed:
+                await asyncio.sleep(0.1)
+                continue
+            number, deadline = self._begun, time.monotonic() + 120
+            self._begun += 1
+            for attempt in itertools.count(number):
+                assert time.monotonic() < deadline, f"write {number} never went through"
+                if head := await self._try(streams, self.servers[attempt % len(self.servers)].port, number):
+                    break
+                await asyncio.sleep(0.02)
+            self.replays += b"idempotent-replayed" in head
+            self.versions[number] = int(re.search(rb"bn-version: (\d+)", head)[1])
+        for _, writer in streams.values():
+            writer.close()
+
+    async def _try(self, streams, port, number):
+        """The answer's head, or None if the write must be sent again."""
+        body = BODIES[number % len(BODIES)]
+        try:
+            async with asyncio.timeout(3):
+                reader, writer = streams[port] = streams.get(port) or await asyncio.open_connection("127.0.0.1", port)
+                writer.write(TRAIN % (number, len(body), body))
+                head = await reader.readuntil(b"\r\n\r\n")
+                answer = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        except (OSError, EOFError):
+            if port in streams:
+                streams.pop(port)[1].close()
+            return None
+        assert head[9:12] in (b"200", b"503"), answer
+        return head if head[9:12] == b"200" else None
 
     def _promote(self, caller):
         number = self.done["promotions"] + 1

@@ -182,3 +182,13 @@ def test_more_keys_than_the_store_has_room_for_are_refused_whole(tmp_path, store
             server.http.post("/v1/models/m/observe?key=shop", json=body), 409, "limit_reached"
         )
         assert (layer.document()["version"], len(server.http.get("/v1/layers").json()["layers"])) == (0, 2)
+
+
+def test_a_models_rollback_resets_later_keys_but_no_other_later_layer(http, new_layer):
+    own = new_layer(1)
+    ok(http.put(f"/v1/models/{own.name}/snapshots/prod"), 201)
+    later = [new_layer(width, f"{own.name}.{name}") for name, width in (("key", 1), ("wide", 2), ("a.b", 1))]
+    for layer, width in zip(later, (1, 2, 1), strict=True):
+        ok(layer.post("observe", [[1] * width, [3] * width]))
+    ok(http.post(f"/v1/models/{own.name}/rollback", json={"snapshot": "prod"}))
+    assert [layer.document()["num_batches_tracked"] for layer in later] == [0, 1, 1]
