@@ -1,20 +1,20 @@
 """One layer's verdict on a stretch of traffic: for each pin, for each source, and as a whole."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from bn_engine.arrays import Floats
 from bn_engine.baseline import Baseline
 from bn_engine.catalog.cache import Cache
 from bn_engine.errors import NotFound
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.bucket_rows import Stretch
 from bn_engine.monitor.buckets import by_slot
-from bn_engine.monitor.drift import Comparison, compare, compare_all, onset
+from bn_engine.monitor.drift import REASONS, Comparison, compare, compare_all, onset
 from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.rules import misfit
@@ -23,7 +23,16 @@ from bn_engine.monitor.traffic import Series, Traffic
 from bn_engine.scaling import padding
 
 _LEAST_SHARE = 0.1  # of the rows, for a pin to decide the verdict
-_ONSET_STEPS = 60
+_MOMENTS, _STATISTICS = [REASONS.index("mean"), REASONS.index("spread")], REASONS.index("statistics")
+
+
+class Only(Pin):
+    """Asks for the traffic that was served under this pin, where a plain pin asks for all against its version."""
+
+
+class Since(NamedTuple):
+    time: int
+    maybe_earlier: bool  # nothing in the window came before it
 
 
 class Verdict(NamedTuple):
@@ -51,6 +60,7 @@ class Drift:
     baseline: Baseline | None
     pins: list[Verdict]
     sources: dict[str, Verdict]
+    maybe_earlier: bool = False
 
     @property
     def drifted(self) -> bool:
@@ -65,9 +75,12 @@ class Drift:
 class Assessment:
     def __init__(self, cache: Cache, layer: Layer, asked: Pin = CURRENT) -> None:
         """With an `asked` pin, all traffic is held against that version."""
-        self._cache, self._layer, self._asked = cache, layer, asked
+        self._cache, self._layer = cache, layer
+        self._only: Pin | None = asked if isinstance(asked, Only) else None
+        self._asked = asked if self._only is None else CURRENT
         self._versions: dict[Pin, tuple[Layer, Pin]] = {}
         self._references: dict[int, Reference] = {}
+        self._stored: Sequence[Stretch] = ()
         self._served: list[Stretch] = []
         self._names: dict[Series, Series] = {}
         self._totals: dict[Pin, Evidence] = {}
@@ -78,8 +91,10 @@ class Assessment:
 
     def gather(self, stored: Sequence[Stretch]) -> Iterable[Evidence]:
         """The evidence that `conclude` needs compared, which can be done together with that of other layers."""
-        self._served = [stretch for stretch in stored if stretch.samples]
+        self._stored, self._served = stored, [stretch for stretch in stored if stretch.samples]
         self._names = within_limits(self._served)
+        if self._only is not None:
+            self._served = [x for x in self._served if self._only in (x.series.pin, self._names[x.series].pin)]
         by_source: dict[str | None, dict[Pin, list[Stretch]]] = {}
         for stretch in self._served:
             pin, source = self._names[stretch.series]
@@ -91,7 +106,7 @@ class Assessment:
             for pin, evidence in own.items():
                 if self._totals.setdefault(pin, evidence) is not evidence:
                     self._totals[pin].absorb(evidence)
-        self._totals = self._totals or {CURRENT: self._evidence(CURRENT)}
+        self._totals = self._totals or {(idle := self._only or CURRENT): self._evidence(idle)}
         return self._totals.values()
 
     def conclude(self, compared: Mapping[Evidence, Comparison]) -> Drift:
@@ -99,14 +114,74 @@ class Assessment:
         sources = dict(sorted(self._sources.items()))
         if not sources and self._served and (only := self._names[self._served[0].series].source):
             sources = {only: _of_source(main, pins)}
-        since, reference = None, self.reference(main.version)
-        if main.drifted:
-            numbers = {series: self._version(name.pin)[0].version for series, name in self._names.items()}
-            since = _since([x for x in self._served if numbers[x.series] == main.version.version], main, reference)
-        pin, pins = self._version(main.pin)[1], pins if self._served else []
-        return Drift(
-            self._layer, main.version, pin, main.samples, main.channels, since, reference.baseline, pins, sources
+        reference, pin, pins = self.reference(main.version), self._version(main.pin)[1], pins if self._served else []
+        drift = Drift(
+            self._layer, main.version, pin, main.samples, main.channels, None, reference.baseline, pins, sources
         )
+        if not main.drifted:
+            return drift
+        drift = replace(drift, channels=self.blame(drift, channel := main.channels.culprit))
+        since = self.since(drift, channel)
+        return replace(drift, since=since.time, maybe_earlier=since.maybe_earlier)
+
+    def judged(self, drift: Drift) -> list[Stretch]:
+        """The traffic that the verdict is on: that of the pins which lead to its version."""
+        numbers = {
+            series: self._version(self._names[series].pin)[0].version for series in {x.series for x in self._served}
+        }
+        return [stretch for stretch in self._served if numbers[stretch.series] == drift.reference.version]
+
+    @np.errstate(all="ignore")
+    def blame(self, drift: Drift, channel: int) -> Comparison:
+        """Without a baseline, a gap between traffic and statistics does not say which of them moved. The window may.
+
+        The statistics did, if those that last fitted `channel` fit the traffic that has come since, too.
+        """
+        channels, reference = drift.channels, self.reference(drift.reference)
+        if drift.baseline or drift.pin != CURRENT or self._served[0].version == drift.reference.version:
+            return channels
+        served = self.judged(drift)
+        if (good := last_fitting(served, channel, channels, reference)) is None:
+            return channels
+        then = reference.serving(served[good].statistics())
+        later = compare(Evidence(then, (stretch.traffic(False) for stretch in served[good + 1 :] or served)))
+        closer = later.score < misfit(mean_and_sigma(later, reference), reference.statistics)
+        blamed, reasons = channels.reasons[_MOMENTS].any(axis=0) & closer & ~later.drifted, channels.reasons.copy()
+        reasons[_MOMENTS] &= ~blamed
+        reasons[_STATISTICS] |= blamed
+        return replace(channels, reasons=reasons)
+
+    def since(self, drift: Drift, channel: int) -> Since:
+        """When a drifted channel most likely changed."""
+        served, reference = self.judged(drift), self.reference(drift.reference)
+        if drift.channels.reasons_of(channel) != ["statistics"]:
+            narrow, slots, summarized = reference.channel(channel), [*by_slot(served, 1)], drift.baseline is not None
+            first = onset(
+                [Evidence(narrow, (x.traffic(summarized).channel(channel) for x in slot)) for _, slot in slots]
+            )
+            return Since(slots[first][0], first == 0)
+        # The traffic never changed. The question is since when it has met these statistics.
+        if drift.pin != CURRENT:
+            moved_at = int(self.tagged_at(drift.pin))
+            return Since(max(moved_at, served[0].starts_at), moved_at < served[0].starts_at)
+        if (good := last_fitting(self._stored, channel, drift.channels, reference)) is None:
+            return Since(self._stored[0].starts_at, True)
+        later = self._stored[good + 1 :]
+        return Since(later[0].starts_at if later else int(drift.reference.updated_at), False)
+
+    def tagged_at(self, pin: Pin) -> float:
+        held = self._cache.heads[self._layer.name].tags.get(pin.snapshot or "")
+        return held.tagged_at if held else 0
+
+    def tagged_versions(self) -> list[int]:
+        return sorted({held.version for held in self._cache.heads[self._layer.name].tags.values()})
+
+    def kept(self, version: int) -> Layer | None:
+        """A version, if it is still retained or a snapshot holds it."""
+        name = self._layer.name
+        with suppress(NotFound):
+            return self._cache.get(name, self._cache.lasting(name, Pin(version=version)))
+        return None
 
     def of_batch(self, version: Layer, traffic: Traffic) -> Drift:
         reference = self.reference(version)
@@ -170,19 +245,15 @@ def _of_source(deciding: Verdict, each: Sequence[Verdict]) -> Verdict:
     return deciding._replace(samples=sum(verdict.samples for verdict in each))
 
 
-def _since(served: Sequence[Stretch], verdict: Verdict, reference: Reference) -> int:
-    channel = verdict.channels.culprit
-    if verdict.channels.reasons_of(channel) == ["statistics"]:
-        # The traffic never changed. The question is since when the statistics have been about as they are now.
-        now = reference.statistics[:, channel]
-        with np.errstate(all="ignore"):
-            gaps = [misfit(now, reference.serving(each.statistics()).statistics[:, channel]) for each in served]
-        earlier = [index for index, gap in enumerate(gaps) if gap > reference.threshold]
-        later = served[earlier[-1] + 1 :] if earlier else served
-        return later[0].starts_at if later else max(int(verdict.version.updated_at), served[0].starts_at)
-    slots = [*by_slot(served, 1)]
-    size = math.ceil(len(slots) / _ONSET_STEPS)
-    groups = [slots[first : first + size] for first in range(0, len(slots), size)]
-    summarized = reference.baseline is not None
-    steps = [(each.traffic(summarized) for _, slot in group for each in slot) for group in groups]
-    return groups[onset(steps, channel, reference)][0][0]
+def mean_and_sigma(channels: Comparison, reference: Reference) -> Floats:
+    return np.array([channels.mean, np.sqrt(channels.var + reference.eps)])
+
+
+@np.errstate(all="ignore")
+def last_fitting(stretches: Sequence[Stretch], channel: int, traffic: Comparison, reference: Reference) -> int | None:
+    """The last of the stretches whose statistics fit the channel's traffic clearly better than the present ones do."""
+    live = mean_and_sigma(traffic, reference)[:, channel]
+    running = np.array([stretch.statistics()[:, channel].tolist() for stretch in stretches]).T
+    misfits = misfit(live, reference.channel(channel).serving(running).statistics)
+    best, now, close = misfits.min(), misfit(live, reference.statistics[:, channel]), reference.threshold / 2
+    return int(np.flatnonzero(misfits <= best + close)[-1]) if now - best > close else None

@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bn_engine.arrays import Floats
-from bn_engine.monitor.evidence import Evidence, Reference
+from bn_engine.monitor.evidence import Evidence
 from bn_engine.monitor.rules import WithBaseline, WithoutBaseline
-from bn_engine.monitor.traffic import MISSING, Traffic
+from bn_engine.monitor.traffic import MISSING
 
 Flags = NDArray[np.bool_]
 
 REASONS = ("missing", "shape", "mean", "spread", "statistics")
 
 _LARGEST = sys.float_info.max
+_PRIOR_ROWS = 2  # of the reference's variance, or one row alone would look like a stuck channel
 
 
 @dataclass(frozen=True)
@@ -99,15 +100,36 @@ def compare_all(evidence: Iterable[Evidence]) -> dict[Evidence, Comparison]:
     return compared
 
 
-def onset(steps: Sequence[Iterable[Traffic]], channel: int, reference: Reference) -> int:
-    """The step at which `channel` most likely changed: the suffix that departs most significantly."""
+def total(steps: Sequence[Evidence]) -> Evidence:
+    together = Evidence(steps[0].reference)
+    for step in steps:
+        together.absorb(step)
+    return together
+
+
+def onset(steps: Sequence[Evidence]) -> int:
+    """The step at which one channel most likely changed. Of the suffixes that are drifted, it is the least likely."""
     if len(steps) == 1:
         return 0
-    suffixes: list[Evidence] = []
-    narrow = reference.channel(channel)
-    for step in reversed(steps):
-        suffixes.append(Evidence(narrow, (traffic.channel(channel) for traffic in step)))
-        if len(suffixes) > 1:
-            suffixes[-1].absorb(suffixes[-2])
-    joined = Evidence.side_by_side(suffixes)
-    return len(steps) - 1 - int(np.argmax(compare(joined).strength * np.sqrt(joined.traffic.samples)))
+    suffixes = [steps[-1]]
+    for step in reversed(steps[:-1]):
+        suffixes.append(total([step, suffixes[-1]]))
+    return int(np.argmax(_surprise(Evidence.side_by_side(suffixes))[::-1]))
+
+
+@np.errstate(all="ignore")
+def _surprise(evidence: Evidence) -> Floats:
+    """The largest log-likelihood ratio among the reasons that hold. Unlike a score, it falls with every clean row."""
+    compared, tamed, baseline = compare(evidence), evidence.tamed(), evidence.reference.baseline
+    missing, shape, mean, spread, _ = compared.reasons
+    samples, rate = evidence.traffic.samples, compared.missing_rate
+    rows = np.minimum(tamed.count, samples)
+    var = (rows * tamed.var + _PRIOR_ROWS) / (rows + _PRIOR_ROWS)
+    usual = np.clip(baseline.profile.missing_rate if baseline else 0, 1e-3, 1 - 1e-3)
+    gaps = np.nansum([rate * np.log(rate / usual), (1 - rate) * np.log((1 - rate) / (1 - usual))], axis=0)
+    ratios = [
+        missing * samples * gaps,
+        shape * rows * compared.distance**2,
+        (mean | spread) * rows * np.maximum(tamed.shift**2, tamed.var - 1 - np.log(var)) / 2,
+    ]
+    return np.asarray(np.fmax.reduce(ratios, axis=0, initial=0))

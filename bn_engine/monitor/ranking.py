@@ -35,21 +35,27 @@ class Ranked(NamedTuple):
     culprits: dict[int, float]  # the worst few of those, with their scores
     reading: Reading
     sources: dict[str, Reading]
+    channel_score: float  # of `channel`, which may well be less than `score`; NaN if it had no values
+    channel_reasons: list[str]
+    maybe_earlier: bool
 
     @classmethod
     def of(cls, drift: Drift) -> "Ranked":
-        channels = drift.channels
+        channels, culprit = drift.channels, drift.channels.culprit
         return cls(
             drift.layer,
             drift.samples,
             channels.worst_score or 0.0,
             drift.drifted,
             drift.since,
-            channels.culprit,
+            culprit,
             {reason: int(n) for reason, n in zip(REASONS, channels.reasons.sum(axis=1), strict=True) if n},
             {c: float(np.nan_to_num(channels.score[c])) for c in channels.culprits[:_MOST_CULPRITS]},
             drift.reading(),
             {source: drift.reading(verdict) for source, verdict in drift.sources.items()},
+            float(channels.score[culprit]),
+            channels.reasons_of(culprit) if drift.drifted else [],
+            drift.maybe_earlier,
         )
 
 

@@ -1,15 +1,20 @@
 """Drift and history."""
 
 import asyncio
-from typing import Annotated
+import re
+from collections import Counter
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Query
-from pydantic import Field
+from fastapi import APIRouter, Query, Request
+from pydantic import Field, model_validator
 
-from bn_engine.config import StrictSchema
+from bn_engine.config import NAME_PATTERN, StrictSchema
 from bn_engine.errors import InvalidInput
+from bn_engine.layer import CURRENT, Pin
+from bn_engine.monitor.assessment import Only
 from bn_engine.monitor.buckets import LONGEST_WINDOW
 from bn_engine.monitor.reports import DEFAULT_WINDOW
+from bn_engine.operations import listing, model_drift, models
 from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
@@ -21,15 +26,21 @@ from service.routes.drift_documents import (
     DriftDocument,
     DriftRankingDocument,
     HistoryDocument,
+    RefusalsDocument,
     drift_document,
     history_document,
+    model_line,
     ranking_line,
 )
 from service.routes.queries import LayerName, ReadQuery
+from service.runtime import Runtime
 
 router = APIRouter(prefix="/v1", tags=["drift"])
 
-_HISTORY_BYTES = 1 << 20
+_HISTORY_BYTES = 8 << 20  # the points, and one channel's evidence for every bucket
+_VERSIONS_LISTED = 1000
+_UNPINNED = "_none"  # no tag can have this name
+_BATCH_OPERATIONS = re.compile(r"train|observe|.*infer|.*moments")
 
 
 class WindowQuery(StrictSchema):
@@ -38,6 +49,29 @@ class WindowQuery(StrictSchema):
 
 class DriftQuery(ReadQuery, WindowQuery):
     source: str | None = Field(default=None, description="Only this source's traffic.")
+    pinned_to: str | None = Field(
+        default=None,
+        pattern=f"^({NAME_PATTERN}|{_UNPINNED}|_other)$",
+        description=f"Only the traffic that asked for this tag or version number; `{_UNPINNED}` for the unpinned.",
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_pin(self) -> Self:
+        if self.pinned_to is not None and self.pin != CURRENT:
+            raise ValueError("pinned_to does not go with snapshot or version")
+        return self
+
+    @property
+    def asked(self) -> Pin:
+        if self.pinned_to is None:
+            return self.pin
+        if self.pinned_to.isdigit():
+            return Only(version=int(self.pinned_to))
+        return Only(None if self.pinned_to == _UNPINNED else self.pinned_to)
+
+
+class PrefixQuery(StrictSchema):
+    prefix: str = ""
 
 
 class HistoryQuery(DriftQuery):
@@ -51,13 +85,45 @@ class HistoryQuery(DriftQuery):
 @router.get("/drift", response_model=DriftRankingDocument)
 @serves(Access.READ, heeds_prefix=True)
 async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
-    """Every layer's drift in one line each, worst first."""
+    """Every layer's and model's drift in one line each, worst first."""
     ranking = await asyncio.wrap_future(engine.ranking.ask(query.window))
     own = [entry for entry in ranking.layers if call.grant.covers(entry.layer.name)]
-    call.reserve(len(own) * 2 * LINE_BYTES)
-    return await engine.report(
-        lambda: Reply.json({"window": query.window, "age": round(ranking.age, 3), "layers": [*map(ranking_line, own)]})
-    )
+    call.reserve(len(own) * 3 * LINE_BYTES)
+
+    def answer() -> Reply:
+        verdicts = model_drift.of_ranking(engine, own, models.summaries(engine, call.grant.prefix))
+        lines = {"layers": [*map(ranking_line, own)], "models": [*map(model_line, verdicts)]}
+        return Reply.json({"window": query.window, "age": round(ranking.age, 3), **lines})
+
+    return await engine.report(answer)
+
+
+@router.get("/refusals", response_model=RefusalsDocument)
+@serves(Access.READ, heeds_prefix=True)
+async def list_refusals(
+    request: Request, call: CurrentCall, engine: CurrentEngine, query: Annotated[PrefixQuery, Query()]
+) -> Reply:
+    """The batches that this server has refused since it started. They never count as traffic."""
+    runtime: Runtime = request.app.state.runtime
+    own = runtime.counters.tally()
+
+    def count() -> Counter[tuple[str, str, int]]:
+        refused: Counter[tuple[str, str, int]] = Counter()
+        for tally in (own, *runtime.workers.others()):
+            for name, first_version, operation, status, number in tally["requests"]:
+                if status >= 400 and name.startswith(query.prefix) and _BATCH_OPERATIONS.fullmatch(operation):
+                    layer = engine.cache.peek(name)
+                    if layer and layer.first_version == first_version and call.grant.covers(name):
+                        refused[name, operation, status] += number
+        return refused
+
+    refused = await engine.report(count)
+    call.reserve(len(refused) * LINE_BYTES)
+    lines = [
+        {"layer": name, "operation": operation, "status": status, "batches": batches}
+        for (name, operation, status), batches in sorted(refused.items())
+    ]
+    return Reply.json({"refusals": lines})
 
 
 @router.get("/layers/{name}/drift", response_model=DriftDocument)
@@ -68,7 +134,7 @@ async def drift(
     """The window's inference traffic against the baseline, or without one against the statistics that serve it."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL)
-    report = await engine.report(engine.reports.drift, name, query.window, query.pin, query.source)
+    report = await engine.report(engine.reports.drift, name, query.window, query.asked, query.source)
     call.version = report.reference.version
     return await engine.report(lambda: Reply.json(drift_document(report, query.window)))
 
@@ -84,6 +150,8 @@ async def history(
     if channels and max(channels) >= layer.config.num_features:
         raise InvalidInput("invalid_query", f"channels run to {layer.config.num_features - 1}, got {max(channels)}")
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL + _HISTORY_BYTES)
-    report = await engine.report(engine.reports.history, name, query.window, query.pin, query.source, channels)
+    report = await engine.report(engine.reports.history, name, query.window, query.asked, query.source, channels)
     call.version = report.drift.reference.version
-    return await engine.report(lambda: Reply.json(history_document(report, query.window, engine.clock.now())))
+    retained = await engine.look_up(listing.versions, engine, name, _VERSIONS_LISTED)
+    shifts = {summary.version: summary.batch_shift for summary in retained}
+    return await engine.report(lambda: Reply.json(history_document(report, query.window, engine.clock.now(), shifts)))

@@ -1,15 +1,20 @@
 """The JSON documents about drift. The models describe them, and the functions build them."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from bn_engine.baseline import Profile
+from bn_engine.layer import Layer
 from bn_engine.monitor.assessment import Drift, Verdict
 from bn_engine.monitor.drift import REASONS
-from bn_engine.monitor.history import History
+from bn_engine.monitor.history import Explanation, History
+from bn_engine.monitor.model_verdict import Kind
 from bn_engine.monitor.ranking import Ranked
 from bn_engine.monitor.series import OTHER_PINS
+from bn_engine.operations.model_drift import ModelDrift
 from service.routes.documents import moment
 
 BYTES_PER_CHANNEL = 1536  # to judge it and to write it down
@@ -51,7 +56,12 @@ class SourceDrift(PartDrift):
     source: str
 
 
-class DriftDocument(BaseModel):
+class Dated(BaseModel):
+    since: datetime | None = Field(description="When the shift most likely began; null unless drifted.")
+    maybe_earlier: bool = Field(description="Nothing in the window came before `since`, so a longer one may tell more.")
+
+
+class DriftDocument(Dated):
     """The top-level fields describe the worst drifted pin that has a tenth of the rows, or else the busiest."""
 
     window: int = Field(description="0 for `compare`.")
@@ -61,21 +71,36 @@ class DriftDocument(BaseModel):
     score: float | None = Field(description="The worst channel's; null without traffic.")
     threshold: float
     drifted: bool
-    since: datetime | None = Field(description="When the shift most likely began; null unless drifted.")
     channels: list[ChannelDrift]
     pins: list[PinDrift]
     sources: list[SourceDrift]
 
 
-class LayerDrift(BaseModel):
+class WorstChannel(Channel):
+    score: float | None = Field(description="Its own, which may be less than the layer's; null without values.")
+    reasons: list[str]
+
+
+class LayerDrift(Dated):
     name: str
     samples: int
-    score: float
+    score: float = Field(description="The largest of its channels'.")
     threshold: float
     drifted: bool
-    since: datetime | None
-    worst_channel: Channel
+    worst_channel: WorstChannel = Field(description="The most drifted one, or else the one with the largest score.")
     reasons: list[str]
+    drifted_sources: list[str]
+
+
+class ModelVerdict(BaseModel):
+    samples: int
+    score: float | None = Field(description="The mean of the layers' scores; null without traffic.")
+    drifted: bool
+    kind: Kind | None = Field(description="`input` if the early layers moved, `content` if only the deep ones did.")
+
+
+class ModelLine(ModelVerdict):
+    name: str
     drifted_sources: list[str]
 
 
@@ -83,14 +108,57 @@ class DriftRankingDocument(BaseModel):
     window: int
     age: float = Field(description="In seconds, of the oldest verdict. With thousands of busy layers they lag.")
     layers: list[LayerDrift] = Field(description="Those with traffic: the drifted first, then by score.")
+    models: list[ModelLine] = Field(description="Likewise. A layer counts towards the innermost model around it.")
+
+
+class Refusal(BaseModel):
+    layer: str
+    operation: str = Field(description="The route's `operationId`.")
+    status: int
+    batches: int
+
+
+class RefusalsDocument(BaseModel):
+    refusals: list[Refusal]
+
+
+class Distribution(BaseModel):
+    mean: float | None
+    var: float | None
+    missing_rate: float | None
+    quantiles: list[float] | None = Field(description="k values of equal weight, ascending; null if not known.")
+
+
+class Statistics(BaseModel):
+    version: int
+    mean: float
+    var: float
+
+
+class ExplanationDocument(Dated):
+    """One channel's traffic from `since` to `until`. If it has not changed, or the statistics have, the window's."""
+
+    reasons: list[str]
+    at_latest: datetime | None = Field(description="Traffic is kept in buckets, so it began between `since` and this.")
+    until: datetime | None = Field(description="From when the traffic has been normal again, if it has.")
+    samples: int
+    mean_shift: float | None
+    std_ratio: float | None
+    score: float | None
+    distance: float | None
+    live: Distribution
+    baseline: Distribution | None
+    statistics: Statistics = Field(description="Those that serve the traffic.")
+    last_good: Statistics | None = Field(description="For the reason `statistics`: the last kept version that fits.")
 
 
 class HistoryPoint(BaseModel):
     """The lists follow `channels`, and `band_scores` follows `bands`."""
 
     time: datetime = Field(description="The start of the step.")
+    span: tuple[datetime, datetime] = Field(description="The part of the step that had traffic or writes.")
     version: int
-    batch_shift: float | None
+    batch_shift: float | None = Field(description="The drift score of the batch that made the version, if one did.")
     running_mean: list[float]
     running_var: list[float]
     samples: int
@@ -109,6 +177,7 @@ class HistoryDocument(BaseModel):
     channels: list[Channel]
     bands: list[tuple[int, int]] = Field(description="The first and last channel of each band; 64 at most.")
     points: list[HistoryPoint] = Field(description="Oldest first; 120 at most.")
+    explanation: ExplanationDocument | None = Field(description="Null unless `channels` names exactly one.")
 
 
 def drift_document(report: Drift, window: int) -> dict[str, Any]:
@@ -123,7 +192,7 @@ def drift_document(report: Drift, window: int) -> dict[str, Any]:
         "score": report.channels.worst_score,
         "threshold": config.drift_threshold,
         "drifted": report.drifted,
-        "since": report.since and moment(report.since),
+        **dating(report),
         "channels": [
             {"index": index, "name": config.feature_name(index), **dict(zip(columns, row, strict=True))}
             for index, row in enumerate(zip(*columns.values(), strict=True))
@@ -142,15 +211,33 @@ def ranking_line(entry: Ranked) -> dict[str, Any]:
         "score": entry.score,
         "threshold": entry.layer.config.drift_threshold,
         "drifted": entry.drifted,
-        "since": entry.since and moment(entry.since),
-        "worst_channel": {"index": entry.channel, "name": entry.layer.config.feature_name(entry.channel)},
+        **dating(entry),
+        "worst_channel": {
+            "index": entry.channel,
+            "name": entry.layer.config.feature_name(entry.channel),
+            "score": entry.channel_score,
+            "reasons": entry.channel_reasons,
+        },
         "reasons": [*entry.reasons],
         "drifted_sources": [source for source, reading in entry.sources.items() if reading.drifted],
     }
 
 
-def history_document(report: History, window: int, now: float) -> dict[str, Any]:
+def model_line(report: ModelDrift) -> dict[str, Any]:
+    drifted = [source for source, verdict in report.sources.items() if verdict.drifted]
+    return {"name": report.name, **report.verdict._asdict(), "drifted_sources": drifted}
+
+
+def dating(verdict: Drift | Ranked) -> dict[str, Any]:
+    return {"since": verdict.since and moment(verdict.since), "maybe_earlier": verdict.maybe_earlier}
+
+
+def history_document(report: History, window: int, now: float, shifts: Mapping[int, float | None]) -> dict[str, Any]:
+    """`shifts` has the batch shift of each retained version."""
     config, bands = report.drift.layer.config, report.bands
+    # Of an expired version only the last batch's score is known, which a rollback or a patch merely carries on.
+    makers = {point.batch_shift: point.version for point in reversed(report.points)}
+    shifts = {**{version: shift for shift, version in makers.items()}, **shifts}
     return {
         "window": window,
         "step": report.step,
@@ -161,8 +248,9 @@ def history_document(report: History, window: int, now: float) -> dict[str, Any]
         "points": [
             {
                 "time": moment(point.starts_at),
+                "span": [*map(moment, point.span)],
                 "version": point.version,
-                "batch_shift": point.batch_shift,
+                "batch_shift": shifts.get(point.version),
                 "running_mean": point.statistics[0].tolist(),
                 "running_var": point.statistics[1].tolist(),
                 "samples": point.samples,
@@ -174,7 +262,39 @@ def history_document(report: History, window: int, now: float) -> dict[str, Any]
             }
             for point in report.points
         ],
+        "explanation": report.explanation and _explanation(report.explanation, report.drift, report.channels[0]),
     }
+
+
+def _explanation(found: Explanation, drift: Drift, channel: int) -> dict[str, Any]:
+    def numbers(*fields: str) -> dict[str, float]:
+        return {field: float(getattr(found.live, field)[0]) for field in fields}
+
+    return {
+        "reasons": found.reasons,
+        "since": found.since and moment(found.since.time),
+        "maybe_earlier": bool(found.since and found.since.maybe_earlier),
+        "at_latest": found.at_latest and moment(found.at_latest),
+        "until": found.until and moment(found.until),
+        "samples": found.samples,
+        **numbers("mean_shift", "std_ratio", "score", "distance"),
+        "live": {**numbers("mean", "var", "missing_rate"), "quantiles": found.quantiles},
+        "baseline": drift.baseline and _distribution(drift.baseline.profile, channel),
+        "statistics": _statistics(drift.reference, channel),
+        "last_good": found.last_good and _statistics(found.last_good, channel),
+    }
+
+
+def _distribution(profile: Profile, channel: int) -> dict[str, Any]:
+    moments, summary = profile.moments, profile.summary
+    mean, var = (moments.mean[channel], moments.var[channel]) if moments.count[channel] else (None, None)
+    quantiles = summary.points[channel].tolist() if summary and profile.summarized[channel] else None
+    return {"mean": mean, "var": var, "missing_rate": profile.missing_rate[channel], "quantiles": quantiles}
+
+
+def _statistics(layer: Layer, channel: int) -> dict[str, Any]:
+    state = layer.state
+    return {"version": layer.version, "mean": state.running_mean[channel], "var": state.running_var[channel]}
 
 
 def _brief(verdict: Verdict) -> dict[str, Any]:

@@ -3,10 +3,9 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from bn_engine.config import StrictSchema
-from bn_engine.monitor.model_verdict import Kind
 from bn_engine.operations import model_drift as reports
 from bn_engine.operations.model_drift import ModelDrift
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -17,7 +16,7 @@ from service.openapi import json_request
 from service.reply import Reply
 from service.routes.documents import LINE_BYTES, read_document
 from service.routes.drift import WindowQuery
-from service.routes.drift_documents import BYTES_PER_CHANNEL
+from service.routes.drift_documents import BYTES_PER_CHANNEL, Dated, ModelVerdict, dating
 from service.routes.queries import ModelName
 from service.routes.shards import SHARDS_EXAMPLE, Shards
 
@@ -38,22 +37,16 @@ class ModelComparison(StrictSchema):
     )
 
 
-class ModelVerdict(BaseModel):
-    samples: int
-    score: float | None = Field(description="The mean of the layers' scores; null without traffic.")
-    drifted: bool
-    kind: Kind | None = Field(description="`input` if the early layers moved, `content` if only the deep ones did.")
-
-
 class ModelSourceDrift(ModelVerdict):
     source: str
 
 
-class ModelLayerDrift(BaseModel):
+class ModelLayerDrift(Dated):
     name: str
     samples: int
     score: float | None = Field(description="Its median channel's; null without traffic.")
     drifted: bool = Field(description="The layer's own verdict.")
+    reasons: list[str]
 
 
 class ModelDriftDocument(ModelVerdict):
@@ -108,6 +101,8 @@ def _document(report: ModelDrift, window: int) -> dict[str, Any]:
                 "samples": entry.samples,
                 "score": entry.reading.median if entry.samples else None,
                 "drifted": entry.drifted,
+                "reasons": [*entry.reasons],
+                **dating(entry),
             }
             for entry in report.layers
         ],
