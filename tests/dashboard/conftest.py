@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from bn_engine import Engine
+from tests.dashboard.pages import Past
+from tests.support.api import ok
 from tests.support.programs import require_program
 
 QUIET = [
@@ -24,9 +28,32 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A page that must end without a script error or a breach of its Content-Security-Policy."""
-    page, faults = browser.new_page(), []
+    page, faults = browser.new_page(timezone_id="UTC"), []
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("console", lambda message: "Failed to load resource" in message.text or faults.append(message.text))
     yield page
     page.close()
     assert faults == []
+
+
+@pytest.fixture
+def visit(page, server):
+    return lambda layer, rest="": page.goto(f"{server.url}/#/layers/{layer.name}{rest}")
+
+
+@pytest.fixture
+def past(server):
+    with Engine(server.settings["store"], device="cpu") as engine:
+        yield Past(engine)
+
+
+@pytest.fixture
+def with_baseline(new_layer, rng):
+    """Makes a layer whose baseline, like its statistics, has a mean of exactly 0 and a variance of exactly 1."""
+
+    def make(**config):
+        layer, rows = new_layer(**config), rng.normal(size=(4000, len(config["feature_names"])))
+        ok(layer.put_baseline(np.array((rows - rows.mean(axis=0)) / rows.std(axis=0))))
+        return layer
+
+    return make

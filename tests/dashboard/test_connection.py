@@ -1,13 +1,17 @@
-"""The states around the pages: locked, empty, disconnected and unavailable."""
+"""The states around the pages: locked, empty, hung, disconnected and unavailable."""
+
+import os
+import signal
 
 from playwright.sync_api import expect
 
-from tests.support.api import HttpLayer
+from tests.dashboard.pages import finding
+from tests.support.api import HttpLayer, ok
 from tests.support.server import Server
 
 
 def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
-    with Server(tmp_path, api_keys="viewer:read,owner:admin") as server:
+    with Server(tmp_path, api_keys="viewer:read,owner:admin label=ingest") as server:
         server.http.headers["Authorization"] = "Bearer owner"
         urls = []
         page.on("request", lambda request: urls.append(request.url))
@@ -20,14 +24,31 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
         key.press("Enter")
         expect(page.get_by_role("alert")).to_have_text("The server does not accept that key.")
         key.fill(" viewer ")
-        key.press("Enter")
+        held = []
+        page.route("**/v1/drift?*", lambda route: held.append(route), times=1)
+        with page.expect_request("**/v1/drift?*"):
+            key.press("Enter")
+        expect(page.get_by_role("button", name="Checking…")).to_be_disabled()
+        held[0].continue_()
         expect(heading).to_have_text("No layers yet")
         expect(page.get_by_text(f"bnserve demo --url {server.url}")).to_be_visible()
 
+        layers = [{"name": f"bn{depth:02}", "config": {"num_features": 1}} for depth in range(60)]
+        ok(server.http.put("/v1/models/net", json={"layers": layers}), 201)
+        HttpLayer.create(server.http, name="alone")
+        page.goto(f"{server.url}/#/layers/alone/versions")
+        expect(finding(page)).to_contain_text("Version 0: create, by ingest")
+        page.get_by_role("link", name="Overview").click()
         page.reload()
-        for index in range(60):
-            HttpLayer.create(server.http, name=f"layer{index:02}")
-        expect(page.get_by_text("50 of 60 layers")).to_be_visible()
+        expect(page.locator("tbody a")).to_have_text(["alone", "net", "net.bn00", "net.bn01", "net.bn02", "57 more"])
+        page.get_by_role("link", name="57 more").click()
+        expect(page.get_by_text("50 of 61")).to_be_visible()
+
+        # The page's requests wait for a minute, so within this test's patience only the heartbeat can tell.
+        os.kill(server.process.pid, signal.SIGSTOP)
+        expect(page.get_by_role("status")).to_have_text("Disconnected")
+        os.kill(server.process.pid, signal.SIGCONT)
+        expect(page.get_by_role("status")).to_have_text("Live")
 
         server.kill()
         expect(page.get_by_role("status")).to_have_text("Disconnected")

@@ -1,7 +1,7 @@
 // The public API. URLs are relative, so the dashboard also works behind a proxy's path prefix.
 
 const KEY_ITEM = "batchnorm-service key";
-const PATIENCE_MS = 20_000;
+const PATIENCE_MS = 60_000; // for a large report; a server that hangs is noticed by `isAlive` long before
 
 /** A refusal by the server, or no answer at all (status 0). */
 export class ApiError extends Error {
@@ -18,10 +18,12 @@ export const apiKey = {
   forget: () => sessionStorage.removeItem(KEY_ITEM),
 };
 
+/** Parameters that are null are left out. */
 export async function get(path, query, signal) {
+  const given = Object.entries(query).filter(([, value]) => value !== null);
   let response, body;
   try {
-    response = await fetch(`v1/${path}?${new URLSearchParams(query)}`, {
+    response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, {
       headers: apiKey.get() ? { Authorization: `Bearer ${apiKey.get()}` } : {},
       cache: "no-store",
       signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
@@ -34,12 +36,25 @@ export async function get(path, query, signal) {
   return body;
 }
 
-export async function allLayers(signal) {
-  const layers = [];
+/** Every page of `layers` or `models`. */
+export async function list(noun, query, signal) {
+  const found = [];
   for (let after = ""; after !== null;) {
-    const page = await get("layers", { limit: 10_000, after }, signal);
-    layers.push(...page.layers);
+    const page = await get(noun, { ...query, limit: 10_000, after }, signal);
+    found.push(...page[noun]);
     after = page.next;
   }
-  return layers;
+  return found;
 }
+
+/** Reads the parts of one layer or model: `read("/drift", {window})`. */
+export const reader =
+  (noun, name, signal) =>
+  (part, query = {}) =>
+    get(`${noun}/${encodeURIComponent(name)}${part}`, query, signal);
+
+export const isAlive = (patienceMs) =>
+  fetch("healthz", { cache: "no-store", signal: AbortSignal.timeout(patienceMs) }).then(
+    () => true,
+    () => false,
+  );

@@ -31,6 +31,9 @@ export function update(parent, ...children) {
   }
 }
 
+/** Whether the pointer or the keyboard is at work in there, so that nothing should move. */
+export const inUse = (element) => element.matches(":hover, :has(:focus-visible)");
+
 function patchChildren(parent, wanted) {
   const present = [...parent.childNodes];
   wanted.forEach((node, index) => (present[index] ? patch(present[index], node) : parent.append(node)));

@@ -1,168 +1,145 @@
-// One layer: which channel has shifted, by how much and since when.
+// One layer: which channel has changed, how, by how much and since when.
 
-import { get } from "./api.js";
 import { chart } from "./chart.js";
-import { html, update } from "./dom.js";
+import { baselineAdvice, diagnosis } from "./diagnosis.js";
+import { distribution, distributionLegend } from "./distribution.js";
+import { html, inUse, update } from "./dom.js";
 import * as format from "./format.js";
 import { heatLegend, heatMap } from "./heatmap.js";
-import { badge, card, listing, notice, scoreBar, table, tile, when } from "./parts.js";
+import { layerLoader } from "./layer-data.js";
+import { channelColumns, pinTable, snapshotTable, sourceTable, versionTable } from "./layer-tables.js";
+import { channelNames, listing, matching } from "./listing.js";
+import { pinKey, pinName, sourceName } from "./names.js";
+import { anchor, card, chooser, finding, heading, named, pair, tile } from "./parts.js";
 import { profile } from "./profile.js";
-import { WINDOWS, link } from "./route.js";
+import { WINDOWS, link, linkHere } from "./route.js";
 import { timeline, timelineLegend } from "./timeline.js";
 
-const VERSIONS_SHOWN = 6;
-
 export function layerPage(name) {
-  const heading = html("div", { class: "heading" });
-  const tiles = html("dl", { class: "tiles" });
-  const [timelineTitle, timelineKey, heatKey] = [
-    html("h2"),
-    html("p", { class: "legend" }),
-    html("p", { class: "legend" }),
-  ];
-  const [statistics, heat] = [chart("Running statistics and live traffic"), chart("Drift by channel and time")];
-  const [weight, bias] = [chart("Weight by channel"), chart("Bias by channel")];
-  const channels = listing({ title: "Worst channels", noun: "channels", pageSize: 10, nameOf: format.channelName });
-  const [versions, snapshots] = [html("div", { class: "scrolls" }), html("div", { class: "scrolls short" })];
-  const pair = (...cards) => html("div", { class: "pair" }, cards);
+  const slot = (tag, classes = null) => html(tag, { class: classes });
+  const go = (changes) => location.assign(linkHere(changes));
+  const [top, verdict, tiles, advice] = [slot("div", "heading"), slot("div"), slot("dl", "tiles"), slot("div")];
+  const source = chooser("Source", "All", (source) => go({ source, channel: null }));
+  const pin = chooser("Pin", "The deciding one", (pin) => go({ pin, channel: null }));
+  const scope = html("div", { class: "controls" }, source.element, pin.element);
+  const plot = (label) => ({ title: slot("h2"), legend: slot("p", "legend"), ...chart(label) });
+  const [shape, course] = [plot("Live distribution over the baseline"), plot("Running statistics and live traffic")];
+  const [heat, weight, bias] = [plot("Drift by channel and time"), plot("Weight by channel"), plot("Bias by channel")];
+  const framed = ({ title, legend, element }) => card(title, legend, element);
+  const channels = listing({
+    title: "Channels, over the whole window",
+    noun: "channels",
+    pageSize: 10,
+    keyOf: (row) => row.index,
+  });
+  const [sources, pins, versions, snapshots] = Array.from({ length: 4 }, () => slot("div", "scrolls short"));
+  const [parts, allVersions] = [pair(card("Sources", null, sources), card("Pins", null, pins)), slot("span")];
   const content = html(
     "div",
     { class: "stack" },
-    heading,
-    tiles,
-    pair(card(timelineTitle, timelineKey, statistics.element), card("Drift by channel", heatKey, heat.element)),
-    channels.element,
-    pair(card("Weight γ", null, weight.element), card("Bias β", null, bias.element)),
-    pair(card("Latest versions", null, versions), card("Snapshots", null, snapshots)),
+    [top, scope, verdict, tiles, pair(framed(shape), framed(course)), framed(heat), channels.element, parts, advice],
+    pair(card("Latest versions", allVersions, versions), card("Snapshots", null, snapshots)),
+    pair(framed(weight), framed(bias)),
   );
-  const missing = notice(
-    "No such layer",
-    html("p", {}, `There is no layer “${name}”. `, html("a", { href: "#/" }, "See all layers.")),
-  );
-  let followed = null;
 
-  async function load(route, signal) {
-    const read = (part, query) => get(`layers/${encodeURIComponent(name)}${part}`, query, signal);
-    const layer = await read("", {});
-    const fresh = { min_version: layer.version }; // another worker may answer the next request
-    const drift = await read("/drift", { ...fresh, window: route.window });
-    const ranking = drift.channels.toSorted((a, b) => b.drifted - a.drifted || (b.score ?? -1) - (a.score ?? -1));
-    // Among steady channels the worst is chance, and following it would make the chart jump.
-    if (!drift.channels[followed] || (drift.drifted && !drift.channels[followed].drifted)) followed = ranking[0].index;
-    const channel = drift.channels[route.channel] ?? drift.channels[followed];
-    const [history, { versions }, { snapshots }] = await Promise.all([
-      read("/history", { ...fresh, window: route.window, channels: channel.index }),
-      read("/versions", { ...fresh, limit: VERSIONS_SHOWN }),
-      read("/snapshots", fresh),
-    ]);
-    signal.throwIfAborted();
-    const pinned = drift.reference_version < layer.version;
-    return { route, layer, drift, ranking, channel, history, versions, snapshots, pinned };
+  function draw(plot, title, remark, legend, drawing) {
+    update(plot.title, named(title), remark && html("small", {}, remark));
+    update(plot.legend, legend);
+    plot.show(drawing);
   }
 
   function show(view) {
-    const { layer, channel, route } = view;
-    update(heading, headline(view));
+    const { layer, channel, drift, everything, route, ranking } = view;
+    const marked = (text, { drifted }) => (drifted ? `${text} (drifted)` : text);
+    update(top, headline(view));
+    source.show(
+      everything.sources.map((each) => [each.source, marked(sourceName(each.source), each)]),
+      route.source,
+    );
+    const pinChoices = everything.pins.length > 1 ? everything.pins : [];
+    pin.show(
+      pinChoices.map((each) => [pinKey(each), marked(pinName(pinKey(each)), each)]),
+      route.pin,
+    );
+    scope.hidden = source.element.hidden && pin.element.hidden;
+    update(verdict, finding(diagnosis(view)));
     update(tiles, summary(view));
-    update(timelineTitle, html("bdi", {}, format.channelName(channel)), html("small", {}, "mean ± σ"));
-    update(timelineKey, timelineLegend(view));
-    update(heatKey, heatLegend(layer.config.drift_threshold));
-    statistics.show((width) => timeline(view, width));
-    heat.show((width) => heatMap(view, width, (index) => location.assign(link({ ...route, channel: index }))));
-    channels.show(channelColumns(view), view.ranking, (row) => (row === channel ? "selected" : null));
-    weight.show((width) => profile(layer.weight, 1, view, width));
-    bias.show((width) => profile(layer.bias, 0, view, width));
-    update(versions, versionTable(view));
+    const followed = format.channelName(channel);
+    draw(shape, followed, "% of rows", distributionLegend(view), (width) => distribution(view, width));
+    draw(course, followed, "mean ± σ", timelineLegend(view), (width) => timeline(view, width));
+    draw(heat, "Drift by channel", null, heatLegend(drift.threshold), (width) =>
+      heatMap(view, width, (channel) => go({ channel })),
+    );
+    draw(weight, "Weight γ", null, null, (width) => profile(layer.weight, 1, view, width));
+    draw(bias, "Bias β", null, null, (width) => profile(layer.bias, 0, view, width));
+    channels.show({
+      columns: channelColumns(view),
+      find: (text) => matching(ranking, text, channelNames),
+      rowClass: (row) => (row.index === channel.index ? "selected" : null),
+    });
+    parts.hidden = scope.hidden;
+    update(sources, sourceTable(view));
+    update(pins, pinTable(view));
+    update(
+      advice,
+      drift.against === "statistics" &&
+        card("This layer has no baseline", null, html("div", { class: "prose" }, baselineAdvice(view))),
+    );
+    update(allVersions, anchor(link({ page: "layers/versions", name }), "All versions"));
+    if (!inUse(versions)) update(versions, versionTable(view));
     update(snapshots, snapshotTable(view));
   }
 
+  const load = layerLoader(name, show);
   return async function refresh(route, signal) {
-    try {
-      show(await load(route, signal));
-      return content;
-    } catch (error) {
-      if (["layer_not_found", "route_not_found", "invalid_name"].includes(error.code)) return missing;
-      throw error;
-    }
+    await load(route, signal);
+    return content;
   };
 }
 
-function headline({ layer: { name, config }, drift, route }) {
-  const facts = [
-    `${format.count(config.num_features)} ${config.num_features === 1 ? "channel" : "channels"}`,
+function headline({ layer: { name, config }, model, status, route }) {
+  const trail = model ? [[link({ page: "models", name: model, source: route.source }), model]] : [];
+  return heading(trail, name, status, [
+    format.counted(config.num_features, "channel"),
     config.averaging === "ema" ? `momentum ${config.momentum}` : `${config.averaging} averaging`,
-    `eps ${format.number(config.eps)}`,
+    config.scaling === "standard" ? "standard scaling" : `eps ${format.number(config.eps)}`,
+    `threshold ${format.number(config.drift_threshold)} σ`,
     config.frozen && "frozen",
-  ];
+  ]);
+}
+
+/** The first three are all about the followed channel. */
+function summary({ layer, drift, channel, change, route, pinned, pin, served }) {
+  const inWindow = `in the last ${WINDOWS.get(route.window)}`;
+  const because = (...reasons) => channel.drifted && reasons.some((reason) => change.reasons.includes(reason));
+  const size =
+    change.score === null
+      ? "no values"
+      : `mean ${format.shift(change.mean_shift)}, spread ${format.ratio(change.std_ratio)}`;
+  const usual = change.baseline ? `${format.share(change.baseline.missing_rate)} in the baseline` : "no baseline";
+  const age = change.since && `${format.ago(change.since)}${change.maybe_earlier ? " or earlier" : ""}`;
+  const others = served - drift.samples;
   return [
-    html("a", { class: "quiet", href: link({ window: route.window }) }, "Layers /"),
-    html("h1", {}, name),
-    badge(drift),
-    html("p", {}, facts.filter(Boolean).join(" · ")),
+    because("statistics") && !change.baseline
+      ? tile("Gap to the statistics", format.score(change.score), "the traffic has not moved", true)
+      : tile(
+          change.since && !because("statistics") ? "Drift since it began" : "Drift",
+          format.score(change.score),
+          size,
+          because("mean", "spread", "shape"),
+        ),
+    tile("Missing", format.share(change.live.missing_rate), usual, because("missing")),
+    tile("Since", change.since ? format.moment(change.since) : format.NOTHING, age ?? "no change"),
+    tile(
+      "Rows",
+      format.count(drift.samples),
+      others > 0 ? `${inWindow}, and ${format.count(others)} under other pins` : inWindow,
+    ),
+    tile(
+      "Version",
+      format.count(drift.reference_version),
+      pinned ? `pinned as ${pinName(pin)}; the latest is ${layer.version}` : `updated ${format.ago(layer.updated_at)}`,
+      because("statistics"),
+    ),
   ];
-}
-
-function summary({ layer, drift, ranking: [worst], route, pinned }) {
-  const threshold = `threshold ${format.number(layer.config.drift_threshold)} σ`;
-  const earlier = format.fillsWindow(drift.since, route.window);
-  const unseen = worst.reasons.filter((reason) => reason !== "mean" && reason !== "spread"); // by the two numbers
-  const numbers = () => `mean ${format.shift(worst.mean_shift)}, spread ${format.ratio(worst.std_ratio)}`;
-  const departure = [...(worst.score === null ? [] : [numbers()]), ...unseen].join(", ");
-  const version = pinned
-    ? `traffic is pinned to ${drift.reference_version}`
-    : `updated ${format.ago(layer.updated_at)}`;
-  return [
-    tile("Drift", format.score(drift.score), threshold, drift.drifted ? "alarming" : ""),
-    worst.score === null && !worst.drifted
-      ? tile("Worst channel", format.NOTHING, "no inference traffic", "double")
-      : tile("Worst channel", format.channelName(worst), departure, "double"),
-    drift.since
-      ? tile("Shifted since", format.clock(drift.since), earlier ? "or before this window" : format.ago(drift.since))
-      : tile("Shifted since", format.NOTHING, "no shift"),
-    tile("Rows served", format.count(drift.samples), `in the last ${WINDOWS.get(route.window)}`),
-    tile("Version", format.count(layer.version), version),
-  ];
-}
-
-function channelColumns({ layer, route, pinned, channel: selected }) {
-  const threshold = layer.config.drift_threshold;
-  const select = (channel) => {
-    const name = format.channelName(channel);
-    const href = link({ ...route, channel: channel.index });
-    return html("a", { href, title: name, "data-key": channel.index, "aria-current": channel === selected }, name);
-  };
-  const running = ({ index }) => format.meanAndSigma(layer.running_mean[index], Math.sqrt(layer.running_var[index]));
-  return [
-    ["Channel", select, "name"],
-    ["Status", (channel) => badge({ ...channel, threshold, samples: channel.score !== null || channel.drifted })],
-    ["Drift", (channel) => scoreBar(channel.score, channel.drifted)],
-    ["Mean shift", (channel) => format.shift(channel.mean_shift), "number roomy"],
-    ["Spread", (channel) => format.ratio(channel.std_ratio), "number roomy"],
-    ["Live mean ± σ", (channel) => format.meanAndSigma(channel.mean, Math.sqrt(channel.var)), "number wide"],
-    [pinned ? "Latest version’s mean ± σ" : "Running mean ± σ", running, "number wide"],
-  ];
-}
-
-function versionTable({ versions }) {
-  const columns = [
-    ["Version", ({ version }) => format.count(version)],
-    ["Batches", (version) => format.count(version.num_batches_tracked), "number"],
-    ["Batch shift", (version) => format.score(version.batch_shift), "number"],
-    ["Made", (version) => when(version.updated_at), "number"],
-  ];
-  return table(columns, versions);
-}
-
-function snapshotTable({ snapshots }) {
-  if (!snapshots.length)
-    return html("p", { class: "placeholder" }, "No snapshots. bnserve snapshot NAME TAG keeps a version.");
-  const columns = [
-    ["Tag", ({ tag }) => tag, "name"],
-    ["Version", ({ version }) => format.count(version), "number"],
-    ["Tagged", (snapshot) => when(snapshot.tagged_at), "number"],
-  ];
-  return table(
-    columns,
-    snapshots.toSorted((a, b) => b.version - a.version),
-  );
 }

@@ -1,34 +1,65 @@
-// Keeps the page that the URL names up to date, and says so when it cannot.
+// Keeps the page that the URL names up to date.
 
-import { ApiError, apiKey } from "./api.js";
+import { askForKey, connect, showLive, showLoading, showTrouble } from "./connection.js";
 import { html, update } from "./dom.js";
-import * as format from "./format.js";
 import { layerPage } from "./layer.js";
+import { modelPage } from "./model.js";
 import { overviewPage } from "./overview.js";
-import { WINDOWS, currentRoute, link } from "./route.js";
+import { notice } from "./parts.js";
+import { WINDOWS, currentRoute, link, linkHere } from "./route.js";
+import { snapshotsPage } from "./snapshots.js";
+import { versionsPage } from "./versions.js";
 
 const PAUSE_MS = 1500;
 const PAUSE_PER_COST = 4; // a costly page is refreshed less often, so that watching never loads the server much
 const LONGEST_PAUSE_MS = 15_000;
 
-const byId = (id) => document.getElementById(id);
+// Each makes a page's `refresh(route, signal)`, which brings its element up to date and gives it.
+const PAGES = new Map([
+  ["", overviewPage],
+  ["layers", layerPage],
+  ["layers/versions", versionsPage],
+  ["models", modelPage],
+  ["models/snapshots", snapshotsPage],
+]);
+// Answers that are about the address, not about the server's health.
+const DEAD_ENDS = new Map([
+  ["layer_not_found", "No such layer"],
+  ["model_not_found", "No such model"],
+  ["route_not_found", "No such page"],
+  ["invalid_name", "No such name"],
+  ["invalid_query", "No such view"],
+  ["insufficient_scope", "Not for this key"],
+]);
+
+const main = document.getElementById("page");
 
 let page = null;
 let round = new AbortController();
 let timer = null;
 
+const deadEnd = (title, detail) =>
+  notice(title, html("p", {}, detail), html("p", {}, html("a", { href: link({}) }, "See all layers.")));
+const unknownPage = () => async () => deadEnd("No such page", "The dashboard has nothing at this address.");
+
 function navigate() {
-  const route = currentRoute();
-  if (page?.layer !== route.layer) {
-    page = { layer: route.layer, refresh: route.layer ? layerPage(route.layer) : overviewPage(), shownAt: null };
-    document.title = `${route.layer ?? "Layers"} · batchnorm-service`;
-    byId("page").replaceChildren();
+  const { page: kind, name } = currentRoute();
+  if (page?.kind !== kind || page.name !== name) {
+    page = { kind, name, refresh: (PAGES.get(kind) ?? unknownPage)(name) };
+    document.title = `${name ?? "Overview"} · batchnorm-service`;
+    main.replaceChildren();
+    showLoading();
   }
-  byId("home").href = link({ window: route.window });
-  const choice = ([window, label]) =>
-    html("a", { href: link({ ...route, window }), "aria-current": window === route.window }, label);
-  update(byId("windows"), [...WINDOWS].map(choice));
+  showBar();
   refresh();
+}
+
+function showBar() {
+  const chosen = currentRoute().window;
+  const choice = ([window, label]) =>
+    html("a", { href: linkHere({ window }), "aria-current": window === chosen }, label);
+  document.getElementById("home").href = link({});
+  update(document.getElementById("windows"), [...WINDOWS].map(choice));
 }
 
 async function refresh() {
@@ -38,57 +69,30 @@ async function refresh() {
   round = new AbortController();
   const [{ signal }, start] = [round, performance.now()];
   try {
-    showContent(await page.refresh(currentRoute(), signal));
+    show(await page.refresh(currentRoute(), signal));
   } catch (error) {
     if (signal.aborted) return;
-    if (error.status === 401) return askForKey();
-    showTrouble(error);
+    if (error.status === 401) {
+      main.replaceChildren();
+      return askForKey();
+    }
+    if (DEAD_ENDS.has(error.code)) show(deadEnd(DEAD_ENDS.get(error.code), `The server says: ${error.message}.`));
+    else showTrouble(error);
   }
   const pause = Math.max(PAUSE_MS, PAUSE_PER_COST * (performance.now() - start));
   timer = setTimeout(refresh, Math.min(pause, LONGEST_PAUSE_MS));
 }
 
-function setState(state, label) {
-  document.body.dataset.state = state;
-  update(byId("connection"), label);
-  byId("trouble").hidden = state !== "trouble";
-  byId("key-form").hidden = state !== "locked";
-  byId("forget-key").hidden = !apiKey.get();
+function show(content) {
+  showLive();
+  if (main.firstChild?.isEqualNode(content)) return;
+  main.replaceChildren(content);
+  if (!document.activeElement.checkVisibility() || document.activeElement === document.body)
+    main.focus({ preventScroll: true });
 }
 
-function showContent(content) {
-  setState("live", "Live");
-  page.shownAt = Date.now();
-  if (byId("page").firstChild === content) return;
-  byId("page").replaceChildren(content);
-  if (document.activeElement === document.body) byId("page").focus({ preventScroll: true });
-}
-
-function showTrouble(error) {
-  if (!(error instanceof ApiError)) reportError(error);
-  setState("trouble", error.status === 0 ? "Disconnected" : "Unavailable");
-  const age = page.shownAt ? ` This is how things stood at ${format.clock(page.shownAt)}.` : "";
-  update(byId("trouble"), `Cannot update: ${error.message}.${age} Trying again.`);
-}
-
-function askForKey() {
-  byId("key-refused").hidden = !apiKey.get();
-  apiKey.forget();
-  setState("locked", "Locked");
-  byId("page").replaceChildren();
-  byId("key").focus();
-}
-
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  apiKey.set(byId("key").value.trim());
-  event.target.reset();
-  refresh();
-});
-byId("forget-key").addEventListener("click", () => {
-  apiKey.forget();
-  location.reload();
-});
+connect(refresh);
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", navigate);
+addEventListener("amended", showBar);
 navigate();

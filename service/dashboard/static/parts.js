@@ -1,7 +1,11 @@
-// The pieces that both pages are made of.
+// The pieces that the pages are made of.
 
 import { html, svg, update } from "./dom.js";
 import * as format from "./format.js";
+import { link } from "./route.js";
+import { STATUSES, badge } from "./status.js";
+
+const MOST_NAMED = 5;
 
 export const card = (title, aside, ...body) =>
   html(
@@ -11,30 +15,58 @@ export const card = (title, aside, ...body) =>
     body,
   );
 
+export const pair = (...cards) => html("div", { class: "pair" }, cards);
 export const notice = (title, ...body) => html("section", { class: "card notice" }, html("h1", {}, title), body);
+export const placeholder = (...text) => html("p", { class: "placeholder" }, text);
+export const paragraph = (...text) => html("p", {}, text);
+export const note = (...text) => html("p", { class: "note" }, text);
 
-export const tile = (label, value, note, kind = "") =>
+/** Users' text, whose direction must not spill over into ours. */
+export const named = (name) => html("bdi", {}, name);
+
+export const anchor = (href, text, current = false) =>
+  html("a", { href, "data-key": href, "aria-current": current }, named(text));
+
+/** "a, b and 7 more" */
+export function some(items, show) {
+  const shown = items.slice(0, MOST_NAMED).map((item, index) => [index ? ", " : "", show(item)]);
+  return [shown, items.length > MOST_NAMED && ` and ${format.count(items.length - MOST_NAMED)} more`];
+}
+
+/** `trail` has a [link, text] for each page between the overview and this one. */
+export const heading = (trail, title, status, facts) => [
   html(
-    "div",
-    { class: `tile ${kind}` },
-    html("dt", {}, label),
-    html("dd", { class: "value", title: value }, value),
-    html("dd", { class: "note", title: note }, note),
+    "nav",
+    { "aria-label": "Breadcrumb" },
+    [[link({}), "Overview"], ...trail].map(([href, text]) => [html("a", { class: "quiet", href }, text), " / "]),
+  ),
+  html("h1", {}, title),
+  status && badge(status),
+  paragraph(facts.filter(Boolean).join(" · ")),
+];
+
+/** What is wrong, beside what to do about it. */
+export const finding = ({ status, title, story, advice = null, adviceTitle = "What to do" }) =>
+  html(
+    "section",
+    { class: `card finding ${STATUSES.get(status).tone}`, "aria-label": "Finding" },
+    html("div", {}, html("h2", {}, title), story),
+    advice && html("div", {}, html("h3", {}, adviceTitle), advice),
   );
 
-function status(drift) {
-  if (!drift?.samples) return ["idle", "No traffic"];
-  if (drift.drifted) return ["drifted", "Drifted"];
-  return drift.score > drift.threshold ? ["idle", "Unconfirmed"] : ["steady", "Steady"];
-}
-
-export function badge(drift) {
-  const [kind, text] = status(drift);
-  return html("span", { class: `badge ${kind}` }, text);
-}
+export const tile = (label, value, remark, alarming = false) =>
+  html(
+    "div",
+    { class: alarming ? "tile alarming" : "tile" },
+    html("dt", {}, label),
+    html("dd", { class: "value" }, value),
+    html("dd", { class: "note" }, remark),
+  );
 
 export const when = (time) =>
-  time ? html("time", { datetime: time, title: new Date(time).toLocaleString() }, format.ago(time)) : format.NOTHING;
+  time ? html("time", { datetime: time, title: format.moment(time) }, format.ago(time)) : format.NOTHING;
+
+export const since = (verdict) => [when(verdict?.since), verdict?.maybe_earlier && " or earlier"];
 
 /** A score with a bar that is half full at 1 σ and never overflows. */
 export function scoreBar(score, drifted) {
@@ -53,37 +85,22 @@ export function table(columns, rows, rowClass = () => null) {
   return html("table", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, body));
 }
 
-/** A card with a searchable table that builds only its first rows, however many there are. */
-export function listing({ title, noun, pageSize, nameOf }) {
-  const search = html("input", { type: "search", placeholder: `Find ${noun}`, "aria-label": `Find ${noun}` });
-  const body = html("div", { class: "scrolls" });
-  const tally = html("span");
-  const more = html("button", { type: "button" }, "Show more");
-  const footer = html("footer", {}, tally, more);
-  let limit = pageSize;
-  let content = null;
-
-  function draw() {
-    const wanted = search.value.trim().toLowerCase();
-    const rows = content.rows.filter((row) => nameOf(row).toLowerCase().includes(wanted));
-    const nothing = html("p", { class: "placeholder" }, `No ${noun} match.`);
-    update(body, rows.length ? table(content.columns, rows.slice(0, limit), content.rowClass) : nothing);
-    update(tally, `${format.count(limit)} of ${format.count(rows.length)} ${noun}`);
-    footer.hidden = rows.length <= limit;
-  }
-
-  function drawFirst(rows) {
-    limit = rows;
-    draw();
-  }
-
-  search.addEventListener("input", () => drawFirst(pageSize));
-  more.addEventListener("click", () => drawFirst(limit + pageSize));
+/** A menu whose first entry, `any`, stands for null. `show` takes [value, text] pairs, and the value to select. */
+export function chooser(label, any, choose) {
+  const select = html("select", { "aria-label": label });
+  const element = html("label", {}, label, select);
+  select.addEventListener("change", () => choose(select.value || null));
   return {
-    element: card(title, search, body, footer),
-    show(columns, rows, rowClass) {
-      content = { columns, rows, rowClass };
-      draw();
+    element,
+    show(choices, chosen) {
+      const unlisted = chosen && !choices.some(([value]) => value === chosen) ? [[chosen, chosen]] : [];
+      const options = [["", any], ...choices, ...unlisted];
+      update(
+        select,
+        options.map(([value, text]) => html("option", { value }, text)),
+      );
+      if (select.value !== (chosen ?? "")) select.value = chosen ?? "";
+      element.hidden = options.length === 1;
     },
   };
 }

@@ -7,22 +7,40 @@ export const WINDOWS = new Map([
   [3600, "1h"],
   [21600, "6h"],
   [86400, "24h"],
+  [604800, "7d"],
+  [2592000, "30d"],
 ]);
 const DEFAULT_WINDOW = 300;
+const TEXTS = ["source", "pin", "model", "status", "q", "from", "to"];
+const NUMBERS = ["channel", "before"];
 
+/** `page` is "", "layers", "models", "layers/versions" or "models/snapshots". What is not given is null. */
 export function currentRoute() {
-  const [path, query] = location.hash.split("?");
+  const [, noun, name, part, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^/?]*)\/?([^?]*)\??(.*)$/);
   const parameters = new URLSearchParams(query);
-  const seconds = Number(parameters.get("window"));
+  const whole = (key) => (/^\d{1,15}$/.test(parameters.get(key)) ? Number(parameters.get(key)) : null);
   return {
-    layer: path.match(/^#\/layers\/(.+)$/)?.[1] ?? null,
-    window: WINDOWS.has(seconds) ? seconds : DEFAULT_WINDOW,
-    channel: /^\d+$/.test(parameters.get("channel")) ? Number(parameters.get("channel")) : null,
+    page: name ? [noun, part].filter(Boolean).join("/") : "",
+    name: name || null,
+    window: WINDOWS.has(whole("window")) ? whole("window") : DEFAULT_WINDOW,
+    ...Object.fromEntries(TEXTS.map((key) => [key, parameters.get(key) || null])),
+    ...Object.fromEntries(NUMBERS.map((key) => [key, whole(key)])),
   };
 }
 
-export function link({ layer = null, window, channel = null }) {
-  const query = [window !== DEFAULT_WINDOW && `window=${window}`, channel !== null && `channel=${channel}`];
-  const given = query.filter(Boolean).join("&");
-  return `#/${layer ? `layers/${layer}` : ""}${given && `?${given}`}`;
+/** The time window goes along from page to page. */
+export function link({ page = "", name = null, window = currentRoute().window, ...rest }) {
+  const [noun, part] = page.split("/");
+  const given = Object.entries({ window: window === DEFAULT_WINDOW ? null : window, ...rest });
+  const query = new URLSearchParams(given.filter(([, value]) => (value ?? "") !== "")).toString();
+  return `#/${[noun, name, part].filter(Boolean).join("/")}${query && `?${query}`}`;
+}
+
+/** The present view, with some changes. */
+export const linkHere = (changes) => link({ ...currentRoute(), ...changes });
+
+/** Note in the URL what the page already shows. Back then returns to it, and takes no extra step. */
+export function amend(changes) {
+  history.replaceState(history.state, "", linkHere(changes));
+  dispatchEvent(new Event("amended"));
 }

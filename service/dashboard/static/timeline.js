@@ -1,40 +1,48 @@
 // One channel over time: the running mean ± σ, and live traffic against it.
 
-import { polyline, timeAxis, valueAxis } from "./axes.js";
+import { polyline, rectangle, timeAxis, valueAxis } from "./axes.js";
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 
-const [HEIGHT, TOP, BOTTOM] = [280, 4, 256];
+const [HEIGHT, TOP, BOTTOM] = [250, 4, 226];
+const NARROWEST = 3; // pixels, so that a lone batch can be seen
 
-export const timelineLegend = ({ pinned, drift }) => [
+export const timelineLegend = ({ pinned, history: { explanation } }) => [
+  explanation.baseline && html("span", { class: "key usual" }, "baseline"),
   html("span", { class: "key running" }, "running"),
-  pinned && html("span", { class: "key pinned" }, `version ${drift.reference_version}`),
-  html("span", { class: "key live" }, "live traffic"),
+  pinned && html("span", { class: "key pinned" }, `version ${explanation.statistics.version}`),
+  html("span", { class: "key live" }, "live"),
 ];
 
 const gaussian = (mean, variance) => (mean === null ? null : { mean, sigma: Math.sqrt(variance) });
 const runningAt = (point) => gaussian(point.running_mean[0], point.running_var[0]);
 const liveAt = (point) => gaussian(point.mean[0], point.var[0]);
-const describe = (value) => (value ? format.meanAndSigma(value.mean, value.sigma) : format.NOTHING);
+const describe = (value) => format.meanAndSigma(value.mean, value.sigma);
 
-export function timeline({ layer, drift, channel, history, pinned }, width) {
+export function timeline({ layer, channel, history, change, pinned }, width) {
+  const { baseline, statistics } = history.explanation;
   const current = gaussian(layer.running_mean[channel.index], layer.running_var[channel.index]);
-  const served = pinned && drift.against === "statistics" && channel.score !== null ? referenceMean(channel, layer.config.eps) : null;
-  const all = [current, gaussian(served, 0), ...history.points.flatMap((point) => [runningAt(point), liveAt(point)])];
+  const levels = Object.entries({ usual: baseline?.mean ?? null, pinned: pinned ? statistics.mean : null }).filter(
+    ([, mean]) => mean !== null,
+  );
+  const all = [current, ...history.points.flatMap((point) => [runningAt(point), liveAt(point)])];
   const extremes = all.filter(Boolean).flatMap(({ mean, sigma }) => [mean - sigma, mean + sigma]);
-  const values = valueAxis(extremes, TOP, BOTTOM, width);
+  const values = valueAxis([...extremes, ...levels.map(([, mean]) => mean)], TOP, BOTTOM, width);
   if (!values) return "These values are too large to draw.";
   const { y, left } = values;
   const { x, steps, shapes } = timeAxis(history, left, width, BOTTOM);
+  const gaps = steps.filter((step) => step.samples && !liveAt(step));
+  const began = change.since && !change.maybe_earlier && x(Date.parse(change.since));
   return {
     height: HEIGHT,
     shapes: [
       values.shapes,
       shapes,
+      svg("path", { class: "gap", d: gaps.map(({ start, end }) => rectangle(start, TOP, end, BOTTOM)).join("") }),
       ribbon("running", runningCourse(steps, current, left, width), y),
-      served !== null && svg("line", { class: "pinned", x1: left, x2: width, y1: y(served), y2: y(served) }),
+      levels.map(([kind, mean]) => svg("line", { class: kind, x1: left, x2: width, y1: y(mean), y2: y(mean) })),
       liveStretches(steps).map((stretch) => ribbon("live", stretch, y)),
-      channel.drifted && !format.fillsWindow(drift.since, history.window) && onset(x(Date.parse(drift.since)), width),
+      began > left && onset(began, width),
     ],
     xs: steps.map((step) => step.middle),
     ys: [0],
@@ -42,9 +50,9 @@ export function timeline({ layer, drift, channel, history, pinned }, width) {
       const step = steps[column];
       return {
         mark: svg("line", { x1: step.middle, x2: step.middle, y1: TOP, y2: BOTTOM }),
-        title: format.clock(step.time),
+        title: format.span(step.span),
         facts: {
-          Live: describe(liveAt(step)),
+          Live: liveAt(step) ? describe(liveAt(step)) : step.samples ? "all missing" : "no traffic",
           Running: describe(runningAt(step)),
           Rows: format.count(step.samples),
           Version: format.count(step.version),
@@ -54,36 +62,27 @@ export function timeline({ layer, drift, channel, history, pinned }, width) {
   };
 }
 
-/** The mean of the version that serves the traffic, from the definitions of `mean_shift` and `std_ratio`. */
-const referenceMean = (channel, eps) =>
-  channel.mean - (channel.mean_shift * Math.sqrt(channel.var + eps)) / channel.std_ratio;
-
-/** Statistics stay as they are through steps without a point. */
+/** A point has the statistics at its end. They stay as they are until the next point starts. */
 function runningCourse(steps, current, left, right) {
-  if (!steps.length)
-    return [
-      [left, current],
-      [right, current],
-    ];
-  const course = steps.flatMap((step, index) => {
-    const resumes = steps[index + 1]?.start ?? right;
-    return [[step.middle, runningAt(step)], ...(resumes > step.end ? [[resumes, runningAt(step)]] : [])];
-  });
-  return [[steps[0].start, runningAt(steps[0])], ...course, [right, runningAt(steps.at(-1))]];
+  const course = steps.flatMap((step, index) => [
+    [step.start, runningAt(steps[index - 1] ?? step)],
+    [step.end, runningAt(step)],
+  ]);
+  return steps.length ? [...course, [right, runningAt(steps.at(-1))]] : [left, right].map((x) => [x, current]);
 }
 
-/** Traffic, on the other hand, has gaps. */
+/** Traffic, on the other hand, has gaps. Each value is level over its own time, and says nothing about another. */
 function liveStretches(steps) {
   const stretches = [];
   for (const step of steps.filter(liveAt)) {
-    if (stretches.at(-1)?.at(-1).end === step.start) stretches.at(-1).push(step);
+    if (step.start - stretches.at(-1)?.at(-1).end < NARROWEST) stretches.at(-1).push(step);
     else stretches.push([step]);
   }
-  return stretches.map((stretch) => [
-    [stretch[0].start, liveAt(stretch[0])],
-    ...stretch.map((step) => [step.middle, liveAt(step)]),
-    [stretch.at(-1).end, liveAt(stretch.at(-1))],
-  ]);
+  return stretches.map((stretch) => {
+    const course = stretch.flatMap((step) => [step.start, step.end].map((x) => [x, liveAt(step)]));
+    course[0][0] = Math.min(course[0][0], course.at(-1)[0] - NARROWEST);
+    return course;
+  });
 }
 
 function ribbon(kind, course, y) {
@@ -103,6 +102,6 @@ function onset(x, width) {
     "g",
     { class: "onset" },
     svg("line", { x1: x, x2: x, y1: TOP, y2: BOTTOM }),
-    svg("text", { x: x + offset, y: TOP + 10, "text-anchor": anchor }, "shift began"),
+    svg("text", { x: x + offset, y: TOP + 10, "text-anchor": anchor }, "began"),
   );
 }

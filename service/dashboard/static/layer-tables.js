@@ -1,0 +1,79 @@
+// The tables of a layer's page.
+
+import { html } from "./dom.js";
+import * as format from "./format.js";
+import { pinKey, pinName, sourceName } from "./names.js";
+import { anchor, named, placeholder, scoreBar, table, when } from "./parts.js";
+import { link, linkHere } from "./route.js";
+import { badge, statusOf } from "./status.js";
+
+export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed }) {
+  const select = (channel) =>
+    anchor(linkHere({ channel: channel.index }), format.channelName(channel), channel.index === followed.index);
+  const running = ({ index }) => format.moments({ mean: layer.running_mean[index], var: layer.running_var[index] });
+  const reasons = (channel) => channel.reasons.join(", ");
+  return [
+    ["Channel", (channel) => [select(channel), html("small", { class: "narrow" }, reasons(channel))], "name"],
+    ["Status", (channel) => badge(statusOf({ ...channel, threshold, samples }))],
+    ["Reason", reasons, "roomy"],
+    ["Drift", (channel) => scoreBar(channel.score, channel.drifted)],
+    ["Missing", (channel) => format.share(channel.missing_rate), "number roomy"],
+    ["Mean shift", (channel) => format.shift(channel.mean_shift), "number wide"],
+    ["Spread", (channel) => format.ratio(channel.std_ratio), "number wide"],
+    ["Live mean ± σ", format.moments, "number wide"],
+    [pinned ? "Latest version’s mean ± σ" : "Running mean ± σ", running, "number wide"],
+  ];
+}
+
+/** Sources or pins, the drifted first. `key` is their parameter in the URL. */
+export function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more = [] }) {
+  const isChosen = (part) => keyOf(part) === route[key];
+  const columns = [
+    [
+      heading,
+      (part) => anchor(linkHere({ [key]: keyOf(part), channel: null }), nameOf(keyOf(part)), isChosen(part)),
+      "name",
+    ],
+    ["Status", (part) => badge(statusOf({ ...part, threshold }))],
+    ...more,
+    ["Drift", (part) => scoreBar(part.score, part.drifted)],
+    ["Rows", (part) => format.count(part.samples), "number roomy"],
+  ];
+  const inOrder = parts.toSorted((a, b) => b.drifted - a.drifted || (keyOf(a) < keyOf(b) ? -1 : 1));
+  return table(columns, inOrder, (part) => (isChosen(part) ? "selected" : null));
+}
+
+export function sourceTable({ everything: { sources, threshold }, route }, more = []) {
+  if (!sources.length) return placeholder("No traffic names its source. Callers do that with ?source=NAME.");
+  return partTable("Source", "source", sources, (part) => part.source, sourceName, { route, threshold, more });
+}
+
+export function pinTable({ everything: { pins, threshold }, route }) {
+  if (!pins.length) return placeholder("No inference traffic in this window.");
+  return partTable("Pin", "pin", pins, pinKey, pinName, { route, threshold });
+}
+
+const open = (name, to, text) => anchor(link({ page: "layers/versions", name, to }), text);
+
+export const ORIGIN_COLUMNS = [
+  ["Kind", ({ kind }) => kind ?? format.NOTHING],
+  ["By", ({ by }) => named(by ?? format.NOTHING), "name"],
+  ["Batch shift", (version) => format.score(version.batch_shift), "number"],
+  ["Made", (version) => when(version.updated_at), "number roomy"],
+];
+
+export const versionTable = ({ layer, versions }) =>
+  table([["Version", ({ version }) => open(layer.name, version, String(version))], ...ORIGIN_COLUMNS], versions);
+
+export function snapshotTable({ layer, snapshots }) {
+  if (!snapshots.length) return placeholder("No snapshots. bnserve snapshot NAME TAG keeps a version.");
+  const columns = [
+    ["Tag", ({ tag }) => open(layer.name, tag, tag), "name"],
+    ["Version", ({ version }) => String(version), "number"],
+    ["Tagged", (snapshot) => when(snapshot.tagged_at), "number"],
+  ];
+  return table(
+    columns,
+    snapshots.toSorted((a, b) => b.version - a.version),
+  );
+}
