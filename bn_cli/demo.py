@@ -1,9 +1,10 @@
-"""`bnserve demo`: a delivery-time model's traffic, in which one feature changes its unit."""
+"""`bnserve demo`: a delivery service's traffic, in which a unit changes, a column goes and a camera fogs up."""
 
 import argparse
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
 from bn_cli.failure import Failure
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from bn_client import Client
-    from bn_client.documents import Drift
+    from bn_client.documents import ChannelDrift, Drift, ModelDrift, Shard
 
     Batch = np.typing.NDArray[np.float64]
 
@@ -22,6 +23,14 @@ _WARM_UP_BATCHES = 20
 _HIDDEN_CHANNELS = 128
 _SHIFTED_FEATURE = "courier_speed_kmh"
 _MILES_A_KILOMETRE = 0.621371
+_LOST_COLUMN = "customer_rating"
+_USUALLY_MISSING = 0.02
+_BASELINE_ROWS = 4096
+
+_CAMERAS, _FOGGED_CAMERA = [f"cam{number}" for number in range(1, 7)], "cam4"
+_NETWORK = {f"block{1 + depth // 2}.bn{1 + depth % 2}": 8 * (1 + depth // 2) for depth in range(8)}  # in forward order
+_FRAMES = 32  # that a camera sends, twice a second
+_FOG_FADES = 0.75  # from one layer to the next
 
 # A feature is a method of NumPy's generator, and its parameters.
 _Features = dict[str, tuple[str, float, float]]
@@ -41,14 +50,22 @@ _KITCHENS: _Features = {
     "oven_celsius": ("normal", 230, 12),
     "wait_minutes": ("gamma", 3, 2),
 }
+_ORDERS: _Features = {
+    "basket_value": ("lognormal", 3.2, 0.45),
+    "discount": ("beta", 1, 9),
+    _LOST_COLUMN: ("normal", 4.2, 0.3),
+    "earlier_orders": ("negative_binomial", 3, 0.2),
+    "account_days": ("gamma", 2, 200),
+}
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "demo",
-        help="stream traffic in which one feature shifts",
-        description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden and PREFIX.kitchens, then shift "
-        "one feature. Layers that an earlier demo left are replaced.",
+        help="stream traffic that drifts in three ways",
+        description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden, PREFIX.kitchens and PREFIX.orders, "
+        "and to the model PREFIX.doorcam. Then one feature changes its unit, one column goes missing and one camera "
+        "fogs up. Layers that an earlier demo left are replaced.",
     )
     add_connection_flags(parser)
     parser.add_argument("--prefix", default="demo", help="The start of the layers' names. Default: demo.")
@@ -70,55 +87,122 @@ def _demo(arguments: argparse.Namespace) -> None:
     with connect(arguments) as client:
         city = _City(client, arguments.prefix)
         city.set_up()
-        print(f"Trained {', '.join(city.configs)}.\nWatch them at {client.url}/", flush=True)
+        print(
+            f"Trained {', '.join(city.configs)} and the model {city.doorcam.name}.\nWatch them at {client.url}/",
+            flush=True,
+        )
         print(f"Streaming for {arguments.duration:g} s; the shift comes after {arguments.shift_after:g} s.", flush=True)
         _stream(city, math.ceil(arguments.shift_after * _TICKS_A_SECOND), int(arguments.duration * _TICKS_A_SECOND))
-        for name in city.configs:
-            print(f"{name}: {_verdict(client.drift(name))}")
+        for name, verdict in city.verdicts():
+            print(f"{name}: {verdict.text}")
 
 
 def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
-    start, noticed = time.monotonic(), False
+    start = due = time.monotonic()
+    noticed: set[str] = set()
 
     def say(news: str) -> None:
         print(f"{time.monotonic() - start:4.0f} s  {news}", flush=True)
 
     for tick in range(ticks):
-        due = time.monotonic() + 1 / _TICKS_A_SECOND
+        due = max(due, time.monotonic() - 1) + 1 / _TICKS_A_SECOND  # it makes up for a slow tick, but not for a stall
         if tick == shift_tick:
             say(f"An app update starts to send {_SHIFTED_FEATURE} in miles an hour.")
-        city.serve(in_miles=tick >= shift_tick)
+            say(f"A broken join leaves {_LOST_COLUMN} empty, and {_FOGGED_CAMERA} fogs up.")
+        city.serve(broken=tick >= shift_tick)
+        if tick % 2 == 0:
+            city.doorcam.serve(broken=tick >= shift_tick)
         if (tick + 1) % _TICKS_A_SECOND == 0:
             city.train()
-            if not noticed and (drift := city.client.drift(city.deliveries)).drifted:
-                noticed = True
-                say(f"{city.deliveries} has {_verdict(drift)}")
+            for name, verdict in city.verdicts(leaving_out=noticed):
+                if verdict.alarming:
+                    noticed.add(name)
+                    say(f"{name} has {verdict.text}")
         time.sleep(max(0, due - time.monotonic()))
 
 
-def _verdict(drift: "Drift") -> str:
+class _Verdict(NamedTuple):
+    alarming: bool
+    text: str
+
+
+def _of_layer(drift: "Drift") -> _Verdict:
     if not drift.drifted:
-        return f"steady over {drift.samples:,} rows"
+        return _Verdict(False, f"steady over {drift.samples:,} rows")
     worst = max((channel for channel in drift.channels if channel.drifted), key=lambda channel: channel.score or 0)
-    return f"drifted: {worst.name or worst.index} is {worst.score or 0:.2f} σ away over {drift.samples:,} rows"
+    return _Verdict(True, f"drifted: {worst.name or worst.index} is {_trouble(worst)} over {drift.samples:,} rows")
+
+
+def _trouble(channel: "ChannelDrift") -> str:
+    if "missing" in channel.reasons:
+        return f"{channel.missing_rate or 0:.0%} missing"
+    return f"{channel.score or 0:.2f} σ away"
+
+
+def _of_model(drift: "ModelDrift") -> _Verdict:
+    if bad := [f"{source.source} ({source.kind or 'other'})" for source in drift.sources if source.drifted]:
+        return _Verdict(True, f"drifted in {len(bad)} of {len(drift.sources)} sources: {', '.join(bad)}")
+    return _Verdict(drift.drifted, f"{'drifted' if drift.drifted else 'steady'} over {drift.samples:,} frames")
+
+
+class _Doorcam:
+    """A network behind several cameras. It runs elsewhere, so only its layers' shards arrive, as from `watch`."""
+
+    def __init__(self, client: "Client", name: str, random: "np.random.Generator") -> None:
+        self.client, self.name, self._random = client, name, random
+        self.configs = {f"{name}.{path}": {"num_features": width} for path, width in _NETWORK.items()}
+        self._usual = {path: (random.normal(0, 1, n), random.uniform(0.5, 2, n)) for path, n in _NETWORK.items()}
+        self._fog = {  # in σ
+            path: random.choice([-1, 1], width) * random.uniform(1.4, 2.2, width) * _FOG_FADES**depth
+            for depth, (path, width) in enumerate(_NETWORK.items())
+        }
+
+    def publish(self) -> None:
+        layers = [
+            {
+                "name": path,
+                "config": {"num_features": len(mean)},
+                "state": {"running_mean": mean, "running_var": sigma**2},
+                "baseline": [self._shard(path, 256, fogged=False) for _ in range(8)],
+            }
+            for path, (mean, sigma) in self._usual.items()
+        ]
+        self.client.put_model(self.name, layers, snapshot="prod")
+
+    def serve(self, *, broken: bool) -> None:
+        for camera in _CAMERAS:
+            fogged = broken and camera == _FOGGED_CAMERA
+            shards = {f"{self.name}.{path}": [self._shard(path, _FRAMES, fogged=fogged)] for path in _NETWORK}
+            self.client.model_moments(shards, mode="infer", snapshot="prod", source=camera)
+
+    def _shard(self, path: str, frames: int, *, fogged: bool) -> "Shard":
+        from bn_client.documents import Shard
+
+        mean, sigma = self._usual[path]
+        values = self._random.normal(mean + fogged * self._fog[path] * sigma, sigma, (frames, len(mean)))
+        values.sort(axis=0)
+        return Shard(frames, values.mean(axis=0), values.var(axis=0), points=values.T.tolist())
 
 
 class _City:
-    """Seeded data for three layers: two of raw features, and one inside a network that is still learning."""
+    """Seeded data for three tables, a layer inside a network that is still learning, and a whole model."""
 
     def __init__(self, client: "Client", prefix: str) -> None:
         import numpy as np
 
         self.client = client
         self.deliveries, self._hidden, self._kitchens = (f"{prefix}.{x}" for x in ("deliveries", "hidden", "kitchens"))
+        self._orders = f"{prefix}.orders"
         self.configs: dict[str, dict[str, Any]] = {
             self.deliveries: {"feature_names": [*_DELIVERIES], "init": "first_batch"},
             self._hidden: {"num_features": _HIDDEN_CHANNELS, "init": "first_batch"},
             self._kitchens: {"feature_names": [*_KITCHENS], "averaging": "exact", "affine": False},
+            self._orders: {"feature_names": [*_ORDERS], "averaging": "exact", "missing": "skip"},
         }
         self._random = np.random.default_rng(0)
         self._hidden_mean = self._random.normal(0, 1, _HIDDEN_CHANNELS)
         self._hidden_sigma = self._random.uniform(0.5, 2, _HIDDEN_CHANNELS)
+        self.doorcam = _Doorcam(client, f"{prefix}.doorcam", self._random)
 
     def set_up(self) -> None:
         for name in self._left_behind():
@@ -127,37 +211,51 @@ class _City:
             self.client.create(name, **config)
         for _ in range(_WARM_UP_BATCHES):
             self.train()
-        for name in self.configs:
+        for name, batch in self._batches(_BASELINE_ROWS).items():
+            self.client.put_baseline(name, batch)
             self.client.snapshot(name, "baseline")
+        self.doorcam.publish()
+
+    def verdicts(self, leaving_out: Collection[str] = ()) -> list[tuple[str, _Verdict]]:
+        found = [(name, _of_layer(self.client.drift(name))) for name in self.configs if name not in leaving_out]
+        if self.doorcam.name not in leaving_out:
+            found.append((self.doorcam.name, _of_model(self.client.model_drift(self.doorcam.name))))
+        return found
 
     def train(self) -> None:
-        """Training data comes from the warehouse, which the app's bug does not reach."""
+        """Training data comes from the warehouse, which the bugs do not reach."""
         for name, batch in self._batches(4 * _ROWS).items():
             self.client.train(name, batch)
         for name, channels in ((self.deliveries, len(_DELIVERIES)), (self._hidden, _HIDDEN_CHANNELS)):
             grad_weight, grad_bias = self._random.normal(size=(2, channels))
             self.client.step(name, grad_weight, grad_bias, lr=0.01)
 
-    def serve(self, *, in_miles: bool) -> None:
+    def serve(self, *, broken: bool) -> None:
         batches = self._batches(_ROWS)
-        if in_miles:
+        if broken:
             batches[self.deliveries][:, [*_DELIVERIES].index(_SHIFTED_FEATURE)] *= _MILES_A_KILOMETRE
+            batches[self._orders][:, [*_ORDERS].index(_LOST_COLUMN)] = math.nan
         for name, batch in batches.items():
             self.client.infer(name, batch)
 
     def _left_behind(self) -> list[str]:
         """The layers of an earlier run. One that only shares a name is someone's data, and stops the demo."""
+        own, model = self.configs | self.doorcam.configs, self.doorcam.name
         found = [name for name in self.configs if any(x.name == name for x in self.client.layers(name))]
+        found += [x.name for x in self.client.layers(model) if f"{x.name}.".startswith(f"{model}.")]
         for name in found:
-            if not self.configs[name].items() <= self.client.get(name).config.items():
+            if name not in own or not own[name].items() <= self.client.get(name).config.items():
                 raise Failure(f"the layer {name} exists and is not the demo's; choose another --prefix")
         return found
 
     def _batches(self, rows: int) -> dict[str, "Batch"]:
+        orders = self._table(_ORDERS, rows)
+        orders[self._random.random(rows) < _USUALLY_MISSING, [*_ORDERS].index(_LOST_COLUMN)] = math.nan
         return {
             self.deliveries: self._table(_DELIVERIES, rows),
             self._hidden: self._random.normal(self._hidden_mean, self._hidden_sigma, (rows, _HIDDEN_CHANNELS)),
             self._kitchens: self._table(_KITCHENS, rows),
+            self._orders: orders,
         }
 
     def _table(self, features: _Features, rows: int) -> "Batch":

@@ -9,7 +9,7 @@ def demo(server, prefix, shift_after, duration):
     return bnserve("demo", "--prefix", prefix, "--shift-after", shift_after, "--duration", duration, url=server.url)
 
 
-def test_one_feature_shifts_and_a_second_run_starts_afresh(server, http):
+def test_a_unit_a_column_and_a_camera_go_wrong_and_a_second_run_starts_afresh(server, http):
     prefix = unique_name("demo")
     deliveries = HttpLayer(http, f"{prefix}.deliveries")
     first = demo(server, prefix, 0.5, 2)
@@ -20,15 +20,22 @@ def test_one_feature_shifts_and_a_second_run_starts_afresh(server, http):
     channels = ok(deliveries.get("drift")).json()["channels"]
     assert [channel["name"] for channel in channels if channel["drifted"]] == ["courier_speed_kmh"]
     assert scrape(http)[series("bn_drifted", layer=deliveries.name)] == 1
+    assert f"{prefix}.orders has drifted: customer_rating is" in first.stdout
+    channels = HttpLayer(http, f"{prefix}.orders").drift()["channels"]
+    assert {x["name"]: x["reasons"] for x in channels if x["drifted"]} == {"customer_rating": ["missing"]}
+    assert f"{prefix}.doorcam: drifted in 1 of 6 sources: cam4 (input)" in first.stdout
+    assert scrape(http)[series("bn_model_source_drifted", model=f"{prefix}.doorcam", source="cam4")] == 1
 
     second = demo(server, prefix, 60, 1)
     assert second.returncode == 0, second.stderr
     assert f"{deliveries.name}: steady over 256 rows" in second.stdout
+    assert "drifted" not in second.stdout
 
 
-def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, new_layer):
+@pytest.mark.parametrize("name", ["kitchens", "doorcam.head"])
+def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, new_layer, name):
     prefix = unique_name("demo")
-    layer = new_layer(3, name=f"{prefix}.kitchens")
+    layer = new_layer(3, name=f"{prefix}.{name}")
     before = layer.document()
     result = demo(server, prefix, 0, 0)
     assert result.returncode == 1
