@@ -178,9 +178,10 @@ function began({ since, at_latest, until, maybe_earlier, first_recorded, failure
 }
 
 /** The other channels, sources and pins that are drifted. */
-function elsewhere({ ranking, channel, everything, route, pin }) {
+function elsewhere({ ranking, channel, everything, route, pin, change }) {
   const channels = ranking.filter((other) => other.drifted && other !== channel);
-  const sources = everything.sources.filter(({ source, drifted }) => drifted && source !== route.source);
+  const isTraffic = !change.reasons.includes("statistics"); // bad statistics spoil every source
+  const sources = everything.sources.filter(({ source, drifted }) => isTraffic && drifted && source !== route.source);
   const pins = everything.pins.filter((other) => other.drifted && pinKey(other) !== pin && everything.pins.length > 1);
   const line = (label, items, show) => items.length > 0 && paragraph(`${label}: `, some(items, show), ".");
   const scoped = (scope, text) => anchor(linkHere({ source: null, pin: null, channel: null, ...scope }), text);

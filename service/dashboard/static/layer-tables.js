@@ -57,7 +57,7 @@ const open = (name, to, text) => anchor(link({ page: "layers/versions", name, to
 
 export const ORIGIN_COLUMNS = [
   ["Kind", ({ kind }) => kind ?? format.NOTHING],
-  ["By", ({ by }) => named(by ?? format.NOTHING), "name"],
+  ["By", ({ by }) => named(by ?? format.NOTHING), "name brief"],
   ["Batch shift", (version) => format.score(version.batch_shift), "number"],
   ["Made", (version) => when(version.updated_at), "number roomy"],
 ];

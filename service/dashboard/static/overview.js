@@ -113,7 +113,8 @@ function cause(row) {
         named(format.channelName(verdict.worst_channel)),
         verdict.drifted && ` (${verdict.worst_channel.reasons.join(", ")})`,
       ];
-  return [what, sources && [", ", sources]];
+  const isTraffic = !verdict.worst_channel?.reasons.includes("statistics"); // bad statistics spoil every source
+  return [what, isTraffic && sources && [", ", sources]];
 }
 
 /** A layer's score is that of the channel that its row names. A model's is the mean of its layers' medians. */
