@@ -130,6 +130,7 @@ def _surprise(evidence: Evidence) -> Floats:
     ratios = [
         missing * samples * gaps,
         shape * rows * compared.distance**2,
-        (mean | spread) * rows * np.maximum(tamed.shift**2, tamed.var - 1 - np.log(var)) / 2,
+        mean * rows * tamed.shift**2 / 2,
+        spread * rows * (tamed.shift**2 + tamed.var - 1 - np.log(var)) / 2,
     ]
     return np.asarray(np.fmax.reduce(ratios, axis=0, initial=0))

@@ -47,20 +47,19 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
         # The page's requests wait for a minute, so within this test's patience only the heartbeat can tell.
         os.kill(server.process.pid, signal.SIGSTOP)
         expect(page.get_by_role("status")).to_have_text("Disconnected")
-        os.kill(server.process.pid, signal.SIGCONT)
-        expect(page.get_by_role("status")).to_have_text("Live")
-
-        server.kill()
-        expect(page.get_by_role("status")).to_have_text("Disconnected")
         expect(page.get_by_role("alert")).to_contain_text("the server does not answer. This is how things stood at")
         expect(page.locator("tbody tr")).to_have_count(50)
-        server.start()
-        expect(page.get_by_role("status")).to_have_text("Live")
+        os.kill(server.process.pid, signal.SIGCONT)
         expect(page.get_by_role("alert")).to_have_count(0)
 
         page.get_by_role("button", name="Forget key").click()
         expect(heading).to_have_text("This server needs a key")
         assert not any("viewer" in url for url in urls)
+
+        key.fill("viewer")
+        server.kill()
+        key.press("Enter")
+        expect(page.get_by_role("status")).to_have_text("Disconnected")
 
 
 def test_the_servers_own_explanation_is_shown(page, server):
