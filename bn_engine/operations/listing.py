@@ -20,11 +20,12 @@ def layers(core: Core, limit: int, after: str = "", prefix: str = "", visible: s
     return heapq.nsmallest(limit, matches, key=lambda layer: layer.name)
 
 
-def versions(core: Core, name: str, limit: int = 100) -> list[VersionSummary]:
+def versions(core: Core, name: str, limit: int = 100, before: int | None = None) -> list[VersionSummary]:
     """The retained versions, newest first."""
     core.cache.get(name)
     with core.database.reading() as session:
-        return list_versions(session, name, whole_number("limit", limit))
+        below = 2**63 - 1 if before is None else whole_number("before", before)
+        return list_versions(session, name, whole_number("limit", limit), below)
 
 
 def positions(core: Core, name: str) -> dict[str, int]:

@@ -121,14 +121,14 @@ def read_version(session: Session, sibling: Layer, version: int) -> Layer | None
     return None
 
 
-def list_versions(session: Session, name: str, limit: int) -> list[VersionSummary]:
+def list_versions(session: Session, name: str, limit: int, below: int) -> list[VersionSummary]:
     rows = session.run(
         # A version that learnt from no batch only carries an earlier one's score, for the metrics.
         "SELECT version, updated_at, num_batches_tracked, "
         "CASE WHEN kind IS NULL OR kind IN ('train', 'observe', 'moments') THEN batch_shift END, "
         "kind, author FROM bn_versions "
-        "WHERE name = ? ORDER BY version DESC LIMIT ?",
-        [name, limit],
+        "WHERE name = ? AND version < ? ORDER BY version DESC LIMIT ?",
+        [name, below, limit],
     )
     return [VersionSummary(*row) for row in rows]
 

@@ -1,6 +1,7 @@
 """One process's counts, as plain numbers: prometheus_client's own would cost a tenth of a small request."""
 
 import threading
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
@@ -27,6 +28,7 @@ class Counters:
         self._cache, self._batches = cache, batches
         self._requests: defaultdict[tuple[str, int, str, int], int] = defaultdict(int)
         self._samples: defaultdict[tuple[str, int, str], float] = defaultdict(float)
+        self._refused_at: dict[tuple[str, int, str, int], float] = {}  # on the monotonic clock, which workers share
         self._rejected = dict.fromkeys(STATUS, 0)
         self._durations: defaultdict[str, list[float]] = defaultdict(_empty_histogram)
         self._commits = _empty_histogram()
@@ -48,6 +50,7 @@ class Counters:
         _observe(self._durations[operation], seconds)
         if code:
             self._rejected[code] += 1
+            self._refused_at[name, first_version, operation, status] = time.monotonic()
 
     def count_samples(self, layer: Layer, mode: str, samples: int) -> None:
         with self._samples_lock:
@@ -62,6 +65,7 @@ class Counters:
         if self._ticks % _TICKS_BETWEEN_SWEEPS == 0:
             with self._samples_lock:
                 self._sweep(self._requests)
+                self._sweep(self._refused_at)
                 self._sweep(self._samples)
 
     def tally(self) -> Tally:
@@ -69,6 +73,7 @@ class Counters:
             samples = [[*labels, value] for labels, value in self._samples.items()]
         return {
             "requests": [[*labels, value] for labels, value in self._requests.items()],
+            "refusals": [[*labels, self._requests[labels], at] for labels, at in self._refused_at.items()],
             "samples": samples,
             "batches": [[*item] for item in ({"cpu": 0} | dict(self._batches)).items()],
             "rejected": [[code, value] for code, value in self._rejected.items()],

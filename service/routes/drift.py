@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections import Counter
 from typing import Annotated, Self
 
@@ -70,7 +71,7 @@ class DriftQuery(ReadQuery, WindowQuery):
         return Only(None if self.pinned_to == _UNPINNED else self.pinned_to)
 
 
-class PrefixQuery(StrictSchema):
+class PrefixQuery(WindowQuery):
     prefix: str = ""
 
 
@@ -103,15 +104,15 @@ async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[
 async def list_refusals(
     request: Request, call: CurrentCall, engine: CurrentEngine, query: Annotated[PrefixQuery, Query()]
 ) -> Reply:
-    """The batches that this server has refused since it started. They never count as traffic."""
+    """The kinds of batch that this server has refused within the window, each counted since its start."""
     runtime: Runtime = request.app.state.runtime
-    own = runtime.counters.tally()
+    own, since = runtime.counters.tally(), time.monotonic() - query.window
 
     def count() -> Counter[tuple[str, str, int]]:
         refused: Counter[tuple[str, str, int]] = Counter()
         for tally in (own, *runtime.workers.others()):
-            for name, first_version, operation, status, number in tally["requests"]:
-                if status >= 400 and name.startswith(query.prefix) and _BATCH_OPERATIONS.fullmatch(operation):
+            for name, first_version, operation, status, number, last_at in tally["refusals"]:
+                if last_at > since and name.startswith(query.prefix) and _BATCH_OPERATIONS.fullmatch(operation):
                     layer = engine.cache.peek(name)
                     if layer and layer.first_version == first_version and call.grant.covers(name):
                         refused[name, operation, status] += number

@@ -10,7 +10,8 @@ from bn_engine.baseline import Profile
 from bn_engine.layer import Layer
 from bn_engine.monitor.assessment import Drift, Verdict
 from bn_engine.monitor.drift import REASONS
-from bn_engine.monitor.history import Explanation, History
+from bn_engine.monitor.explanation import Explanation
+from bn_engine.monitor.history import History
 from bn_engine.monitor.model_verdict import Kind
 from bn_engine.monitor.ranking import Ranked
 from bn_engine.monitor.series import OTHER_PINS

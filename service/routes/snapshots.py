@@ -1,6 +1,5 @@
 """Versions: listing them, naming them, and going back to them."""
 
-import math
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -22,8 +21,6 @@ from service.routes.queries import LayerName, LayerQuery, TagName, Version, Writ
 from service.routes.state import apply_change
 
 router = APIRouter(prefix="/v1/layers/{name}", tags=["versions"])
-
-_MADE_MEANWHILE = 1000  # versions that may come between counting the newer ones and reading past them
 
 
 class Source(StrictSchema):
@@ -85,13 +82,9 @@ async def list_versions(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[VersionsQuery, Query()]
 ) -> Reply:
     """The newest of the retained versions."""
-    layer = call.uses(await engine.layer(name, min_version=query.min_version))
-    before = math.inf if query.before is None else query.before
-    newer = int(max(layer.version + 1 - max(before, engine.cache.heads[name].oldest_version), 0))
-    wanted = query.limit if query.before is None else newer + query.limit + _MADE_MEANWHILE
-    call.reserve(wanted * LINE_BYTES // 2)
-    newest = await engine.look_up(listing.versions, engine, name, wanted)
-    versions = [summary for summary in newest if summary.version < before][: query.limit]
+    call.uses(await engine.layer(name, min_version=query.min_version))
+    call.reserve(query.limit * LINE_BYTES // 2)
+    versions = await engine.look_up(listing.versions, engine, name, query.limit, query.before)
     summaries = [{**summary._asdict(), "updated_at": moment(summary.updated_at)} for summary in versions]
     return Reply.json({"versions": summaries, "oldest_version": engine.cache.heads[name].oldest_version})
 

@@ -19,7 +19,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
     for template, methods in document["paths"].items():
         for method, operation in methods.items():
             keyed = "by_key" in operation["operationId"]
-            layer = new_layer(feature_names=["a", "b", "c"], missing="skip")
+            layer = new_layer(feature_names=["a", "b", "c"], missing="skip") if keyed else new_layer(3)
             ok(layer.post("observe", [[1, 2, 3]] * 2, **{"stream": "s", "from": 0, "to": 2}))
             ok(layer.post("infer", [[1, 2, 3]]))
             if template.endswith("/baseline"):

@@ -4,6 +4,7 @@ import numpy as np
 from pytest import approx
 
 from tests.support.api import HttpLayer, ok, refused, unique_name
+from tests.support.programs import eventually
 from tests.support.server import Server
 
 ROWS = np.tile([[-1.0], [1.0]], (200, 1))
@@ -75,3 +76,4 @@ def test_a_key_with_a_prefix_sees_only_its_own_models_and_refusals(tmp_path):
         own = {"layer": "ours.a", "operation": "infer", "status": 422, "batches": 1}
         assert ok(http.get("/v1/refusals")).json() == {"refusals": [own]}
         assert [line["name"] for line in ok(http.get("/v1/drift")).json()["models"]] == ["ours"]
+        eventually(lambda: ok(http.get("/v1/refusals?window=1")).json() == {"refusals": []})

@@ -32,7 +32,7 @@ export function layerLoader(name, show) {
     const [{ versions }, { snapshots }, refused] = await Promise.all([
       read("/versions", { limit: VERSIONS_SHOWN }),
       read("/snapshots"),
-      refusals(name, signal),
+      refusals(name, route.window, signal),
     ]);
     const fresh = { min_version: versions[0].version }; // another worker may answer the next request
     if (layer?.version !== versions[0].version) layer = await read("", fresh);

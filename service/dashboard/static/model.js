@@ -77,7 +77,7 @@ async function load(name, route, signal) {
     source && read("/drift", { window, source }),
     read("/snapshots"),
     list("models", { prefix: name }, signal),
-    refusals(name, signal),
+    refusals(name, route.window, signal),
   ]);
   const drift = own ?? everything;
   const layers = drift.layers.map((layer, index) => {

@@ -38,7 +38,7 @@ export function overviewPage() {
       list("layers", {}, signal),
       list("models", {}, signal),
       get("drift", { window }, signal),
-      refusals("", signal),
+      refusals("", currentRoute().window, signal),
     ]);
     signal.throwIfAborted();
     if (!layers.length) return empty;

@@ -16,8 +16,8 @@ const CAUSES = new Map([
 ]);
 
 /** A Map from a layer's name to its lines of {operation, status, batches}. */
-export async function refusals(prefix, signal) {
-  return Map.groupBy((await get("refusals", { prefix }, signal)).refusals, (line) => line.layer);
+export async function refusals(prefix, window, signal) {
+  return Map.groupBy((await get("refusals", { prefix, window }, signal)).refusals, (line) => line.layer);
 }
 
 /** A refused training batch does not explain why a layer has no traffic. */
