@@ -62,7 +62,7 @@ class Caller:
 
 
 class RetryingWriters:
-    """Many connections train one layer. One thread each promotes a model, reads it, extends a baseline and consumes a stream."""
+    """Many connections train one layer, beside promotions, reads of that model, a growing baseline and a stream."""
 
     def __init__(self, servers, trainers=6, allowed=math.inf):
         self.servers, self._trainers = servers, trainers

@@ -20,7 +20,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
         for method, operation in methods.items():
             keyed = "by_key" in operation["operationId"]
             layer = new_layer(feature_names=["a", "b", "c"], missing="skip") if keyed else new_layer(3)
-            ok(layer.post("observe", [[1, 2, 3]] * 2, **{"stream": "s", "from": 0, "to": 2}))
+            if "/streams" in template:
+                ok(layer.post("observe", [[1, 2, 3]] * 2, **{"stream": "s", "from": 0, "to": 2}))
             ok(layer.post("infer", [[1, 2, 3]]))
             if template.endswith("/baseline"):
                 ok(layer.put_baseline({"data": [[1, 2, 3]] * 30}))
