@@ -14,7 +14,7 @@ from bn_engine.errors import NotFound
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.bucket_rows import Stretch
 from bn_engine.monitor.buckets import by_slot
-from bn_engine.monitor.drift import REASONS, Comparison, compare, compare_all, onset
+from bn_engine.monitor.drift import REASONS, Comparison, Flags, compare, compare_all, onset
 from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.rules import misfit
@@ -122,6 +122,8 @@ class Assessment:
             return drift
         drift = replace(drift, channels=self.blame(drift, channel := main.channels.culprit))
         since = self.since(drift, channel)
+        if (spoilt := drift.channels.reasons[_STATISTICS]).any():
+            drift = replace(drift, sources={name: _excused(verdict, spoilt) for name, verdict in sources.items()})
         return replace(drift, since=since.time, maybe_earlier=since.maybe_earlier)
 
     def judged(self, drift: Drift) -> list[Stretch]:
@@ -243,6 +245,13 @@ def _verdict(pin: Pin, version: Layer, evidence: Evidence, channels: Comparison)
 
 def _of_source(deciding: Verdict, each: Sequence[Verdict]) -> Verdict:
     return deciding._replace(samples=sum(verdict.samples for verdict in each))
+
+
+def _excused(source: Verdict, spoilt: Flags) -> Verdict:
+    """Statistics that misfit all the traffic are no source's fault."""
+    reasons = source.channels.reasons.copy()
+    reasons[_STATISTICS] &= ~spoilt
+    return source._replace(channels=replace(source.channels, reasons=reasons))
 
 
 def mean_and_sigma(channels: Comparison, reference: Reference) -> Floats:

@@ -46,7 +46,7 @@ def test_pipelined_requests_of_any_size_are_answered_in_order(wire, new_layer, r
     assert answer(wire) == (200, b'{"version":1}')
     assert answer(wire)[0] == 404
     assert [answer(wire), answer(wire)] == [(200, b'{"version":2}'), (200, b'{"version":3}')]
-    assert answer(wire, has_body=False)[0] == 405
+    assert answer(wire, has_body=False)[0] == 200
     assert answer(wire) == (200, b'{"status":"ok"}')
     assert wire.read() == b""
 

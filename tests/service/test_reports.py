@@ -77,3 +77,14 @@ def test_a_key_with_a_prefix_sees_only_its_own_models_and_refusals(tmp_path):
         assert ok(http.get("/v1/refusals")).json() == {"refusals": [own]}
         assert [line["name"] for line in ok(http.get("/v1/drift")).json()["models"]] == ["ours"]
         eventually(lambda: ok(http.get("/v1/refusals?window=1")).json() == {"refusals": []})
+
+
+def test_bad_statistics_are_no_sources_fault(new_layer, rng):
+    layer, rows = new_layer(init="first_batch"), rng.normal(size=(1000, 1))
+    ok(layer.post("observe", rows))
+    ok(layer.put_baseline(rows))
+    ok(layer.post("observe", rows + 100))
+    for source in ("a", "b"):
+        ok(layer.post("infer", rows, source=source))
+    drift = layer.drift()
+    assert (drift["channels"][0]["reasons"], [x["drifted"] for x in drift["sources"]]) == (["statistics"], [False] * 2)

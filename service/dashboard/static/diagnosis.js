@@ -1,5 +1,6 @@
 // A layer's trouble in plain words: what broke, where, since when, and what to do.
 
+import { apiKey } from "./api.js";
 import { baselineFromTraffic, bnserve, rollBack } from "./commands.js";
 import * as format from "./format.js";
 import { pinKey, pinName, sourceName } from "./names.js";
@@ -7,7 +8,7 @@ import { anchor, named, note, paragraph, some } from "./parts.js";
 import { refusedInFull } from "./refusals.js";
 import { WINDOWS, link, linkHere } from "./route.js";
 
-const STUCK_BELOW = 0.02; // of the usual σ
+const STUCK_BELOW = 1e-4; // a changed unit can narrow a channel a thousand times
 const SUSPECTS = {
   missing: "a broken join or a renamed field",
   mean: "a changed unit or swapped columns",
@@ -47,22 +48,22 @@ function silence({ route, refused, status }) {
 }
 
 function calm({ channel, change, status, drift, route }) {
-  const name = named(format.channelName(channel));
+  const name = () => named(format.channelName(channel)); // a node can stand in only one place
   const usual = change.baseline
     ? `the baseline ${format.moments(change.baseline)}`
     : `the statistics ${format.moments(change.statistics)}`;
   const numbers =
     change.live.mean === null
-      ? paragraph(name, ` had no value in ${format.counted(change.samples, "row")}.`)
+      ? paragraph(name(), ` had no value in ${format.counted(change.samples, "row")}.`)
       : paragraph(
-          name,
+          name(),
           ` has ${format.moments(change.live)} over the last ${WINDOWS.get(route.window)}, and ${usual}.`,
         );
   const doubt =
     channel.score > drift.threshold &&
     paragraph("That is past the threshold, but few rows or an outlier could explain it.");
   const titles = {
-    drifted: [name, " has not drifted, but others have"],
+    drifted: [name(), " has not drifted, but others have"],
     source: "A source has drifted, but not the layer as a whole",
   };
   return { status, title: titles[status] ?? "Nothing has drifted", story: [numbers, doubt] };
@@ -106,6 +107,7 @@ function badStatistics({ layer, channel, change, spoiler, snapshots, pinned, pin
             ".",
           ),
           rollBack(layer.name, target, tag),
+          apiKey.get() && paragraph("That needs a key with the scope admin in BN_API_KEY."),
         ];
   return { status: "drifted", title, story, advice };
 }
@@ -179,15 +181,20 @@ function began({ since, at_latest, until, maybe_earlier, first_recorded, failure
 
 /** The other channels, sources and pins that are drifted. */
 function elsewhere({ ranking, channel, everything, route, pin, change }) {
-  const channels = ranking.filter((other) => other.drifted && other !== channel);
+  const others = ranking.filter((other) => other.drifted && other !== channel);
+  const isSpoilt = ({ reasons }) => reasons.includes("statistics");
+  const toChannel = (other) => anchor(linkHere({ channel: other.index }), format.channelName(other));
   const isTraffic = !change.reasons.includes("statistics"); // bad statistics spoil every source
   const sources = everything.sources.filter(({ source, drifted }) => isTraffic && drifted && source !== route.source);
   const pins = everything.pins.filter((other) => other.drifted && pinKey(other) !== pin && everything.pins.length > 1);
   const line = (label, items, show) => items.length > 0 && paragraph(`${label}: `, some(items, show), ".");
   const scoped = (scope, text) => anchor(linkHere({ source: null, pin: null, channel: null, ...scope }), text);
   return [
-    line("Other drifted channels", channels, (other) =>
-      anchor(linkHere({ channel: other.index }), format.channelName(other)),
+    line("Channels whose statistics have moved, which a rollback mends", others.filter(isSpoilt), toChannel),
+    line(
+      "Other drifted channels",
+      others.filter((other) => !isSpoilt(other)),
+      toChannel,
     ),
     line(route.source ? "Other drifted sources" : "Drifted sources", sources, ({ source }) =>
       scoped({ source }, sourceName(source)),
