@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks import servers
 from benchmarks.load import LOAD_CORE, Request, load, loading
 from benchmarks.wires import JSON, npy_request, random_batch
+from bn_engine.arrays import Array
 
 MIB = 1 << 20
 LAYERS = 10_000
@@ -35,19 +37,29 @@ def cost(server: servers.Running, path: str) -> tuple[float, float, bytes]:
     return waited, sum(process.cpu_times()[:2]) - before, answer
 
 
-def many_layers() -> Iterator[str]:
+def drifted_layers() -> Iterator[str]:
+    """The same row again and again is a stuck value in every channel."""
+    return _many_layers(random_batch((1, 64)) / 2)
+
+
+def healthy_layers() -> Iterator[str]:
+    """Two rows with the mean and the variance of a new layer."""
+    return _many_layers(np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1))
+
+
+def _many_layers(rows: Array) -> Iterator[str]:
     with servers.service() as few, servers.service() as many, ThreadPoolExecutor(16) as pool:
         names = [f"n{index}" for index in range(LAYERS)]
         list(pool.map(lambda name: create(many.port, name, 64), names))
         create(few.port, "n0", 64)
         yield f"{LAYERS:,} layers of 64 channels, idle: {psutil.Process(many.pid).memory_info().rss / MIB:.0f} MiB"
-        sole = npy_request(few.port, "n0", "infer", random_batch((1, 64)) / 2)
+        sole = npy_request(few.port, "n0", "infer", rows)
         spread = replace(sole, port=many.port, more_paths=[f"/v1/layers/{name}/infer" for name in names[1:]])
         for name in names[:: LAYERS // 100]:  # these drift, as some always do
             npy_request(many.port, name, "infer", random_batch((1000, 64)) + 3).send()
         load(spread, 16, 60)  # until its history is being thinned as well as written
         rates = [load(sole, 16, 10).rate, load(spread, 16, 120).rate, load(sole, 16, 10).rate]
-        yield f"one-row infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
+        yield f"infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
         for window in ("/v1/drift?window=86400", "/metrics"):
             waited, spent, _ = cost(many, window)
             yield f"the first {window}: answered in {waited:.2f} s, {spent:.2f} CPU seconds"
@@ -93,7 +105,7 @@ def wide_layer() -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (many_layers, wide_layer)}
+    parts = {part.__name__: part for part in (healthy_layers, drifted_layers, wide_layer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=[*parts])
     os.sched_setaffinity(0, {int(LOAD_CORE)})
