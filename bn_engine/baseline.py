@@ -16,6 +16,8 @@ FENCE = 16.0  # a value farther than this many σ from the mean is wild
 FAR_FENCE = 100.0
 POINTS_THAT_SHOW_TAILS = 128
 
+_CACHED = ("has_outliers", "yardstick")  # they take a pass over all points, so derived baselines inherit them
+
 
 class Profile(NamedTuple):
     samples: int  # rows, not values: an image's pixels are not independent
@@ -49,6 +51,30 @@ class Baseline:
     profile: Profile
     statistics: Floats  # the running mean and √(variance + ε) that it was taken under, [2, C]
     eps: float
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Baseline"]) -> "Baseline":
+        """Of equally wide layers, as one with a number of rows for each channel."""
+        samples, moments, missing, summaries = zip(*(part.profile for part in parts), strict=True)
+        profile = Profile(
+            np.repeat(np.array(samples, float), moments[0].channels),  # type: ignore[arg-type]
+            Moments(np.concatenate([each.table for each in moments], axis=1)),
+            np.concatenate(missing),
+            summaries[0] and Summary(*map(np.concatenate, zip(*summaries, strict=True))),
+        )
+        joined = cls(0, profile, np.concatenate([part.statistics for part in parts], axis=1), parts[0].eps)
+        for cached in _CACHED:
+            vars(joined)[cached] = np.concatenate([getattr(part, cached) for part in parts], axis=-1)
+        return joined
+
+    def channel(self, index: int) -> "Baseline":
+        (samples, moments, missing, summary), one = self.profile, slice(index, index + 1)
+        summary = summary and Summary(*(field[one] for field in summary))
+        profile = Profile(samples, Moments(moments.table[:, one]), missing[one], summary)
+        narrow = Baseline(self.taken_at, profile, self.statistics[:, one], self.eps)
+        for cached in _CACHED:
+            vars(narrow)[cached] = getattr(self, cached)[..., one].copy()
+        return narrow
 
     @cached_property
     @np.errstate(over="ignore")

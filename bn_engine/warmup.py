@@ -11,6 +11,7 @@ from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
 from bn_engine.layer import Layer
 from bn_engine.monitor.batch_shift import batch_shift
+from bn_engine.monitor.drift import compare
 from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.traffic import Traffic
 from bn_engine.normalizer import Normalizer
@@ -38,7 +39,7 @@ def warm_up(normalizer: Normalizer) -> None:
         profile.summary.to_bytes()
     batch_shift(layer, profile.moments)
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
-    Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)])
+    compare(Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)]))
 
 
 if __name__ == "__main__":  # at install time, so that the first start is as quick and small as later ones

@@ -14,7 +14,7 @@ from bn_engine.errors import NotFound
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.bucket_rows import Stretch
 from bn_engine.monitor.buckets import by_slot
-from bn_engine.monitor.drift import REASONS, Comparison, Flags, compare, compare_all, onset
+from bn_engine.monitor.drift import REASONS, Comparison, Flags, compare, compare_all, onsets
 from bn_engine.monitor.evidence import Evidence, Reference
 from bn_engine.monitor.model_verdict import Reading
 from bn_engine.monitor.rules import misfit
@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
 
     @property
     def drifted(self) -> bool:
-        return bool(self.channels.reasons.any())
+        return self.channels.any_drifted
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Drift:
 
     @property
     def drifted(self) -> bool:
-        return bool(self.channels.reasons.any())
+        return self.channels.any_drifted
 
     def reading(self, part: Verdict | None = None) -> Reading:
         """Of all the traffic, or of one source's."""
@@ -87,7 +87,7 @@ class Assessment:
         self._sources: dict[str, Verdict] = {}
 
     def of_window(self, stored: Sequence[Stretch]) -> Drift:
-        return self.conclude(compare_all(self.gather(stored)))
+        return conclude([self], compare_all(self.gather(stored)))[0]
 
     def gather(self, stored: Sequence[Stretch]) -> Iterable[Evidence]:
         """The evidence that `conclude` needs compared, which can be done together with that of other layers."""
@@ -109,7 +109,7 @@ class Assessment:
         self._totals = self._totals or {(idle := self._only or CURRENT): self._evidence(idle)}
         return self._totals.values()
 
-    def conclude(self, compared: Mapping[Evidence, Comparison]) -> Drift:
+    def undated(self, compared: Mapping[Evidence, Comparison]) -> Drift:
         main, pins = self._verdicts(self._totals, compared)
         sources = dict(sorted(self._sources.items()))
         if not sources and self._served and (only := self._names[self._served[0].series].source):
@@ -120,11 +120,10 @@ class Assessment:
         )
         if not main.drifted:
             return drift
-        drift = replace(drift, channels=self.blame(drift, channel := main.channels.culprit))
-        since = self.since(drift, channel)
+        drift = replace(drift, channels=self.blame(drift, main.channels.culprit))
         if (spoilt := drift.channels.reasons[_STATISTICS]).any():
             drift = replace(drift, sources={name: _excused(verdict, spoilt) for name, verdict in sources.items()})
-        return replace(drift, since=since.time, maybe_earlier=since.maybe_earlier)
+        return drift
 
     def judged(self, drift: Drift) -> list[Stretch]:
         """The traffic that the verdict is on: that of the pins which lead to its version."""
@@ -153,16 +152,17 @@ class Assessment:
         reasons[_STATISTICS] |= blamed
         return replace(channels, reasons=reasons)
 
-    def since(self, drift: Drift, channel: int) -> Since:
-        """When a drifted channel most likely changed."""
+    def steps(self, drift: Drift, channel: int) -> dict[int, Evidence]:
+        """One channel's traffic, by the start of each bucket."""
+        narrow = self.reference(drift.reference).channel(channel)
+        return {
+            start: Evidence(narrow, (x.traffic(drift.baseline is not None).channel(channel) for x in slot))
+            for start, slot in by_slot(self.judged(drift), 1)
+        }
+
+    def misfit_since(self, drift: Drift, channel: int) -> Since:
+        """Since when a channel's traffic, which never changed, has met these statistics."""
         served, reference = self.judged(drift), self.reference(drift.reference)
-        if drift.channels.reasons_of(channel) != ["statistics"]:
-            narrow, slots, summarized = reference.channel(channel), [*by_slot(served, 1)], drift.baseline is not None
-            first = onset(
-                [Evidence(narrow, (x.traffic(summarized).channel(channel) for x in slot)) for _, slot in slots]
-            )
-            return Since(slots[first][0], first == 0)
-        # The traffic never changed. The question is since when it has met these statistics.
         if drift.pin != CURRENT:
             moved_at = int(self.tagged_at(drift.pin))
             return Since(max(moved_at, served[0].starts_at), moved_at < served[0].starts_at)
@@ -237,6 +237,23 @@ class Assessment:
                 with suppress(NotFound):
                     self._versions[pin] = self._cache.get(layer.name, self._cache.lasting(layer.name, pin)), pin
         return self._versions[pin] if self._versions[pin][0].first_version == layer.first_version else (layer, CURRENT)
+
+
+def conclude(assessments: Sequence[Assessment], compared: Mapping[Evidence, Comparison]) -> list[Drift]:
+    """The verdicts, each with the time at which its worst drifted channel most likely changed."""
+    drifts = [assessment.undated(compared) for assessment in assessments]
+    dates: dict[int, Since] = {}
+    steps: dict[int, dict[int, Evidence]] = {}
+    for i, (assessment, drift) in enumerate(zip(assessments, drifts, strict=True)):
+        if drift.drifted and drift.channels.reasons_of(channel := drift.channels.culprit) == ["statistics"]:
+            dates[i] = assessment.misfit_since(drift, channel)
+        elif drift.drifted:
+            steps[i] = assessment.steps(drift, channel)
+    for i, first in zip(steps, onsets([*own.values()] for own in steps.values()), strict=True):
+        dates[i] = Since([*steps[i]][first], first == 0)
+    for i, since in dates.items():
+        drifts[i] = replace(drifts[i], since=since.time, maybe_earlier=since.maybe_earlier)
+    return drifts
 
 
 def _verdict(pin: Pin, version: Layer, evidence: Evidence, channels: Comparison) -> Verdict:

@@ -3,8 +3,9 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,21 +47,25 @@ class Comparison:
         return None if math.isnan(worst) else worst
 
     @property
+    def any_drifted(self) -> bool:
+        return bool(np.count_nonzero(self.reasons))
+
+    @property
     def culprits(self) -> list[int]:
         """The channels that have drifted, worst first."""
-        drifted = np.flatnonzero(self.drifted)
-        return [*map(int, drifted[np.argsort(-self.strength[drifted], kind="stable")])]
+        drifted = self.drifted.nonzero()[0]
+        return list(drifted[(-self.strength[drifted]).argsort(kind="stable")].tolist())
 
     @property
     def culprit(self) -> int:
         """The worst of the channels that have drifted or, if none has, the one with the highest score."""
-        return next(iter(self.culprits), int(np.nan_to_num(self.score).argmax()))
+        return int((np.where(self.drifted, self.strength, -1) if self.any_drifted else np.fmax(self.score, 0)).argmax())
 
     def part(self, channels: slice | list[int]) -> "Comparison":
         return Comparison(*(values[..., channels] for values in vars(self).values()))
 
     def reasons_of(self, channel: int) -> list[str]:
-        return [reason for reason, holds in zip(REASONS, self.reasons[:, channel], strict=True) if holds]
+        return [reason for reason, holds in zip(REASONS, self.reasons[:, channel].tolist(), strict=True) if holds]
 
 
 @np.errstate(all="ignore")
@@ -89,15 +94,20 @@ def compare(evidence: Evidence) -> Comparison:
 
 def compare_all(evidence: Iterable[Evidence]) -> dict[Evidence, Comparison]:
     """`compare` for each. For a narrow layer that is all overhead, so alike ones go through it together."""
-    alike: defaultdict[Hashable, list[Evidence]] = defaultdict(list)
-    for each in evidence:
-        alike[each.reference.layout].append(each)
     compared: dict[Evidence, Comparison] = {}
-    for parts in alike.values():
-        whole = compare(Evidence.side_by_side(parts) if len(parts) > 1 else parts[0])
-        width = parts[0].reference.channels
+    for parts, joined in _alike(evidence):
+        whole, width = compare(joined), parts[0].reference.channels
         compared |= {part: whole.part(slice(i * width, (i + 1) * width)) for i, part in enumerate(parts)}
     return compared
+
+
+def _alike(evidence: Iterable[Evidence]) -> Iterator[tuple[list[Evidence], Evidence]]:
+    """The groups that can stand side by side, and each of them as one."""
+    groups: defaultdict[Hashable, list[Evidence]] = defaultdict(list)
+    for each in evidence:
+        groups[each.reference.layout].append(each)
+    for parts in groups.values():
+        yield parts, Evidence.side_by_side(parts) if len(parts) > 1 else parts[0]
 
 
 def total(steps: Sequence[Evidence]) -> Evidence:
@@ -109,12 +119,16 @@ def total(steps: Sequence[Evidence]) -> Evidence:
 
 def onset(steps: Sequence[Evidence]) -> int:
     """The step at which one channel most likely changed. Of the suffixes that are drifted, it is the least likely."""
-    if len(steps) == 1:
-        return 0
-    suffixes = [steps[-1]]
-    for step in reversed(steps[:-1]):
-        suffixes.append(total([step, suffixes[-1]]))
-    return int(np.argmax(_surprise(Evidence.side_by_side(suffixes))[::-1]))
+    return onsets([steps])[0]
+
+
+def onsets(channels: Iterable[Sequence[Evidence]]) -> list[int]:
+    """`onset` for each, in one pass of the rules."""
+    suffixes = [[*accumulate(reversed(steps), lambda later, step: total([step, later]))][::-1] for steps in channels]
+    surprise: dict[Evidence, float] = {}
+    for parts, joined in _alike(suffix for own in suffixes if len(own) > 1 for suffix in own):
+        surprise.update(zip(parts, _surprise(joined).tolist(), strict=True))
+    return [max(range(len(own)), key=lambda step: surprise.get(own[step], 0)) for own in suffixes]
 
 
 @np.errstate(all="ignore")

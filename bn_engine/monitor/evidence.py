@@ -1,15 +1,15 @@
 """Traffic as seen from one reference: sums in its σ, and ranks among its points. Both simply add up."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from bn_engine.arrays import Floats
-from bn_engine.baseline import FENCE, Baseline, Profile
-from bn_engine.jit import per_channel, per_value
-from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
+from bn_engine.baseline import FENCE, Baseline
+from bn_engine.jit import per_channel
+from bn_engine.moments import COUNT, MEAN, SQUARES
+from bn_engine.monitor.ranks import add_to_tally, empty_tally, kuiper_distance
 from bn_engine.monitor.traffic import ABOVE, ASSUMED_KURTOSIS, BELOW, FAR, TAILS, TAME_MEAN, TAME_SQUARES, Traffic
 from bn_engine.summary import Summary
 
@@ -24,26 +24,19 @@ class Reference:
         self.statistics = statistics  # the mean and the divisor, [2, C]
         self.eps, self.threshold, self.baseline = eps, threshold, baseline
         self.yardstick = baseline.yardstick if baseline else statistics
+        self.summary = baseline.profile.summary if baseline else None
         self.channels: int = statistics.shape[1]  # of one layer, which is as a whole to raise few false alarms
 
     @property
     def layout(self) -> Hashable:
         """References that agree on this can stand side by side."""
-        summary = self.baseline and self.baseline.profile.summary
-        return self.channels, self.threshold, self.baseline and self.baseline.eps, summary and summary.points.shape
+        points = self.summary and self.summary.points.shape
+        return self.channels, self.threshold, self.baseline and self.baseline.eps, points
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Reference"]) -> "Reference":
-        first, baseline = parts[0], None
-        if baselines := [part.baseline for part in parts if part.baseline]:
-            samples, moments, missing, summaries = zip(*(each.profile for each in baselines), strict=True)
-            profile = Profile(
-                np.repeat(np.array(samples, float), first.channels),  # type: ignore[arg-type]
-                Moments(np.hstack([each.table for each in moments])),
-                np.hstack(missing),
-                summaries[0] and Summary(*map(np.concatenate, zip(*summaries, strict=True))),
-            )
-            baseline = Baseline(0, profile, np.hstack([each.statistics for each in baselines]), baselines[0].eps)
+        first, baselines = parts[0], [part.baseline for part in parts if part.baseline]
+        baseline = Baseline.side_by_side(baselines) if baselines else None
         statistics, eps = (
             np.concatenate(x, axis=-1) for x in zip(*((p.statistics, p.eps) for p in parts), strict=True)
         )
@@ -56,28 +49,8 @@ class Reference:
         sigma = np.sqrt(running[1] + self.eps)
         return Reference(np.array([running[0], np.where(sigma > 0, sigma, 1)]), self.eps, self.threshold, self.baseline)
 
-    @cached_property
-    @np.errstate(over="ignore")
-    def bounds(self) -> Floats | None:
-        """Around each of the baseline's points, the values that count as equal to it, [2, C, k].
-
-        A price of 0.1 that was fitted in float64 must still be the same price when it is served in float32.
-        """
-        if not (self.baseline and (summary := self.baseline.profile.summary)):
-            return None
-        points, sigma = summary.points, self.yardstick[1]
-        extent = points[:, -1] - points[:, 0]
-        slack = np.minimum(np.abs(points) / 256, np.where(extent > 0, np.minimum(sigma, extent) / 100, sigma)[:, None])
-        slack += 1e-5 * sigma[:, None]  # a 0 that has been through arithmetic
-        return np.array([points - slack, points + slack])
-
     def channel(self, index: int) -> "Reference":
-        one, baseline = slice(index, index + 1), self.baseline
-        if baseline:
-            samples, moments, missing, summary = baseline.profile
-            summary = summary and Summary(*(field[one] for field in summary))
-            profile = Profile(samples, Moments(moments.table[:, one]), missing[one], summary)
-            baseline = Baseline(baseline.taken_at, profile, baseline.statistics[:, one], baseline.eps)
+        one, baseline = slice(index, index + 1), self.baseline and self.baseline.channel(index)
         return Reference(self.statistics[:, one].copy(), self.eps[one], self.threshold, baseline)
 
 
@@ -94,10 +67,10 @@ class Tamed(NamedTuple):
 
 class Evidence:
     def __init__(self, reference: Reference, traffic: Iterable[Traffic] = ()) -> None:
-        channels, bounds = reference.yardstick.shape[1], reference.bounds
+        channels = reference.yardstick.shape[1]
         self.reference, self.traffic = reference, Traffic.empty(channels)
         self._sums = np.zeros((6, channels))  # Σz, Σz² and Σz⁴ of the tame values; the wild ones: below, above and far
-        self._ranks: Floats = np.zeros((2, 0, 0) if bounds is None else bounds.shape)  # the weight under each bound
+        self._ranks = empty_tally(reference.summary.points) if reference.summary else np.zeros(0)
         self._summarized = np.zeros((2, channels))  # the weight behind the ranks, and Σ weight²·noise
         for stretch in traffic:
             self.add(stretch)
@@ -111,7 +84,7 @@ class Evidence:
         joined.traffic = Traffic(np.concatenate([part.traffic.table for part in parts], axis=1), samples)  # type: ignore[arg-type]
         joined._sums = np.concatenate([part._sums for part in parts], axis=1)
         joined._summarized = np.concatenate([part._summarized for part in parts], axis=1)
-        joined._ranks = np.concatenate([part._ranks for part in parts], axis=1)
+        joined._ranks = np.concatenate([part._ranks for part in parts])
         return joined
 
     def add(self, traffic: Traffic) -> None:
@@ -120,8 +93,8 @@ class Evidence:
         self.add_summary(traffic.summary)
 
     def add_summary(self, summary: Summary | None) -> None:
-        if summary and (bounds := self.reference.bounds) is not None:
-            _add_ranks(self._ranks, bounds, summary.points, summary.weight)
+        if summary and (normal := self.reference.summary):
+            add_to_tally(self._ranks, normal.points, self.reference.yardstick[1], summary.points, summary.weight)
             self._summarized += summary.weight, summary.weight**2 * summary.noise
 
     def absorb(self, other: "Evidence") -> None:
@@ -141,19 +114,13 @@ class Evidence:
         return Tamed(count, shift, var, (fourth + kept * FENCE**4) / count, wild, np.maximum(far - _MOST_LEFT_OUT, 0))
 
     def distance(self) -> tuple[Floats, Floats]:
-        """Kuiper's distance from the baseline, or NaN, and the size of its sampling error.
-
-        It adds the largest gaps between the two distribution functions upwards and downwards. So it sees a new spike
-        or another spread, of which Kolmogorov and Smirnov's one gap sees half.
-        """
+        """Kuiper's distance from the baseline, or NaN, and the size of its sampling error."""
         baseline, (weight, noise) = self.reference.baseline, self._summarized
         if baseline is None or baseline.profile.summary is None:
             return np.full_like(weight, np.nan), np.full_like(weight, np.nan)
         known = baseline.profile.summarized & (2 * weight > self.traffic.moments.count)
-        weight, k = np.where(known & (weight > 0), weight, np.nan), self._ranks.shape[2]
-        gaps = self._ranks / weight[:, None] - np.arange(k) / k
-        distance = np.maximum(gaps[0].max(axis=1), 0) + np.maximum(1 / k - gaps[1].min(axis=1), 0)
-        return np.minimum(distance, 1), np.sqrt(noise / weight**2 + baseline.profile.summary.noise)
+        weight = np.where(known & (weight > 0), weight, np.nan)
+        return kuiper_distance(self._ranks, weight), np.sqrt(noise / weight**2 + baseline.profile.summary.noise)
 
 
 @per_channel
@@ -178,17 +145,3 @@ def _about(count: float, gap: float, squares: float, sigma: float) -> tuple[floa
     """Σz and Σz² of values whose mean lies `gap` from the centre."""
     shift = min(max(gap / sigma, -_LARGEST_SHIFT), _LARGEST_SHIFT)
     return count * shift, count * shift * shift + min(squares / sigma / sigma, count * _LARGEST_SHIFT**2)
-
-
-@per_value
-def _add_ranks(ranks: Floats, bounds: Floats, points: Floats, weight: Floats) -> None:
-    k = points.shape[1]
-    for c in range(len(points)):
-        under, up_to, each = 0, 0, weight[c] / k
-        for j in range(ranks.shape[2]):
-            while under < k and points[c, under] < bounds[0, c, j]:
-                under += 1
-            while up_to < k and points[c, up_to] <= bounds[1, c, j]:
-                up_to += 1
-            ranks[0, c, j] += under * each
-            ranks[1, c, j] += up_to * each

@@ -122,10 +122,10 @@ def _spoilt(
 
     good = _last_that(fits, range(version.first_version, version.version), hints)
     if good is None:
-        return assessment.since(drift, channel), None
+        return assessment.misfit_since(drift, channel), None
     bad = assessment.kept(good + 1)
     since = bad and Since(int(max(bad.updated_at, assessment.tagged_at(drift.pin))), False)
-    return since or assessment.since(drift, channel), assessment.kept(good)
+    return since or assessment.misfit_since(drift, channel), assessment.kept(good)
 
 
 def _last_that(holds: Callable[[int], bool], numbers: range, hints: Sequence[int]) -> int | None:

@@ -55,7 +55,7 @@ def history(assessment: Assessment, stored: Sequence[Stretch], window: float, ch
     bands, step = range(0, width, -(-width // _MOST_BANDS)), _step(stored, window, width)
     reference, judged, points = assessment.reference(drift.reference), {*assessment.judged(drift)}, []
     spans: defaultdict[tuple[int, int], list[Stretch]] = defaultdict(list)
-    for stretch in stored if reference.bounds is not None else ():
+    for stretch in stored if reference.summary else ():
         spans[_span(stretch, width)] += [stretch] if stretch in judged and stretch.summarized else []
     for start, group in [*by_slot(stored, step)][-_MOST_POINTS:]:
         last, served = max(group, key=lambda stretch: stretch.version), [each for each in group if each in judged]

@@ -37,8 +37,9 @@ class Reading(NamedTuple):
         if count := len(scores):
             rank = min(max(round(_LEADING_SHARE * count), _FEWEST_LEADING), (count + 1) // 2)
             median, leading = float(scores[(count - 1) // 2] / 2 + scores[count // 2] / 2), float(shifts[-rank])
-        faulty = bool(channels.reasons[_FAULTS].any())
-        return cls(samples, bool(channels.reasons.any()), median, leading, faulty, threshold, has_baseline)
+        drifted = channels.any_drifted
+        faulty = drifted and bool(channels.reasons[_FAULTS].any())
+        return cls(samples, drifted, median, leading, faulty, threshold, has_baseline)
 
 
 class ModelVerdict(NamedTuple):

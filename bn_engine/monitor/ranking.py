@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from bn_engine.catalog.cache import Cache
 from bn_engine.layer import Layer
 from bn_engine.monitor.assessment import Drift
@@ -41,20 +39,22 @@ class Ranked(NamedTuple):
 
     @classmethod
     def of(cls, drift: Drift) -> "Ranked":
-        channels, culprit = drift.channels, drift.channels.culprit
+        channels, culprit, drifted = drift.channels, drift.channels.culprit, drift.drifted
+        counts = zip(REASONS, channels.reasons.sum(axis=1).tolist(), strict=True) if drifted else ()
+        worst = channels.culprits[:_MOST_CULPRITS] if drifted else []
         return cls(
             drift.layer,
             drift.samples,
             channels.worst_score or 0.0,
-            drift.drifted,
+            drifted,
             drift.since,
             culprit,
-            {reason: int(n) for reason, n in zip(REASONS, channels.reasons.sum(axis=1), strict=True) if n},
-            {c: float(np.nan_to_num(channels.score[c])) for c in channels.culprits[:_MOST_CULPRITS]},
+            {reason: count for reason, count in counts if count},
+            {c: 0.0 if math.isnan(score := float(channels.score[c])) else score for c in worst},
             drift.reading(),
             {source: drift.reading(verdict) for source, verdict in drift.sources.items()},
             float(channels.score[culprit]),
-            channels.reasons_of(culprit) if drift.drifted else [],
+            channels.reasons_of(culprit) if drifted else [],
             drift.maybe_earlier,
         )
 

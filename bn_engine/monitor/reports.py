@@ -9,7 +9,7 @@ from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.assessment import Assessment, Drift
+from bn_engine.monitor.assessment import Assessment, Drift, conclude
 from bn_engine.monitor.bucket_rows import Stretch
 from bn_engine.monitor.drift import compare_all
 from bn_engine.monitor.evidence import Evidence
@@ -84,11 +84,11 @@ class Reports:
                 stored, channels = self._read(session, layer, window, source), layer.config.num_features
                 assessments.append(Assessment(self._cache, layer, pin))
                 evidence += (own := [*assessments[-1].gather(stored)])
-                load += len(own) * channels / _CHANNELS_TOGETHER + len(stored) / bucket_rows.rows_at_once(channels)
+                width = len(own) * channels + len(stored)  # dating a drift takes a channel for each bucket
+                load += width / _CHANNELS_TOGETHER + len(stored) / bucket_rows.rows_at_once(channels)
                 if load >= 1:
                     break
-            compared = compare_all(evidence)
-            return [assessment.conclude(compared) for assessment in assessments]
+            return conclude(assessments, compare_all(evidence))
 
     @contextmanager
     def _window(self, layer: Layer, window: float, source: str | None) -> Iterator[list[Stretch]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.baseline import FAR_FENCE, FENCE, FEWEST_ROWS, POINTS_THAT_SHOW_TAILS, Baseline
+from bn_engine.jit import per_value
 from bn_engine.monitor.evidence import Evidence
 from bn_engine.monitor.traffic import MISSING
 
@@ -141,15 +142,24 @@ class WithBaseline(_Rules):
 
 def _dependable_sigma(baseline: Baseline, margin: Floats) -> Floats:
     """How much of the baseline's σ is sure to turn up. The rest comes from values too rare for so few rows."""
-    center, sigma = baseline.yardstick
-    whole = np.sqrt(baseline.profile.moments.var) / sigma
+    whole = np.sqrt(baseline.profile.moments.var) / baseline.yardstick[1]
     if (summary := baseline.profile.summary) is None:
         return np.where(whole > 0.5, whole, np.nan)  # a constant cannot narrow
-    k = summary.points.shape[1]
-    rare = np.ceil(margin**2 * k + 2)[:, None]
-    common = (np.arange(k) >= rare) & (np.arange(k) < k - rare)
-    points = np.clip((summary.points - center[:, None]) / sigma[:, None], -FENCE, FENCE) * common
-    count = common.sum(axis=1)
-    dependable = np.sqrt(np.maximum((points**2).sum(axis=1) - points.sum(axis=1) ** 2 / count, 0) / k)
-    dependable = np.where(baseline.profile.summarized, dependable, whole)
+    rare = np.ceil(margin**2 * summary.points.shape[1] + 2)
+    common = _sigma_without_tails(summary.points, baseline.yardstick, rare)
+    dependable = np.where(baseline.profile.summarized, common, whole)
     return np.where(dependable > 0.01, dependable, np.nan)
+
+
+@per_value
+def _sigma_without_tails(points: Floats, yardstick: Floats, rare: Floats) -> Floats:
+    """In the yardstick's σ, if so many points at each end were at the others' mean. NaN if that leaves none."""
+    k, sigma = points.shape[1], np.full(len(points), np.nan)
+    for c in range(len(points)):
+        if 2 * rare[c] < k:
+            common, first, second = points[c, int(rare[c]) : k - int(rare[c])], 0.0, 0.0
+            for i in range(len(common)):
+                z = min(max((common[i] - yardstick[0, c]) / yardstick[1, c], -FENCE), FENCE)
+                first, second = first + z, second + z * z
+            sigma[c] = math.sqrt(max(second - first * first / len(common), 0.0) / k)
+    return sigma
