@@ -20,6 +20,7 @@ from bn_engine.arrays import Array
 MIB = 1 << 20
 LAYERS = 10_000
 SCRAPE_SECONDS = 15
+HEALTHY_ROWS = np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1)
 
 
 def create(port: int, name: str, channels: int) -> None:
@@ -44,14 +45,22 @@ def drifted_layers() -> Iterator[str]:
 
 def healthy_layers() -> Iterator[str]:
     """Two rows with the mean and the variance of a new layer."""
-    return _many_layers(np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1))
+    return _many_layers(HEALTHY_ROWS)
 
 
-def _many_layers(rows: Array) -> Iterator[str]:
+def layers_with_baselines() -> Iterator[str]:
+    """Enough rows for a baseline of the full size."""
+    return _many_layers(HEALTHY_ROWS, baseline=np.tile(HEALTHY_ROWS, (500, 1)))
+
+
+def _many_layers(rows: Array, baseline: Array | None = None) -> Iterator[str]:
     with servers.service() as few, servers.service() as many, ThreadPoolExecutor(16) as pool:
         names = [f"n{index}" for index in range(LAYERS)]
         list(pool.map(lambda name: create(many.port, name, 64), names))
         create(few.port, "n0", 64)
+        if baseline is not None:
+            list(pool.map(lambda name: npy_request(many.port, name, "baseline", baseline).send("PUT"), names))
+            npy_request(few.port, "n0", "baseline", baseline).send("PUT")
         yield f"{LAYERS:,} layers of 64 channels, idle: {psutil.Process(many.pid).memory_info().rss / MIB:.0f} MiB"
         sole = npy_request(few.port, "n0", "infer", rows)
         spread = replace(sole, port=many.port, more_paths=[f"/v1/layers/{name}/infer" for name in names[1:]])
@@ -105,7 +114,7 @@ def wide_layer() -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (healthy_layers, drifted_layers, wide_layer)}
+    parts = {part.__name__: part for part in (healthy_layers, drifted_layers, layers_with_baselines, wide_layer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=[*parts])
     os.sched_setaffinity(0, {int(LOAD_CORE)})

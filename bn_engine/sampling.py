@@ -78,7 +78,8 @@ class Sample:
         self._cells[start:end], self._shares[start:end], self._size = picked[:, :, 0], share, end
 
     def summary(self, weight: Floats, rows: float, most: int = MOST_POINTS, start: float = 0.5) -> Summary | None:
-        self._thin(self._shares[: self._size].min(initial=1))
+        if self._size < self._seen:
+            self._thin(self._shares[: self._size].min(initial=1))
         return Summary.of(self._cells[: self._size].T, weight, rows, most, start) if self._size else None
 
     def _thin(self, share: float) -> None:

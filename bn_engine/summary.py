@@ -28,12 +28,7 @@ class Summary(NamedTuple):
         """From a sample [C, n], with NaN for missing values, that came from so many independent rows."""
         ordered = np.array(values, np.float64, order="C")
         ordered.sort(axis=1)
-        k, present = min(most, ordered.shape[1]), ordered.shape[1] - np.isnan(ordered).sum(axis=1)
-        places = (present[:, None] * (np.arange(k) + start) / k).astype(np.intp)
-        points = ordered[np.arange(len(ordered))[:, None], places]
-        points[present == 0] = 0
-        noise = 1 / np.maximum(np.minimum(present, rows), 1) + (present != k) * (ROUNDING / k) ** 2
-        return cls(points, weight * (present > 0), noise)
+        return cls(*_spaced(ordered, min(most, ordered.shape[1]), np.array(weight, float), float(rows), start))
 
     @classmethod
     def merged(cls, parts: Sequence["Summary"], most: int = MOST_POINTS, start: float = 0.5) -> "Summary":
@@ -62,6 +57,21 @@ class Summary(NamedTuple):
         origin = np.frombuffer(data, "<f8", channels)
         rest = np.frombuffer(data, "<f4", offset=origin.nbytes).reshape(channels, -1).astype(np.float64)
         return cls(rest[:, 2:] + origin[:, None], rest[:, 0].copy(), rest[:, 1].copy())
+
+
+@per_channel
+def _spaced(ordered: Floats, k: int, weight: Floats, rows: float, start: float) -> tuple[Floats, Floats, Floats]:
+    """k values at even ranks. Sorting has put the missing ones last."""
+    points, noise = np.zeros((len(ordered), k)), np.empty(len(ordered))
+    for c in range(len(ordered)):
+        present = ordered.shape[1]
+        while present and np.isnan(ordered[c, present - 1]):
+            present -= 1
+        for i in range(k if present else 0):
+            points[c, i] = ordered[c, min(int(present * (i + start) / k), present - 1)]
+        weight[c] *= present > 0
+        noise[c] = 1 / max(min(present, rows), 1.0) + (present != k) * (ROUNDING / k) ** 2
+    return points, weight, noise
 
 
 @per_channel
