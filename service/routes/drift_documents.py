@@ -62,6 +62,13 @@ class Dated(BaseModel):
     maybe_earlier: bool = Field(description="Nothing in the window came before `since`, so a longer one may tell more.")
 
 
+class WorstChannel(Channel):
+    """The most drifted one, or else the one with the largest score."""
+
+    score: float | None = Field(description="Its own, which may be less than the layer's; null without values.")
+    reasons: list[str]
+
+
 class DriftDocument(Dated):
     """The top-level fields describe the worst drifted pin that has a tenth of the rows, or else the busiest."""
 
@@ -72,14 +79,10 @@ class DriftDocument(Dated):
     score: float | None = Field(description="The worst channel's; null without traffic.")
     threshold: float
     drifted: bool
+    worst_channel: WorstChannel
     channels: list[ChannelDrift]
     pins: list[PinDrift]
     sources: list[SourceDrift]
-
-
-class WorstChannel(Channel):
-    score: float | None = Field(description="Its own, which may be less than the layer's; null without values.")
-    reasons: list[str]
 
 
 class LayerDrift(Dated):
@@ -88,7 +91,7 @@ class LayerDrift(Dated):
     score: float = Field(description="The largest of its channels'.")
     threshold: float
     drifted: bool
-    worst_channel: WorstChannel = Field(description="The most drifted one, or else the one with the largest score.")
+    worst_channel: WorstChannel
     reasons: list[str]
     drifted_sources: list[str]
 
@@ -184,7 +187,7 @@ class HistoryDocument(BaseModel):
 def drift_document(report: Drift, window: int) -> dict[str, Any]:
     columns = {field: getattr(report.channels, field).tolist() for field in _NUMBERS}
     columns["reasons"] = [report.channels.reasons_of(c) if yes else [] for c, yes in enumerate(columns["drifted"])]
-    config = report.layer.config
+    config, worst = report.layer.config, report.channels.culprit
     return {
         "window": window,
         "against": "baseline" if report.baseline else "statistics",
@@ -194,6 +197,7 @@ def drift_document(report: Drift, window: int) -> dict[str, Any]:
         "threshold": config.drift_threshold,
         "drifted": report.drifted,
         **dating(report),
+        "worst_channel": _worst_channel(report.layer, worst, columns["score"][worst], columns["reasons"][worst]),
         "channels": [
             {"index": index, "name": config.feature_name(index), **dict(zip(columns, row, strict=True))}
             for index, row in enumerate(zip(*columns.values(), strict=True))
@@ -213,12 +217,7 @@ def ranking_line(entry: Ranked) -> dict[str, Any]:
         "threshold": entry.layer.config.drift_threshold,
         "drifted": entry.drifted,
         **dating(entry),
-        "worst_channel": {
-            "index": entry.channel,
-            "name": entry.layer.config.feature_name(entry.channel),
-            "score": entry.channel_score,
-            "reasons": entry.channel_reasons,
-        },
+        "worst_channel": _worst_channel(entry.layer, entry.channel, entry.channel_score, entry.channel_reasons),
         "reasons": [*entry.reasons],
         "drifted_sources": [source for source, reading in entry.sources.items() if reading.drifted],
     }
@@ -265,6 +264,10 @@ def history_document(report: History, window: int, now: float, shifts: Mapping[i
         ],
         "explanation": report.explanation and _explanation(report.explanation, report.drift, report.channels[0]),
     }
+
+
+def _worst_channel(layer: Layer, index: int, score: float, reasons: list[str]) -> dict[str, Any]:
+    return {"index": index, "name": layer.config.feature_name(index), "score": score, "reasons": reasons}
 
 
 def _explanation(found: Explanation, drift: Drift, channel: int) -> dict[str, Any]:

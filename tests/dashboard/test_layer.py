@@ -67,6 +67,35 @@ def test_each_channel_has_its_own_start_and_its_size_since_then(page, visit, wit
     assert any("Liveall missing" in reading for reading in last_readings(page))
 
 
+@pytest.mark.parametrize(
+    ("usual", "live", "title", "sentence"),
+    [
+        ((0, 0.001), (0.003, 0.001), "has risen", "3.00 σ above the baseline’s 0.00000."),
+        ((0, 0.001), (0, 0.003), "has widened", "Its σ is 0.003, or 3.00× the baseline’s 0.001."),
+        ((0, 1), (0, 0), "is stuck", "Its σ is 0, or 0.00× the baseline’s 1."),
+        ((20240101, 0), (20250101, 0), "has risen", "Its mean is 20250101, which is above the baseline’s 20240101."),
+    ],
+)
+def test_small_and_constant_channels_are_told_in_their_own_terms(page, visit, new_layer, usual, live, title, sentence):
+    layer = new_layer(1)
+    ok(layer.put_baseline(usual[0] + usual[1] * bell([0], 4000)))
+    ok(layer.post("infer", live[0] + live[1] * bell([0])))
+    visit(layer)
+    expect(headline(page)).to_have_text(f"channel 0 {title}")
+    expect(finding(page)).to_contain_text(sentence)
+    expect(finding(page).get_by_text("add ε")).to_have_count(int(usual[1] == 0.001))
+
+
+def test_the_page_opens_at_the_channel_that_the_overview_names(page, visit, with_baseline, http):
+    layer, rows = with_baseline(feature_names=FEATURES, missing="skip"), bell([0, 1, 0])
+    rows[::2, 2] = np.nan  # the larger change, with the smaller score
+    ok(layer.post("infer", rows))
+    [line] = (line for line in http.get("/v1/drift?window=299").json()["layers"] if line["name"] == layer.name)
+    assert layer.get("drift").json()["worst_channel"] == line["worst_channel"]
+    visit(layer)
+    expect(headline(page)).to_have_text("tenure is missing more often")
+
+
 def last_readings(page):
     """The layer's creation may have a point of its own."""
     return [read_chart(page, "Running statistics", "ArrowLeft").text_content() for _ in range(3)]

@@ -72,3 +72,28 @@ def test_a_bad_import_is_named_compared_and_rolled_back(page, server, http, mode
     expect(page.locator("tbody tr").nth(2)).to_contain_text("6.00 σchannel 1")
     run_shown_command(page)
     expect(headline(page)).to_have_text("No layer differs")
+
+
+@pytest.mark.parametrize("pin", [{}, {"snapshot": "prod"}])
+def test_a_snapshot_of_the_bad_statistics_is_never_the_remedy(page, server, http, model, pin):
+    ok(http.put(f"/v1/models/{model}/snapshots/monday"), 201)
+    ok(HttpLayer(http, f"{model}.block2").put("state", {"running_mean": [0, 6]}))
+    ok(http.put(f"/v1/models/{model}/snapshots/prod?replace=true"))
+    run(http, model, np.zeros(5), **pin)
+    page.goto(f"{server.url}/#/models/{model}")
+    expect(finding(page).locator("pre")).to_contain_text(f"bnserve rollback {model} monday --model")
+    ok(http.delete(f"/v1/models/{model}/snapshots/monday"), 204)
+    expect(finding(page)).to_contain_text("No snapshot is known to be from before the damage.")
+    expect(finding(page).locator("pre")).to_have_count(0)
+
+
+def test_the_refusals_of_all_layers_add_up_and_a_refused_write_is_none(page, server, http, model):
+    stem, head, frozen = (HttpLayer(http, f"{model}.{path}") for path in ("stem", "head", "block1"))
+    for layer in (stem, head, head):
+        assert layer.post("infer", np.zeros((1, 3))).status_code == 422
+    ok(frozen.patch(frozen=True))
+    shards = {"shards": [{"count": 9, "mean": [0, 0], "var": [1, 1]}]}
+    assert http.post(f"/v1/layers/{frozen.name}/moments", json=shards).status_code == 409
+    page.goto(f"{server.url}/#/models/{model}")
+    expect(finding(page)).to_contain_text(f"No rows were served by {stem.name}, {head.name}.")
+    expect(finding(page)).to_contain_text("has refused 3 batches for infer with 422")

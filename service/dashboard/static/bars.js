@@ -10,7 +10,7 @@ const PIXELS_A_BAR = 4;
  * `describe({first, last, least, most, peak})` gives a bar's {title, facts, choose?}, where `peak` is the index of its
  * greatest value. `classOf(first, last)` may colour it. The axis counts from `firstLabel`.
  */
-export function bars({ values, level = 0, threshold = null, height = 150, firstLabel = 0, describe, classOf }, width) {
+export function bars({ values, level = 0, height = 150, firstLabel = 0, describe, classOf }, width) {
   const bottom = height - 24;
   const size = Math.ceil(values.length / (width / PIXELS_A_BAR));
   const groups = Array.from({ length: Math.ceil(values.length / size) }, (_, bar) => {
@@ -18,7 +18,7 @@ export function bars({ values, level = 0, threshold = null, height = 150, firstL
     const [least, most] = [Math.min(...members), Math.max(...members)];
     return { first, last: first + members.length - 1, least, most, peak: first + members.indexOf(most) };
   });
-  const extremes = [level, threshold ?? level, ...groups.flatMap(({ least, most }) => [least, most])];
+  const extremes = [level, ...groups.flatMap(({ least, most }) => [least, most])];
   const axis = valueAxis(extremes, TOP, bottom, width, Math.min(...extremes) === level ? level : -Infinity);
   if (!axis) return "These values are too large to draw.";
   const x = scale(-0.5, values.length - 0.5, axis.left, width);
@@ -31,13 +31,11 @@ export function bars({ values, level = 0, threshold = null, height = 150, firstL
     paths.set(kind, (paths.get(kind) ?? "") + rectangle(xs[bar] - half, top, xs[bar] + half, foot));
   });
   const { ticks } = roundTicks(firstLabel, firstLabel + values.length - 0.5, Math.min(values.length - 0.5, width / 60));
-  const line = (y) => svg("line", { class: "threshold", x1: axis.left, x2: width, y1: y, y2: y });
   return {
     height,
     shapes: [
       axis.shapes,
       [...paths].map(([kind, d]) => svg("path", { class: kind, d })),
-      threshold !== null && line(axis.y(threshold)),
       ticks.map((tick) => x(tick - firstLabel) < width - 16 && tickMark(x(tick - firstLabel), bottom, tick)),
     ],
     xs,

@@ -121,6 +121,7 @@ function badTraffic({ layer, channel, change, route }) {
       began(change),
       ` The figures are of ${format.counted(change.samples, "row")} ${change.until ? "in between" : "since then"}.`,
     ),
+    isDamped(change) && paragraph("The scores on this page add ε to each variance, so they show less of a change."),
     undecided && paragraph("Without a baseline or earlier traffic, nothing tells which of the two has moved."),
     !channel.drifted && paragraph(`Over the whole ${WINDOWS.get(route.window)}, that is too little for an alarm.`),
   ];
@@ -138,11 +139,12 @@ function badTraffic({ layer, channel, change, route }) {
   return { status: channel.drifted ? "drifted" : "unconfirmed", title, story, advice };
 }
 
-function verb(reason, { live, baseline, mean_shift, std_ratio }) {
+function verb(reason, change) {
+  const [{ live, baseline, mean_shift, std_ratio }, [, usual]] = [change, usually(change)];
   if (reason === "missing" && live.missing_rate === 1) return "has gone missing";
   if (reason === "missing")
     return `is missing ${live.missing_rate > (baseline?.missing_rate ?? 0) ? "more" : "less"} often`;
-  if (std_ratio < STUCK_BELOW) return "is stuck";
+  if (sigma(live) < STUCK_BELOW * sigma(usual)) return "is stuck";
   if (reason === "mean") return mean_shift < 0 ? "has fallen" : "has risen";
   if (reason === "spread") return std_ratio < 1 ? "has narrowed" : "has widened";
   return "has changed shape";
@@ -152,6 +154,17 @@ const usually = ({ baseline, statistics }) =>
   baseline ? ["the baseline’s", baseline] : ["the statistics’", statistics];
 const sigma = (values) => Math.sqrt(values.var);
 
+/** Whether ε sets the server's figures visibly apart from those that a sentence gives in the channel's own σ. */
+function isDamped(change) {
+  const [{ live, reasons, mean_shift, std_ratio }, [, usual]] = [change, usually(change)];
+  const differs = (reason, served, size) =>
+    reasons.includes(reason) && Math.abs(size / sigma(usual) - served) > 0.02 * Math.max(1, Math.abs(served));
+  return (
+    sigma(usual) > 0 &&
+    (differs("mean", mean_shift, live.mean - usual.mean) || differs("spread", std_ratio, sigma(live)))
+  );
+}
+
 const SENTENCES = {
   missing: ({ live, baseline }) =>
     `${format.share(live.missing_rate)} of its values are missing` +
@@ -159,11 +172,13 @@ const SENTENCES = {
   mean(change) {
     const [[whose, usual], { live, mean_shift }] = [usually(change), change];
     const [now, then] = [live.mean, usual.mean].map((mean) => format.meanAndSigma(mean, sigma(usual)).split(" ±")[0]);
-    return `Its mean is ${now}, which is ${format.score(Math.abs(mean_shift))} ${mean_shift < 0 ? "below" : "above"} ${whose} ${then}.`;
+    const gap = sigma(usual) ? `${format.score(Math.abs(live.mean - usual.mean) / sigma(usual))} ` : "";
+    return `Its mean is ${now}, which is ${gap}${mean_shift < 0 ? "below" : "above"} ${whose} ${then}.`;
   },
   spread(change) {
-    const [whose, usual] = usually(change);
-    return `Its σ is ${format.number(sigma(change.live))}, or ${format.ratio(change.std_ratio)} ${whose} ${format.number(sigma(usual))}.`;
+    const [[whose, usual], now] = [usually(change), sigma(change.live)];
+    const ratio = sigma(usual) ? `or ${format.ratio(now / sigma(usual))}` : "against";
+    return `Its σ is ${format.number(now)}, ${ratio} ${whose} ${format.number(sigma(usual))}.`;
   },
   shape: ({ distance }) => `Its distribution differs from the baseline’s by ${distance.toFixed(2)}, on a scale to 1.`,
 };

@@ -30,7 +30,8 @@ export function number(value, resolution = Infinity) {
 export function meanAndSigma(mean, sigma) {
   if (mean === null) return NOTHING;
   const decimals = Math.max(0, 2 - Math.floor(Math.log10(sigma)));
-  if (decimals > 6 || Math.abs(mean) + sigma >= 1e9) return `${number(mean, sigma || Infinity)} ± ${number(sigma)}`;
+  const resolution = sigma || Math.min(1, 1e-5 * Math.abs(mean)); // for a constant: its units, but no float32 noise
+  if (decimals > 6 || Math.abs(mean) + sigma >= 1e9) return `${number(mean, resolution)} ± ${number(sigma)}`;
   return `${mean
     .toFixed(decimals)
     .replace(/^-(?=[0.]*$)/, "")

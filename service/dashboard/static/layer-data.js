@@ -2,7 +2,7 @@
 
 import { list, reader } from "./api.js";
 import { lookback } from "./lookback.js";
-import { POOLED, UNPINNED, ownerOf, pinKey } from "./names.js";
+import { POOLED, ownerOf, pinKey } from "./names.js";
 import { refusals, refusesTraffic } from "./refusals.js";
 import { amend } from "./route.js";
 import { statusOf } from "./status.js";
@@ -43,12 +43,13 @@ export function layerLoader(name, show) {
     const query = { ...fresh, window: route.window, source: route.source, pinned_to: route.pin };
     const drift = await read("/drift", query);
     const everything = route.source || route.pin ? await read("/drift", { ...fresh, window: route.window }) : drift;
-    const ranking = drift.channels.toSorted(worstFirst);
+    const leads = ({ index }) => index === drift.worst_channel.index; // the one that the overview and alerts name
+    const ranking = drift.channels.toSorted((a, b) => leads(b) - leads(a) || worstFirst(a, b));
     return { layer, model, versions, snapshots, refused: refused.get(name), query, drift, everything, ranking };
   }
 
   function present(shown) {
-    const query = { ...shown.query, channels: shown.channel.index };
+    const query = { ...shown.query, channels: shown.channel.index, pinned_to: shown.pin };
     const change = farthest(reader("layers", name, new AbortController().signal), query, shown.history.explanation);
     const spoiler = [shown.spoiler, ...shown.versions].find((each) => each?.version === change.last_good?.version + 1);
     view = shown;
@@ -65,7 +66,7 @@ export function layerLoader(name, show) {
     [view, lastRoute] = [null, null];
     if (!onlyChannelDiffers) reports = await readReports(read, route, signal);
     signal.throwIfAborted();
-    const { drift, everything, ranking, query, refused } = reports;
+    const { drift, everything, ranking, query, refused, snapshots } = reports;
     const channel = follow(route, drift, ranking);
     const history = await read("/history", { ...query, channels: channel.index });
     const good = history.explanation.last_good;
@@ -73,10 +74,9 @@ export function layerLoader(name, show) {
     signal.throwIfAborted();
     lastRoute = { ...route, channel: channel.index };
     const pin = route.pin ?? decidingPin(drift);
-    const [pinned, served] = [
-      ![UNPINNED, POOLED].includes(pin),
-      drift.pins.reduce((sum, each) => sum + each.samples, 0),
-    ];
+    // The traffic of a deleted tag or an expired version is held against the current version.
+    const pinned = snapshots.some(({ tag }) => tag === pin) || pin === String(drift.reference_version);
+    const served = drift.pins.reduce((sum, each) => sum + each.samples, 0);
     const status = statusOf(drift, refusesTraffic(refused) && !everything.samples);
     present({ ...reports, route, channel, history, spoiler, pin, pinned, served, status });
   };

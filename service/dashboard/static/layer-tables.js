@@ -1,5 +1,6 @@
 // The tables of a layer's page.
 
+import { runningOf } from "./difference.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import { pinKey, pinName, sourceName } from "./names.js";
@@ -10,7 +11,7 @@ import { badge, statusOf } from "./status.js";
 export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed }) {
   const select = (channel) =>
     anchor(linkHere({ channel: channel.index }), format.channelName(channel), channel.index === followed.index);
-  const running = ({ index }) => format.moments({ mean: layer.running_mean[index], var: layer.running_var[index] });
+  const running = ({ index }) => runningOf(layer, index);
   const reasons = (channel) => channel.reasons.join(", ");
   return [
     ["Channel", (channel) => [select(channel), html("small", { class: "narrow" }, reasons(channel))], "name"],
@@ -26,7 +27,7 @@ export function channelColumns({ layer, drift: { threshold, samples }, pinned, c
 }
 
 /** Sources or pins, the drifted first. `key` is their parameter in the URL. */
-export function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more = [] }) {
+function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more = [] }) {
   const isChosen = (part) => keyOf(part) === route[key];
   const columns = [
     [
@@ -65,15 +66,18 @@ export const ORIGIN_COLUMNS = [
 export const versionTable = ({ layer, versions }) =>
   table([["Version", ({ version }) => open(layer.name, version, String(version))], ...ORIGIN_COLUMNS], versions);
 
-export function snapshotTable({ layer, snapshots }) {
+export const snapshotTable = ({ layer, snapshots }) =>
+  tagTable(snapshots, ["Tag", ({ tag }) => open(layer.name, tag, tag), "name"]);
+
+/** A layer's snapshots, newest version first, between the caller's columns. */
+export function tagTable(snapshots, first, more = [], rowClass = undefined) {
   if (!snapshots.length) return placeholder("No snapshots. bnserve snapshot NAME TAG keeps a version.");
   const columns = [
-    ["Tag", ({ tag }) => open(layer.name, tag, tag), "name"],
+    first,
     ["Version", ({ version }) => String(version), "number"],
     ["Tagged", (snapshot) => when(snapshot.tagged_at), "number"],
+    ...more,
   ];
-  return table(
-    columns,
-    snapshots.toSorted((a, b) => b.version - a.version),
-  );
+  const inOrder = snapshots.toSorted((a, b) => b.version - a.version);
+  return table(columns, inOrder, rowClass);
 }

@@ -1,6 +1,6 @@
 // A change that fills the window began before it. Longer windows are then asked, behind the page's back.
 
-const WINDOWS = [3600, 86400, 2592000];
+const LONGER_WINDOWS = [3600, 86400, 2592000];
 const KEPT_MS = 60_000; // a long window is costly, and what it says about the start does not change
 
 /** Makes a function that gives the explanation which reaches back farthest, as far as that is known yet. */
@@ -9,17 +9,17 @@ export function lookback(onFound) {
 
   async function search(attempt, read, query, { since }) {
     try {
-      for (const window of WINDOWS.filter((window) => window > query.window)) {
+      for (const window of LONGER_WINDOWS.filter((window) => window > query.window)) {
         const { explanation } = await read("/history", { ...query, window });
         const isSame = explanation.since && !(explanation.until && Date.parse(explanation.until) <= Date.parse(since));
         if (!isSame || known !== attempt) break;
-        attempt.found = { ...explanation, first_recorded: window === WINDOWS.at(-1) };
+        attempt.found = { ...explanation, first_recorded: window === LONGER_WINDOWS.at(-1) };
         if (!explanation.maybe_earlier) break;
       }
     } catch (error) {
-      attempt.found = null; // the page goes on saying "or earlier", and why
-      attempt.failure = error.message;
+      attempt.failure = error.message; // the page goes on saying "or earlier", and why
     }
+    attempt.at = Date.now(); // or a slow search would be due again as it ends
     if (known === attempt) onFound();
   }
 
@@ -39,6 +39,7 @@ export function lookback(onFound) {
     const isOlder = Date.parse(known.found.since) < Date.parse(explanation.since) - 1000;
     const sameStory = !isOlder && known.found.reasons.join() === reasons.join();
     const { maybe_earlier, first_recorded } = known.found;
-    return sameStory ? { ...explanation, maybe_earlier, first_recorded } : { ...known.found, statistics };
+    const best = sameStory ? { ...explanation, maybe_earlier, first_recorded } : { ...known.found, statistics };
+    return { ...best, failure: known.failure };
   };
 }

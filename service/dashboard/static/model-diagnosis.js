@@ -47,7 +47,7 @@ function calm(view) {
     const story = paragraph(
       "No rows were served by ",
       layerLinks(refused, route),
-      `. ${refusedInFull(refused[0].refused)}`,
+      `. ${refusedInFull(refused.flatMap((layer) => layer.refused))}`,
     );
     return { title: "Batches are refused", story, advice: paragraph("Read the error that the caller gets.") };
   }
@@ -60,9 +60,9 @@ function calm(view) {
     );
     return { title: "A source has drifted, but not the model as a whole", story: null, advice };
   }
-  const some =
+  const aside =
     layers.some((layer) => layer.drifted) && " Single channels have drifted, but among so many a few always do.";
-  return { title: "Nothing has drifted", story: paragraph(`Typical channels were as usual in ${window}.`, some) };
+  return { title: "Nothing has drifted", story: paragraph(`Typical channels were as usual in ${window}.`, aside) };
 }
 
 const layerLinks = (layers, route) => some(layers, (layer) => anchor(layerLink(layer, route), layer.name));
@@ -79,7 +79,7 @@ function trouble(view) {
     start && ` It began at about ${format.moment(start.since)}${start.maybe_earlier ? ", or earlier" : ""}.`;
   if (whole && spoilt.length && (!drift.kind || 2 * spoilt.length > drifted.length)) {
     const story = paragraph("The statistics no longer fit in ", layerLinks(spoilt, route), ".", began);
-    return { title: "The statistics have moved, not the traffic", story, advice: rollBack(view, start) };
+    return { title: "The statistics have moved, not the traffic", story, advice: rollbackAdvice(view) };
   }
   if (drift.kind) return BY_KIND[drift.kind](view, began);
   const culprits = whole ? having("missing") : drifted;
@@ -122,19 +122,15 @@ const BY_KIND = {
   }),
 };
 
-/** To the newest snapshot that is older than the trouble. */
-function rollBack({ name, snapshots }, start) {
-  const endOfStart = Date.parse(start.since) + 1000; // times of onset are rounded down
-  const older = snapshots.filter(({ tagged_at }) => Date.parse(tagged_at) < endOfStart);
-  const { tag } = older.sort((a, b) => Date.parse(b.tagged_at) - Date.parse(a.tagged_at))[0] ?? {};
+function rollbackAdvice({ name, goodTag: tag }) {
   if (!tag)
     return paragraph(
-      "No snapshot is older than that. Open a layer for its last good version, or publish the model again.",
+      "No snapshot is known to be from before the damage. Open a layer for its last good version, or publish the model again.",
     );
   const compare = anchor(link({ page: "models/snapshots", name, from: tag }), "See what has changed since");
   return [
     paragraph(
-      `Roll back to ${tag}, the newest snapshot from before then. `,
+      `Roll back to ${tag}, the newest snapshot from before the damage. `,
       compare,
       ". Traffic that is pinned to a tag follows only if you move that.",
     ),

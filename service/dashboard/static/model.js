@@ -5,6 +5,7 @@ import { bars } from "./bars.js";
 import { chart } from "./chart.js";
 import { html, update } from "./dom.js";
 import * as format from "./format.js";
+import { lastGoodTag } from "./last-good.js";
 import { sourceTable } from "./layer-tables.js";
 import { listing, matching } from "./listing.js";
 import { layerLink, modelDiagnosis, typicalStart } from "./model-diagnosis.js";
@@ -86,7 +87,8 @@ async function load(name, route, signal) {
   });
   const whole = models.some((model) => model.name === name && model.whole);
   const status = !drift.drifted && layers.some((layer) => layer.status === "refused") ? "refused" : statusOf(drift);
-  return { name, route, drift, everything, layers, snapshots, whole, status };
+  const goodTag = whole && (await lastGoodTag(layers, snapshots, { window, source }, signal));
+  return { name, route, drift, everything, layers, snapshots, goodTag, whole, status };
 }
 
 function summary({ drift, layers, everything, route, whole }) {

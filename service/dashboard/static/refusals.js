@@ -20,17 +20,20 @@ export async function refusals(prefix, window, signal) {
   return Map.groupBy((await get("refusals", { prefix, window }, signal)).refusals, (line) => line.layer);
 }
 
-/** A refused training batch does not explain why a layer has no traffic. */
-export const refusesTraffic = (lines) => Boolean(lines?.some(({ operation }) => /infer|moments/.test(operation)));
+/** A refused write does not explain why a layer has no traffic. Moments may be either, but only writes conflict. */
+export const refusesTraffic = (lines) =>
+  Boolean(lines?.some(({ operation, status }) => /infer|moments/.test(operation) && status !== 409));
 
-const counted = (batches) => format.counted(batches, "batch", "batches");
+function counted(lines) {
+  const batches = lines.reduce((sum, line) => sum + line.batches, 0);
+  return format.counted(batches, "batch", "batches");
+}
 
-export const refusedInBrief = (lines) => `${counted(lines.reduce((sum, line) => sum + line.batches, 0))} refused`;
+export const refusedInBrief = (lines) => `${counted(lines)} refused`;
 
 export function refusedInFull(lines) {
   const cause = (status) => (CAUSES.has(status) ? ` (${CAUSES.get(status)})` : "");
-  const parts = lines.map(
-    ({ operation, status, batches }) => `${counted(batches)} for ${operation} with ${status}${cause(status)}`,
-  );
+  const alike = Map.groupBy(lines, ({ operation, status }) => `for ${operation} with ${status}${cause(status)}`);
+  const parts = [...alike].map(([how, own]) => `${counted(own)} ${how}`);
   return `Since it started, this server has refused ${parts.join(", and ")}.`;
 }

@@ -14,7 +14,6 @@ export const STATUSES = new Map([
 const URGENCY = new Map([...STATUSES.keys()].map((status, rank) => [status, rank]));
 
 export const urgency = (status) => URGENCY.get(status);
-export const isAlarming = (status) => urgency(status) <= urgency("source");
 
 /** Without a `threshold`, as for a model, the score says nothing by itself. */
 export function statusOf(verdict, refused = false) {

@@ -5,10 +5,10 @@ import { rollBack } from "./commands.js";
 import { changedSettings, differences, mostChanged, runningOf } from "./difference.js";
 import { html, inUse, update } from "./dom.js";
 import * as format from "./format.js";
-import { ORIGIN_COLUMNS } from "./layer-tables.js";
+import { ORIGIN_COLUMNS, tagTable } from "./layer-tables.js";
 import { channelNames, listing, matching } from "./listing.js";
 import { pinName } from "./names.js";
-import { anchor, card, finding, heading, named, pair, paragraph, placeholder, scoreBar, table, when } from "./parts.js";
+import { anchor, card, finding, heading, named, pair, paragraph, placeholder, scoreBar, table } from "./parts.js";
 import { amend, link, linkHere } from "./route.js";
 
 const PAGE_SIZE = 15;
@@ -200,17 +200,8 @@ function versionTable(versions, range) {
 }
 
 function snapshotTable(snapshots, range) {
-  if (!snapshots.length) return placeholder("No snapshots. bnserve snapshot NAME TAG keeps a version.");
   const { first, last, rowClass } = choices("Tag", ({ tag }) => tag, range);
-  const facts = [
-    ["Version", ({ version }) => String(version), "number"],
-    ["Tagged", (snapshot) => when(snapshot.tagged_at), "number"],
-  ];
-  return table(
-    [first, ...facts, last],
-    snapshots.toSorted((a, b) => b.version - a.version),
-    rowClass,
-  );
+  return tagTable(snapshots, first, [last], rowClass);
 }
 
 const pageLinks = ({ versions, oldest_version, before }) => [
