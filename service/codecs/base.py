@@ -98,5 +98,7 @@ def view_as(memory: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...], field:
     return np.ndarray(shape, dtype, memory)
 
 
-def memory_of(array: Array) -> memoryview:
+def memory_of(array: Array) -> Buffer:
+    if array.nbytes < 4096:  # so little is quicker to copy than to view
+        return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
