@@ -1,8 +1,10 @@
 """One series' traffic between two flushes."""
 
+from typing import Any
+
 import numpy as np
 
-from bn_engine.arrays import Array, Floats
+from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.monitor.buckets import TIERS
 from bn_engine.monitor.traffic import Series, Traffic
@@ -24,9 +26,9 @@ def room_for_rows(channels: int, busy_series: int) -> int:
 class Gathering:
     __slots__ = (
         "_deferred",
-        "_deferred_rows",
+        "_dtype",
+        "_most_deferred",
         "_not_sampled",
-        "_room",
         "_summaries",
         "_yardstick",
         "sample",
@@ -34,23 +36,23 @@ class Gathering:
     )
 
     def __init__(self, channels: int, series: Series, room: int) -> None:
-        self.traffic, self.sample, self._room = Traffic.empty(channels, series), Sample(channels, room), room
+        self.traffic, self.sample = Traffic.empty(channels, series), Sample(channels, room)
         self._summaries: list[Summary] = []  # of shards, and of a flush that failed
         self._not_sampled: Floats | float = 0.0  # the values that came that way
-        self._deferred: list[Array] = []
-        self._deferred_rows = 0
-        self._yardstick: Floats | None = None
+        self._deferred = bytearray()
+        self._dtype: np.dtype[Any] | None = None  # of the deferred rows,
+        self._yardstick: Floats | None = None  # and what they were served by
+        self._most_deferred = 4 * min(room * channels, _VALUES_DEFERRED)  # bytes
 
-    def defer(self, rows: Array, samples: int, yardstick: Floats, now: float) -> None:
+    def defer(self, rows: bytes, dtype: np.dtype[Any], samples: int, yardstick: Floats, now: float) -> None:
         """Keep a few rows until there are more. Measuring them one by one would take a tenth of each request."""
-        if yardstick is not self._yardstick:
+        if yardstick is not self._yardstick or dtype is not self._dtype:
             self._catch_up()
-            self._yardstick = yardstick
-        self._deferred.append(rows)
-        self._deferred_rows += len(rows)
+            self._yardstick, self._dtype = yardstick, dtype
+        self._deferred += rows
         self.traffic.samples += samples
         self.traffic.served_at = now
-        if self._deferred_rows >= self._room or self._deferred_rows * rows.shape[1] >= _VALUES_DEFERRED:
+        if len(self._deferred) >= self._most_deferred:
             self._catch_up()
 
     def absorb(self, traffic: Traffic) -> None:
@@ -72,8 +74,9 @@ class Gathering:
 
     def _catch_up(self) -> None:
         if self._deferred and self._yardstick is not None:
-            grid, yardstick, traffic = np.concatenate(self._deferred), self._yardstick, self.traffic
+            yardstick, traffic = self._yardstick, self.traffic
+            grid = np.frombuffer(self._deferred, self._dtype).reshape(-1, yardstick.shape[1], 1)
             operand = FusedOperand(grid)
             traffic.add(operand.moments(True), operand.survey(yardstick), yardstick, len(grid), 0, traffic.served_at)
             self.sample.offer(grid)
-            self._deferred, self._deferred_rows = [], 0
+            self._deferred = bytearray()

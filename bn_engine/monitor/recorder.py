@@ -45,11 +45,11 @@ class Recorder:
         """Look at a batch before `answer` overwrites it, and count it unless that fails."""
         grid, samples, yardstick = measured.batch.grid, measured.batch.samples, self.yardstick(layer)
         identity, (before, channels, after) = (layer.name, layer.first_version), grid.shape
-        if grid.size <= _SMALL_BATCH and after == 1 and grid.itemsize > 2:  # the half types do not concatenate
-            rows = grid.copy()
+        if grid.size <= _SMALL_BATCH and after == 1:
+            rows = grid.tobytes()
             answer()
             with self._lock:
-                self._find(identity, series, channels).defer(rows, samples, yardstick, self.clock.now())
+                self._find(identity, series, channels).defer(rows, grid.dtype, samples, yardstick, self.clock.now())
             return
         with self._lock:
             share = self._find(identity, series, channels).sample.share_of(cells := before * after)

@@ -113,6 +113,16 @@ def test_values_are_the_same_values_in_a_narrower_type(shared, rng, dtype):
     assert served(shared, draw(5000), draw(1000).astype(dtype)).distance.max() < 0.1
 
 
+def test_single_rows_of_changing_types_count_as_one_batch_of_them(shared, rng):
+    normal, rows = rng.integers(-8, 8, (2, 400, 3)).astype(float)
+    name, types = fitted(shared, normal), [np.float16, BFLOAT16, BFLOAT16, np.float32, np.float64, np.float64]
+    for row, dtype in zip(rows, itertools.cycle(types)):
+        shared.infer(name, row.astype(dtype))
+    report = shared.reports.drift(name)
+    assert (report.samples, report.drifted) == (400, False)
+    assert (report.channels.mean, report.channels.var) == (approx(rows.mean(axis=0)), approx(rows.var(axis=0)))
+
+
 def test_every_backend_sees_the_same(engine, rng):
     normal, rows = rng.normal(size=(2000, 3, 40)), rng.normal([[0], [1], [0]], 1, (1000, 3, 40))
     rows[0, :, 0], rows[1, 0, 0], rows[2, 2, :5] = 1e100, np.nan, -1e6
