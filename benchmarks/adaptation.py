@@ -62,7 +62,8 @@ def measure(name: str, photos: list[Image.Image], client: Client, arguments: arg
         scores.append(accuracy(ours, tests, tested) if result.adapted else scores[0])
         spoiled += [scores] * (case in SPOILERS)
         flagged = sum(layer.drifted for layer in result.drift.layers)
-        print(f"| {case} | {' | '.join(f'{x:.1f}' for x in scores)} | {result.drift.kind} | {flagged} |", flush=True)
+        verdict = f"{result.drift.kind}{', declined' * (result.drift.kind == 'input' and not result.adapted)}"
+        print(f"| {case} | {' | '.join(f'{x:.1f}' for x in scores)} | {verdict} | {flagged} |", flush=True)
     print(f"| mean of the spoiled | {' | '.join(f'{fmean(x):.1f}' for x in zip(*spoiled, strict=True))} | | |")
 
 

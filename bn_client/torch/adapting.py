@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from bn_client.torch.state_dicts import fetch
 
 # Replacing the statistics outright gains less, and loses up to 8 points where half way loses 2.
 _TRAFFIC_SHARE = 0.5
+# Where adapting cost a ResNet-50 7 to 18 points, its deep layers had moved by at most 0.13 σ, and came no closer.
+# In 17 other cases, on three ResNets, they came at least 16% closer.
+_SLIGHT_SHIFT, _CLOSER = 0.25, 0.9
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,14 @@ def adapt(
         drift = client.compare_model(prefix, as_trained.shards(), snapshot=snapshot)
         if objection := _objection(drift, has_validation=validate is not None):
             return _declined(objection, drift, client, save_as)
+        if not validate and (depth := _deep_shift(drift)) < _SLIGHT_SHIFT:
+            after = _deep_shift(client.compare_model(prefix, as_adapted.shards(), snapshot=snapshot))
+            if after > _CLOSER * depth:
+                objection = (
+                    f"the model bears this shift: its deep layers are {depth:.2f} σ from their baseline, and would be "
+                    f"{after:.2f} σ adapted; give validate= to decide by a score"
+                )
+                return _declined(objection, drift, client, save_as)
         reason = f"the statistics moved half way to those of {drift.samples} inputs"
         if validate:
             before, after = (_score(model, modules, each, validate) for each in (kept, adapted))
@@ -119,6 +131,12 @@ def _objection(drift: ModelDrift, has_validation: bool) -> str | None:
     if drift.kind is None:
         return f"the input has not shifted, as far as {drift.samples} inputs can show"
     return None
+
+
+def _deep_shift(drift: ModelDrift) -> float:
+    """Of the median channels in the last fifth of the layers, which decide the output."""
+    scores = [layer.score for layer in drift.layers if layer.score is not None]
+    return fmean(scores[4 * len(scores) // 5 :])
 
 
 def _score(

@@ -105,6 +105,25 @@ def test_it_declines_and_changes_nothing(client, model, prefix):
     assert adapt(model, images(64, True), client, bare, validate=lambda m: m[0][1].running_mean.abs().sum()).adapted
 
 
+def test_it_leaves_alone_a_model_that_bears_the_shift_unless_a_score_says_otherwise(client):
+    torch.manual_seed(0)
+    early = [module for i in (3, 8, 8) for module in (nn.Conv2d(i, 8, 1), nn.BatchNorm2d(8, momentum=None))]
+    model = nn.Sequential(*early, nn.InstanceNorm2d(8), nn.Conv2d(8, 8, 1), nn.ReLU(), nn.BatchNorm2d(8))
+    model(images(500))
+    publish(model.eval(), client, prefix := uuid.uuid4().hex, baseline=[images(300)])
+    before, hazy = as_found(model), images(64, hazy=True)  # which the instance norm undoes
+    result = adapt(model, hazy, client, prefix)
+    assert (result.adapted, result.drift.kind, as_found(model)) == (False, "input", before)
+    assert "bears this shift" in result.reason
+    assert adapt(model, hazy, client, prefix, validate=lambda m: m[1].running_mean.abs().sum()).adapted
+
+
+def test_a_lone_layer_adapts_though_its_input_comes_no_closer(client):
+    model = nn.Sequential(nn.BatchNorm2d(3)).eval()
+    publish(model, client, prefix := uuid.uuid4().hex, baseline=[images(300)])
+    assert adapt(model, images(64, hazy=True), client, prefix).adapted
+
+
 def test_a_failure_leaves_the_model_as_it_was(client, model, prefix):
     before = as_found(model.train())
     for save_as in (prefix, f"{prefix}.cam"):
