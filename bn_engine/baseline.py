@@ -69,8 +69,7 @@ class Baseline:
 
     def channel(self, index: int) -> "Baseline":
         (samples, moments, missing, summary), one = self.profile, slice(index, index + 1)
-        summary = summary and Summary(*(field[one] for field in summary))
-        profile = Profile(samples, Moments(moments.table[:, one]), missing[one], summary)
+        profile = Profile(samples, Moments(moments.table[:, one]), missing[one], summary and summary.channel(index))
         narrow = Baseline(self.taken_at, profile, self.statistics[:, one], self.eps)
         for cached in _CACHED:
             vars(narrow)[cached] = getattr(self, cached)[..., one].copy()

@@ -46,6 +46,9 @@ class Summary(NamedTuple):
         noise = (shares**2 * [part.noise for part in parts]).sum(axis=0)
         return cls(points, total, noise + (values.shape[1] > most) * (ROUNDING / most) ** 2)
 
+    def channel(self, index: int) -> "Summary":
+        return Summary(*(field[index : index + 1] for field in self))
+
     def to_bytes(self) -> bytes:
         """In float32, as offsets from the point nearest 0. So a 0 stays exact, and timestamps keep their seconds."""
         origin, rest = np.empty(len(self.points)), np.empty((len(self.points), 2 + self.points.shape[1]), np.float32)

@@ -15,7 +15,7 @@ from bn_client.torch.modules import BatchNorm, batchnorm_modules, statistics_of
 from bn_client.torch.passes import Tallies, each_batch, not_traffic, run
 from bn_client.torch.state_dicts import fetch
 
-# Replacing the statistics outright gains less, and loses up to 8 points where half way loses 2.
+# Replacing the statistics outright gains less on average, and costs a ResNet-18 up to 9 points where this costs 2.
 _TRAFFIC_SHARE = 0.5
 # Where adapting cost a ResNet-50 7 to 18 points, its deep layers had moved by at most 0.13 σ, and came no closer.
 # In 17 other cases, on three ResNets, they came at least 16% closer.

@@ -42,7 +42,7 @@ class Gathering:
         self._deferred = bytearray()
         self._dtype: np.dtype[Any] | None = None  # of the deferred rows,
         self._yardstick: Floats | None = None  # and what they were served by
-        self._most_deferred = 4 * min(room * channels, _VALUES_DEFERRED)  # bytes
+        self._most_deferred = 4 * min(room * channels, _VALUES_DEFERRED)  # the bytes of so many float32 values
 
     def defer(self, rows: bytes, dtype: np.dtype[Any], samples: int, yardstick: Floats, now: float) -> None:
         """Keep a few rows until there are more. Measuring them one by one would take a tenth of each request."""

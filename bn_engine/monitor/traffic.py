@@ -100,7 +100,7 @@ class Traffic:
 
     def channel(self, index: int) -> "Traffic":
         one = Traffic(self.table[:, index : index + 1].copy(), self.samples)
-        one.summary = self.summary and Summary(*(field[index : index + 1] for field in self.summary))
+        one.summary = self.summary and self.summary.channel(index)
         return one
 
 

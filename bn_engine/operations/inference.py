@@ -10,7 +10,7 @@ from bn_engine.core import Core
 from bn_engine.errors import InvalidInput, naming
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.assessment import Assessment, Drift
-from bn_engine.monitor.traffic import PLAIN, Series, Traffic
+from bn_engine.monitor.traffic import Series, Traffic
 from bn_engine.shards import Shard, merge_shards
 
 
@@ -30,7 +30,7 @@ def infer(
     if batch.grid.size:
         measured = core.normalizer.measure(batch)
         if record:
-            series = PLAIN if source is None and pin == CURRENT else Series(pin, source)
+            series = Series(pin, source)
             core.recorder.serve(layer, series, measured, lambda: measured.apply(layer.transform, float(clip)))
         else:
             measured.apply(layer.transform, float(clip))
