@@ -116,7 +116,7 @@ def drift() -> Iterator[str]:
     """What inference could skip if nothing watched it, as a share of a request's whole time."""
     from bn_engine import Engine
     from bn_engine.batch import Batch
-    from bn_engine.monitor.traffic import Series
+    from bn_engine.monitor.record.traffic import Series
 
     with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:
         for name, shape in SHAPES.items():

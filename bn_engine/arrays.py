@@ -10,6 +10,7 @@ from bn_engine.errors import InvalidInput, excerpt
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 

@@ -10,11 +10,11 @@ import numpy as np
 from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
 from bn_engine.summary import Summary
+from bn_engine.tuning import TUNING
 
-FEWEST_ROWS = 30
-FENCE = 16.0  # a value farther than this many σ from the mean is wild
-FAR_FENCE = 100.0
-POINTS_THAT_SHOW_TAILS = 128
+FEWEST_ROWS = TUNING.drift.fewest_rows
+FENCE = TUNING.values.fence
+FAR_FENCE = TUNING.values.far_fence
 
 _CACHED = ("has_outliers", "yardstick")  # they take a pass over all points, so derived baselines inherit them
 
@@ -80,7 +80,7 @@ class Baseline:
     def has_outliers(self) -> np.typing.NDArray[np.bool_]:
         """Where σ exceeds the whole range of the points. It then says nothing about the channel's usual values."""
         summary, moments = self.profile.summary, self.profile.moments
-        if summary is None or summary.points.shape[1] < POINTS_THAT_SHOW_TAILS:
+        if summary is None or summary.points.shape[1] < TUNING.values.points_that_show_tails:
             return np.zeros(moments.channels, bool)
         extent = np.ptp(summary.points, axis=1)
         return np.asarray(self.profile.summarized & (extent > 0) & (np.sqrt(moments.var) > extent))

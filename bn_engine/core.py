@@ -13,7 +13,7 @@ from bn_engine.errors import SetupError, Unavailable
 from bn_engine.housekeeping import Housekeeper
 from bn_engine.layer import Layer
 from bn_engine.monitor.ranking import DriftRanking
-from bn_engine.monitor.recorder import Recorder
+from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.monitor.reports import Reports
 from bn_engine.normalizer import Normalizer
 from bn_engine.store import open_store

@@ -12,7 +12,7 @@ from bn_engine.catalog.writer import Write
 from bn_engine.config import LayerConfig
 from bn_engine.core import Core
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.monitor.assessment import Drift
+from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.normalizer import Gradients
 from bn_engine.operations import baselines, inference, learning, listing, writes
 from bn_engine.operations.conditions import Conditions

@@ -9,7 +9,7 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Write, Writer
 from bn_engine.errors import Unavailable
-from bn_engine.monitor.recorder import Recorder
+from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.store import receipts
 from bn_engine.store.database import Database
 

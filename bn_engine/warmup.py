@@ -10,10 +10,10 @@ from bn_engine.baseline import Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
 from bn_engine.layer import Layer
-from bn_engine.monitor.batch_shift import batch_shift
-from bn_engine.monitor.drift import compare
-from bn_engine.monitor.evidence import Evidence, Reference
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.drift.comparison import compare
+from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.record.traffic import Traffic
+from bn_engine.monitor.score import batch_shift
 from bn_engine.normalizer import Normalizer
 from bn_engine.sampling import pick
 from bn_engine.transform import Transform

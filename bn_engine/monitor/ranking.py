@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from bn_engine.catalog.cache import Cache
 from bn_engine.layer import Layer
-from bn_engine.monitor.assessment import Drift
-from bn_engine.monitor.drift import REASONS
-from bn_engine.monitor.model_verdict import Reading
+from bn_engine.monitor.drift.comparison import REASONS
+from bn_engine.monitor.drift.model_verdict import Reading
+from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.reports import DEFAULT_WINDOW, Reports
 from bn_engine.store.database import Row
 
@@ -23,6 +23,8 @@ _MOST_WINDOWS = 6
 
 
 class Ranked(NamedTuple):
+    """What the list of all layers keeps of one layer's report."""
+
     layer: Layer
     samples: int
     score: float
@@ -69,7 +71,7 @@ class Ranking(NamedTuple):
 
 
 class _Judged(NamedTuple):
-    mark: Row  # of the layer and the buckets behind it
+    mark: Row  # changes when the layer or its buckets do
     at: float
     ranked: Ranked | None
 
@@ -82,7 +84,10 @@ class _Window:
 
 
 class DriftRanking:
-    """Each round judges only the layers that have changed. A costly round is reused for ten times its CPU time."""
+    """Ranks all layers in rounds.
+
+    A round judges only the layers that have changed, and a costly one is reused for ten times its CPU time.
+    """
 
     def __init__(self, reports: Reports, cache: Cache) -> None:
         self._reports, self._cache = reports, cache
@@ -93,7 +98,7 @@ class DriftRanking:
 
     @property
     def latest(self) -> Ranking | None:
-        """Of the default window, without waiting."""
+        """The last ranking of the default window. Reading it never waits."""
         return self._default.ranking
 
     def ask(self, window: int = DEFAULT_WINDOW) -> Future[Ranking]:
@@ -144,5 +149,5 @@ class DriftRanking:
 
 
 def _most_age(window: int) -> float:
-    """How far a verdict may lag when there are too many for each round: a minute of five, 24 of a day's."""
+    """Return the age of the oldest verdict served: 60 s for a five-minute window, 24 minutes for a day's."""
     return max(min(window / 5, 60), window / 60)

@@ -8,15 +8,16 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.assessment import Assessment, Drift, conclude
-from bn_engine.monitor.bucket_rows import Stretch
-from bn_engine.monitor.drift import compare_all
-from bn_engine.monitor.evidence import Evidence
-from bn_engine.monitor.history import History, history
-from bn_engine.monitor.recorder import Recorder
-from bn_engine.monitor.series import OTHER_SOURCES, within_limits
-from bn_engine.monitor.traffic import MISSING
+from bn_engine.monitor.drift.assessment import assess
+from bn_engine.monitor.drift.history import History, history
+from bn_engine.monitor.drift.verdicts import Drift
+from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.drift.window import Window
+from bn_engine.monitor.record import bucket_rows
+from bn_engine.monitor.record.bucket_rows import Stretch
+from bn_engine.monitor.record.recorder import Recorder
+from bn_engine.monitor.record.series import OTHER_SOURCES, within_limits
+from bn_engine.monitor.record.traffic import MISSING
 from bn_engine.store.database import Database, Row, Session
 
 DEFAULT_WINDOW = 300
@@ -34,12 +35,12 @@ class Reports:
     def drift(self, name: str, window: float = DEFAULT_WINDOW, pin: Pin = CURRENT, source: str | None = None) -> Drift:
         layer = self._cache.get(name)
         with self._window(layer, window, source) as stored:
-            return Assessment(self._cache, layer, pin).of_window(stored)
+            return assess([Window.of(Versions(self._cache, layer, pin), stored)])[0]
 
     def drifts(
         self, layers: Iterable[Layer], window: float, pin: Pin = CURRENT, source: str | None = None
     ) -> Iterator[Drift]:
-        """Of what has been flushed, in the layers' order. They are taken a few at a time, as they are needed."""
+        """Yield each layer's report on the traffic that has been flushed. The layers are taken a few at a time."""
         remaining = iter(layers)
         while some := self._next_drifts(remaining, window, pin, source):
             yield from some
@@ -54,10 +55,10 @@ class Reports:
     ) -> History:
         layer = self._cache.get(name)
         with self._window(layer, window, source) as stored:
-            return history(Assessment(self._cache, layer, pin), stored, window, channels)
+            return history(Window.of(Versions(self._cache, layer, pin), stored), window, channels)
 
     def profile(self, layer: Layer, window: float) -> Profile:
-        """The recorded traffic of all pins and sources."""
+        """Return the recorded traffic of all pins and sources, as a baseline takes it."""
         channels, parts = layer.config.num_features, []
         with self._window(layer, window, None) as stored:
             for each in (stretch.traffic() for stretch in stored if stretch.samples):
@@ -67,7 +68,7 @@ class Reports:
         return Profile.merged(parts, channels)
 
     def marks(self, window: float) -> dict[str, Row]:
-        """For each layer with any history in the window, something that changes when that history does."""
+        """Return a mark for each layer with any history in the window. The mark changes when that history does."""
         with suppress(Unavailable):
             self._recorder.flush_if_affordable(_FLUSH_PATIENCE_SECONDS)
         with self._database.reading() as session:
@@ -78,17 +79,17 @@ class Reports:
             self._recorder.flush(layers, _FLUSH_PATIENCE_SECONDS)
 
     def _next_drifts(self, layers: Iterator[Layer], window: float, pin: Pin, source: str | None) -> list[Drift]:
-        assessments, evidence, load = [], list[Evidence](), 0.0
+        """Assess as many of the layers as fit in memory together."""
+        windows, load = [], 0.0
         with self._database.reading() as session:
             for layer in layers:
                 stored, channels = self._read(session, layer, window, source), layer.config.num_features
-                assessments.append(Assessment(self._cache, layer, pin))
-                evidence += (own := [*assessments[-1].gather(stored)])
-                width = len(own) * channels + len(stored)  # dating a drift takes a channel for each bucket
+                windows.append(Window.of(Versions(self._cache, layer, pin), stored))
+                width = len(windows[-1].by_pin) * channels + len(stored)  # dating takes a channel for each bucket
                 load += width / _CHANNELS_TOGETHER + len(stored) / bucket_rows.rows_at_once(channels)
                 if load >= 1:
                     break
-            return conclude(assessments, compare_all(evidence))
+            return assess(windows)
 
     @contextmanager
     def _window(self, layer: Layer, window: float, source: str | None) -> Iterator[list[Stretch]]:

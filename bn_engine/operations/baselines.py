@@ -13,8 +13,8 @@ from bn_engine.catalog.draft import Draft
 from bn_engine.core import Core
 from bn_engine.errors import InvalidInput, NotFound, whole_number
 from bn_engine.layer import Layer
-from bn_engine.monitor.buckets import LONGEST_WINDOW
-from bn_engine.monitor.rules import misfit
+from bn_engine.monitor.record.buckets import LONGEST_WINDOW
+from bn_engine.monitor.score import misfit
 from bn_engine.operations.changes import Change, Described, require_same_channels
 from bn_engine.scaling import divisor
 from bn_engine.shards import Shard, merge_shards

@@ -9,8 +9,10 @@ from bn_engine.config import check_name
 from bn_engine.core import Core
 from bn_engine.errors import InvalidInput, naming
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.monitor.assessment import Assessment, Drift
-from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.monitor.drift.assessment import assess_batch
+from bn_engine.monitor.drift.verdicts import Drift
+from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.shards import Shard, merge_shards
 
 
@@ -68,7 +70,7 @@ def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -
         traffic.summary = measured.profile().summary
     else:
         traffic = Traffic.of_shards(merge_shards(layer.config, rows), yardstick)
-    return Assessment(core.cache, core.cache.get(layer.name), pin).of_batch(layer, traffic)
+    return assess_batch(Versions(core.cache, core.cache.get(layer.name), pin), layer, traffic)
 
 
 def check_source(source: str | None, record: bool = True) -> None:

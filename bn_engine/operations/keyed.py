@@ -17,8 +17,8 @@ from bn_engine.core import Core
 from bn_engine.errors import Conflict, InvalidInput, NotFound
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import Moments
-from bn_engine.monitor.batch_shift import batch_shift
-from bn_engine.monitor.traffic import Series
+from bn_engine.monitor.record.traffic import Series
+from bn_engine.monitor.score import batch_shift
 from bn_engine.names import key_layer
 from bn_engine.operations import inference, models, writes
 from bn_engine.operations.changes import Described

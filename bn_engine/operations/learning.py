@@ -13,7 +13,7 @@ from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import naming
 from bn_engine.layer import Layer
-from bn_engine.monitor.traffic import Series
+from bn_engine.monitor.record.traffic import Series
 from bn_engine.operations import baselines, writes
 from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bn_engine.core import Core
 from bn_engine.errors import NotFound, naming
 from bn_engine.layer import Pin
-from bn_engine.monitor.model_verdict import ModelVerdict, Reading, judge
+from bn_engine.monitor.drift.model_verdict import ModelVerdict, Reading, judge
 from bn_engine.monitor.ranking import Ranked
 from bn_engine.operations import inference, models
 from bn_engine.shards import Shard

@@ -14,7 +14,7 @@ from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
 from bn_engine.errors import Conflict, InvalidInput, NotFound, OffsetConflict, excerpt, naming, whole_number
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.moments import Moments
-from bn_engine.monitor.batch_shift import batch_shift
+from bn_engine.monitor.score import batch_shift
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
 from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, Offsets, key_reused

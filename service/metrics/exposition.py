@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from bn_engine import Layer
 from bn_engine.core import Core
-from bn_engine.monitor.drift import REASONS
+from bn_engine.monitor.drift.comparison import REASONS
 from bn_engine.monitor.ranking import Ranked, Ranking
 from bn_engine.names import covers
 from bn_engine.operations import model_drift, models

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from bn_engine.batch import Batch
 from bn_engine.config import StrictSchema
 from bn_engine.layer import Layer
-from bn_engine.monitor.buckets import LONGEST_WINDOW
+from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.operations import baselines, inference, writes
 from bn_engine.sampling import MOST_VALUES_AT_ONCE
 from bn_engine.shards import Shard

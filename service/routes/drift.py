@@ -12,8 +12,8 @@ from pydantic import Field, model_validator
 from bn_engine.config import NAME_PATTERN, StrictSchema
 from bn_engine.errors import InvalidInput
 from bn_engine.layer import CURRENT, Pin
-from bn_engine.monitor.assessment import Only
-from bn_engine.monitor.buckets import LONGEST_WINDOW
+from bn_engine.monitor.drift.versions import Only
+from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.monitor.reports import DEFAULT_WINDOW
 from bn_engine.operations import listing, model_drift, models
 from service.async_engine import CurrentEngine

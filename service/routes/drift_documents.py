@@ -8,13 +8,13 @@ from pydantic import BaseModel, Field
 
 from bn_engine.baseline import Profile
 from bn_engine.layer import Layer
-from bn_engine.monitor.assessment import Drift, Verdict
-from bn_engine.monitor.drift import REASONS
-from bn_engine.monitor.explanation import Explanation
-from bn_engine.monitor.history import History
-from bn_engine.monitor.model_verdict import Kind
+from bn_engine.monitor.drift.comparison import REASONS
+from bn_engine.monitor.drift.explanation import Explanation
+from bn_engine.monitor.drift.history import History
+from bn_engine.monitor.drift.model_verdict import Kind
+from bn_engine.monitor.drift.verdicts import Drift, Verdict
 from bn_engine.monitor.ranking import Ranked
-from bn_engine.monitor.series import OTHER_PINS
+from bn_engine.monitor.record.series import OTHER_PINS
 from bn_engine.operations.model_drift import ModelDrift
 from service.routes.documents import moment
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from bn_engine.layer import Layer, Pin
-from bn_engine.monitor.traffic import Series
+from bn_engine.monitor.record.traffic import Series
 from bn_engine.operations import keyed
 from bn_engine.operations.changes import require_same_channels
 from bn_engine.operations.keyed import Grouping, KeyedUpdate

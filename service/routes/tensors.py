@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field, model_validator
 
 from bn_engine.layer import Layer
-from bn_engine.monitor.traffic import Series
+from bn_engine.monitor.record.traffic import Series
 from bn_engine.operations import inference
 from bn_engine.operations.learning import BatchUpdate, Output
 from service.async_engine import AsyncEngine, CurrentEngine

@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 
 from bn_engine import Engine, Pin, Policy, SetupError, writes
-from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.buckets import TIERS, Bucket, coarsened
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.record import bucket_rows
+from bn_engine.monitor.record.buckets import TIERS, Bucket, coarsened
+from bn_engine.monitor.record.traffic import Traffic
 from bn_engine.store.copying import back_up, restore
 from bn_engine.summary import Summary
 

@@ -7,13 +7,13 @@ from pytest import approx
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.baseline import Profile
-from bn_engine.monitor import bucket_rows as buckets
-from bn_engine.monitor.buckets import TIERS, Bucket, width_in_tier
-from bn_engine.monitor.drift import compare
-from bn_engine.monitor.evidence import Evidence, Reference
-from bn_engine.monitor.recorder import Recorder
+from bn_engine.monitor.drift.comparison import compare
+from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.record import bucket_rows as buckets
+from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
+from bn_engine.monitor.record.recorder import Recorder
+from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.monitor.reports import Reports
-from bn_engine.monitor.traffic import Series, Traffic
 
 CHANNELS = 64
 # Each draws values with mean 0 and variance 1.

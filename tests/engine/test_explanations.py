@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from bn_engine import Engine, Pin
-from bn_engine.monitor.assessment import Only
+from bn_engine import Engine, Moments, Pin, Shard, writes
+from bn_engine.monitor.drift.versions import Only
+from bn_engine.monitor.score import batch_shift
 
 NOW = int(time.time()) // 3600 * 3600
 
@@ -101,3 +102,47 @@ def test_history_holds_only_the_traffic_that_the_verdict_is_on(engine, rng):
     for pin, samples, drifted in ((Pin(), 4000, False), (Only(version=0), 100, True)):
         points = at(engine, 0).reports.history("a", 600, pin).points
         assert [(point.samples, point.drifted) for point in points if point.samples] == [(samples, drifted)]
+
+
+@pytest.mark.parametrize(
+    ("first", "calm_seconds", "second"), [(4, 60, -1.5), (4, 120, 1), (3, 60, 3)], ids=["opposite", "weaker", "again"]
+)
+def test_of_two_faults_the_later_one_is_explained(engine, rng, first, calm_seconds, second):
+    engine.put_baseline("a", rng.normal(size=(4000, 2)))
+    for seconds_ago in range(250, 0, -5):
+        shift = second if seconds_ago <= 40 else first * (40 + calm_seconds < seconds_ago <= 80 + calm_seconds)
+        at(engine, seconds_ago).infer("a", rng.normal([shift, 0], 1, (200, 2)))
+    found = explain(engine)
+    assert (found.since.time, found.until) == (NOW - 40, None)
+    assert (found.live.mean_shift[0], found.live.std_ratio[0]) == (approx(second, abs=0.1), approx(1, abs=0.1))
+
+
+@pytest.mark.parametrize("into_the_bucket", [0, 3, 7])
+def test_the_range_for_the_start_holds_the_start(engine, rng, into_the_bucket):
+    engine.put_baseline("a", rng.normal(size=(4000, 2)))
+    start = NOW - 90 + into_the_bucket
+    for seconds_ago in range(130, 60, -1):
+        at(engine, seconds_ago).infer("a", rng.normal(size=(200, 2)) * (NOW - seconds_ago < start))
+    at(engine, 0).recorder.thin(NOW)
+    found = explain(engine)
+    assert NOW - 100 <= found.since.time <= start <= found.at_latest <= NOW - 70
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_the_last_good_version_fits_every_spoilt_channel(engine, rng, baseline):
+    if baseline:
+        engine.put_baseline("a", rng.normal(size=(4000, 2)))
+    good = engine.layer("a").version
+    at(engine, 200).infer("a", rng.normal(size=(2000, 2)))
+    for mean in ([5, 0], [5, 0], [5, 9]):
+        at(engine, 100).commit(writes.update("a", writes.importing({"running_mean": mean})))
+    at(engine, 50).infer("a", rng.normal(size=(2000, 2)))
+    assert [explain(engine, channel).last_good.version for channel in (0, 1)] == [good, good]
+
+
+def test_a_training_batch_is_scored_by_the_sigma_that_the_layer_divides_by(engine):
+    engine.create("large", num_features=1, averaging="exact", scaling="standard", variance="biased")
+    engine.merge("large", [Shard(10**6, [1e9], [1e-4])])
+    batch = Moments.of(100, [1e9 + 0.1], [1e-4])
+    assert engine.layer("large").yardstick[1] == [1]
+    assert batch_shift(engine.layer("large"), batch) == approx(0.1, rel=1e-3)

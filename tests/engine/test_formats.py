@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bn_engine import Engine, Pin
-from bn_engine.monitor import bucket_rows as buckets
+from bn_engine.monitor.record import bucket_rows as buckets
 from bn_engine.store import migrations, open_store
 from bn_engine.store.database import placeholders
 from bn_engine.store.migrations import MIGRATIONS
@@ -52,7 +52,7 @@ def assert_whole(engine):
 
 @pytest.fixture(autouse=True)
 def _keep_old_history(monkeypatch):
-    monkeypatch.setattr("bn_engine.monitor.recorder.Recorder.thin", lambda *_: None)
+    monkeypatch.setattr("bn_engine.monitor.record.recorder.Recorder.thin", lambda *_: None)
 
 
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))

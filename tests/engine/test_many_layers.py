@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from bn_engine import Conflict, Engine, Policy, writes
-from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.buckets import Bucket
-from bn_engine.monitor.traffic import Traffic
+from bn_engine.monitor.record import bucket_rows
+from bn_engine.monitor.record.buckets import Bucket
+from bn_engine.monitor.record.traffic import Traffic
 
 
 def assert_same(first, second):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bn_engine.monitor.ranks import add_to_tally, empty_tally, kuiper_distance
+from bn_engine.monitor.drift.ranks import add_to_tally, empty_tally, kuiper_distance
 
 
 def distance(marks, *parts):

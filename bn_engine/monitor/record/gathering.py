@@ -6,8 +6,8 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.monitor.buckets import TIERS
-from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.monitor.record.buckets import TIERS
+from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.sampling import CHANCE, Sample
 from bn_engine.summary import Summary
 

@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import NamedTuple, Protocol, TypeVar
 
 from bn_engine.arrays import Floats
-from bn_engine.monitor.series import within_limits
-from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.monitor.record.series import within_limits
+from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.sampling import CHANCE
 from bn_engine.summary import Summary
 
@@ -49,7 +49,7 @@ class Bucket:
 
 
 def width_in_tier(tier: int, channels: int) -> int:
-    """Wider layers get proportionally wider buckets, so that a series' history stays near 128 MiB."""
+    """Return a bucket's seconds. Wider layers get wider buckets, so that a series' history stays near 128 MiB."""
     return TIERS[tier].width << ((channels - 1) // _CHANNELS_AT_FULL_DETAIL).bit_length()
 
 
@@ -65,14 +65,14 @@ _Item = TypeVar("_Item", bound=_Dated)
 
 
 def by_slot(buckets: Iterable[_Item], seconds: int) -> Iterator[tuple[int, list[_Item]]]:
-    """The buckets of each stretch of so many seconds, with its start, oldest first."""
+    """Yield the start and the buckets of each stretch of so many seconds, oldest first."""
     in_order = sorted(buckets, key=lambda bucket: bucket.starts_at)
     for slot, members in groupby(in_order, key=lambda bucket: bucket.starts_at // seconds):
         yield slot * seconds, list(members)
 
 
 def coarsened(buckets: Sequence[Bucket], tier: int) -> list[Bucket]:
-    """One layer's buckets, merged into those of `tier`: one for each series and stretch of time.
+    """Merge one layer's buckets into those of `tier`: one for each series and stretch of time.
 
     A series has one summary for each span. It goes with the span's last bucket, which every window that
     touches the span includes.

@@ -9,11 +9,13 @@ from bn_engine.arrays import Floats
 from bn_engine.baseline import FENCE, Baseline
 from bn_engine.jit import per_channel
 from bn_engine.moments import COUNT, MEAN, SQUARES
-from bn_engine.monitor.ranks import add_to_tally, empty_tally, kuiper_distance
-from bn_engine.monitor.traffic import ABOVE, ASSUMED_KURTOSIS, BELOW, FAR, TAILS, TAME_MEAN, TAME_SQUARES, Traffic
+from bn_engine.monitor.drift.ranks import add_to_tally, empty_tally, kuiper_distance
+from bn_engine.monitor.record.traffic import ABOVE, BELOW, FAR, TAILS, TAME_MEAN, TAME_SQUARES, Traffic
 from bn_engine.summary import Summary
+from bn_engine.tuning import TUNING
 
-_MOST_LEFT_OUT = 3  # wild values on each side
+_ASSUMED_KURTOSIS = TUNING.values.assumed_kurtosis
+_ROUNDING = 0.999  # a sum of squares may come out this much too small
 _LARGEST_SHIFT = 1e30  # in σ, so that a fourth power stays finite
 
 
@@ -25,11 +27,12 @@ class Reference:
         self.eps, self.threshold, self.baseline = eps, threshold, baseline
         self.yardstick = baseline.yardstick if baseline else statistics
         self.summary = baseline.profile.summary if baseline else None
-        self.channels: int = statistics.shape[1]  # of one layer, which is as a whole to raise few false alarms
+        # The layer's width. Margins grow with it, to bound false alarms for each layer.
+        self.channels: int = statistics.shape[1]
 
     @property
     def layout(self) -> Hashable:
-        """References that agree on this can stand side by side."""
+        """What two references must share to be judged side by side."""
         points = self.summary and self.summary.points.shape
         return self.channels, self.threshold, self.baseline and self.baseline.eps, points
 
@@ -45,7 +48,7 @@ class Reference:
         return joined
 
     def serving(self, running: Floats) -> "Reference":
-        """The same, but for a running mean and variance of another time."""
+        """Return this reference with the running mean and variance of another time."""
         sigma = np.sqrt(running[1] + self.eps)
         return Reference(np.array([running[0], np.where(sigma > 0, sigma, 1)]), self.eps, self.threshold, self.baseline)
 
@@ -55,7 +58,7 @@ class Reference:
 
 
 class Tamed(NamedTuple):
-    """In the reference's σ, with the first few wild values left out and the others moved in to the fence."""
+    """The traffic's moments in the reference's σ. The first few wild values are left out, and the rest moved in."""
 
     count: Floats  # type: ignore[assignment]
     shift: Floats
@@ -66,6 +69,8 @@ class Tamed(NamedTuple):
 
 
 class Evidence:
+    """Some traffic, measured against one reference. The evidence of several stretches adds up."""
+
     def __init__(self, reference: Reference, traffic: Iterable[Traffic] = ()) -> None:
         channels = reference.yardstick.shape[1]
         self.reference, self.traffic = reference, Traffic.empty(channels)
@@ -77,7 +82,7 @@ class Evidence:
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Evidence"]) -> "Evidence":
-        """As one wide layer, with a number of rows for each channel. The rules then cost one pass for them all."""
+        """Join several layers' evidence as that of one wide layer, so that the rules take one pass for them all."""
         joined = cls.__new__(cls)
         joined.reference = Reference.side_by_side([part.reference for part in parts])
         samples = np.repeat([float(part.traffic.samples) for part in parts], joined.reference.channels)
@@ -104,18 +109,22 @@ class Evidence:
         self._ranks += other._ranks
 
     def tamed(self) -> Tamed:
-        (first, second, fourth), sides, far = self._sums[:3], self._sums[3:5], self._sums[5]
+        first, second, fourth = self._sums[:3]
+        sides, far = self._sums[3:5], self._sums[5]
         count = self.traffic.moments.count
-        below, above = np.maximum(sides - np.minimum(1 + count // 10, _MOST_LEFT_OUT), 0)
+        most_left_out = TUNING.values.wild_left_out
+        left_out = np.minimum(1 + count // TUNING.values.rows_for_each_left_out, most_left_out)
+        below, above = np.maximum(sides - left_out, 0)
         wild, kept = sides[0] + sides[1], below + above
         count = np.where(count - wild + kept > 0.5, count - wild + kept, np.nan)
         shift = (first + (above - below) * FENCE) / count
         var = np.maximum((second + kept * FENCE**2) / count - shift**2, 0)
-        return Tamed(count, shift, var, (fourth + kept * FENCE**4) / count, wild, np.maximum(far - _MOST_LEFT_OUT, 0))
+        return Tamed(count, shift, var, (fourth + kept * FENCE**4) / count, wild, np.maximum(far - most_left_out, 0))
 
     def distance(self) -> tuple[Floats, Floats]:
-        """Kuiper's distance from the baseline, or NaN, and the size of its sampling error."""
-        baseline, (weight, noise) = self.reference.baseline, self._summarized
+        """Return Kuiper's distance from the baseline and its sampling error. Both are NaN without quantiles."""
+        baseline = self.reference.baseline
+        weight, noise = self._summarized
         if baseline is None or baseline.profile.summary is None:
             return np.full_like(weight, np.nan), np.full_like(weight, np.nan)
         known = baseline.profile.summarized & (2 * weight > self.traffic.moments.count)
@@ -132,16 +141,16 @@ def _add_sums(sums: Floats, traffic: Floats, yardstick: Floats) -> None:
         first, second = _about(tame, traffic[TAME_MEAN, c] - center, traffic[TAME_SQUARES, c], sigma)
         fourth = min(traffic[TAILS, c] / sigma**2 / sigma**2, second * second)
         whole_first, whole_second = _about(count, traffic[MEAN, c] - center, traffic[SQUARES, c], sigma)
-        if whole_second < 0.999 * (second + (below + above) * FENCE**2):
+        if whole_second < _ROUNDING * (second + (below + above) * FENCE**2):
             # Wild by the yardstick of their time, such as an unfitted layer's, but not by this one.
             first, second, below, above, far = whole_first, whole_second, 0.0, 0.0, 0.0
-            fourth = ASSUMED_KURTOSIS * second * second / count
+            fourth = _ASSUMED_KURTOSIS * second * second / count
         for row, value in enumerate((first, second, fourth if fourth >= 0 else second * second, below, above, far)):
             sums[row, c] += value
 
 
 @per_channel
 def _about(count: float, gap: float, squares: float, sigma: float) -> tuple[float, float]:
-    """Σz and Σz² of values whose mean lies `gap` from the centre."""
+    """Return Σz and Σz² of values whose mean lies `gap` from the centre."""
     shift = min(max(gap / sigma, -_LARGEST_SHIFT), _LARGEST_SHIFT)
     return count * shift, count * shift * shift + min(squares / sigma / sigma, count * _LARGEST_SHIFT**2)

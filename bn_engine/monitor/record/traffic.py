@@ -1,6 +1,5 @@
 """What a stretch of inference traffic looked like."""
 
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,24 +7,24 @@ import numpy as np
 from bn_engine import backends
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.baseline import POINTS_THAT_SHOW_TAILS, Profile
+from bn_engine.baseline import Profile
 from bn_engine.jit import per_channel
 from bn_engine.layer import CURRENT, Pin
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, pooled
 from bn_engine.state import MAX_COUNT
 from bn_engine.summary import Summary
+from bn_engine.tuning import TUNING
 
 # The rows after the moments' three. Wild values are counted as BELOW or ABOVE, and kept out of the tame sums,
 # because one of 1e100 could never be subtracted again. TAILS is the tame values' Σ(x - yardstick's mean)⁴.
 TAILS, TAME_MEAN, TAME_SQUARES, MISSING, BELOW, ABOVE, FAR = range(3, 10)
 ROWS = 10
 
-ASSUMED_KURTOSIS = 6.0  # between a Gaussian's 3 and an exponential's 9
-_FARTHEST = 1e150
+_FARTHEST = 1e150  # a mean is kept within this, so that its square stays finite
 
 
 class Series(NamedTuple):
-    """Whose traffic it is."""
+    """The pin that some traffic asked for, and the source that sent it."""
 
     pin: Pin = CURRENT
     source: str | None = None
@@ -35,7 +34,7 @@ PLAIN = Series()
 
 
 class Traffic:
-    """A mergeable accumulator. A summary of its distribution is attached when it is stored."""
+    """The sums that describe some traffic. They merge. A summary of its distribution is attached when it is stored."""
 
     __slots__ = ("samples", "series", "served_at", "summary", "table")
 
@@ -51,26 +50,19 @@ class Traffic:
         return cls(np.zeros((ROWS, channels)), series=series)
 
     @classmethod
-    def total(cls, parts: Iterable["Traffic"], channels: int, series: Series = PLAIN) -> Self:
-        total = cls.empty(channels, series)
-        for part in parts:
-            total.absorb(part)
-        return total
-
-    @classmethod
     @np.errstate(all="ignore")
     def of_shards(cls, profile: Profile, yardstick: Floats) -> Self:
-        """Traffic that was measured elsewhere. Its points, if it has enough, stand in for the values."""
+        """Return the traffic that some shards describe. Their points, if there are enough, stand in for the values."""
         moments, summary = profile.moments, profile.summary
         gap_squared, var = (moments.mean - yardstick[0]) ** 2, moments.var
         traffic = cls.empty(moments.channels)
         survey = np.zeros((len(backends.SURVEY), moments.channels))
         survey[backends.SUM_FOURTHS] = moments.count * (
-            ASSUMED_KURTOSIS * var**2 + 6 * var * gap_squared + gap_squared**2
+            TUNING.values.assumed_kurtosis * var**2 + 6 * var * gap_squared + gap_squared**2
         )
         traffic.add(moments, survey, yardstick, 0, profile.samples, 0)
         traffic.table[MISSING], traffic.summary = profile.missing, summary
-        if summary and summary.points.shape[1] >= min(POINTS_THAT_SHOW_TAILS, moments.count.max()):
+        if summary and summary.points.shape[1] >= min(TUNING.values.points_that_show_tails, moments.count.max()):
             stand_in, points = cls.empty(moments.channels), FusedOperand(summary.points[np.newaxis])
             stand_in.add(points.moments(False), points.survey(yardstick), yardstick, 0, 0, 0)
             stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE, FAR]] *= moments.count / summary.points.shape[1]
@@ -87,13 +79,13 @@ class Traffic:
         return Moments(self.table[:TAILS])
 
     def add(self, moments: Moments, survey: Floats, yardstick: Floats, cells: int, samples: int, now: float) -> None:
-        """A batch with `cells` places for each channel's values."""
+        """Count a batch of `samples` rows. Each channel has `cells` places in it, of which some may be missing."""
         _add(self.table, moments.table, survey, yardstick, cells)
         self.samples += samples
         self.served_at = now
 
     def absorb(self, other: "Traffic") -> None:
-        """All but its summary."""
+        """Add other traffic to this one, except for its summary."""
         _absorb(self.table, other.table)
         self.samples += other.samples
         self.served_at = max(self.served_at, other.served_at)

@@ -10,11 +10,11 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
 from bn_engine.errors import Contended, Unavailable
 from bn_engine.layer import Layer
-from bn_engine.monitor import bucket_rows
-from bn_engine.monitor.buckets import TIERS, Bucket, coarsened, span_in_tier, width_in_tier
-from bn_engine.monitor.gathering import Gathering, room_for_rows
-from bn_engine.monitor.series import SeriesLimit
-from bn_engine.monitor.traffic import Series, Traffic
+from bn_engine.monitor.record import bucket_rows
+from bn_engine.monitor.record.buckets import TIERS, Bucket, coarsened, span_in_tier, width_in_tier
+from bn_engine.monitor.record.gathering import Gathering, room_for_rows
+from bn_engine.monitor.record.series import SeriesLimit
+from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.normalizer import Measured
 from bn_engine.sampling import CHANCE, pick
 from bn_engine.store.database import PATIENCE_SECONDS, Database, Session

@@ -8,8 +8,8 @@ import numpy as np
 from bn_engine.arrays import Floats
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import COUNT, MEAN, SQUARES
-from bn_engine.monitor.buckets import TIERS, Bucket
-from bn_engine.monitor.traffic import MISSING, PLAIN, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
+from bn_engine.monitor.record.buckets import TIERS, Bucket
+from bn_engine.monitor.record.traffic import MISSING, PLAIN, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
 from bn_engine.state import MAX_COUNT
 from bn_engine.store.database import Row, Session, placeholders
 from bn_engine.summary import MOST_CHANNELS, Summary
@@ -78,7 +78,7 @@ def insert(session: Session, buckets: Iterable[Bucket]) -> None:
 
 
 def read(session: Session, layer: Layer, since: float) -> list[Stretch]:
-    """The layer's buckets that reach past `since`, oldest first. They last as long as the session.
+    """Return the layer's buckets that reach past `since`, oldest first. They last as long as the session.
 
     If they are too large to hold together, each fetches its arrays anew for every use.
     """
@@ -97,7 +97,7 @@ def rows_at_once(channels: int) -> int:
 
 
 def marks(session: Session, since: float) -> dict[str, Row]:
-    """For each layer with buckets past `since`, something that changes when they do. It reads only an index."""
+    """Return a mark for each layer with buckets past `since`, which changes when they do. It reads only an index."""
     rows = session.run(
         "SELECT l.name, COUNT(*), MIN(b.ends_at), MAX(b.ends_at) FROM bn_layers l CROSS JOIN bn_buckets b "
         "WHERE b.name = l.name AND b.ends_at > ? GROUP BY l.name",

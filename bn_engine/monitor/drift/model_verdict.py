@@ -6,15 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bn_engine.monitor.drift import REASONS, Comparison
+from bn_engine.monitor.drift.comparison import REASONS, Comparison
+from bn_engine.tuning import TUNING
 
 Kind = Literal["input", "content"]
 
-# In drift thresholds. Set on six pretrained ImageNet models of three families, with some room on either side.
-_BROAD_SHIFT = 1.45  # of the early layers' median channel; no subject gave more than 0.7
-_NARROW_SHIFT = 1.7  # of the middle layers' leading channels, beyond half of the deep layers' median
-_DEEP_SHIFT = 0.5
-_LEADING_SHARE, _FEWEST_LEADING = 0.03, 3
+_TUNED = TUNING.models
+_LARGEST_SHIFT = 1e9  # so that a mean of shifts stays finite
 _FAULTS = [REASONS.index("missing"), REASONS.index("statistics")]
 
 
@@ -34,8 +32,9 @@ class Reading(NamedTuple):
         known = ~np.isnan(channels.score)
         scores, shifts = np.sort(channels.score[known]), np.sort(np.abs(channels.mean_shift[known]))
         median = leading = 0.0
-        if count := len(scores):
-            rank = min(max(round(_LEADING_SHARE * count), _FEWEST_LEADING), (count + 1) // 2)
+        count = len(scores)
+        if count:
+            rank = min(max(round(_TUNED.leading_share * count), _TUNED.fewest_leading), (count + 1) // 2)
             median, leading = float(scores[(count - 1) // 2] / 2 + scores[count // 2] / 2), float(shifts[-rank])
         drifted = channels.any_drifted
         faulty = drifted and bool(channels.reasons[_FAULTS].any())
@@ -50,7 +49,7 @@ class ModelVerdict(NamedTuple):
 
 
 def judge(readings: Sequence[Reading], whole: bool) -> ModelVerdict:
-    """From the layers that had traffic, in forward order if the model is `whole`."""
+    """Return a model's verdict from its layers' readings, which are in forward order if the model is `whole`."""
     readings = [reading for reading in readings if reading.samples]
     if not readings:
         return ModelVerdict(0, None, False, None)
@@ -63,16 +62,17 @@ def judge(readings: Sequence[Reading], whole: bool) -> ModelVerdict:
 
 
 def _kind(readings: Sequence[Reading]) -> Kind | None:
-    """Light, haze and blur move most early channels. Compression moves a few middle ones, but far.
+    """Tell a fault of the input from a change of subject, by where in the network the shift lies.
 
+    Light, haze and blur move most early channels. Compression moves a few middle ones, but far.
     Another subject moves the deep layers most, and the others in proportion.
     """
     count = len(readings)
-    early = fmean(min(x.median / x.threshold, 1e9) for x in readings[: (count + 1) // 2])
-    middle = fmean(min(x.leading / x.threshold, 1e9) for x in readings[count // 5 : max(3 * count // 5, 1)])
-    deep = fmean(min(x.median / x.threshold, 1e9) for x in readings[4 * count // 5 :])
+    early = fmean(min(x.median / x.threshold, _LARGEST_SHIFT) for x in readings[: (count + 1) // 2])
+    middle = fmean(min(x.leading / x.threshold, _LARGEST_SHIFT) for x in readings[count // 5 : max(3 * count // 5, 1)])
+    deep = fmean(min(x.median / x.threshold, _LARGEST_SHIFT) for x in readings[4 * count // 5 :])
     # Pretrained statistics come from augmented images, so against them only a broad shift means anything.
     precise = all(reading.has_baseline for reading in readings)
-    if early > _BROAD_SHIFT or (precise and middle > _NARROW_SHIFT + deep / 2):
+    if early > _TUNED.broad_shift or (precise and middle > _TUNED.narrow_shift + deep / 2):
         return "input"
-    return "content" if deep > (_DEEP_SHIFT if precise else _BROAD_SHIFT) else None
+    return "content" if deep > (_TUNED.deep_shift if precise else _TUNED.broad_shift) else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from bn_engine.layer import CURRENT, Pin
-from bn_engine.monitor.traffic import Series
+from bn_engine.monitor.record.traffic import Series
 
 OTHER_SOURCES = "_other"  # no source or tag can have this name
 OTHER_PINS = Pin(OTHER_SOURCES)
@@ -15,7 +15,7 @@ _MOST_SERIES = 200
 
 
 class SeriesLimit:
-    """The first to come keep their names, and the rest are pooled."""
+    """Bounds a layer's series. The first pins and sources to come keep their names, and the rest are pooled."""
 
     def __init__(self) -> None:
         self._pins: set[Pin] = set()
@@ -48,7 +48,7 @@ class Counted(Protocol):
 
 
 def within_limits(traffic: Iterable[Counted]) -> dict[Series, Series]:
-    """What each series counts under, if the busiest keep their names."""
+    """Return what each series counts under, when the busiest keep their names and the rest are pooled."""
     rows: dict[Series, int] = {}
     for stretch in traffic:
         rows[stretch.series] = rows.get(stretch.series, 0) + stretch.rows

@@ -8,6 +8,11 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.jit import per_value
+from bn_engine.tuning import TUNING
+
+_TIE_SHARE = TUNING.values.tie_share
+_TIE_SIGMAS = TUNING.values.tie_sigmas
+_TIE_NOISE = TUNING.values.tie_noise
 
 
 def empty_tally(marks: Floats) -> Floats:
@@ -16,14 +21,17 @@ def empty_tally(marks: Floats) -> Floats:
 
 @per_value
 def add_to_tally(tally: Floats, marks: Floats, sigma: Floats, points: Floats, weight: Floats) -> None:
-    """A value close to a mark counts as equal: a price of 0.1 fitted in float64 is the same price in float32."""
+    """Add the ranks of a summary's points among the baseline's `marks`.
+
+    A value close to a mark counts as equal: a price of 0.1 fitted in float64 is the same price in float32.
+    """
     k = marks.shape[1]
     low, high = np.empty(k), np.empty(k)
     for c in range(len(points)):
-        extent, noise = marks[c, -1] - marks[c, 0], 1e-5 * sigma[c]  # the noise of a 0 that has been through arithmetic
-        most = min(sigma[c], extent) / 100 if extent > 0 else sigma[c]
+        extent, noise = marks[c, -1] - marks[c, 0], _TIE_NOISE * sigma[c]
+        most = min(sigma[c], extent) * _TIE_SIGMAS if extent > 0 else sigma[c]
         for j in range(k):
-            slack = min(abs(marks[c, j]) / 256, most) + noise
+            slack = min(abs(marks[c, j]) * _TIE_SHARE, most) + noise
             low[j], high[j] = marks[c, j] - slack, marks[c, j] + slack
         below, not_above, each = 0, 0, weight[c] / points.shape[1]
         for point in points[c]:
@@ -39,7 +47,7 @@ def add_to_tally(tally: Floats, marks: Floats, sigma: Floats, points: Floats, we
 
 @per_value
 def kuiper_distance(tally: Floats, weight: Floats) -> Floats:
-    """The largest gap between the two distribution functions upwards, plus the largest downwards.
+    """Return the largest gap between the two distribution functions upwards, plus the largest downwards.
 
     So it sees a new spike or another spread, of which Kolmogorov and Smirnov's one gap sees half.
     """

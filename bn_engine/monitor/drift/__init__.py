@@ -1,0 +1,1 @@
+"""Drift: how a window of recorded traffic differs from the baseline, or from the statistics that serve it."""

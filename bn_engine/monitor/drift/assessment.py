@@ -1,0 +1,88 @@
+"""From windows of traffic to reports: compare, ask who is to blame, and date the change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from bn_engine.layer import Layer
+from bn_engine.monitor.drift import blame
+from bn_engine.monitor.drift.comparison import Comparison, compare, compare_all
+from bn_engine.monitor.drift.dating import Since, onsets
+from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.verdicts import Drift, Verdict, judge_pins
+from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.drift.window import Window
+from bn_engine.monitor.record.buckets import by_slot
+from bn_engine.monitor.record.traffic import Traffic
+
+
+def assess(windows: Sequence[Window]) -> list[Drift]:
+    """Return each window's report. Many layers cost little more than one, because they share the rules' passes."""
+    compared = compare_all(evidence for window in windows for evidence in window.by_pin.values())
+    drifts = [_undated(window, compared) for window in windows]
+    for place, since in _dates(windows, drifts).items():
+        drifts[place] = replace(drifts[place], since=since.time, maybe_earlier=since.maybe_earlier)
+    return drifts
+
+
+def assess_batch(versions: Versions, version: Layer, traffic: Traffic) -> Drift:
+    """Return the report on one batch alone, against this version."""
+    reference = versions.reference(version)
+    evidence = Evidence(reference, [traffic])
+    verdict = Verdict.of(versions.asked, version, evidence, compare(evidence))
+    return Drift(
+        versions.layer, version, versions.asked, verdict.samples, verdict.channels, reference.baseline, [verdict], {}
+    )
+
+
+def _undated(window: Window, compared: Mapping[Evidence, Comparison]) -> Drift:
+    versions = window.versions
+    verdicts = judge_pins(versions, window.by_pin, compared)
+    deciding = verdicts.deciding
+    drift = Drift(
+        layer=versions.layer,
+        reference=deciding.version,
+        pin=versions.resolve(deciding.pin)[1],
+        samples=deciding.samples,
+        channels=deciding.channels,
+        baseline=versions.reference(deciding.version).baseline,
+        pins=verdicts.each if window.served else [],
+        sources={window.sole_source: verdicts.as_one()} if window.sole_source else window.sources,
+    )
+    if not drift.drifted:
+        return drift
+    channels = blame.apportioned(window, drift, drift.channels.culprit)
+    if not channels.spoilt.any():
+        return replace(drift, channels=channels)
+    excused = {  # statistics that misfit all the traffic are no source's fault
+        name: source._replace(channels=source.channels.excusing_statistics(channels.spoilt))
+        for name, source in drift.sources.items()
+    }
+    return replace(drift, channels=channels, sources=excused)
+
+
+def _dates(windows: Sequence[Window], drifts: Sequence[Drift]) -> dict[int, Since]:
+    """Return, by its place, when each drifted report's worst channel most likely changed."""
+    dates: dict[int, Since] = {}
+    steps: dict[int, dict[int, Evidence]] = {}
+    for place, (window, drift) in enumerate(zip(windows, drifts, strict=True)):
+        if not drift.drifted:
+            continue
+        channel = drift.channels.culprit
+        if drift.channels.reasons_of(channel) == ["statistics"]:
+            dates[place] = blame.misfit_since(window, drift, channel)
+        else:
+            steps[place] = _steps(window, drift, channel)
+    firsts = onsets(list(own.values()) for own in steps.values())
+    for (place, own), first in zip(steps.items(), firsts, strict=True):
+        dates[place] = Since(list(own)[first], maybe_earlier=first == 0)
+    return dates
+
+
+def _steps(window: Window, drift: Drift, channel: int) -> dict[int, Evidence]:
+    """Return one channel's evidence, by the start of each bucket."""
+    narrow = window.versions.reference(drift.reference).channel(channel)
+    needs_summaries = drift.baseline is not None
+    return {
+        start: Evidence(narrow, (stretch.traffic(needs_summaries).channel(channel) for stretch in slot))
+        for start, slot in by_slot(window.held_against(drift.reference), 1)
+    }

@@ -1,0 +1,107 @@
+"""A layer's drift step by step, in a size that grows with neither the layer nor the window."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.layer import CURRENT
+from bn_engine.monitor.drift.assessment import assess
+from bn_engine.monitor.drift.comparison import Comparison, compare
+from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.explanation import Explanation, explain
+from bn_engine.monitor.drift.verdicts import Drift
+from bn_engine.monitor.drift.window import Window
+from bn_engine.monitor.record.bucket_rows import Stretch
+from bn_engine.monitor.record.buckets import by_slot, span_in_tier, width_in_tier
+
+_MOST_POINTS = 120
+_MOST_BANDS = 64
+_DEFAULT_CHANNELS = 8
+_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 3600, 7200, 21_600, 43_200)
+
+
+class Point(NamedTuple):
+    starts_at: int
+    span: tuple[int, int]  # the part of the step in which anything happened
+    version: int
+    batch_shift: float | None
+    samples: int
+    score: float | None
+    drifted: bool
+    statistics: Floats  # this and `channels` are of the followed channels alone
+    channels: Comparison
+    band_scores: Floats
+
+
+class History(NamedTuple):
+    drift: Drift
+    step: int
+    channels: list[int]
+    bands: range  # the first channel of each
+    points: list[Point]
+    explanation: Explanation | None  # if one channel was asked for
+
+
+def history(window: Window, seconds: float, channels: list[int] | None) -> History:
+    """Return a window's report and its points, which follow these channels or else the worst few."""
+    [drift] = assess([window])
+    explanation = explain(window, drift, channels[0]) if channels and len(channels) == 1 else None
+    if channels is None:
+        worst_first = np.lexsort([-np.nan_to_num(drift.channels.score), ~drift.channels.drifted])
+        channels = sorted(worst_first[:_DEFAULT_CHANNELS].tolist())
+    width = drift.layer.config.num_features
+    bands = range(0, width, math.ceil(width / _MOST_BANDS))
+    step = _step(window.stored, seconds, width)
+    return History(drift, step, channels, bands, list(_points(window, drift, step, channels, bands)), explanation)
+
+
+def _points(window: Window, drift: Drift, step: int, channels: list[int], bands: range) -> Iterator[Point]:
+    """Hold each step's traffic against the pinned version, or else against the statistics of its own time."""
+    reference = window.versions.reference(drift.reference)
+    width = drift.layer.config.num_features
+    judged = set(window.held_against(drift.reference))
+    summarized: defaultdict[tuple[int, int], list[Stretch]] = defaultdict(list)
+    for stretch in window.stored if reference.summary else ():
+        if stretch in judged and stretch.summarized:
+            summarized[_span(stretch, width)].append(stretch)
+    for start, group in list(by_slot(window.stored, step))[-_MOST_POINTS:]:
+        last = max(group, key=lambda stretch: stretch.version)
+        served = [stretch for stretch in group if stretch in judged]
+        statistics = last.statistics()
+        against = reference.serving(statistics) if drift.pin == CURRENT else reference
+        evidence = Evidence(against, (stretch.traffic(summarized=False) for stretch in served))
+        for span in {_span(stretch, width) for stretch in served}:  # an older summary stands for several steps
+            for stretch in summarized[span]:
+                evidence.add_summary(stretch.traffic().summary)
+        compared = compare(evidence)
+        yield Point(
+            starts_at=start,
+            span=(group[0].starts_at, max(stretch.ends_at for stretch in group)),
+            version=last.version,
+            batch_shift=last.batch_shift,
+            samples=evidence.traffic.rows,
+            score=compared.worst_score,
+            drifted=compared.any_drifted,
+            statistics=statistics[:, channels],
+            channels=compared.part(channels),
+            band_scores=np.fmax.reduceat(compared.score, bands),
+        )
+
+
+def _step(stored: Sequence[Stretch], window: float, channels: int) -> int:
+    """Return the seconds for a point: as few as the buckets allow.
+
+    A young layer is not squeezed into one step of a long window.
+    """
+    widest = max((width_in_tier(stretch.tier, channels) if stretch.tier else 1 for stretch in stored), default=1)
+    extent = stored[-1].ends_at - stored[0].starts_at if stored else window
+    least = math.ceil(extent / (_MOST_POINTS - 1))  # the first and the last step may be parts
+    return next((step for step in _STEPS if step >= least and step % widest == 0), -(-least // widest) * widest)
+
+
+def _span(stretch: Stretch, channels: int) -> tuple[int, int]:
+    return stretch.tier, stretch.starts_at // span_in_tier(stretch.tier, channels)

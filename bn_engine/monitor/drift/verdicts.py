@@ -1,0 +1,90 @@
+"""What a drift report says: the verdict on each pin and source, and the one that stands for the layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bn_engine.baseline import Baseline
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.drift.comparison import Comparison, compare
+from bn_engine.monitor.drift.dating import total
+from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.model_verdict import Reading
+from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.record.series import OTHER_PINS
+from bn_engine.tuning import TUNING
+
+
+class Verdict(NamedTuple):
+    """The verdict on one pin's traffic."""
+
+    pin: Pin
+    version: Layer  # that it is compared with
+    samples: int
+    served_at: float
+    channels: Comparison
+
+    @classmethod
+    def of(cls, pin: Pin, version: Layer, evidence: Evidence, channels: Comparison) -> "Verdict":
+        return cls(pin, version, evidence.traffic.rows, evidence.traffic.served_at, channels)
+
+    @property
+    def drifted(self) -> bool:
+        return self.channels.any_drifted
+
+
+class PinVerdicts(NamedTuple):
+    deciding: Verdict
+    each: list[Verdict]  # the busiest first
+
+    def as_one(self) -> Verdict:
+        """Return the deciding verdict with the rows of all the pins, which is how a source is reported."""
+        return self.deciding._replace(samples=sum(verdict.samples for verdict in self.each))
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A layer's report. Its own fields are those of the deciding pin."""
+
+    layer: Layer  # as it is now
+    reference: Layer  # the version that the traffic is compared with
+    pin: Pin
+    samples: int
+    channels: Comparison
+    baseline: Baseline | None
+    pins: list[Verdict]
+    sources: dict[str, Verdict]
+    since: int | None = None  # when the worst drifted channel most likely began to shift
+    maybe_earlier: bool = False
+
+    @property
+    def drifted(self) -> bool:
+        return self.channels.any_drifted
+
+    def reading(self, source: Verdict | None = None) -> Reading:
+        """Return what a model's verdict needs of all the traffic, or of one source's."""
+        judged = source or self
+        threshold = self.layer.config.drift_threshold
+        return Reading.of(judged.samples, judged.channels, threshold, has_baseline=self.baseline is not None)
+
+
+def judge_pins(
+    versions: Versions, by_pin: Mapping[Pin, Evidence], compared: Mapping[Evidence, Comparison]
+) -> PinVerdicts:
+    """Return each pin's verdict, and the one that decides: the worst drifted pin with enough rows, or the busiest."""
+    each = [Verdict.of(pin, versions.resolve(pin)[0], own, compared[own]) for pin, own in by_pin.items()]
+    if len(each) == 1:
+        return PinVerdicts(each[0], each)
+    each.sort(key=lambda verdict: (verdict.samples, verdict.served_at), reverse=True)
+    enough = TUNING.drift.deciding_share * sum(verdict.samples for verdict in each)
+    named = [verdict for verdict in each if verdict.pin != OTHER_PINS] or each  # pooled pins meet the wrong version
+    drifted = [verdict for verdict in named if verdict.drifted and verdict.samples >= enough]
+    deciding = max(drifted, key=lambda verdict: verdict.channels.worst_score or 0, default=named[0])
+    alike = [by_pin[verdict.pin] for verdict in each if verdict.version.version == deciding.version.version]
+    if len(alike) == 1:
+        return PinVerdicts(deciding, each)
+    # A tag and its version's number serve the same statistics, so they count together unless they disagree.
+    together = total(alike)
+    pooled = Verdict.of(deciding.pin, deciding.version, together, compare(together))
+    agrees = versions.asked != CURRENT or pooled.drifted == deciding.drifted
+    return PinVerdicts(pooled if agrees else deciding, each)

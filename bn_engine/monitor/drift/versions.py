@@ -1,0 +1,69 @@
+"""Which version of a layer each pin's traffic is held against."""
+
+from contextlib import suppress
+
+from bn_engine.catalog.cache import Cache
+from bn_engine.errors import NotFound
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.drift.evidence import Reference
+from bn_engine.monitor.record.series import OTHER_PINS
+from bn_engine.scaling import padding
+
+
+class Only(Pin):
+    """Asks for the traffic that was served under this pin. A plain pin asks for all traffic against its version."""
+
+
+class Versions:
+    """One report's view of a layer's versions. It resolves each pin once, so a moving tag cannot tear the report."""
+
+    def __init__(self, cache: Cache, layer: Layer, asked: Pin = CURRENT) -> None:
+        """With an `asked` pin, all traffic is held against that version."""
+        self.layer = layer
+        self.only: Pin | None = asked if isinstance(asked, Only) else None
+        self.asked = asked if self.only is None else CURRENT
+        self._cache = cache
+        self._resolved: dict[Pin, tuple[Layer, Pin]] = {}
+        self._references: dict[int, Reference] = {}
+
+    def resolve(self, served: Pin) -> tuple[Layer, Pin]:
+        """Return the version that a pin's traffic is held against, and the pin that leads to it."""
+        pin = served if self.asked == CURRENT else self.asked
+        if pin not in self._resolved:
+            version = self._look_up(pin)
+            is_own = version is not None and version.first_version == self.layer.first_version
+            self._resolved[pin] = (version, pin) if version and is_own else (self.layer, CURRENT)
+        return self._resolved[pin]
+
+    def reference(self, version: Layer) -> Reference:
+        """Return what traffic is held against under this version."""
+        if version.version not in self._references:
+            baseline = self._cache.baseline_for(version)
+            eps = padding(version.config, baseline.profile.moments if baseline else version.state)
+            threshold = self.layer.config.drift_threshold
+            self._references[version.version] = Reference(version.yardstick, eps, threshold, baseline)
+        return self._references[version.version]
+
+    def kept(self, version: int) -> Layer | None:
+        """Return a version, if it is still retained or a snapshot holds it."""
+        return self._lasting(Pin(version=version))
+
+    def tagged_at(self, pin: Pin) -> float:
+        """Return when the pin's tag last moved, or 0 if it has none."""
+        held = self._cache.heads[self.layer.name].tags.get(pin.snapshot or "")
+        return held.tagged_at if held else 0
+
+    def tagged(self) -> list[int]:
+        """Return the versions that snapshots hold, oldest first."""
+        return sorted({held.version for held in self._cache.heads[self.layer.name].tags.values()})
+
+    def _look_up(self, pin: Pin) -> Layer | None:
+        """A pin that was asked for must exist. One that served traffic may have expired or been deleted since."""
+        if self.asked != CURRENT:
+            return self._cache.get(self.layer.name, pin)
+        return None if pin in (CURRENT, OTHER_PINS) else self._lasting(pin)
+
+    def _lasting(self, pin: Pin) -> Layer | None:
+        with suppress(NotFound):
+            return self._cache.get(self.layer.name, self._cache.lasting(self.layer.name, pin))
+        return None

@@ -1,0 +1,65 @@
+"""A layer's stored traffic over some time, sorted by pin and source and ready to be judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.drift.comparison import compare_all
+from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.verdicts import Verdict, judge_pins
+from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.record.bucket_rows import Stretch
+from bn_engine.monitor.record.series import within_limits
+from bn_engine.monitor.record.traffic import Series
+
+
+@dataclass(frozen=True)
+class Window:
+    versions: Versions
+    stored: Sequence[Stretch]  # every bucket, also those that hold only the statistics of their time
+    served: Sequence[Stretch]  # the buckets with the traffic that was asked for
+    names: dict[Series, Series]  # what each series counts under
+    by_pin: dict[Pin, Evidence]  # not compared yet, since many layers can share that pass
+    sources: dict[str, Verdict]  # empty if all the traffic has one source
+
+    @classmethod
+    def of(cls, versions: Versions, stored: Sequence[Stretch]) -> "Window":
+        served = [stretch for stretch in stored if stretch.samples]
+        names = within_limits(served)
+        if versions.only is not None:
+            served = [each for each in served if versions.only in (each.series.pin, names[each.series].pin)]
+        by_source: dict[str | None, dict[Pin, list[Stretch]]] = {}
+        for stretch in served:
+            pin, source = names[stretch.series]
+            by_source.setdefault(source, {}).setdefault(pin, []).append(stretch)
+        by_pin: dict[Pin, Evidence] = {}
+        sources: dict[str, Verdict] = {}
+        for source, stretches in by_source.items():  # one at a time, since evidence is far larger than traffic
+            own = {pin: _evidence(versions, pin, some) for pin, some in stretches.items()}
+            if source and len(by_source) > 1:
+                sources[source] = judge_pins(versions, own, compare_all(own.values())).as_one()
+            for pin, evidence in own.items():
+                if pin in by_pin:
+                    by_pin[pin].absorb(evidence)
+                else:
+                    by_pin[pin] = evidence
+        if not by_pin:
+            idle = versions.only or CURRENT
+            by_pin[idle] = _evidence(versions, idle, [])
+        return cls(versions, stored, served, names, by_pin, dict(sorted(sources.items())))
+
+    @property
+    def sole_source(self) -> str | None:
+        """The source of all the traffic, if there is just one."""
+        return self.names[self.served[0].series].source if self.served and not self.sources else None
+
+    def held_against(self, version: Layer) -> list[Stretch]:
+        """Return the traffic of the pins that lead to this version."""
+        pins = {pin for pin in self.by_pin if self.versions.resolve(pin)[0].version == version.version}
+        return [stretch for stretch in self.served if self.names[stretch.series].pin in pins]
+
+
+def _evidence(versions: Versions, pin: Pin, stretches: Sequence[Stretch]) -> Evidence:
+    reference = versions.reference(versions.resolve(pin)[0])
+    needs_summaries = reference.baseline is not None
+    return Evidence(reference, (stretch.traffic(needs_summaries) for stretch in stretches))

@@ -1,0 +1,1 @@
+"""Recording: requests gather their traffic in memory, and a flush stores it in time buckets."""
