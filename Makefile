@@ -2,16 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-uvicorn lint bench soak lock
+.PHONY: run test test-slow test-uvicorn lint bench soak lock
 
 run: .venv/runtime
 	@$(BIN)/bnserve serve $(ARGS)
 
 test: .venv/development
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/development
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 test-uvicorn: .venv/development
-	$(BIN)/pytest -n 2 --dist loadfile --http-protocol uvicorn tests/service tests/tables/test_http.py tests/durability/test_limits.py
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" --http-protocol uvicorn tests/service tests/tables/test_http.py tests/durability/test_limits.py
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bn_cli import backup, checkpoints, demo, layers, serve, tables
+from bn_cli import backup, checkpoints, demo, incidents, layers, serve, tables
 from bn_cli.display import printable
 from bn_cli.failure import Failure
 from bn_engine.errors import BatchNormError
 
-_MODULES = (serve, layers, tables, checkpoints, demo, backup)
+_MODULES = (serve, layers, tables, incidents, checkpoints, demo, backup)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

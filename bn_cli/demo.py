@@ -7,13 +7,14 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
+from bn_cli.display import counted
 from bn_cli.failure import Failure
 
 if TYPE_CHECKING:
     import numpy as np
 
     from bn_client import Client
-    from bn_client.documents import ChannelDrift, Drift, ModelDrift, Shard
+    from bn_client.documents import ChannelDrift, Drift, Incident, ModelDrift, Shard
 
     Batch = np.typing.NDArray[np.float64]
 
@@ -26,6 +27,10 @@ _MILES_A_KILOMETRE = 0.621371
 _LOST_COLUMN = "customer_rating"
 _USUALLY_MISSING = 0.02
 _BASELINE_ROWS = 4096
+
+# Time runs fast here: a step is 2 s, a day is 10 s, and two days are enough to learn from.
+_STEP_SECONDS, _DAY_SECONDS, _LEARNING_SECONDS = 2, 10, 20
+_PAUSE_SECONDS = 365 * 86_400  # afterwards, or every feed would be silent
 
 _CAMERAS, _FOGGED_CAMERA = [f"cam{number}" for number in range(1, 7)], "cam4"
 _NETWORK = {f"block{1 + depth // 2}.bn{1 + depth % 2}": 8 * (1 + depth // 2) for depth in range(8)}  # in forward order
@@ -62,14 +67,14 @@ _ORDERS: _Features = {
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "demo",
-        help="stream traffic that drifts in three ways",
-        description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden, PREFIX.kitchens and PREFIX.orders, "
-        "and to the model PREFIX.doorcam. Then one feature changes its unit, one column goes missing and one camera "
+        help="stream traffic that breaks in three ways",
+        description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden, PREFIX.kitchens, PREFIX.orders and "
+        "PREFIX.streets, and to the model PREFIX.doorcam. The streets have days and nights, which open no incident. Then one feature changes its unit, one column goes missing and one camera "
         "fogs up. Layers that an earlier demo left are replaced.",
     )
     add_connection_flags(parser)
     parser.add_argument("--prefix", default="demo", help="The start of the layers' names. Default: demo.")
-    parser.add_argument("--shift-after", type=_seconds, default=20, metavar="SECONDS", help="Default: 20.")
+    parser.add_argument("--shift-after", type=_seconds, default=35, metavar="SECONDS", help="Default: 35.")
     parser.add_argument("--duration", type=_seconds, default=600, metavar="SECONDS", help="In all. Default: 600.")
     parser.set_defaults(run=_demo)
 
@@ -92,9 +97,14 @@ def _demo(arguments: argparse.Namespace) -> None:
             flush=True,
         )
         print(f"Streaming for {arguments.duration:g} s; the shift comes after {arguments.shift_after:g} s.", flush=True)
-        _stream(city, math.ceil(arguments.shift_after * _TICKS_A_SECOND), int(arguments.duration * _TICKS_A_SECOND))
+        try:
+            _stream(city, math.ceil(arguments.shift_after * _TICKS_A_SECOND), int(arguments.duration * _TICKS_A_SECOND))
+        finally:
+            city.set_alarms(paused_until=time.time() + _PAUSE_SECONDS)
         for name, verdict in city.verdicts():
             print(f"{name}: {verdict.text}")
+        opened = counted(len(city.incidents(city.streets)), "incident")
+        print(f"{city.streets}: {opened} in {arguments.duration / _DAY_SECONDS:.0f} days and nights")
 
 
 def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
@@ -109,7 +119,7 @@ def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
         if tick == shift_tick:
             say(f"An app update starts to send {_SHIFTED_FEATURE} in miles an hour.")
             say(f"A broken join leaves {_LOST_COLUMN} empty, and {_FOGGED_CAMERA} fogs up.")
-        city.serve(broken=tick >= shift_tick)
+        city.serve(tick / _TICKS_A_SECOND, broken=tick >= shift_tick)
         if tick % 2 == 0:
             city.doorcam.serve(broken=tick >= shift_tick)
         if (tick + 1) % _TICKS_A_SECOND == 0:
@@ -118,6 +128,13 @@ def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
                 if verdict.alarming:
                     noticed.add(name)
                     say(f"{name} has {verdict.text}")
+            if city.streets not in noticed and city.has_learnt():
+                noticed.add(city.streets)
+                say(f"The feeds have learnt what is usual, including the days and nights of {city.streets}.")
+            for incident in city.incidents():
+                if incident.id not in noticed:
+                    noticed.add(incident.id)
+                    say(f"Incident {incident.id}: {incident.summary}")
         time.sleep(max(0, due - time.monotonic()))
 
 
@@ -185,19 +202,20 @@ class _Doorcam:
 
 
 class _City:
-    """Seeded data for three tables, a layer inside a network that is still learning, and a whole model."""
+    """Seeded data for four tables, a layer inside a network that is still learning, and a whole model."""
 
     def __init__(self, client: "Client", prefix: str) -> None:
         import numpy as np
 
         self.client = client
         self.deliveries, self._hidden, self._kitchens = (f"{prefix}.{x}" for x in ("deliveries", "hidden", "kitchens"))
-        self._orders = f"{prefix}.orders"
+        self._orders, self.streets, self._prefix = f"{prefix}.orders", f"{prefix}.streets", f"{prefix}."
         self.configs: dict[str, dict[str, Any]] = {
             self.deliveries: {"feature_names": [*_DELIVERIES], "init": "first_batch"},
             self._hidden: {"num_features": _HIDDEN_CHANNELS, "init": "first_batch"},
             self._kitchens: {"feature_names": [*_KITCHENS], "averaging": "exact", "affine": False},
             self._orders: {"feature_names": [*_ORDERS], "averaging": "exact", "missing": "skip"},
+            self.streets: {"feature_names": ["traffic_kmh", "temperature_c"], "averaging": "exact"},
         }
         self._random = np.random.default_rng(0)
         self._hidden_mean = self._random.normal(0, 1, _HIDDEN_CHANNELS)
@@ -205,19 +223,38 @@ class _City:
         self.doorcam = _Doorcam(client, f"{prefix}.doorcam", self._random)
 
     def set_up(self) -> None:
+        import numpy as np
+
         for name in self._left_behind():
             self.client.delete(name, force=True)  # or the last run's shift would still be in the drift window
         for name, config in self.configs.items():
-            self.client.create(name, **config)
+            self._began = self.client.create(name, **config).created_at
         for _ in range(_WARM_UP_BATCHES):
             self.train()
         for name, batch in self._batches(_BASELINE_ROWS).items():
             self.client.put_baseline(name, batch)
             self.client.snapshot(name, "baseline")
+        days = [self._street_rows(tick / _TICKS_A_SECOND) for tick in range(_DAY_SECONDS * _TICKS_A_SECOND)]
+        self.client.observe(self.streets, np.concatenate(days))
         self.doorcam.publish()
+        self.set_alarms(step=_STEP_SECONDS, learning=_LEARNING_SECONDS)
+
+    def set_alarms(self, **settings: Any) -> None:
+        for name in self.configs:
+            self.client.patch_alarm(name, **settings)
+        self.client.patch_alarm(self.doorcam.name, model=True, **settings)
+
+    def has_learnt(self) -> bool:
+        return [feed.state for feed in self.client.alarm(self.streets).feeds] == ["watching"]
+
+    def incidents(self, prefix: str | None = None) -> list["Incident"]:
+        """Those of this run. An earlier run's ended when its layers were deleted."""
+        return self.client.incidents(prefix or self._prefix, since=self._began)[::-1]
 
     def verdicts(self, leaving_out: Collection[str] = ()) -> list[tuple[str, _Verdict]]:
-        found = [(name, _of_layer(self.client.drift(name))) for name in self.configs if name not in leaving_out]
+        """The drift of all but the streets, whose every hour differs from their whole day."""
+        names = [name for name in self.configs if name not in leaving_out and name != self.streets]
+        found = [(name, _of_layer(self.client.drift(name))) for name in names]
         if self.doorcam.name not in leaving_out:
             found.append((self.doorcam.name, _of_model(self.client.model_drift(self.doorcam.name))))
         return found
@@ -230,8 +267,8 @@ class _City:
             grad_weight, grad_bias = self._random.normal(size=(2, channels))
             self.client.step(name, grad_weight, grad_bias, lr=0.01)
 
-    def serve(self, *, broken: bool) -> None:
-        batches = self._batches(_ROWS)
+    def serve(self, seconds: float, *, broken: bool) -> None:
+        batches = self._batches(_ROWS) | {self.streets: self._street_rows(seconds)}
         if broken:
             batches[self.deliveries][:, [*_DELIVERIES].index(_SHIFTED_FEATURE)] *= _MILES_A_KILOMETRE
             batches[self._orders][:, [*_ORDERS].index(_LOST_COLUMN)] = math.nan
@@ -257,6 +294,12 @@ class _City:
             self._kitchens: self._table(_KITCHENS, rows),
             self._orders: orders,
         }
+
+    def _street_rows(self, seconds: float) -> "Batch":
+        """By day the streets are slower, warmer and busier."""
+        daylight = math.sin(2 * math.pi * seconds / _DAY_SECONDS)
+        rows = round(_ROWS * (1 + daylight / 2))
+        return self._random.normal([30 - 12 * daylight, 14 + 6 * daylight], [4, 1.5], (rows, 2))
 
     def _table(self, features: _Features, rows: int) -> "Batch":
         import numpy as np

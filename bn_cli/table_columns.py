@@ -1,12 +1,13 @@
 """Which of a file's columns a command uses."""
 
 import csv
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bn_engine.config import LayerConfig
-from bn_engine.errors import InvalidInput
+from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.operations.keyed import Grouping
 from bn_tables.csv_reader import CsvTable
 from bn_tables.keys import distinct_keys
@@ -39,15 +40,14 @@ def feature_name(column: str) -> str:
 
 
 def choose_columns(
-    table: Table, config: LayerConfig | None, chosen: list[str], excluded: list[str], key: int | None = None
+    table: Table, config: LayerConfig | None, chosen: list[str], excluded: list[str], roles: Mapping[int, str]
 ) -> Choice:
-    """For a layer, or with no `config` for one that is yet to be made."""
+    """For a layer, or with no `config` for one that is yet to be made. Columns with other `roles` are no features."""
     everything = range(len(table.names))
     left_out = dict.fromkeys(_find(table, excluded, "--exclude"), "excluded")
     places = _find(table, chosen, "--columns") if chosen else [*everything]
     left_out |= dict.fromkeys(set(everything) - set(places), "not chosen")
-    if key is not None:
-        left_out[key] = "the key"
+    left_out |= roles
     places = [place for place in places if place not in left_out]
     if config and config.feature_names and table.has_header:
         if needed := Features(config.feature_names).match(excluded):
@@ -81,6 +81,19 @@ def choose_columns(
         names = [feature_name(table.names[place]) for place in places]
         Features(names).match(names)  # refuses a name that comes twice
     return Choice({place: channel for channel, place in enumerate(places)}, left_out)
+
+
+def find_time(config: LayerConfig | None, header: Sequence[str], column: str, key: int | None) -> int:
+    """The time column's place."""
+    if config and config.feature_names and column in Features(config.feature_names):
+        raise mismatch(
+            f"{excerpt(column)} is one of the layer's features, so it cannot be the time; name another column"
+        )
+    for place in Features([column]).match(header):
+        if place == key:
+            raise mismatch(f"{excerpt(column)} cannot be both the key and the time")
+        return place
+    raise mismatch(f"the table has no time column {excerpt(column)}; give --time one of {listed(header, 20)}")
 
 
 def grouping_of(table: Table, chunk: Chunk, key: int, model: str) -> Grouping:

@@ -42,7 +42,7 @@ def compare(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(drift.document)
     else:
-        rows = [
+        rows: list[tuple[object, ...]] = [
             (
                 c.name or survey.labels.get(c.index, str(c.index)),
                 ", ".join(c.reasons) or None,
@@ -55,7 +55,10 @@ def compare(arguments: argparse.Namespace) -> int:
             for c in drift.channels
         ]
         headings = ["column", "drifted", "mean", "shift, σ", "σ ratio", "distance", "missing"]
-        print_table(headings, rows, text_columns=["column", "drifted"])
+        if drift.unusual is not None:
+            headings.append("unusual")
+            rows = [(*row, ", ".join(c.unusual or ()) or None) for row, c in zip(rows, drift.channels, strict=True)]
+        print_table(headings, rows, text_columns=["column", "drifted", "unusual"])
         survey.print_left_out()
         drifted = sum(channel.drifted for channel in drift.channels)
         verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
@@ -63,7 +66,16 @@ def compare(arguments: argparse.Namespace) -> int:
             f"{verdict}: {counted(drift.samples, 'row')} "
             f"against the {drift.against} of version {drift.reference_version}."
         )
-    return DRIFTED_STATUS if drift.drifted else 0
+        if drift.unusual is not None:
+            unusual = sum(bool(channel.unusual) for channel in drift.channels)
+            verdict = f"unusual in {counted(unusual, 'column')}" if unusual else "usual"
+            print_line(f"As one step, it is {verdict}.")
+    if arguments.unusual and drift.unusual is None:
+        raise Failure(
+            f"{arguments.name} has not learnt what is usual yet; "
+            f"`bnserve fit {arguments.name} FILE --time COLUMN --step SPAN` teaches it at once"
+        )
+    return DRIFTED_STATUS if (drift.unusual if arguments.unusual else drift.drifted) else 0
 
 
 def _survey(client: Client, arguments: argparse.Namespace) -> Survey:

@@ -11,11 +11,13 @@ import numpy as np
 from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
+from bn_cli.table_history import print_lessons, teach
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import Client, NotFound, Shard
 from bn_engine.baseline import FEWEST_ROWS
 from bn_engine.config import LayerConfig, check_name
 from bn_engine.errors import InvalidInput
+from bn_engine.monitor.alarm import replay
 from bn_engine.shards import require_enough
 from bn_engine.state import require_finite_result
 
@@ -30,13 +32,17 @@ def fit(arguments: argparse.Namespace) -> None:
         with surveyed(arguments, config, settings | ({} if "eps" in settings else {"scaling": "standard"})) as survey:
             _require_usable(survey)
         baseline = survey.rows >= FEWEST_ROWS
+        if config is None and not arguments.by:  # only now, so that a bad file leaves no layer behind
+            client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
+        elif config is None:
+            _create_keys(client, arguments.name, survey)
+        # Before the statistics, since a key that may not change the step is refused here. A repeat adds nothing.
+        usual = survey.history and teach(client, arguments.name, survey.history, arguments.step)
         if arguments.by:
-            version = _fit_by_key(client, arguments.name, survey, baseline)
+            version = _fit_by_key(client, arguments.name, survey, baseline, is_new=config is None)
         else:
-            if config is None:  # only now, so that a bad file leaves no layer behind
-                client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
             version = client.moments(arguments.name, [survey.shard()], baseline=baseline)
-    _report(arguments, survey, version, created=config is None, baseline=baseline)
+    _report(arguments, survey, version, usual, created=config is None, baseline=baseline)
     if config is None and not arguments.columns:
         _mention_indices(arguments.name, survey.config)
 
@@ -60,18 +66,27 @@ def _mention_indices(name: str, config: LayerConfig) -> None:
         )
 
 
-def _fit_by_key(client: Client, name: str, survey: Survey, baseline: bool) -> int:
+def _fit_by_key(client: Client, name: str, survey: Survey, baseline: bool, is_new: bool) -> int:
     """The new layers come at once and empty. Then all learn at once."""
+    if not is_new:
+        _create_keys(client, name, survey)
+    shards = {name: [survey.shard()], **_shards_by_key(survey)}
+    return client.model_moments(shards, baseline=[name] if baseline else False)[name]
+
+
+def _create_keys(client: Client, name: str, survey: Survey) -> None:
     known, config = {layer.name for layer in client.layers(name)}, survey.config.model_dump(mode="json")
-    # A key without a value has nothing to teach, and the model's own layer serves it.
-    shards = {
+    if new := [layer for layer in (name, *_shards_by_key(survey)) if layer not in known]:
+        client.put_model(name, [{"name": layer[len(name) + 1 :], "config": config} for layer in new], ordered=False)
+
+
+def _shards_by_key(survey: Survey) -> dict[str, list[Shard]]:
+    """A key without a value has nothing to teach, and the model's own layer serves it."""
+    return {
         layer: [Shard(moments.count, moments.mean, moments.var, rows)]
         for layer, (rows, moments) in survey.by_key.items()
         if moments.count.any()
     }
-    if new := [layer for layer in (name, *shards) if layer not in known]:
-        client.put_model(name, [{"name": layer[len(name) + 1 :], "config": config} for layer in new], ordered=False)
-    return client.model_moments({name: [survey.shard()], **shards}, baseline=[name] if baseline else False)[name]
 
 
 def _existing_config(client: Client, name: str, settings: dict[str, Any]) -> LayerConfig | None:
@@ -95,9 +110,19 @@ def _require_usable(survey: Survey) -> None:
     require_enough(survey.config, survey.moments)
     require_finite_result(survey.config, "the mean", survey.moments.mean)
     require_finite_result(survey.config, "the variance", survey.moments.var)
+    if survey.history:
+        replay.require_enough(survey.history)
 
 
-def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, created: bool, baseline: bool) -> None:
+def _report(
+    arguments: argparse.Namespace,
+    survey: Survey,
+    version: int,
+    usual: dict[str, Any] | None,
+    *,
+    created: bool,
+    baseline: bool,
+) -> None:
     """The file's own statistics, with σ as the layer defines it."""
     config, moments = survey.config, survey.moments
     lost = config.variance == "unbiased"
@@ -115,6 +140,7 @@ def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, crea
         left_out = [{"column": name, "reason": reason} for name, reason in survey.left_out]
         summary = {"name": arguments.name, "version": version, "created": created, "rows": survey.rows}
         summary |= {"keys": len(survey.by_key)} if arguments.by else {}
+        summary |= {"usual": usual} if usual else {}
         print_json(summary | {"baseline": baseline, "columns": columns, "left_out": left_out})
         return
     print_table(
@@ -131,4 +157,6 @@ def _report(arguments: argparse.Namespace, survey: Survey, version: int, *, crea
         print_line("These rows are now in its baseline, which drift is judged against.")
     else:
         print_line(f"A baseline takes {FEWEST_ROWS} rows at once, so the layer only learnt from these.")
+    if usual:
+        print_lessons(usual, arguments.step)
     print_line(f"{done}; it is at version {version}.")

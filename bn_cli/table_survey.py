@@ -11,23 +11,32 @@ import numpy as np
 
 from bn_cli import table_columns
 from bn_cli.display import print_line
+from bn_cli.failure import Failure
 from bn_cli.table_input import Input, in_threads, open_input
 from bn_client import Shard
+from bn_engine.alarm_settings import check_step
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.moments import Moments
+from bn_engine.monitor.alarm.replay import History, HistoryBuilder, check_span
 from bn_engine.operations.keyed import Grouping
 from bn_engine.sampling import Sample
 from bn_engine.summary import MOST_CHANNELS
 from bn_tables.keys import find_key
-from bn_tables.names import Features
+from bn_tables.names import Columns, Features
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.source import Chunk, Table, Wanted
+from bn_tables.times import TimeColumn
 
 _NEW_LAYER = {"averaging": "exact", "missing": "skip"}
 _MOST_KEYS = 9_999
+
+
+class _Clock(NamedTuple):
+    column: str
+    step: int
 
 
 class Survey(NamedTuple):
@@ -40,6 +49,7 @@ class Survey(NamedTuple):
     absent: list[str]  # the layer's features that the file has no column for
     labels: dict[int, str]  # by channel, what a file without a header calls its column
     by_key: dict[str, tuple[int, Moments]]  # by the name of each key's layer: its rows, and their moments
+    history: History | None = None  # with `--time`
 
     def print_left_out(self) -> None:
         for name, reason in self.left_out:
@@ -55,12 +65,24 @@ class Survey(NamedTuple):
 def surveyed(arguments: argparse.Namespace, config: LayerConfig | None, settings: dict[str, Any]) -> Iterator[Survey]:
     """For a layer, or with no `config` for a new one with these settings. Errors in the block name the file."""
     chosen, excluded = table_columns.names_in(arguments.columns), table_columns.names_in(arguments.exclude)
-    by = vars(arguments).get("by")
+    by, clock = vars(arguments).get("by"), _clock_of(arguments)
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
         if isinstance(source.data, NpyFile):
-            yield _survey_array(source, source.data, config, settings, [*chosen, *excluded, *filter(None, [by])])
+            yield _survey_array(
+                source, source.data, config, settings, [*chosen, *excluded, *filter(None, [by, clock and clock.column])]
+            )
         else:
-            yield _survey_table(source, source.data, config, settings, chosen, excluded, by, arguments.name)
+            yield _survey_table(source, source.data, config, settings, chosen, excluded, by, clock, arguments.name)
+
+
+def _clock_of(arguments: argparse.Namespace) -> _Clock | None:
+    column, step = vars(arguments).get("time"), vars(arguments).get("step")
+    if (column is None) != (step is None):
+        raise Failure("--time and --step go together, as in --time departed --step 1h")
+    if column is None or step is None:
+        return None
+    check_step(step)
+    return _Clock(column, step)
 
 
 def _survey_table(
@@ -71,22 +93,29 @@ def _survey_table(
     chosen: list[str],
     excluded: list[str],
     by: str | None,
+    clock: _Clock | None,
     model: str,
 ) -> Survey:
     table_columns.require_header(table, config, source.options.header_row)
     key = None if by is None else find_key(config, table.names, by)
-    columns, left_out = table_columns.choose_columns(table, config, chosen, excluded, key)
+    time = None if clock is None else table_columns.find_time(config, table.names, clock.column, key)
+    roles = {place: role for place, role in ((key, "the key"), (time, "the time")) if place is not None}
+    columns, left_out = table_columns.choose_columns(table, config, chosen, excluded, roles)
     if config is None:
         names = [table_columns.feature_name(table.names[place]) for place in columns] if table.has_header else None
         config = LayerConfig.of(num_features=len(columns), feature_names=names, **_NEW_LAYER, **settings)
     present, sample, rows = Moments.empty(len(columns)), Sample(len(columns)), 0
-    wanted, by_key = Wanted([*columns], config.missing == "skip", [] if key is None else [key]), dict[str, Any]()
+    wanted, by_key = Wanted([*columns], config.missing == "skip", [*roles]), dict[str, Any]()
+    dated = _Dated(table, time, clock.step, columns, config) if clock and time is not None else None
     for part, chunk in source.tracked(table.scan(wanted, _measure, in_threads)):
         present.absorb(part)
         sample.offer(chunk.values[np.newaxis])
         rows += chunk.values.shape[1]
-        if key is not None:
-            _add_by_key(by_key, table_columns.grouping_of(table, chunk, key, model), chunk.values)
+        grouping = None if key is None else table_columns.grouping_of(table, chunk, key, model)
+        if grouping:
+            _add_by_key(by_key, grouping, chunk.values)
+        if dated:
+            dated.add(chunk, grouping)
 
     def by_channel(measured: Moments) -> Moments:
         moments = Moments.empty(config.num_features)
@@ -99,11 +128,39 @@ def _survey_table(
         rows,
         rows,
         _points(sample, [*columns.values()]),
-        [(table.names[place], left_out[place]) for place in sorted(left_out) if place != key],
+        [(table.names[place], left_out[place]) for place in sorted(left_out) if place not in roles],
         Features(config.feature_names or ()).absent(columns),
         {} if table.has_header else {channel: table.names[place] for place, channel in columns.items()},
         {name: (count, by_channel(moments)) for name, (count, moments) in by_key.items()},
+        dated.finished() if dated else None,
     )
+
+
+class _Dated:
+    """Gathers a table's rows into the steps that its time column puts them in."""
+
+    def __init__(self, table: Table, place: int, step: int, columns: Columns, config: LayerConfig) -> None:
+        self._place, self._step = place, step
+        self._channels, self._width = [*columns.values()], config.num_features
+        self._times = TimeColumn(table.names[place])
+        self._builder = HistoryBuilder(config.num_features, step)
+
+    def add(self, chunk: Chunk, grouping: Grouping | None) -> None:
+        rows = np.full((chunk.values.shape[1], self._width), np.nan)
+        rows[:, self._channels] = chunk.values.T
+        times = self._times.seconds(chunk.others[self._place], chunk.row_number)
+        if grouping:
+            self._builder.add(times, rows, [name.rpartition(".")[2] for name in grouping.names], grouping.codes)
+        else:
+            self._builder.add(times, rows)
+
+    def finished(self) -> History:
+        self._times.finish()
+        history = self._builder.finished()
+        if not len(history.starts):
+            raise InvalidInput("empty_batch", "there are no rows")
+        check_span(history, self._step)
+        return history
 
 
 def _add_by_key(totals: dict[str, tuple[int, Moments]], grouping: Grouping, values: Floats) -> None:

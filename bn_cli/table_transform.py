@@ -59,7 +59,9 @@ def transform(arguments: argparse.Namespace) -> None:
         else:
             table_columns.require_header(data, config, source.options.header_row)
             key = None if arguments.by is None else find_key(config, data.names, arguments.by)
-            columns = table_columns.choose_columns(data, config, chosen, [], key).columns
+            columns = table_columns.choose_columns(
+                data, config, chosen, [], {} if key is None else {key: "the key"}
+            ).columns
             if config.feature_names and not chosen and (absent := Features(config.feature_names).absent(columns)):
                 raise Failure(f"the file lacks {listed(absent)}; to normalize only some columns, give --columns")
             with whole_output(path) as output:

@@ -1,9 +1,10 @@
-"""The flags of the commands that read a file: `fit`, `transform`, `baseline` and `compare`."""
+"""The flags of the commands that read a file: `fit`, `transform`, `baseline`, `compare` and `backtest`."""
 
 import argparse
 from pathlib import Path
 from typing import NoReturn
 
+from bn_cli import spans
 from bn_cli.connection import add_connection_flags
 from bn_cli.display import add_json_flag
 
@@ -20,6 +21,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     new.add_argument("--variance", choices=["unbiased", "biased"], help="Default: unbiased. scikit-learn's is biased.")
     new.add_argument("--eps", type=float, metavar="X", help="Divide by √(var + X), as BatchNorm does, and not by σ.")
     new.add_argument("--axis", type=int, help="The channel axis of an .npy array. Default: 1.")
+    _add_time_flags(fit, required=False)
     fit.set_defaults(run=_fit)
 
     transform = commands.add_parser(
@@ -52,9 +54,26 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         description="Compare a file with the layer's baseline, and exit with 3 if it has drifted. Records nothing.",
     )
     _add_common_flags(compare)
+    compare.add_argument(
+        "--unusual", action="store_true", help="Exit with 3 if the file is unusual as one step, and not for drift."
+    )
     compare.set_defaults(run=_compare)
 
-    for parser in (fit, baseline, compare):
+    backtest = commands.add_parser(
+        "backtest",
+        help="find the incidents in a file",
+        description="Learn what is usual from the start of a file, and judge the rest step by step, as live traffic "
+        "is judged. It needs no server. Exits with 3 if there is any incident.",
+    )
+    _add_file_flags(backtest)
+    _add_time_flags(backtest, required=True)
+    backtest.add_argument(
+        "--learning", type=spans.span, metavar="SPAN", help="How much of the file to learn from. Default: a third."
+    )
+    backtest.add_argument("--by", metavar="COLUMN", help="Also judge each value of this key column by itself.")
+    backtest.set_defaults(run=_backtest, name="table")
+
+    for parser in (fit, baseline, compare, backtest):
         parser.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
         add_json_flag(parser)
     for parser in (fit, transform):
@@ -75,11 +94,32 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="The layer.")
+    add_connection_flags(parser)
+    _add_file_flags(parser)
+
+
+def _add_time_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    group = parser.add_argument_group("to learn what is usual")
+    group.add_argument(
+        "--time",
+        required=required,
+        metavar="COLUMN",
+        help="When each row happened: ISO times, dates, or epoch seconds or milliseconds. Without a zone, UTC.",
+    )
+    group.add_argument(
+        "--step",
+        required=required,
+        type=spans.span,
+        metavar="SPAN",
+        help="The span to judge at once, such as 5m or 1d.",
+    )
+
+
+def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=Path, metavar="FILE", help="CSV or TSV (also gzipped), Parquet (also a folder) or .npy."
     )
     parser.add_argument("--columns", metavar="A,B", help="The columns to use, by name. Quote one as in a CSV.")
-    add_connection_flags(parser)
     csv = parser.add_argument_group("for a CSV that is ambiguous")
     csv.add_argument("--separator", metavar="NAME", help="comma, semicolon, tab, pipe or space.")
     csv.add_argument("--decimal", metavar="MARK", help="point or comma.")
@@ -113,7 +153,7 @@ def _count(text: str) -> int:
 
 def _not_by_key(_: str) -> NoReturn:
     raise argparse.ArgumentTypeError(
-        "only fit and transform take it. Without it, all the rows are taken together; "
+        "only fit, transform and backtest take it. Without it, all the rows are taken together; "
         "for one key, give its layer NAME.KEY and a file of its rows"
     )
 
@@ -134,6 +174,12 @@ def _baseline(arguments: argparse.Namespace) -> None:
     from bn_cli.table_drift import baseline
 
     baseline(arguments)
+
+
+def _backtest(arguments: argparse.Namespace) -> int:
+    from bn_cli.table_history import backtest
+
+    return backtest(arguments)
 
 
 def _compare(arguments: argparse.Namespace) -> int:

@@ -2,10 +2,12 @@
 
 from bn_client.clients import AsyncClient, Client
 from bn_client.documents import (
+    Alarm,
     Baseline,
     ChannelDrift,
     Drift,
     Gradients,
+    Incident,
     LayerInfo,
     LayerSummary,
     ModelDrift,
@@ -19,6 +21,7 @@ from bn_client.errors import AccessDenied, BatchNormError, Conflict, InvalidInpu
 
 __all__ = [
     "AccessDenied",
+    "Alarm",
     "AsyncClient",
     "Baseline",
     "BatchNormError",
@@ -27,6 +30,7 @@ __all__ = [
     "Conflict",
     "Drift",
     "Gradients",
+    "Incident",
     "InvalidInput",
     "LayerInfo",
     "LayerSummary",

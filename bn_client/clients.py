@@ -128,6 +128,13 @@ class Client(_Base[httpx.Client]):
     baseline = _blocking(plans.drift.baseline)
     delete_baseline = _blocking(plans.drift.delete_baseline)
 
+    incidents = _blocking(plans.incidents.incidents)
+    incident = _blocking(plans.incidents.incident)
+    accept = _blocking(plans.incidents.accept)
+    alarm = _blocking(plans.incidents.alarm)
+    patch_alarm = _blocking(plans.incidents.patch_alarm)
+    _teach = _blocking(plans.incidents.teach)
+
     train = _blocking(plans.batches.train)
     infer = _blocking(plans.batches.infer)
     forward = _blocking(plans.batches.forward)
@@ -189,6 +196,12 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     put_baseline = _awaitable(plans.drift.put_baseline)
     baseline = _awaitable(plans.drift.baseline)
     delete_baseline = _awaitable(plans.drift.delete_baseline)
+
+    incidents = _awaitable(plans.incidents.incidents)
+    incident = _awaitable(plans.incidents.incident)
+    accept = _awaitable(plans.incidents.accept)
+    alarm = _awaitable(plans.incidents.alarm)
+    patch_alarm = _awaitable(plans.incidents.patch_alarm)
 
     train = _awaitable(plans.batches.train)
     infer = _awaitable(plans.batches.infer)

@@ -28,6 +28,7 @@ class _Document:
         **dict.fromkeys(("running_mean", "running_var", "weight", "bias", "sigma"), _vector),
         **dict.fromkeys(("count", "batches"), _counts),
         **dict.fromkeys(("created_at", "updated_at", "tagged_at", "since"), datetime.fromisoformat),
+        **dict.fromkeys(("start", "end", "paused_until"), datetime.fromisoformat),
         "quantiles": _vector,
     }
 
@@ -108,6 +109,7 @@ class ChannelDrift(_Document):
     reasons: list[str] = field(default_factory=list)
     missing_rate: float | None = None
     distance: float | None = None
+    unusual: list[str] | None = None  # from `compare`, once the feed has learnt
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +142,7 @@ class Drift(_Document):
     against: str = "statistics"
     pins: list[PinDrift] = field(default_factory=list)
     sources: list[SourceDrift] = field(default_factory=list)
+    unusual: bool | None = None  # from `compare`, once the feed has learnt
 
     _lists: ClassVar = {"channels": ChannelDrift, "pins": PinDrift, "sources": SourceDrift}
 
@@ -215,6 +218,65 @@ class ModelDrift(_Document):
     sources: list[ModelSourceDrift]
 
     _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
+
+
+@dataclass(frozen=True, eq=False)
+class Feed(_Document):
+    """The first three are None for the whole feed."""
+
+    source: str | None
+    snapshot: str | None
+    key: str | None
+    state: str  # "learning" or "watching"
+
+
+@dataclass(frozen=True, eq=False)
+class Alarm(_Document):
+    step: int  # seconds
+    learning: int
+    muted: list[str | int]
+    paused_until: datetime | None
+    feeds: list[Feed]
+
+    _lists: ClassVar = {"feeds": Feed}
+
+
+@dataclass(frozen=True, eq=False)
+class IncidentChannel(_Document):
+    layer: str
+    index: int
+    name: str | None
+    reasons: list[str]
+    measure: str
+    seen: float | None
+    usual: list[float | None]  # the least and the greatest
+
+
+@dataclass(frozen=True, eq=False)
+class Advice(_Document):
+    text: str
+    command: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Incident(_Document):
+    id: str
+    name: str
+    source: str | None
+    snapshot: str | None
+    key: str | None
+    state: str  # "open", "ended" or "accepted"
+    start: datetime
+    end: datetime | None
+    reasons: list[str]
+    kind: str | None  # for a whole model: "input", "content" or "statistics"
+    channels: list[IncidentChannel]
+    summary: str
+    advice: list[Advice]
+    accepted_by: str | None
+    note: str | None
+
+    _lists: ClassVar = {"channels": IncidentChannel, "advice": Advice}
 
 
 class Offsets(NamedTuple):

@@ -12,6 +12,7 @@ from bn_engine.clock import Clock
 from bn_engine.errors import SetupError, Unavailable
 from bn_engine.housekeeping import Housekeeper
 from bn_engine.layer import Layer
+from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.ranking import DriftRanking
 from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.monitor.reports import Reports
@@ -45,11 +46,14 @@ class Core:
         self.ranking = DriftRanking(self.reports, self.cache)
         self.on_rows: Callable[[Layer, str, int], None] = lambda layer, mode, rows: None  # learnt from, or served
         self.writer.on_commit.append(self.recorder.note_commit)
-        self.housekeeper = Housekeeper(self.database, self.cache, self.writer, self.recorder, policy)
+        self.evaluator = Evaluator(self.database, self.cache, self.recorder, self.clock)
+        self.housekeeper = Housekeeper(self.database, self.cache, self.writer, self.recorder, self.evaluator, policy)
+        keeper = self.housekeeper
+        keeper.enter()
         self._stop = threading.Event()
         self._threads = [
             threading.Thread(target=job, args=[self._stop], name=f"bn-{job.__name__}", daemon=True)
-            for job in (self.cache.follow, self.housekeeper.keep_flushing, self.housekeeper.keep_tidying)
+            for job in (self.cache.follow, keeper.keep_flushing, keeper.keep_judging, keeper.keep_tidying)
         ]
         for thread in self._threads:
             thread.start()
@@ -62,7 +66,7 @@ class Core:
             for thread in self._threads:
                 thread.join()
             self.writer.close()
-            self.housekeeper.flush()
+            self.housekeeper.leave()
             self.database.close()
 
     def __enter__(self) -> Self:

@@ -77,7 +77,7 @@ class Engine(Core):
     def compare(self, name: str, x: ArrayLike, pin: Pin = CURRENT) -> Drift:
         """The drift of `x` alone. Records nothing."""
         layer, batch = self._batch(name, x, pin)
-        return inference.compare(self, layer, pin, batch)
+        return inference.compare(self, layer, pin, batch)[0]
 
     def inverse(self, name: str, y: ArrayLike, pin: Pin = CURRENT) -> Array:
         return self.normalizer.inverse(*self._batch(name, y, pin))

@@ -5,48 +5,85 @@ import threading
 import time
 from collections.abc import Callable
 
+from bn_engine.alarm_settings import DAY
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Write, Writer
 from bn_engine.errors import Unavailable
+from bn_engine.monitor.live.evaluator import Evaluator
+from bn_engine.monitor.live.runs import forget_old_runs
 from bn_engine.monitor.record.recorder import Recorder
-from bn_engine.store import receipts
-from bn_engine.store.database import Database
+from bn_engine.store import incidents, receipts
+from bn_engine.store.database import Database, Session
 
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
 _TIDY_SECONDS = 5.0
-_RECEIPTS_A_TRANSACTION = 1000
+_JUDGE_SECONDS = 0.5
+_INCIDENT_SECONDS = 90 * DAY  # for which an ended one is kept
+_ROWS_A_TRANSACTION = 1000
 _LAYERS_A_TRANSACTION = 50
 
 
 class Housekeeper:
-    def __init__(self, database: Database, cache: Cache, writer: Writer, recorder: Recorder, policy: Policy) -> None:
+    def __init__(
+        self, database: Database, cache: Cache, writer: Writer, recorder: Recorder, evaluator: Evaluator, policy: Policy
+    ) -> None:
         self._database = database
         self._cache = cache
         self._writer = writer
         self._recorder = recorder
+        self._evaluator = evaluator
         self._policy = policy
+
+    def enter(self) -> None:
+        """Make this process known before it takes traffic, so that no step is judged without it."""
+        _surviving(lambda: self._evaluator.presence.report(self._recorder.flushed_until))
 
     def keep_flushing(self, stop: threading.Event) -> None:
         while not stop.wait(_FLUSH_SECONDS):
-            _surviving(lambda: self._recorder.flush_if_due(time.monotonic()))
+            if not _surviving(self._flush_what_is_due):
+                self._evaluator.presence.interrupt()
+
+    def keep_judging(self, stop: threading.Event) -> None:
+        while not stop.wait(_JUDGE_SECONDS):
+            _surviving(lambda: self._evaluator.catch_up(stop.is_set))
 
     def keep_tidying(self, stop: threading.Event) -> None:
         while not stop.wait(_TIDY_SECONDS):
             _surviving(self.tidy)
 
-    def flush(self) -> None:
-        _surviving(self._recorder.flush)
+    def flush(self) -> bool:
+        """Store all the traffic that this process holds, and return whether that worked."""
+        return _surviving(lambda: self._recorder.flush(open_steps=True))
+
+    def leave(self) -> None:
+        """Store the last of the traffic, and tell the other processes not to wait for more."""
+        now = self._recorder.clock.now()
+        if self.flush():
+            _surviving(lambda: self._evaluator.leave(now))
 
     def tidy(self) -> None:
-        self._recorder.thin(self._recorder.clock.now())
+        now = self._recorder.clock.now()
+        self._recorder.thin(now)
         self._expire_idle_versions()
-        deleted = _RECEIPTS_A_TRANSACTION
-        while deleted == _RECEIPTS_A_TRANSACTION:
+        self._delete_in_turns(lambda session, most: receipts.delete_expired(session, time.time(), most))
+        self._delete_in_turns(
+            lambda session, most: incidents.delete_ended_before(session, now - _INCIDENT_SECONDS, most)
+        )
+        with self._database.writing() as session:
+            forget_old_runs(session, now)
+
+    def _flush_what_is_due(self) -> None:
+        self._recorder.flush_ended_steps()
+        self._recorder.flush_if_due(time.monotonic())
+
+    def _delete_in_turns(self, delete: Callable[[Session, int], int]) -> None:
+        deleted = _ROWS_A_TRANSACTION
+        while deleted == _ROWS_A_TRANSACTION:
             with self._database.writing() as session:
-                deleted = receipts.delete_expired(session, time.time(), _RECEIPTS_A_TRANSACTION)
+                deleted = delete(session, _ROWS_A_TRANSACTION)
 
     def _expire_idle_versions(self) -> None:
         """Every write expires its layer's old versions, so a layer that has gone quiet gets an empty one."""
@@ -59,10 +96,14 @@ class Housekeeper:
             self._writer.submit(Write(overdue[start : start + _LAYERS_A_TRANSACTION], lambda _: None)).result()
 
 
-def _surviving(job: Callable[[], None]) -> None:
+def _surviving(job: Callable[[], None]) -> bool:
+    """Run a job, and return whether it worked."""
     try:
         job()
     except Unavailable as error:
         log.debug("housekeeping waits for the store: %s", error)
     except Exception:
         log.exception("housekeeping failed, and will try again")
+    else:
+        return True
+    return False

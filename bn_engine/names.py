@@ -1,6 +1,7 @@
 """Which layers make up a model, and what a key's layer is called."""
 
 import re
+from urllib.parse import unquote
 
 from bn_engine.errors import InvalidInput, excerpt
 
@@ -21,6 +22,11 @@ def covers(prefix: str, name: str) -> bool:
 def family_of(name: str) -> str:
     """The widest model that a layer belongs to."""
     return name.partition(".")[0]
+
+
+def key_of(label: str) -> str:
+    """Undo `key_layer`, given the part of the layer's name that follows the model's."""
+    return unquote(label.replace("_", "%"), errors="replace")
 
 
 def key_layer(model: str, key: str | int) -> str:

@@ -77,6 +77,12 @@ class Sample:
             self._cells, self._shares = grown, np.resize(self._shares, capacity)
         self._cells[start:end], self._shares[start:end], self._size = picked[:, :, 0], share, end
 
+    def absorb(self, other: "Sample") -> None:
+        """Take in another sample, as if its cells had passed by here."""
+        share = min(self.share_of(other._seen), other._shares[: other._size].min(initial=1)) if other._seen else 1
+        kept = np.flatnonzero(_CHANCES.random(other._size) * other._shares[: other._size] < share)
+        self.add(other._cells[kept, :, np.newaxis] if len(kept) else None, share, other._seen)
+
     def summary(self, weight: Floats, rows: float, most: int = MOST_POINTS, start: float = 0.5) -> Summary | None:
         if self._size < self._seen:
             self._thin(self._shares[: self._size].min(initial=1))

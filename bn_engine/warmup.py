@@ -10,10 +10,13 @@ from bn_engine.baseline import Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.config import LayerConfig
 from bn_engine.layer import Layer
+from bn_engine.monitor.alarm.measures import measure
 from bn_engine.monitor.drift.comparison import compare
 from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.record.grouped_rows import GroupedRows
 from bn_engine.monitor.record.traffic import Traffic
 from bn_engine.monitor.score import batch_shift
+from bn_engine.monitor.sketch import Sketch
 from bn_engine.normalizer import Normalizer
 from bn_engine.sampling import pick
 from bn_engine.transform import Transform
@@ -38,6 +41,8 @@ def warm_up(normalizer: Normalizer) -> None:
     if profile.summary:
         profile.summary.to_bytes()
     batch_shift(layer, profile.moments)
+    measure(Sketch.of(profile))
+    GroupedRows[int](2, 0).add([0], np.zeros(1, np.intp), np.zeros((1, 2)))
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     compare(Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)]))
 

@@ -23,9 +23,11 @@ from service.http.routing import RouteTable
 from service.oip import routes as oip
 from service.openapi import describe
 from service.routes import (
+    alarms,
     baselines,
     drift,
     health,
+    incidents,
     keyed,
     layers,
     model_drift,
@@ -54,6 +56,8 @@ ROUTERS = [
         baselines,
         models,
         model_drift,
+        alarms,
+        incidents,
         keyed,
         streams,
         oip,
@@ -76,6 +80,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         gc.freeze()  # or each full collection would stall requests to walk the libraries' objects
         gc.set_threshold(10_000)  # above what the requests in flight hold, so that they alone start no collection
         _notice_sigterm(runtime)
+        runtime.engine.evaluator.presence.interrupt()  # while it warmed up, it served nobody
         ticker = asyncio.create_task(runtime.tick_forever())
         engine, count = runtime.engine, len(runtime.engine.cache.current_layers())
         log.info("ready", extra={"store": engine.database.label, "device": engine.device, "layers": count})
@@ -128,6 +133,7 @@ def _notice_sigterm(runtime: Runtime) -> None:
 
         def drain(number: int, frame: FrameType | None) -> None:
             runtime.draining = True
+            runtime.engine.evaluator.presence.stop_vouching()
             stop(number, frame)
 
         signal.signal(signal.SIGTERM, drain)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bn_engine import Policy
 from bn_engine.backends.devices import usable_cores, wants_gpu
+from bn_engine.operations import incidents
 from bn_engine.warmup import warm_up
 from service.async_engine import AsyncEngine
 from service.codecs.json_arrays import HAS_FAST_PARSER
@@ -53,6 +54,7 @@ class Runtime:
         self.counters = Counters(self.engine.cache, backends.batches)
         self.engine.on_rows = self.counters.count_samples
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
+        self.open_incidents = incidents.open_counts(self.engine)  # as of the last scrape
         self.workers = WorkerExchange(settings.worker_directory)
 
     async def tick_forever(self) -> None:

@@ -42,6 +42,7 @@ class Tally(NamedTuple):
     values: Tensor  # how many each channel had
     samples: Tensor  # the rows behind them
     skipped: Tensor  # the rows of batches that were not finite
+    missing: Tensor  # the values in those batches
     mean: Tensor
     squares: Tensor  # the sum of squared deviations from the mean
 
@@ -54,11 +55,12 @@ class Tally(NamedTuple):
         counts = torch.tensor([(each.values, each.rows) for each in measures], dtype=torch.float64, device="cpu")
         values, rows = counts.to(device, non_blocking=True).split(1, dim=1)
         finite = squares.isfinite().all(1, keepdim=True)
+        missing = (values * ~finite).sum()
         values, means, squares = (each.where(finite, 0) for each in (values, means, squares))
         total = values.sum()
         mean = (values / total.clamp(min=1) * means).sum(0)
         squares = (squares + values * (means - mean) * (means - mean)).sum(0)
-        return cls(total, (rows * finite).sum(), (rows * ~finite).sum(), mean, squares)
+        return cls(total, (rows * finite).sum(), (rows * ~finite).sum(), missing, mean, squares)
 
     def merged(self, newer: "Tally") -> "Tally":
         older = Tally(*(field.to(newer.mean.device) for field in self))
@@ -68,6 +70,7 @@ class Tally(NamedTuple):
             values=values,
             samples=older.samples + newer.samples,
             skipped=older.skipped + newer.skipped,
+            missing=older.missing + newer.missing,
             mean=older.mean + step,
             squares=older.squares + newer.squares + step * older.values * gap,
         )
@@ -75,6 +78,12 @@ class Tally(NamedTuple):
     def shard(self) -> Shard:
         var = self.squares / self.values
         return Shard(int(self.values), self.mean.cpu().numpy(), var.cpu().numpy(), int(self.samples))
+
+    def traffic(self) -> Shard:
+        """The shard, with the batches that were not finite as missing values."""
+        var = self.squares / self.values.clamp(min=1)
+        rows, missing = int(self.samples + self.skipped), int(self.missing)
+        return Shard(int(self.values), self.mean.cpu().numpy(), var.cpu().numpy(), rows, missing or None)
 
 
 class Gathering:

@@ -135,15 +135,15 @@ class Watcher:
         seen: defaultdict[str, int] = defaultdict(int)
         for (name, version), tally in tallies.items():
             if (skipped := int(tally.skipped)) and not self.rows_skipped[name]:
-                logger.warning("watch: the input of %s is not finite; such batches are left out", name)
+                logger.warning("watch: the input of %s is not finite; such batches count as missing", name)
             self.rows_skipped[name] += skipped
             unpublished = self._at_start and name not in self._at_start and is_frozen(self._modules[name])
-            if tally.values and not unpublished:
+            if not unpublished:
                 rounds[seen[name]][name, self._at_start.get(name) if version is None else version] = tally
                 seen[name] += 1
         for some in rounds.values():
             self._client.model_moments(
-                {name: [tally.shard()] for (name, _), tally in some.items()},
+                {name: [tally.traffic()] for (name, _), tally in some.items()},
                 mode="infer",
                 snapshot=self._snapshot,
                 source=self._source,

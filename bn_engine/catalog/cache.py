@@ -16,6 +16,7 @@ from bn_engine.names import family_of, within
 from bn_engine.store import layers
 from bn_engine.store.database import Database, Revisions, Session
 from bn_engine.store.layers import Head
+from bn_engine.tuning import TUNING
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,13 @@ class Cache:
         self._database = database
         self.heads: dict[str, Head] = {}
         self._families: defaultdict[str, set[str]] = defaultdict(set)
+        self._whole_models: dict[str, set[str]] = {}  # the layers that have a place in each
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
         self._pinned_bytes = self.layer_count = self.channel_count = 0
         self._lock = threading.Lock()
         self.catch_up()
         self.confirmed_at = time.monotonic()  # when the store last vouched for this cache
+        self.steady_since = self.confirmed_at  # from when it has done so without a gap
         self._away = False
 
     @property
@@ -113,6 +116,12 @@ class Cache:
             heads = [self.heads[name] for name in self._families.get(family_of(model), ()) if within(name, model)]
         return in_order(model, heads)
 
+    def whole_model(self, model: str) -> list[Head]:
+        """The layers that were put whole under this name, in their order. Empty if it is no such model."""
+        with self._lock:
+            heads = [self.heads[name] for name in self._whole_models.get(model, ())]
+        return in_order(model, heads)
+
     def heads_of(self, names: Iterable[str]) -> list[Head]:
         """At one moment."""
         with self._lock:
@@ -168,6 +177,7 @@ class Cache:
         with self._lock:
             self.heads, self._pinned, self._pinned_bytes = heads, OrderedDict(), 0
             self._families.clear()
+            self._whole_models.clear()
             self.layer_count = self.channel_count = 0
             for name, head in heads.items():
                 self._families[family_of(name)].add(name)
@@ -180,6 +190,8 @@ class Cache:
             try:
                 for announced in self._database.changes(stop):
                     self.catch_up(announced)
+                    if self._away or time.monotonic() - self.confirmed_at > TUNING.incidents.away_seconds:
+                        self.steady_since = time.monotonic()
                     self.confirmed_at = time.monotonic()
                     if self._away:
                         log.info("the store is back")
@@ -209,6 +221,11 @@ class Cache:
         if head and head.layer:
             self.layer_count += sign
             self.channel_count += sign * head.layer.config.num_features
+        if head and head.place:
+            placed = self._whole_models.setdefault(head.place.model, set())
+            (placed.add if sign > 0 else placed.discard)(head.name)
+            if not placed:
+                del self._whole_models[head.place.model]
 
     def revision(self, name: str) -> int:
         head = self.heads.get(name)

@@ -2,12 +2,13 @@
 
 import time
 
+from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
 from bn_engine.catalog import pins
 from bn_engine.catalog.ledger import Ledger
 from bn_engine.config import LayerConfig
 from bn_engine.errors import Conflict
 from bn_engine.layer import Layer, Pin
-from bn_engine.store import baselines, layers
+from bn_engine.store import alarms, baselines, layers
 from bn_engine.store.layers import Head, Place, Tag
 from bn_engine.store.receipts import Receipt
 
@@ -66,13 +67,19 @@ class Draft:
     def delete(self) -> None:
         self.ledger.flush()
         layers.delete_layer(self.ledger.session, self.head.name)
+        self._forget_feeds()
         self.ledger.count(-1, -self.layer.config.num_features)
         self.receipts.clear()
-        self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None)
+        self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None, alarm=DEFAULT_ALARM)
 
     def move_to(self, place: Place) -> None:
         if place != self.head.place:
             self.head = self.head._replace(place=place)
+
+    def set_alarm(self, alarm: AlarmSettings) -> None:
+        if alarm != self.head.alarm:
+            layers.update_alarm(self.ledger.session, self.head.name, alarm)
+            self.head = self.head._replace(alarm=alarm)
 
     def tag(self, tag: str, layer: Layer, tagged_at: float | None = None) -> Tag:
         if tag in self.head.tags:
@@ -103,6 +110,14 @@ class Draft:
                 baselines.delete_unused(self.ledger.session, layer.name, in_use)
         name, revision, *rest = self.head
         return None if self.head is self._stored else Head(name, revision + 1, *rest)  # type: ignore[arg-type]
+
+    def _forget_feeds(self) -> None:
+        """The layer's own feeds go with it, or its whole model's. If it is a key's layer, so does that key's feed."""
+        session, now = self.ledger.session, self.ledger.clock.now()
+        alarms.forget(session, self.head.watched_as, now)
+        table, _, key = self.head.name.rpartition(".")
+        if table and not self.head.place:
+            alarms.forget_feed(session, table, "key", key, now)
 
     def _expire_versions(self, layer: Layer, hurried: bool) -> None:
         head, policy, session = self.head, self.ledger.policy, self.ledger.session

@@ -74,9 +74,9 @@ class Reports:
         with self._database.reading() as session:
             return bucket_rows.marks(session, self._recorder.clock.now() - window)
 
-    def flush(self, layers: Sequence[Layer]) -> None:
+    def flush(self, layers: Sequence[Layer], open_steps: bool = False) -> None:
         with suppress(Unavailable):  # a store that is full or locked can still be read
-            self._recorder.flush(layers, _FLUSH_PATIENCE_SECONDS)
+            self._recorder.flush(layers, _FLUSH_PATIENCE_SECONDS, open_steps=open_steps)
 
     def _next_drifts(self, layers: Iterator[Layer], window: float, pin: Pin, source: str | None) -> list[Drift]:
         """Assess as many of the layers as fit in memory together."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from bn_engine.arrays import Array
+from bn_engine.baseline import Profile
 from bn_engine.batch import Batch
 from bn_engine.config import check_name
 from bn_engine.core import Core
@@ -59,18 +60,20 @@ def watch(
     return {layer: profile.samples for layer, profile in merged.items()}
 
 
-def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -> Drift:
-    """The drift of these rows alone. Records nothing."""
+def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -> tuple[Drift, Profile]:
+    """The drift of these rows alone, and what they look like. Records nothing."""
     yardstick = core.recorder.yardstick(layer)
     if isinstance(rows, Batch):
         rows.require_values(1, "compare")
         measured, traffic = core.normalizer.measure(rows), Traffic.empty(layer.config.num_features)
         cells = rows.grid.size // layer.config.num_features
         traffic.add(measured.moments, measured.operand.survey(yardstick), yardstick, cells, rows.samples, 0)
-        traffic.summary = measured.profile().summary
+        profile = measured.profile()
+        traffic.summary = profile.summary
     else:
-        traffic = Traffic.of_shards(merge_shards(layer.config, rows), yardstick)
-    return assess_batch(Versions(core.cache, core.cache.get(layer.name), pin), layer, traffic)
+        profile = merge_shards(layer.config, rows)
+        traffic = Traffic.of_shards(profile, yardstick)
+    return assess_batch(Versions(core.cache, core.cache.get(layer.name), pin), layer, traffic), profile
 
 
 def check_source(source: str | None, record: bool = True) -> None:

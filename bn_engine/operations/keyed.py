@@ -148,14 +148,15 @@ def infer(
     own: Layer,
     layers: Sequence[Layer | None],
     batch: Batch,
-    codes: Array,
+    grouping: Grouping,
     min_count: int,
     series: Series,
     clip: float = math.inf,
     record: bool = True,
 ) -> Array:
-    """Over the batch. All the rows count as traffic of the model's own layer."""
+    """Over the batch. All the rows count as traffic of the model's own layer, and each in its key's feed."""
     inference.check_source(series.source, record)
+    codes = grouping.codes
 
     def answer() -> None:
         present = ~np.isnan(batch.values)
@@ -168,7 +169,9 @@ def infer(
     if batch.grid.size:
         measured = core.normalizer.measure(batch)
         if record:
+            rows = batch.values.copy()
             core.recorder.serve(own, series, measured, answer)
+            core.recorder.steps.add_keys(own, series.pin.snapshot, grouping.names, layers, codes, rows)
         else:
             answer()
     core.on_rows(own, "infer", batch.samples)

@@ -45,7 +45,8 @@ def compare(core: Core, model: str, shards: Mapping[str, Sequence[Shard]], snaps
         raise NotFound("layer_not_found", f"model {model!r} has no layer {min(strangers)[:200]!r}")
     for name in (head.name for head in members if head.name in shards):
         with naming(name):
-            layers.append(Ranked.of(inference.compare(core, core.cache.get(name, pin), pin, shards[name])))
+            report, _ = inference.compare(core, core.cache.get(name, pin), pin, shards[name])
+        layers.append(Ranked.of(report))
     return ModelDrift.of(model, _is_whole(model, members), layers)
 
 

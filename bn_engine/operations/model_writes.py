@@ -12,7 +12,7 @@ from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.names import within
 from bn_engine.operations import models, writes
 from bn_engine.operations.conditions import Conditions, key_reused
-from bn_engine.store import receipts
+from bn_engine.store import alarms, receipts
 from bn_engine.store.layers import Head
 from bn_engine.store.receipts import Receipt
 
@@ -56,7 +56,10 @@ def snapshot(
 def delete_snapshot(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOutcome]:
     def apply(drafts: Drafts, members: list[Head]) -> None:
         for head in models.holding(model, models.require_any(model, members), tag, partial=True):
-            drafts[head.name].untag(tag)
+            draft = drafts[head.name]
+            draft.untag(tag)
+            if within(head.watched_as, model):
+                alarms.forget_feed(draft.ledger.session, head.watched_as, "tag", tag, draft.ledger.clock.now())
 
     return on_model(model, apply, conditions)
 

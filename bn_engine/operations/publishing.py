@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from bn_engine.alarm_settings import DEFAULT_ALARM
 from bn_engine.baseline import Profile
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
@@ -63,9 +64,11 @@ def put(
                 _require_compatible(drafts[name].layer, configs[name])
             with naming(name):
                 writes.update(name, changes[name], conditions.once).apply(drafts)
+        alarm = next((head.alarm for head in members if head.place), DEFAULT_ALARM)
         for depth, name in enumerate(dict.fromkeys([*names, *(head.name for head in members)])):
             if ordered:
                 drafts[name].move_to(Place(model, depth))
+                drafts[name].set_alarm(alarm)
             if tag is not None:
                 held = drafts[name].head.tags.get(tag)
                 if replace and held and held.version != drafts[name].head.version and not as_admin:

@@ -18,7 +18,7 @@ from bn_engine.monitor.score import batch_shift
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
 from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, Offsets, key_reused
-from bn_engine.store import streams
+from bn_engine.store import alarms, streams
 from bn_engine.store.layers import Tag
 
 T = TypeVar("T")
@@ -114,6 +114,8 @@ def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write
         _at_version(draft, if_version)
         version = pins.pinned_version(draft.head, Pin(snapshot=tag))
         draft.untag(tag)
+        if not draft.head.place:  # a whole model's tag outlives its place on one layer
+            alarms.forget_feed(draft.ledger.session, name, "tag", tag, draft.ledger.clock.now())
         return version
 
     return _on_layer(name, apply)

@@ -18,7 +18,12 @@ _TABLES = (
     "bn_buckets",
     "bn_baselines",
     "bn_streams",
-)
+    "bn_alarms",
+    "bn_parts",
+    "bn_feeds",
+    "bn_memories",
+    "bn_incidents",
+)  # not bn_runs: the time until a copy is served from is downtime
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB
 
 

@@ -65,7 +65,7 @@ def placeholders(count: int) -> str:
     return ", ".join("?" * count)
 
 
-def run_for_each(session: Session, sql: str, names: Sequence[str], before: Sequence[Any] = ()) -> Iterator[Row]:
+def run_for_each(session: Session, sql: str, names: Sequence[str | int], before: Sequence[Any] = ()) -> Iterator[Row]:
     """Run a statement whose `{}` stands for a list of names, in as few parts as the databases allow."""
     for start in range(0, len(names), _MOST_NAMES):
         some = names[start : start + _MOST_NAMES]

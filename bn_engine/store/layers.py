@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
 from bn_engine.config import LayerConfig
 from bn_engine.errors import Unavailable
 from bn_engine.layer import Layer
@@ -52,10 +53,16 @@ class Head(NamedTuple):
     created_config: LayerConfig | None
     tags: Mapping[str, Tag]
     place: Place | None = None
+    alarm: AlarmSettings = DEFAULT_ALARM
 
     @classmethod
     def unused(cls, name: str) -> "Head":
         return cls(name, 0, -1, 0, None, None, {})
+
+    @property
+    def watched_as(self) -> str:
+        """The name of the alarm that takes this layer's traffic: its whole model's, or its own."""
+        return self.place.model if self.place else self.name
 
 
 def revisions(session: Session) -> dict[str, int]:
@@ -88,13 +95,13 @@ def count(session: Session) -> int:
 def read_head(session: Session, name: str, known: Head | None = None) -> Head:
     """`known`, an earlier reading, saves loading the same baseline again."""
     rows = session.run(
-        "SELECT revision, version, oldest_version, first_version, created_at, config, model, place "
+        "SELECT revision, version, oldest_version, first_version, created_at, config, model, place, alarm "
         "FROM bn_layers WHERE name = ?",
         [name],
     )
     if not rows:
         return Head.unused(name)
-    revision, version, oldest_version, first_version, created_at, config_json, model, depth = rows[0]
+    revision, version, oldest_version, first_version, created_at, config_json, model, depth, alarm = rows[0]
     if config_json is None:
         return Head(name, revision, version, oldest_version, None, None, {})
     try:
@@ -109,7 +116,8 @@ def read_head(session: Session, name: str, known: Head | None = None) -> Head:
         raise _corrupt(name, version)
     tags = session.run("SELECT tag, version, tagged_at FROM bn_snapshots WHERE name = ?", [name])
     place = model and Place(model, depth)
-    return Head(name, revision, version, oldest_version, layer, config, {t[0]: Tag(*t[1:]) for t in tags}, place)
+    held = {tag: Tag(*rest) for tag, *rest in tags}
+    return Head(name, revision, version, oldest_version, layer, config, held, place, AlarmSettings.from_json(alarm))
 
 
 def read_version(session: Session, sibling: Layer, version: int) -> Layer | None:
@@ -141,7 +149,7 @@ def first_version_since(session: Session, name: str, moment: float) -> int | Non
 
 def insert_layer(session: Session, layer: Layer) -> None:
     session.run(
-        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT (name) DO UPDATE SET "
+        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?, NULL, NULL, NULL) ON CONFLICT (name) DO UPDATE SET "
         "first_version = excluded.first_version, created_at = excluded.created_at, config = excluded.config",
         [layer.name, *[layer.version] * 3, layer.created_at, layer.config.model_dump_json()],
     )
@@ -154,8 +162,17 @@ def update_heads(session: Session, heads: Iterable[Head]) -> None:
     )
 
 
+def update_alarm(session: Session, name: str, alarm: AlarmSettings) -> None:
+    session.run("UPDATE bn_layers SET alarm = ? WHERE name = ?", [alarm.to_json(), name])
+
+
+def revision(session: Session, name: str) -> int:
+    rows = session.run("SELECT revision FROM bn_layers WHERE name = ?", [name])
+    return int(rows[0][0]) if rows else 0
+
+
 def delete_layer(session: Session, name: str) -> None:
-    session.run("UPDATE bn_layers SET config = NULL, model = NULL WHERE name = ?", [name])
+    session.run("UPDATE bn_layers SET config = NULL, model = NULL, alarm = NULL WHERE name = ?", [name])
     for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets", "bn_baselines", "bn_streams"):
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
 

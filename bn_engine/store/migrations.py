@@ -87,6 +87,67 @@ MIGRATIONS: list[list[str]] = [
             position BIGINT NOT NULL,
             PRIMARY KEY (name, stream))""",
     ],
+    [
+        # The alarm's settings, as JSON. Each layer of a whole model has the model's.
+        "ALTER TABLE bn_layers ADD COLUMN alarm TEXT",
+        # Of the weights that a model's statistics were published with.
+        *(f"ALTER TABLE {table} ADD COLUMN fingerprint TEXT" for table in ("bn_versions", "bn_snapshots")),
+        # One row for each layer or whole model with feeds. Whoever changes those gives it a new `revision`.
+        """CREATE TABLE bn_alarms (
+            name {name} PRIMARY KEY,
+            revision BIGINT NOT NULL,
+            identity TEXT,
+            judged_until BIGINT NOT NULL,
+            due_at BIGINT NOT NULL,
+            accepted {blob})""",
+        "CREATE INDEX bn_alarms_by_due ON bn_alarms (due_at)",
+        # Traffic that waits for its step to end.
+        """CREATE TABLE bn_parts (
+            name {name} NOT NULL,
+            id BIGINT NOT NULL,
+            layer {name} NOT NULL,
+            first_version BIGINT NOT NULL,
+            starts_at BIGINT NOT NULL,
+            source {name},
+            tag {name},
+            key {name},
+            sketch {blob} NOT NULL,
+            PRIMARY KEY (name, id))""",
+        """CREATE TABLE bn_feeds (
+            name {name} NOT NULL,
+            kind {name} NOT NULL,
+            label {name} NOT NULL,
+            state TEXT NOT NULL,
+            record {blob} NOT NULL,
+            PRIMARY KEY (name, kind, label))""",
+        # Apart from the feeds, because it is larger and changes about once a day.
+        """CREATE TABLE bn_memories (
+            name {name} NOT NULL,
+            kind {name} NOT NULL,
+            label {name} NOT NULL,
+            blocks {blob} NOT NULL,
+            PRIMARY KEY (name, kind, label))""",
+        """CREATE TABLE bn_incidents (
+            id {name} PRIMARY KEY,
+            name {name} NOT NULL,
+            kind {name} NOT NULL,
+            label {name} NOT NULL,
+            state TEXT NOT NULL,
+            starts_at BIGINT NOT NULL,
+            ends_at DOUBLE PRECISION,
+            details TEXT NOT NULL,
+            accepted_by TEXT,
+            note TEXT)""",
+        "CREATE INDEX bn_incidents_by_start ON bn_incidents (starts_at, id)",
+        "CREATE INDEX bn_incidents_by_end ON bn_incidents (ends_at, name)",
+        # Each unbroken run of a process, and how far it has stored its traffic.
+        """CREATE TABLE bn_runs (
+            id BIGINT PRIMARY KEY,
+            state TEXT NOT NULL,
+            since DOUBLE PRECISION NOT NULL,
+            flushed_until DOUBLE PRECISION NOT NULL,
+            reports BIGINT NOT NULL)""",
+    ],
 ]
 
 

@@ -1,12 +1,17 @@
 route:
   receiver: webhook
-  # One notification for a layer, however many of its sources drift together.
-  group_by: [alertname, job, layer, model]
+  # One notification for a layer or a model, however many of its feeds have an incident.
+  group_by: [alertname, job, name, layer, model]
   group_wait: 10s
   group_interval: 1m
   repeat_interval: 4h
+  routes:
+    # Drift is a gauge for retraining. To hear of it, give this route a receiver that wakes nobody.
+    - matchers: [severity="info"]
+      receiver: nobody
 
 receivers:
+  - name: nobody
   - name: webhook
     webhook_configs:
       # Put your own receiver here. This one is port 5001 of the machine that runs compose.

@@ -2,12 +2,24 @@
 groups:
   - name: batchnorm-data
     rules:
+      # What pages. While no replica can be scraped it goes on firing, so that a restart does not resolve it.
+      - alert: BatchNormIncident
+        expr: |
+          max by (job, name) (bn_incidents_open) > 0
+            or max by (job, name) (ALERTS{alertname="BatchNormIncident"}) unless on (job) bn_layers
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.name }} has an open incident"
+          description: "`bnserve incidents --open --prefix {{ $labels.name }}` says what happened, and what to do."
+
+      # The drift alerts say that it may be time to retrain. Real traffic drifts most of the time, so they do not page.
       # Channels and reasons are not labels: they keep changing, and the alert would start over each time.
       - alert: BatchNormDrift
         expr: max by (job, layer) (bn_drifted) == 1 unless on (job, layer) bn_layer_model_info
         for: 15s
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: >-
             Layer {{ $labels.layer }} has drifted
@@ -24,7 +36,7 @@ groups:
             unless on (job, layer) (bn_drifted == 1 or bn_layer_model_info)
         for: 15s
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: Source {{ $labels.source }} of layer {{ $labels.layer }} has drifted
           description: GET /v1/layers/{{ $labels.layer }}/drift?source={{ $labels.source }} has its channels and reasons.
@@ -34,7 +46,7 @@ groups:
         expr: max by (job, model) (bn_model_drifted) == 1
         for: 15s
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: >-
             Model {{ $labels.model }} has drifted
@@ -46,7 +58,7 @@ groups:
         expr: max by (job, model, source) (bn_model_source_drifted) == 1 unless on (job, model) bn_model_drifted == 1
         for: 15s
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: Source {{ $labels.source }} of model {{ $labels.model }} has drifted
           description: The dashboard shows how, at /#/models/{{ $labels.model }}?source={{ $labels.source }}
@@ -55,7 +67,7 @@ groups:
         expr: max by (job) (bn_drifted_layers - sum without (layer) (bn_drifted)) > 0
         for: 15s
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: "Drifted layers without series of their own: {{ $value }}"
           description: GET /v1/drift names them. Raise BN_METRICS_MAX_LAYERS to alert on each.

@@ -4,6 +4,26 @@ rule_files:
 evaluation_interval: 15s
 
 tests:
+  - name: an incident is one alert for two replicas, lasts while no replica answers, and ends
+    interval: 15s
+    input_series:
+      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="eta"}', values: 0 1 stale _ 2 0 }
+      - { series: 'bn_incidents_open{job="batchnorm", instance="b", name="eta"}', values: 0 1 stale _ _ _ }
+      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="calm"}', values: 0 0 stale _ 0 0 }
+      - { series: 'bn_layers{job="batchnorm", instance="a"}', values: 2 2 stale _ 2 2 }
+    alert_rule_test:
+      - { eval_time: 0s, alertname: BatchNormIncident }
+      - eval_time: 15s
+        alertname: BatchNormIncident
+        exp_alerts: &eta
+          - exp_labels: { job: batchnorm, name: eta, severity: critical }
+            exp_annotations:
+              summary: eta has an open incident
+              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+      - { eval_time: 45s, alertname: BatchNormIncident, exp_alerts: *eta }
+      - { eval_time: 1m, alertname: BatchNormIncident, exp_alerts: *eta }
+      - { eval_time: 1m15s, alertname: BatchNormIncident }
+
   - name: drift is one alert for two replicas, names channels and reasons, survives a change of channel, and ends
     interval: 15s
     input_series:
@@ -24,14 +44,14 @@ tests:
       - eval_time: 30s
         alertname: BatchNormDrift
         exp_alerts:
-          - exp_labels: { job: batchnorm, layer: eta, severity: warning }
+          - exp_labels: { job: batchnorm, layer: eta, severity: info }
             exp_annotations:
               summary: "Layer eta has drifted in speed, tip: mean, missing"
               description: The dashboard shows how, and since when, at /#/layers/eta
       - eval_time: 45s
         alertname: BatchNormDrift
         exp_alerts:
-          - exp_labels: { job: batchnorm, layer: eta, severity: warning }
+          - exp_labels: { job: batchnorm, layer: eta, severity: info }
             exp_annotations:
               summary: "Layer eta has drifted in distance: mean"
               description: The dashboard shows how, and since when, at /#/layers/eta
@@ -48,7 +68,7 @@ tests:
       - eval_time: 30s
         alertname: BatchNormSourceDrift
         exp_alerts:
-          - exp_labels: { job: batchnorm, layer: eta, source: oslo, severity: warning }
+          - exp_labels: { job: batchnorm, layer: eta, source: oslo, severity: info }
             exp_annotations:
               summary: Source oslo of layer eta has drifted
               description: GET /v1/layers/eta/drift?source=oslo has its channels and reasons.
@@ -63,14 +83,14 @@ tests:
       - eval_time: 30s
         alertname: BatchNormDrift
         exp_alerts:
-          - exp_labels: { job: batchnorm, layer: eta, severity: warning }
+          - exp_labels: { job: batchnorm, layer: eta, severity: info }
             exp_annotations:
               summary: Layer eta has drifted
               description: The dashboard shows how, and since when, at /#/layers/eta
       - eval_time: 30s
         alertname: BatchNormDriftBeyondBudget
         exp_alerts:
-          - exp_labels: { job: batchnorm, severity: warning }
+          - exp_labels: { job: batchnorm, severity: info }
             exp_annotations:
               summary: "Drifted layers without series of their own: 2"
               description: GET /v1/drift names them. Raise BN_METRICS_MAX_LAYERS to alert on each.
@@ -179,14 +199,14 @@ tests:
       - eval_time: 40s
         alertname: BatchNormModelDrift
         exp_alerts:
-          - exp_labels: {severity: warning, job: batchnorm, model: net}
+          - exp_labels: {severity: info, job: batchnorm, model: net}
             exp_annotations:
               summary: "Model net has drifted: input"
               description: The dashboard shows where, and what to do, at /#/models/net
       - eval_time: 40s
         alertname: BatchNormModelSourceDrift
         exp_alerts:
-          - exp_labels: {severity: warning, job: batchnorm, model: eye, source: cam7}
+          - exp_labels: {severity: info, job: batchnorm, model: eye, source: cam7}
             exp_annotations:
               summary: Source cam7 of model eye has drifted
               description: The dashboard shows how, at /#/models/eye?source=cam7

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -34,6 +34,7 @@ class Scrape:
     prefix: str  # of the caller's key, who then sees nothing that other layers add to
     tallies: list[Tally]
     ranking: Ranking | None
+    open_incidents: Mapping[str, int]
     inflight_bytes: int
 
     def __post_init__(self) -> None:
@@ -49,6 +50,7 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
+        yield self._incidents()
         drift_channels = yield from self._drift()
         yield from self._statistics(self.settings.metrics_max_channel_series - drift_channels)
         yield from self._health()
@@ -59,6 +61,13 @@ class Scrape:
         requests, samples = self._by_layer("requests"), self._by_layer("samples")
         yield _counter("bn_requests", "Answered requests.", ["layer", "operation", "status"], requests.items())
         yield _counter("bn_samples", "Rows learnt from or served.", ["layer", "mode"], samples.items())
+
+    def _incidents(self) -> Metric:
+        """No budget holds for a name with an open incident, since that is what pages."""
+        quiet = dict.fromkeys((self._model_of(layer) or layer.name for layer in self._shown), 0)
+        counts = quiet | {name: count for name, count in self.open_incidents.items() if covers(self.prefix, name)}
+        meaning = "The open incidents of a layer or a whole model, in all of its feeds."
+        return _gauge("bn_incidents_open", meaning, ["name"], [([name], count) for name, count in counts.items()])
 
     def _drift(self) -> Generator[Metric, None, int]:
         """Returns how many series with a channel or source label it made."""

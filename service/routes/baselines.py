@@ -11,7 +11,7 @@ from bn_engine.batch import Batch
 from bn_engine.config import StrictSchema
 from bn_engine.layer import Layer
 from bn_engine.monitor.record.buckets import LONGEST_WINDOW
-from bn_engine.operations import baselines, inference, writes
+from bn_engine.operations import alarms, baselines, inference, writes
 from bn_engine.sampling import MOST_VALUES_AT_ONCE
 from bn_engine.shards import Shard
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS
@@ -24,7 +24,7 @@ from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
 from service.routes.documents import read_document
-from service.routes.drift_documents import Channel, DriftDocument, drift_document
+from service.routes.drift_documents import Channel, ComparisonDocument, comparison_document
 from service.routes.queries import LayerName, ReadQuery, WriteQuery
 from service.routes.shards import Shards
 from service.routes.tensor_body import TensorBody
@@ -100,15 +100,16 @@ async def delete_baseline(
     return Reply(status=204)
 
 
-@router.post("/compare", response_model=DriftDocument, openapi_extra=COMPARE)
+@router.post("/compare", response_model=ComparisonDocument, openapi_extra=COMPARE)
 @serves(Access.READ, direct=True)
 async def compare(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[CompareQuery, Query()]
 ) -> Reply:
-    """The drift of this batch, or of these shards, alone. Records nothing."""
+    """The drift of this batch, or of these shards, alone, and whether it is unusual as a step. Records nothing."""
     layer = _prepare(call, await engine.layer(name, query.pin, query.min_version))
-    report = await call.compute(lambda: inference.compare(engine, layer, query.pin, _rows(call, layer, query)))
-    return await call.compute(lambda: Reply.json(drift_document(report, 0)))
+    report, rows = await call.compute(lambda: inference.compare(engine, layer, query.pin, _rows(call, layer, query)))
+    unusual = await call.compute(alarms.unusual, engine, layer, rows)
+    return await call.compute(lambda: Reply.json(comparison_document(report, unusual)))
 
 
 def _prepare(call: Call, layer: Layer) -> Layer:

@@ -85,6 +85,15 @@ class DriftDocument(Dated):
     sources: list[SourceDrift]
 
 
+class ChannelComparison(ChannelDrift):
+    unusual: list[str] | None = Field(description="Why it would open an incident; null while the feed is learning.")
+
+
+class ComparisonDocument(DriftDocument):
+    channels: list[ChannelComparison]  # type: ignore[assignment]
+    unusual: bool | None = Field(description="As one step of the whole feed; null while that feed is learning.")
+
+
 class LayerDrift(Dated):
     name: str
     samples: int
@@ -207,6 +216,13 @@ def drift_document(report: Drift, window: int) -> dict[str, Any]:
         ],
         "sources": [{"source": source, **_brief(each)} for source, each in report.sources.items()],
     }
+
+
+def comparison_document(report: Drift, unusual: list[list[str]] | None) -> dict[str, Any]:
+    document = drift_document(report, 0)
+    for index, channel in enumerate(document["channels"]):
+        channel["unusual"] = unusual and unusual[index]
+    return document | {"unusual": unusual and any(unusual)}
 
 
 def ranking_line(entry: Ranked) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from bn_engine.errors import Unavailable
 from bn_engine.monitor.ranking import Ranking
 from bn_engine.monitor.reports import DEFAULT_WINDOW
+from bn_engine.operations import incidents
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.errors import RequestError
 from service.http.access import Access
@@ -56,14 +57,14 @@ async def metrics(request: Request, call: CurrentCall) -> Reply:
     """Prometheus metrics of all this server's workers."""
     runtime: Runtime = request.app.state.runtime
     ranking = await _recent_ranking(runtime.engine)
+    await _count_incidents(runtime)
     runtime.workers.share(runtime.counters)
     own = runtime.counters.tally()
 
     def render() -> bytes:
         tallies = [own, *runtime.workers.others()]
-        return generate_latest(
-            Scrape(runtime.engine, runtime.settings, call.grant.prefix, tallies, ranking, runtime.budget.used)
-        )
+        engine, prefix, counts = runtime.engine, call.grant.prefix, runtime.open_incidents
+        return generate_latest(Scrape(engine, runtime.settings, prefix, tallies, ranking, counts, runtime.budget.used))
 
     return Reply([await asyncio.wrap_future(_SCRAPES.submit(render))], CONTENT_TYPE)
 
@@ -75,6 +76,14 @@ def require_ready(runtime: Runtime) -> None:
         raise Unavailable("device_failed", f"{failure}; restart the server")
     if not runtime.engine.cache.in_touch:
         raise Unavailable("store_unavailable", "the store does not answer; inference goes on from the cache")
+
+
+async def _count_incidents(runtime: Runtime) -> None:
+    """While the store is away or slow, the last counts stand, so that no alert resolves for that."""
+    if runtime.engine.cache.in_touch:
+        with suppress(Unavailable, TimeoutError):
+            counting = runtime.engine.look_up(incidents.open_counts, runtime.engine)
+            runtime.open_incidents = await asyncio.wait_for(counting, _RANKING_PATIENCE_SECONDS)
 
 
 async def _recent_ranking(engine: AsyncEngine) -> Ranking | None:

@@ -83,9 +83,7 @@ async def infer_by_key(
 
     def answer() -> Reply:
         [batch], series = body.batches, Series(pin, query.source)
-        output = keyed.infer(
-            engine, own, layers, batch, grouping.codes, query.min_count, series, query.bound, query.record
-        )
+        output = keyed.infer(engine, own, layers, batch, grouping, query.min_count, series, query.bound, query.record)
         call.note_unfitted(call.uses(own).unfitted)
         return body.reply({"data": output}, own.version)
 

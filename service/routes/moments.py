@@ -107,7 +107,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
         ):
             raise InvalidInput("invalid_value", f"layer {name!r}: {wrong} does not go with mode={query.mode}")
         if entry.version is not None and (layer := await _unless_expired(engine, name, entry.version)):
-            own_pins[name] = Pin(version=entry.version)
+            own_pins[name] = Pin(query.snapshot, entry.version)
         shards[layer or await engine.layer(name, pin)] = entry.parts()
     weigh(call, shards)
     if query.mode == "infer":

@@ -1,16 +1,26 @@
 """Path and query parameters."""
 
 import math
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Self
 
 from fastapi import Path
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from bn_engine.config import NAME_PATTERN, StrictSchema
 from bn_engine.layer import Pin
 from bn_engine.operations.conditions import Offsets
 
+
+def _in_utc(time: datetime) -> datetime:
+    """A time without a zone is UTC."""
+    if not _FIRST_YEAR <= time.year <= _LAST_YEAR:
+        raise ValueError(f"a time lies in the years {_FIRST_YEAR} to {_LAST_YEAR}, got {time.year}")
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+_FIRST_YEAR, _LAST_YEAR = 1000, 9998  # so that no zone takes a time past what Python can hold
 _NAME_SCHEMA = {"pattern": f"^{NAME_PATTERN}$"}  # the engine enforces it, in better words
 
 LayerName = Annotated[str, Path(examples=["features"], json_schema_extra=_NAME_SCHEMA)]
@@ -18,6 +28,7 @@ ModelName = Annotated[str, Path(examples=["resnet"], json_schema_extra=_NAME_SCH
 TagName = Annotated[str, Path(examples=["prod"], description="Not all digits.", json_schema_extra=_NAME_SCHEMA)]
 StreamName = Annotated[str, Path(examples=["orders-0"], json_schema_extra=_NAME_SCHEMA)]
 Position = Annotated[int, Field(ge=0, lt=2**53)]
+Time = Annotated[datetime, AfterValidator(_in_utc)]
 Version = Annotated[int, Field(ge=0, lt=2**63)]
 
 

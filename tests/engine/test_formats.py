@@ -6,12 +6,18 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bn_engine import Engine, Pin
+from bn_engine.alarm_settings import AlarmSettings
+from bn_engine.batch import Batch
+from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.record import bucket_rows as buckets
+from bn_engine.operations import alarms, incidents
 from bn_engine.store import migrations, open_store
 from bn_engine.store.database import placeholders
+from bn_engine.store.incidents import Filter
 from bn_engine.store.migrations import MIGRATIONS
 
 EVER = 10**10  # seconds, so that a report reaches back to when the stores were written
@@ -50,9 +56,34 @@ def assert_whole(engine):
     assert engine.create("deleted", num_features=1).version == 1
 
 
+def assert_the_alarm_is_whole(engine):
+    [head] = alarms.heads(engine, "alarmed", False)
+    assert head.alarm == AlarmSettings(60, 600, ("y",), None, True)
+    assert dict(alarms.feeds(engine, [head], 10).feeds) == {
+        ("whole", ""): "watching",
+        ("source", "cam"): "watching",
+        ("source", "new"): "learning",
+    }
+    with engine.database.reading() as session:
+        subject = subjects.subject_of(engine.cache, [head])
+        timeline = saving.load(session, engine.database.reading, subject)
+    [incident] = incidents.search(engine, Filter(), 10)
+    assert timeline.feeds["whole", ""].state.incident.id(subject) == incident.id
+    assert (incident.state, incident.details["reasons"]) == ("open", ["mean"])
+
+    def unusual(mean):
+        rows = Batch(np.random.default_rng(0).normal([mean, 5], [10, 1], (200, 2)), head.layer.config)
+        return alarms.unusual(engine, head.layer, engine.normalizer.measure(rows).profile())
+
+    assert (unusual(100), unusual(140)) == ([[], []], [["mean"], []])
+    engine.commit(incidents.accept(engine, incident, None))
+    assert unusual(140) == [[], []]
+
+
 @pytest.fixture(autouse=True)
 def _keep_old_history(monkeypatch):
     monkeypatch.setattr("bn_engine.monitor.record.recorder.Recorder.thin", lambda *_: None)
+    monkeypatch.setattr("bn_engine.monitor.live.evaluator.Evaluator.catch_up", lambda *_: None)
 
 
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
@@ -65,18 +96,23 @@ def test_a_released_format_opens(store, version):
             assert (profile.samples, profile.summary.points.tolist()) == (30, [[*range(30)]])
             channels = engine.reports.drift("watched", EVER, source="cam").channels
             assert (channels.missing_rate, channels.distance > 0) == (0.25, True)
+        if version >= 3:
+            assert_the_alarm_is_whole(engine)
 
 
-@pytest.mark.parametrize("statements", [1, len(MIGRATIONS[1]) // 2, len(MIGRATIONS[1])])
-def test_a_kill_in_mid_migration_loses_nothing(store, statements):
-    load(store, 1)
+@pytest.mark.parametrize(
+    ("version", "dying_in", "share"), [(1, 1, 0.1), (1, 1, 1), (1, 2, 0.5), (2, 2, 0.1), (2, 2, 1)]
+)
+def test_a_kill_in_mid_migration_loses_nothing(store, version, dying_in, share):
+    load(store, version)
+    statements = round(share * len(MIGRATIONS[dying_in]))
     program = f"""
 import os, signal
 from bn_engine.store import migrations, open_store
-def dying(steps=migrations.MIGRATIONS[1][:{statements}]):
+def dying(steps=migrations.MIGRATIONS[{dying_in}][:{statements}]):
     yield from steps
     os.kill(os.getpid(), signal.SIGKILL)
-migrations.MIGRATIONS[1] = dying()
+migrations.MIGRATIONS[{dying_in}] = dying()
 open_store({store!r})"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
     with Engine(store, device="cpu") as engine:

@@ -1,18 +1,21 @@
-"""Shifted traffic in, one notification out, and then its resolution: through Prometheus and Alertmanager."""
+"""A cycling feed sends no notification, a fault sends one, and its end one more: through Prometheus and Alertmanager."""
 
 import json
 import queue
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import pytest
 import yaml
 
 from tests.monitoring.prometheus import DEPLOY, Prometheus
 from tests.support.api import HttpLayer, ok
-from tests.support.programs import free_port, require_program
+from tests.support.feeder import Feeder
+from tests.support.programs import eventually, free_port, require_program
 from tests.support.server import Server
 
 
@@ -51,22 +54,36 @@ def alertmanager(directory, url):
             process.kill()
 
 
-def test_a_fault_is_notified_once_with_its_reasons_and_channels_and_then_resolved(tmp_path, rng):
+@pytest.mark.slow
+def test_drift_pages_nobody_and_a_fault_is_notified_once_and_then_resolved(tmp_path, rng):
     with (
         webhook() as (url, received),
         alertmanager(tmp_path, url) as address,
         Server(tmp_path) as server,
-        Prometheus(tmp_path / "prometheus", [server], "", address),
+        Prometheus(tmp_path / "prometheus", [server], "", address) as prometheus,
     ):
         layer = HttpLayer.create(server.http, name="eta", feature_names=["km", "{{ tip }}", "hour"], missing="skip")
         ok(layer.put_baseline(rng.normal(size=(5000, 3))))
-        ok(layer.post("infer", rng.normal(size=(500, 3)) * [1, np.nan, 1] + [3, 0, 0], source="oslo"))
-        firing = received.get(timeout=90)
-        [alert] = firing["alerts"]
-        assert (firing["status"], alert["labels"]["alertname"]) == ("firing", "BatchNormDrift")
-        assert alert["annotations"]["summary"] == "Layer eta has drifted in km, {{ tip }}: mean, missing, shape"
+        layer.set_alarm(step=2, learning=12)
 
-        ok(layer.post("infer", rng.normal(size=(100_000, 3)), source="oslo"))
-        resolved = received.get(timeout=90)
-        assert (resolved["status"], resolved["alerts"][0]["fingerprint"]) == ("resolved", alert["fingerprint"])
-        assert received.empty()
+        def day_and_night():
+            return rng.normal(size=(50, 3)) + [3 + 2 * np.sin(2 * np.pi * time.time() / 6), 0, 0]
+
+        with Feeder([server], "eta", day_and_night) as feeder:
+            eventually(layer.is_watched, timeout=90)
+            eventually(lambda: prometheus.get("alerts")["alerts"])
+            time.sleep(8)
+            [drift] = prometheus.get("alerts")["alerts"]
+            assert (drift["state"], drift["labels"]["severity"], received.empty()) == ("firing", "info", True)
+            assert drift["annotations"]["summary"].startswith("Layer eta has drifted in km: mean")
+
+            feeder.make = lambda: day_and_night() * [1, np.nan, 1]
+            firing = received.get(timeout=90)
+            [alert] = firing["alerts"]
+            assert (firing["status"], alert["labels"]["alertname"]) == ("firing", "BatchNormIncident")
+            assert (alert["labels"]["name"], alert["annotations"]["summary"]) == ("eta", "eta has an open incident")
+
+            feeder.make = day_and_night
+            resolved = received.get(timeout=90)
+            assert (resolved["status"], resolved["alerts"][0]["fingerprint"]) == ("resolved", alert["fingerprint"])
+            assert received.empty()

@@ -79,6 +79,16 @@ class HttpLayer:
     def drift(self, **query):
         return ok(self.get("drift", **query)).json()
 
+    def set_alarm(self, **changes):
+        return ok(self.http.patch(f"{self.path}/alarm", json=changes)).json()
+
+    def is_watched(self):
+        return {feed["state"] for feed in ok(self.get("alarm")).json()["feeds"]} == {"watching"}
+
+    def incidents(self, **query):
+        """The oldest first."""
+        return ok(self.http.get("/v1/incidents", params={"prefix": self.name, **query})).json()["incidents"][::-1]
+
     def patch(self, **changes):
         return self.http.patch(self.path, json=changes)
 

@@ -1,4 +1,4 @@
-"""One series' traffic between two flushes."""
+"""One series' traffic, while it is still in memory."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.backends.fused import FusedOperand
+from bn_engine.baseline import Profile
+from bn_engine.layer import Layer
 from bn_engine.monitor.record.buckets import TIERS
-from bn_engine.monitor.record.traffic import Series, Traffic
+from bn_engine.monitor.record.traffic import MISSING, Traffic
 from bn_engine.sampling import CHANCE, Sample
 from bn_engine.summary import Summary
 
@@ -19,26 +21,21 @@ _MOST_SUMMARIES = 8
 
 
 def room_for_rows(channels: int, busy_series: int) -> int:
+    """Return the size of a series' sample. The more series are busy, the smaller each new one's is."""
     share = _VALUES_FOR_ALL_SERIES // (busy_series * channels)
     return min(max(share, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED // (1 if channels <= _NARROW else 2))
 
 
 class Gathering:
-    __slots__ = (
-        "_deferred",
-        "_dtype",
-        "_most_deferred",
-        "_not_sampled",
-        "_summaries",
-        "_yardstick",
-        "sample",
-        "traffic",
-    )
+    """Rows that this process served: the sums of all, and a uniform sample."""
 
-    def __init__(self, channels: int, series: Series, room: int) -> None:
-        self.traffic, self.sample = Traffic.empty(channels, series), Sample(channels, room)
-        self._summaries: list[Summary] = []  # of shards, and of a flush that failed
-        self._not_sampled: Floats | float = 0.0  # the values that came that way
+    __slots__ = ("_deferred", "_dtype", "_most_deferred", "_yardstick", "layer", "sample", "traffic")
+
+    def __init__(self, layer: Layer, room: int) -> None:
+        channels = layer.config.num_features
+        self.layer = layer  # the version that served last
+        self.traffic = Traffic.empty(channels)
+        self.sample = Sample(channels, room)
         self._deferred = bytearray()
         self._dtype: np.dtype[Any] | None = None  # of the deferred rows,
         self._yardstick: Floats | None = None  # and what they were served by
@@ -55,22 +52,24 @@ class Gathering:
         if len(self._deferred) >= self._most_deferred:
             self._catch_up()
 
-    def absorb(self, traffic: Traffic) -> None:
-        self.traffic.absorb(traffic)
-        self._not_sampled = self._not_sampled + traffic.moments.count
-        if traffic.summary:
-            self._summaries.append(traffic.summary)
-            if len(self._summaries) > _MOST_SUMMARIES:
-                self._summaries = [Summary.merged(self._summaries, 2 * TIERS[0].points, CHANCE.random())]
+    def absorb(self, later: "Gathering") -> None:
+        """Take in the rows of a later gathering, after its `finished`."""
+        self.traffic.absorb(later.traffic)
+        self.sample.absorb(later.sample)
+        self.layer = later.layer
 
     def finished(self, points: int) -> Traffic:
+        """Return the traffic with a summary of so many points, for a bucket."""
         self._catch_up()
-        traffic = self.traffic
-        sampled = np.maximum(traffic.moments.count - self._not_sampled, 0)
-        own = self.sample.summary(sampled, traffic.samples, points, CHANCE.random())
-        if parts := [*self._summaries, own] if own else self._summaries:
-            traffic.summary = Summary.merged(parts, points, CHANCE.random())
+        traffic = Traffic(self.traffic.table.copy(), self.traffic.samples, served_at=self.traffic.served_at)
+        traffic.summary = self.sample.summary(traffic.moments.count, traffic.samples, points, CHANCE.random())
         return traffic
+
+    def profile(self, with_points: bool) -> Profile:
+        """Return the traffic for a step, with all the points that a summary can have."""
+        traffic = self.traffic
+        summary = self.sample.summary(traffic.moments.count, traffic.samples) if with_points else None
+        return Profile(traffic.rows, traffic.moments, traffic.table[MISSING], summary)
 
     def _catch_up(self) -> None:
         if self._deferred and self._yardstick is not None:
@@ -80,3 +79,25 @@ class Gathering:
             traffic.add(operand.moments(True), operand.survey(yardstick), yardstick, len(grid), 0, traffic.served_at)
             self.sample.offer(grid)
             self._deferred = bytearray()
+
+
+class Pile:
+    """Traffic that is summarized already: shards, the series that share a bucket, or a flush that failed."""
+
+    __slots__ = ("_summaries", "_traffic")
+
+    def __init__(self, first: Traffic) -> None:
+        """It takes over `first`."""
+        self._traffic = first
+        self._summaries = [first.summary] if first.summary else []
+
+    def add(self, traffic: Traffic) -> None:
+        self._traffic.absorb(traffic)
+        if traffic.summary:
+            self._summaries.append(traffic.summary)
+        if len(self._summaries) > _MOST_SUMMARIES:
+            self._summaries = [Summary.merged(self._summaries, 2 * TIERS[0].points, CHANCE.random())]
+
+    def finished(self, points: int) -> Traffic:
+        self._traffic.summary = Summary.merged(self._summaries, points, CHANCE.random()) if self._summaries else None
+        return self._traffic

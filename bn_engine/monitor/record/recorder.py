@@ -1,8 +1,10 @@
-"""Gathers traffic on the request path, and summarizes and stores it off that path."""
+"""Gathers traffic on the request path. Off that path, it stores it as buckets for drift and as parts of steps."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from bn_engine.arrays import Floats
 from bn_engine.baseline import Profile
@@ -10,14 +12,17 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
 from bn_engine.errors import Contended, Unavailable
 from bn_engine.layer import Layer
-from bn_engine.monitor.record import bucket_rows
-from bn_engine.monitor.record.buckets import TIERS, Bucket, coarsened, span_in_tier, width_in_tier
+from bn_engine.monitor.record import bucket_rows, step_parts, thinning
+from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
+from bn_engine.monitor.record.crowds import Crowds
 from bn_engine.monitor.record.gathering import Gathering, room_for_rows
-from bn_engine.monitor.record.series import SeriesLimit
+from bn_engine.monitor.record.piles import Piles
+from bn_engine.monitor.record.series import OTHER_SOURCES
+from bn_engine.monitor.record.step_parts import Identity, Span, StepParts
 from bn_engine.monitor.record.traffic import Series, Traffic
 from bn_engine.normalizer import Measured
 from bn_engine.sampling import CHANCE, pick
-from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
+from bn_engine.store.database import PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
 from bn_engine.summary import Summary
 
@@ -26,17 +31,29 @@ _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay 
 _LONGEST_WAIT_SECONDS = 60  # well within the default window
 _BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of a core
 
-_Identity = tuple[str, int]  # a layer's name and first version
+
+@dataclass(slots=True)
+class _Served:
+    """The rows that a layer has served since the last flush, within one step."""
+
+    span: Span
+    opened_at: float = field(default_factory=time.monotonic)
+    by_series: dict[Series, Gathering] = field(default_factory=dict)
 
 
 class Recorder:
     def __init__(self, database: Database, cache: Cache, clock: Clock) -> None:
         self.clock = clock
+        self.flushed_until = clock.now()  # every step that had ended by then is in the store
         self._database = database
         self._cache = cache
-        self._gathering: dict[_Identity, tuple[SeriesLimit, dict[Series, Gathering]]] = {}
+        self._crowds = Crowds(database, cache)
+        self.steps = StepParts(cache, clock, self._crowds)
+        self._served: dict[Identity, list[_Served]] = {}  # the present step's last
+        self._piles: dict[Identity, Piles] = {}
         self._series = 0
-        self._due: dict[_Identity, float] = {}  # the layers with something to store, and from when that is worth it
+        self._due: dict[Identity, float] = {}  # the layers with something to store, and from when that is worth it
+        self._first_step_end = math.inf  # among those in `_served`
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._paid_until = time.monotonic()
@@ -44,48 +61,74 @@ class Recorder:
     def serve(self, layer: Layer, series: Series, measured: Measured, answer: Callable[[], None]) -> None:
         """Look at a batch before `answer` overwrites it, and count it unless that fails."""
         grid, samples, yardstick = measured.batch.grid, measured.batch.samples, self.yardstick(layer)
-        identity, (before, channels, after) = (layer.name, layer.first_version), grid.shape
+        before, _, after = grid.shape
         if grid.size <= _SMALL_BATCH and after == 1:
             rows = grid.tobytes()
             answer()
             with self._lock:
-                self._find(identity, series, channels).defer(rows, grid.dtype, samples, yardstick, self.clock.now())
+                now = self.clock.now()
+                self._gathering(layer, series, now).defer(rows, grid.dtype, samples, yardstick, now)
             return
+        cells = before * after
         with self._lock:
-            share = self._find(identity, series, channels).sample.share_of(cells := before * after)
+            share = self._gathering(layer, series, self.clock.now()).sample.share_of(cells)
         survey, picked = measured.operand.survey(yardstick), pick(grid, share)
         answer()
         with self._lock:
-            gathering = self._find(identity, series, channels)
-            gathering.traffic.add(measured.moments, survey, yardstick, cells, samples, self.clock.now())
+            now = self.clock.now()
+            gathering = self._gathering(layer, series, now)
+            gathering.traffic.add(measured.moments, survey, yardstick, cells, samples, now)
             gathering.sample.add(picked, share, cells)
 
     def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
+        """Count traffic that was served elsewhere. Its pin may name both a tag and the version that served."""
         traffic = Traffic.of_shards(profile, self.yardstick(layer))
         traffic.served_at = self.clock.now()
         if traffic.summary:  # here, so that there is little left to merge under the lock
             traffic.summary = Summary.merged([traffic.summary], TIERS[0].points, CHANCE.random())
         with self._lock:
-            self._find((layer.name, layer.first_version), series, layer.config.num_features).absorb(traffic)
+            self._pile_up((layer.name, layer.first_version), series, traffic)
+        self.steps.add_shards(layer, series, profile)
 
     def yardstick(self, layer: Layer) -> Floats:
+        """Return the mean and σ by which a value is wild."""
         return (self._cache.baseline_for(layer) or layer).yardstick
 
     def note_commit(self, heads: list[Head], _seconds: float) -> None:
+        """A bucket also keeps the statistics of its time, so a write makes one due."""
         with self._lock:
             for layer in (head.layer for head in heads if head.layer):
                 self._note((layer.name, layer.first_version), layer.config.num_features)
 
     def flush_if_due(self, monotonic_now: float) -> None:
-        """The more series are busy, the longer their traffic gathers, so that the cost stays level."""
+        """Store the buckets that are due. The more series are busy, the less often, so that the cost stays level."""
         if self._cost() <= monotonic_now - self._paid_until:
             self._paid_until = monotonic_now
             with self._lock:
                 ripe = [identity for identity, due in self._due.items() if due <= monotonic_now]
-            self._store(ripe, PATIENCE_SECONDS)
+            self._store(ripe, PATIENCE_SECONDS, self.clock.now())
+
+    def flush_ended_steps(self) -> None:
+        """Store all the traffic of the steps that have ended, however many series are busy."""
+        now, ended = self.clock.now(), []
+        with self._lock:
+            if self._first_step_end <= now:
+                ended = [identity for identity, served in self._served.items() if served[0].span.end <= now]
+                ends = (each.span.end for served in self._served.values() for each in served)
+                self._first_step_end = min((end for end in ends if end > now), default=math.inf)
+        if len(ended) > _BUCKETS_A_SECOND:  # this stands in for the next flush
+            self._paid_until = time.monotonic()
+        try:
+            self._store(ended, PATIENCE_SECONDS, now)
+        except Unavailable:
+            self._first_step_end = -math.inf
+            raise
+        self._store(self.steps.due(now), PATIENCE_SECONDS, now)
+        self.flushed_until = now
+        self._crowds.refresh()
 
     def flush_if_affordable(self, patience: float) -> None:
-        """Ahead of time, for a report on all layers. The next flush then comes that much later."""
+        """Flush ahead of time, for a report on all layers. The next flush then comes that much later."""
         cost, now = self._cost(), time.monotonic()
         if cost > 1:
             if now < self._paid_until:
@@ -93,39 +136,28 @@ class Recorder:
             self._paid_until = max(now, self._paid_until + cost)
         self.flush(patience=patience)
 
-    def flush(self, only: Collection[Layer] | None = None, patience: float = PATIENCE_SECONDS) -> None:
-        """Store what has gathered. If the store is away, it goes on gathering, in constant memory."""
-        with self._lock:
-            identities = [*self._due] if only is None else [(layer.name, layer.first_version) for layer in only]
-        self._store(identities, patience)
+    def flush(
+        self, only: Collection[Layer] | None = None, patience: float = PATIENCE_SECONDS, *, open_steps: bool = False
+    ) -> None:
+        """Store what has gathered, and with `open_steps` also the parts of steps that are still going on.
+
+        If the store is away, the traffic goes on gathering, in constant memory.
+        """
+        if only is None:
+            with self._lock:
+                identities = list(dict.fromkeys([*self._due, *(self.steps.layers() if open_steps else ())]))
+        else:
+            identities = [(layer.name, layer.first_version) for layer in only]
+        self._store(identities, patience, math.inf if open_steps else self.clock.now())
 
     def thin(self, now: float) -> None:
-        """Merge aged buckets into the next tier's, and drop those past the last."""
-        for tier, (_, age, _, _) in enumerate(TIERS):
-            with self._database.reading() as session:
-                names = bucket_rows.names_older_than(session, tier, _cutoff(tier, 1, now - age))
-            while names:
-                with self._database.writing() as session:
-                    load = 0.0
-                    while names and load < 1:
-                        load += 1 / _LAYERS_A_TRANSACTION + (share := self._thin(session, names[-1], tier, now - age))
-                        if share < 1:
-                            names.pop()
-
-    def _thin(self, session: Session, name: str, tier: int, moment: float) -> float:
-        """Returns how much it took of the most that fits in memory."""
-        channels = layer.config.num_features if (layer := self._cache.peek(name)) else 1
-        most = bucket_rows.rows_at_once(channels)
-        aged = bucket_rows.take(session, name, tier, _cutoff(tier, channels, moment), most)
-        if tier + 1 < len(TIERS):
-            bucket_rows.insert(session, _promoted(aged, tier + 1))
-        return len(aged) / most
+        thinning.thin(self._database, self._cache, now)
 
     def _cost(self) -> float:
-        """The seconds that must pass to pay for a flush."""
+        """Return the seconds that must pass to pay for a flush."""
         return min(max(self._series, len(self._due)) / _BUCKETS_A_SECOND, _LONGEST_WAIT_SECONDS)
 
-    def _store(self, identities: list[_Identity], patience: float) -> None:
+    def _store(self, identities: list[Identity], patience: float, steps_until: float) -> None:
         # Flushes that are as far apart as the second tier's buckets go straight there, and save a thinning.
         tier = int(len(identities) > _BUCKETS_A_SECOND * TIERS[1].width)
         for start in range(0, max(len(identities), 1), _LAYERS_A_TRANSACTION):
@@ -133,69 +165,87 @@ class Recorder:
             if not self._flushing.acquire(timeout=patience):
                 raise Contended("store_unavailable", "the store failed: an earlier flush still waits for it")
             try:
-                self._store_together(identities[start : start + _LAYERS_A_TRANSACTION], tier, patience)
+                self._store_together(identities[start : start + _LAYERS_A_TRANSACTION], tier, patience, steps_until)
             finally:
                 self._flushing.release()
 
-    def _store_together(self, identities: list[_Identity], tier: int, patience: float) -> None:
-        with self._lock:
-            due = {each: self._due.pop(each) for each in identities if each in self._due}
-            gathered = {each: self._gathering.pop(each)[1] for each in due if each in self._gathering}
-            self._series -= sum(map(len, gathered.values()))
-        traffic = {
-            identity: [each.finished(TIERS[tier].points) for each in series.values() if each.traffic.served_at]
-            for identity, series in gathered.items()
-        }
-        del gathered  # the samples, before the wait for the store
+    def _store_together(self, identities: list[Identity], tier: int, patience: float, steps_until: float) -> None:
+        due, traffic = self._take(identities, TIERS[tier].points)
+        buckets = [bucket for identity in due for bucket in self._buckets(identity, tier, traffic[identity])]
+        outgoing = self.steps.take(identities, steps_until)
+        parts, first_steps = self.steps.rows_of(outgoing)
         committing = False
         try:
-            if fresh := [bucket for each in due for bucket in self._buckets(each, tier, traffic.get(each, []))]:
+            if buckets or parts:
                 with self._database.writing(patience) as session:
-                    bucket_rows.insert(session, fresh)
+                    step_parts.store(session, parts, first_steps)
+                    bucket_rows.insert(session, buckets)
                     committing = True
         except Unavailable as error:
             if committing and error.code == "store_unavailable" and not isinstance(error, Contended):
                 raise  # it may have landed, and counting traffic twice is worse than missing a second of it
+            self.steps.put_back(outgoing)
             with self._lock:
                 for identity, stretches in traffic.items():
                     for stretch in stretches:
-                        self._find(identity, stretch.series, stretch.table.shape[1]).absorb(stretch)
+                        self._pile_up(identity, stretch.series, stretch)
                 self._due |= due
             raise
 
-    def _note(self, identity: _Identity, channels: int) -> None:
+    def _take(
+        self, identities: list[Identity], points: int
+    ) -> tuple[dict[Identity, float], dict[Identity, list[Traffic]]]:
+        """Remove these layers' traffic, and pass it on to their steps. Returns when each was due, and its traffic."""
+        with self._lock:
+            due = {identity: self._due.pop(identity) for identity in identities if identity in self._due}
+            piles = {identity: self._piles.pop(identity, Piles()) for identity in due}
+            served = [(identity, each) for identity in due for each in self._served.pop(identity, ())]
+            self._series -= sum(map(len, piles.values())) + sum(len(each.by_series) for _, each in served)
+        for identity, each in served:
+            busy = {series: gathering for series, gathering in each.by_series.items() if gathering.traffic.served_at}
+            for series, gathering in busy.items():
+                piles[identity].add(series, gathering.finished(points))
+            self.steps.add_rows(each.span, each.opened_at, busy)
+        return due, {identity: own.finished(points) for identity, own in piles.items()}
+
+    def _note(self, identity: Identity, channels: int) -> None:
         if identity not in self._due:  # a wide layer's buckets are wide too, and it needs only one row for each
-            self._due[identity] = (time.monotonic() + width - 1) if (width := width_in_tier(0, channels)) > 1 else 0
+            width = width_in_tier(0, channels)
+            self._due[identity] = time.monotonic() + width - 1 if width > 1 else 0
 
-    def _find(self, identity: _Identity, series: Series, channels: int) -> Gathering:
-        if (entry := self._gathering.get(identity)) is None:
-            entry = self._gathering[identity] = SeriesLimit(), {}
-            self._note(identity, channels)
-        limit, by_series = entry
-        if found := by_series.get(series) or by_series.get(series := limit.admit(series)):
-            return found
-        self._series += 1
-        return by_series.setdefault(series, Gathering(channels, series, room_for_rows(channels, self._series)))
+    def _gathering(self, layer: Layer, series: Series, now: float) -> Gathering:
+        served = self._served.get((layer.name, layer.first_version))
+        present = served[-1] if served and now < served[-1].span.end else self._begin_step(layer, now)
+        gathering = present.by_series.get(series) or self._begin_series(layer, series, present.by_series)
+        gathering.layer = layer
+        return gathering
 
-    def _buckets(self, identity: _Identity, tier: int, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
+    def _begin_step(self, layer: Layer, now: float) -> _Served:
+        identity, served = (layer.name, layer.first_version), _Served(self.steps.span_of(layer.name, now))
+        self._served.setdefault(identity, []).append(served)
+        self._first_step_end = min(self._first_step_end, served.span.end)
+        self._note(identity, layer.config.num_features)
+        return served
+
+    def _begin_series(self, layer: Layer, series: Series, by_series: dict[Series, Gathering]) -> Gathering:
+        if not self._crowds.admits(layer.name, series.source, len(by_series)):
+            series = Series(series.pin, series.source and OTHER_SOURCES)
+        if series not in by_series:
+            self._series += 1
+            by_series[series] = Gathering(layer, room_for_rows(layer.config.num_features, self._series))
+        return by_series[series]
+
+    def _pile_up(self, identity: Identity, series: Series, traffic: Traffic) -> None:
+        piles = self._piles.setdefault(identity, Piles())
+        self._series -= len(piles)
+        piles.add(series, traffic)
+        self._series += len(piles)
+        self._note(identity, traffic.table.shape[1])
+
+    def _buckets(self, identity: Identity, tier: int, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
         layer = self._cache.peek(identity[0])
         if layer and layer.first_version == identity[1]:
             stretches: Sequence[Traffic | None] = traffic or (None,)
             for stretch in stretches:
                 second, statistics = int(stretch.served_at if stretch else layer.updated_at), layer.state.table[:2]
                 yield Bucket(*identity, tier, second, second + 1, layer.version, layer.batch_shift, statistics, stretch)
-
-
-def _cutoff(tier: int, channels: int, moment: float) -> int:
-    """`moment`, rounded down so that a span of the next tier is made once, whole."""
-    width = span_in_tier(min(tier + 1, len(TIERS) - 1), channels)
-    return int(moment) // width * width
-
-
-def _promoted(aged: list[Bucket], tier: int) -> list[Bucket]:
-    """A deleted layer's last flush can land beside its successor's buckets; only the successor's go on."""
-    if not aged:
-        return []
-    newest = max(aged, key=lambda bucket: bucket.first_version)
-    own = [bucket for bucket in aged if bucket.first_version == newest.first_version]
-    return coarsened(own, tier)

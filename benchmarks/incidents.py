@@ -1,0 +1,168 @@
+"""How often the alarm is right on public tables in their own order, beside NannyML.
+
+DATA is a folder with a checkout of each repository that docs/performance.md names.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import servers
+from benchmarks.time_ordered import CASES, FAULTS, ROUNDED_FAULTS, UNSEEN, Case, Column, Table, moment, spoilt
+from bn_engine.alarm_settings import AlarmSettings
+from bn_engine.arrays import Floats
+from bn_engine.baseline import Profile
+from bn_engine.config import LayerConfig
+from bn_engine.moments import Moments
+from bn_engine.monitor.alarm import replay
+from bn_engine.monitor.alarm.subject import WHOLE, Subject
+from bn_engine.monitor.sketch import Sketch
+from bn_engine.summary import Summary
+from bn_engine.tuning import TUNING
+
+_STEPS_WITH_FAULTS = 40  # of each table, spread evenly; NannyML takes a while for each
+
+
+class Trial(NamedTuple):
+    """One step's rows, as they were or with a fault, and the columns that this alarm flagged."""
+
+    kind: str  # "ordinary", "own fault", or the fault that was put in
+    rows: Floats
+    spoilt: list[int]
+    flagged: list[bool]
+
+
+class Replay(NamedTuple):
+    history: list[Floats]
+    trials: list[Trial]
+    steps: int  # that were judged, including empty ones and leaving out the table's own faults
+    short_of_rows: int
+    in_incidents: int
+    incidents: int
+
+
+def sketch_of(rows: Floats) -> Sketch:
+    count = (~np.isnan(rows)).sum(axis=0).astype(float)
+    mean = np.nansum(rows, axis=0) / np.maximum(count, 1)
+    var = np.nansum((rows - mean) ** 2, axis=0) / np.maximum(count, 1)
+    summary = Summary.of(rows.T, count, len(rows))
+    return Sketch.of(Profile(len(rows), Moments.of(count, mean, var), len(rows) - count, summary))
+
+
+def joined_steps(table: Table, step: int, start: int, end: int) -> dict[int, Floats]:
+    """Return the rows of each step that is judged, by the start of the last step that was joined into it."""
+    steps = {}
+    for now in range(start, end, step):
+        rows = table.between(start, now + step)
+        if len(rows) >= TUNING.measuring.fewest_rows:
+            steps[now] = rows
+            start = now + step
+    return steps
+
+
+def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
+    """Backtest a table. Before some steps are judged, each fault is tried on a copy of their rows."""
+    config = LayerConfig.of(feature_names=table.columns)
+    subject = Subject(case.table, "", AlarmSettings(case.step), [(case.table, config)])
+    builder = replay.HistoryBuilder(len(table.columns), case.step)
+    builder.add(table.times, table.values)
+    history, split = builder.finished(), moment(case.learn_until)
+    timeline, _ = replay.taught(subject, history, split)
+    learnt = joined_steps(table, case.step, history.first, split)
+    ordinary_history = [rows for start, rows in learnt.items() if not case.has_own_fault(start, rows)]
+    columns = [Column.of([rows[:, place] for rows in ordinary_history]) for place in range(len(table.columns))]
+    every = max(len(joined_steps(table, case.step, split, history.last)) // _STEPS_WITH_FAULTS, 1)
+    whole, trials, own_faults, short_of_rows, judged = timeline.feeds[WHOLE], [], set(), 0, 0
+    for step in replay.steps_of(history, case.step, split):
+        start = whole.state.waiting.start if whole.state.waiting else step.start
+        rows = table.between(start, step.start + case.step)
+        is_judged = len(rows) >= TUNING.measuring.fewest_rows
+        if is_judged and case.has_own_fault(step.start, rows):
+            own_faults.add(step.start)
+        elif is_judged and judged % every == 0:
+            for kind, fault in (FAULTS | ROUNDED_FAULTS).items():
+                bad, places = spoilt(rows, fault, columns, rng)
+                values = whole.judge_values(subject, start, step.start, sketch_of(bad), whole)
+                trials.append(Trial(kind, bad, places, values.unusual.tolist()))
+        judged += is_judged
+        verdict = timeline.advance(step)[WHOLE]
+        if verdict.values:
+            kind = "own fault" if step.start in own_faults else "ordinary"
+            trials.append(Trial(kind, rows, [], verdict.values.unusual.tolist()))
+        if case.has_stopped(step.start, table):
+            own_faults.add(step.start)
+        else:
+            short_of_rows += verdict.shortfall is not None
+    ordinary = set(range(split, history.last + case.step, case.step)) - own_faults
+    covered = {
+        start
+        for incident in timeline.incidents.values()
+        for start in range(incident.start, incident.end or history.last + case.step, case.step)
+    }
+    return Replay(
+        list(learnt.values()), trials, len(ordinary), short_of_rows, len(covered & ordinary), len(timeline.incidents)
+    )
+
+
+def by_nannyml(peer: list[Path], folder: Path, found: Replay) -> list[list[bool]]:
+    def end_to_end(name: str, steps: list[Floats]) -> dict[str, np.ndarray]:
+        return {name: np.concatenate(steps), f"{name}_ends": np.cumsum([len(rows) for rows in steps])}
+
+    arrays = end_to_end("history", found.history) | end_to_end("judged", [trial.rows for trial in found.trials])
+    np.savez(folder / "steps.npz", allow_pickle=False, **arrays)
+    subprocess.run([*peer, "judge", folder], check=True)
+    return list(json.loads((folder / "verdicts.json").read_text()))
+
+
+def tally(trials: list[Trial], verdicts: list[list[bool]]) -> tuple[Counter[str], Counter[str]]:
+    """Return, by kind, how many steps or spoilt columns there were, and how many of them were flagged."""
+    tried, flagged = Counter[str](), Counter[str]()
+    for trial, flags in zip(trials, verdicts, strict=True):
+        results = [any(flags)] if trial.kind in ("ordinary", "own fault") else [flags[c] for c in trial.spoilt]
+        for kind in (trial.kind, "faults") if trial.kind in FAULTS else (trial.kind,):
+            tried[kind] += len(results)
+            flagged[kind] += sum(results)
+    return tried, flagged
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--without-nannyml", action="store_true", help="which takes most of the time")
+    parser.add_argument("--without-unseen", action="store_true", help="for as long as numbers are being set")
+    arguments = parser.parse_args()
+    peer = [servers.environment("nannyml") / "bin/python", servers.PEERS / "nannyml_judge.py"]
+    rng = np.random.default_rng(0)
+    totals = {"ours": (Counter[str](), Counter[str]()), "theirs": (Counter[str](), Counter[str]())}
+    print("| table | ordinary steps | unusual | by NannyML | faults caught | by NannyML | own faults found |", end="")
+    print(" steps in all | short of rows | within incidents | incidents |\n|---" + "|--:" * 10 + "|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run([*peer, "tables", arguments.data, folder], check=True)
+        for case in CASES if arguments.without_unseen else CASES + UNSEEN:
+            found = replayed(case, Table.read(folder, case), rng)
+            tried, ours = tally(found.trials, [trial.flagged for trial in found.trials])
+            theirs = Counter[str]()
+            if not arguments.without_nannyml:
+                _, theirs = tally(found.trials, by_nannyml(peer, folder, found))
+            for side, flagged in (("ours", ours), ("theirs", theirs)):
+                totals[side][0].update(tried)
+                totals[side][1].update(flagged)
+            caught = [f"{flagged['faults'] / tried['faults']:.0%}" for flagged in (ours, theirs)]
+            own = f"{ours['own fault']} of {tried['own fault']}" if tried["own fault"] else ""
+            cells = [case.title, tried["ordinary"], ours["ordinary"], theirs["ordinary"], *caught, own, *found[2:]]
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    print("\n| kind | tried | flagged | by NannyML |\n|---|--:|--:|--:|")
+    for kind in ("ordinary", "faults", *FAULTS, *ROUNDED_FAULTS):
+        shares = [f"{flagged[kind] / tried[kind]:.1%}" for tried, flagged in totals.values()]
+        print(f"| {kind} | {totals['ours'][0][kind]:,} | {' | '.join(shares)} |")
+
+
+if __name__ == "__main__":
+    main()

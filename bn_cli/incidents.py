@@ -1,0 +1,155 @@
+"""`bnserve incidents`, `accept` and `alarm`."""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from bn_cli import spans
+from bn_cli.connection import add_connection_flags, connect
+from bn_cli.display import add_json_flag, counted, print_json, print_line
+from bn_cli.failure import Failure
+
+if TYPE_CHECKING:
+    from bn_client import Alarm, Client
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    incidents = commands.add_parser(
+        "incidents", help="list the incidents", description="List the incidents, the newest first, with their advice."
+    )
+    incidents.add_argument("--open", action="store_true", help="Only those that are open.")
+    incidents.add_argument("--prefix", default="", help="Only those whose names start with this.")
+    incidents.set_defaults(run=_incidents)
+
+    accept = commands.add_parser(
+        "accept",
+        help="say that an incident is normal now",
+        description="End an incident, and make what it showed usual. A silent feed is retired until it sends again.",
+    )
+    accept.add_argument("id", metavar="ID")
+    accept.add_argument("--note", help="Why. It is kept with the incident.")
+    accept.set_defaults(run=_accept)
+
+    alarm = commands.add_parser(
+        "alarm",
+        help="show or change how a layer is watched",
+        description="Show the alarm of a layer or a whole model, after any changes. Spans are like 90s, 5m, 1h or 7d.",
+    )
+    alarm.add_argument("name", metavar="NAME")
+    alarm.add_argument("--step", type=spans.span, metavar="SPAN", help="A new one starts the learning again.")
+    alarm.add_argument("--learning", type=spans.span, metavar="SPAN", help="For how long a new feed is observed.")
+    for flag, meaning in (("--mute", "opens no incident"), ("--unmute", "opens them again")):
+        alarm.add_argument(
+            flag,
+            action="append",
+            default=[],
+            metavar="C",
+            help=f"This channel {meaning}. A name or an index; repeatable.",
+        )
+    alarm.add_argument(
+        "--pause", type=spans.span, metavar="SPAN", help="Judge and learn nothing for so long; 0 resumes."
+    )
+    alarm.set_defaults(run=_alarm)
+
+    for parser in (incidents, accept, alarm):
+        add_connection_flags(parser)
+        add_json_flag(parser)
+
+
+def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
+    """Print each incident's document as a heading, its sentence and its advice."""
+    for incident in incidents:
+        during = (
+            f"{utc(incident['start'])} to {utc(incident['end'])}"
+            if incident["end"]
+            else f"since {utc(incident['start'])}"
+        )
+        print_line(f"{incident['id']}  {incident['state']}  {during} UTC  {', '.join(incident['reasons'])}")
+        print_line(f"  {incident['summary']}")
+        for advice in incident["advice"]:
+            print_line(f"  {advice['text']}")
+            if advice["command"]:
+                print_line(f"    {advice['command']}")
+        if incident["note"]:
+            print_line(f"  Note: {incident['note']}")
+        print_line()
+
+
+def utc(time: str) -> str:
+    return f"{datetime.fromisoformat(time).astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def _incidents(arguments: argparse.Namespace) -> None:
+    with connect(arguments) as client:
+        documents = [incident.document for incident in client.incidents(arguments.prefix, open=arguments.open)]
+    if arguments.json:
+        print_json(documents)
+        return
+    print_incidents(documents)
+    still_open = sum(document["state"] == "open" for document in documents)
+    if documents:
+        print_line(f"{counted(len(documents), 'incident')}, {still_open:,} open.")
+    else:
+        print_line("No open incidents." if arguments.open else "No incidents.")
+
+
+def _accept(arguments: argparse.Namespace) -> None:
+    with connect(arguments) as client:
+        incident = client.accept(arguments.id, arguments.note)
+    if arguments.json:
+        print_json(incident.document)
+    elif incident.state == "accepted":
+        print_line(f"Accepted {incident.id}: {incident.summary}")
+    else:
+        print_line(f"{incident.id} had ended already, so nothing has become usual.")
+
+
+def _alarm(arguments: argparse.Namespace) -> None:
+    with connect(arguments) as client:
+        is_model = any(model.name == arguments.name and model.whole for model in client.models(arguments.name))
+        alarm = client.alarm(arguments.name, model=is_model)
+        changes = _changes(client, arguments, alarm, is_model)
+        if changes:
+            alarm = client.patch_alarm(arguments.name, model=is_model, **changes)
+    if arguments.json:
+        print_json(alarm.document)
+        return
+    is_paused = alarm.paused_until and alarm.paused_until.timestamp() > time.time()
+    states = Counter(feed.state for feed in alarm.feeds)
+    print_line(f"step      {spans.written(alarm.step)}")
+    print_line(f"learning  {spans.written(alarm.learning)}")
+    print_line(f"muted     {', '.join(map(str, alarm.muted)) or 'none'}")
+    print_line(f"paused    {f'until {alarm.paused_until:%Y-%m-%d %H:%M:%S} UTC' if is_paused else 'no'}")
+    print_line(f"feeds     {', '.join(f'{count:,} {state}' for state, count in states.items()) or 'none yet'}")
+
+
+def _changes(client: "Client", arguments: argparse.Namespace, alarm: "Alarm", is_model: bool) -> dict[str, Any]:
+    changes = {flag: getattr(arguments, flag) for flag in ("step", "learning") if getattr(arguments, flag) is not None}
+    if arguments.pause is not None:
+        changes["paused_until"] = time.time() + arguments.pause if arguments.pause else None
+    if arguments.mute or arguments.unmute:
+        if is_model:
+            raise Failure(
+                f"{arguments.name} is a whole model, which is judged by its layers together; it has no --mute"
+            )
+        names = client.get(arguments.name).config["feature_names"] or []
+        changes["muted"] = _muted(alarm.muted, arguments.mute, arguments.unmute, names)
+    return changes
+
+
+def _muted(before: Sequence[str | int], mute: list[str], unmute: list[str], names: list[str]) -> list[str | int]:
+    def channel(given: str | int) -> str | int:
+        """Return a channel's name if it has one, and else its index. Digits are an index unless they are a name."""
+        if isinstance(given, str) and given not in names and given.isascii() and given.isdigit():
+            given = int(given)
+        return names[given] if isinstance(given, int) and given < len(names) else given
+
+    muted = dict.fromkeys(map(channel, [*before, *mute]))
+    for given in unmute:
+        if channel(given) not in muted:
+            raise Failure(f"{given!r} is not muted; the muted channels are: {', '.join(map(str, muted)) or 'none'}")
+        del muted[channel(given)]
+    return list(muted)

@@ -1,0 +1,98 @@
+"""Incidents, and the alarms that open them."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import httpx
+
+from bn_client.documents import Alarm, Incident
+from bn_client.session import Plan, Session, segment
+from bn_client.wire import Body, json_body
+
+_UNCHANGED: Any = object()  # None is a value: it ends a pause
+
+
+def incidents(
+    session: Session,
+    prefix: str = "",
+    *,
+    open: bool = False,
+    since: datetime | float | None = None,
+    until: datetime | float | None = None,
+) -> Plan[list[Incident]]:
+    """The incidents of the names that start with the prefix, the newest first. With times, those that overlap them."""
+    query = {"prefix": prefix, "open": open or None, "since": _time(since), "until": _time(until), "limit": 1000}
+    found, after = list[Incident](), ""
+    while after is not None:
+        page = (yield from session.send("GET", "/v1/incidents", None, query | {"after": after})).json()
+        found += map(Incident.read, page["incidents"])
+        after = page["next"]
+    return found
+
+
+def incident(session: Session, id: str) -> Plan[Incident]:
+    """One incident, by its id."""
+    return Incident.read((yield from session.send("GET", _incident_path(id), None, {})).json())
+
+
+def accept(session: Session, id: str, note: str | None = None) -> Plan[Incident]:
+    """Say that this is normal now: the incident ends, and what it showed becomes usual."""
+    response = yield from session.send(
+        "POST", f"{_incident_path(id)}/accept", json_body({"note": note}), {}, writes=True
+    )
+    return Incident.read(response.json())
+
+
+def alarm(session: Session, name: str, *, model: bool = False) -> Plan[Alarm]:
+    """The settings and all the feeds of a layer's alarm or, with `model`, of a whole model's."""
+    path = _alarm_path(name, model)
+    return (yield from _with_all_feeds(session, path, (yield from session.send("GET", path, None, {}))))
+
+
+def patch_alarm(
+    session: Session,
+    name: str,
+    *,
+    model: bool = False,
+    step: int | None = None,
+    learning: int | None = None,
+    muted: Iterable[str | int] | None = None,
+    paused_until: datetime | float | None = _UNCHANGED,
+) -> Plan[Alarm]:
+    """Change an alarm's settings. Spans are in seconds, and `paused_until=None` ends a pause."""
+    channels = [muted] if isinstance(muted, str) else None if muted is None else list(muted)
+    changes: dict[str, Any] = {"step": step, "learning": learning, "muted": channels}
+    changes = {field: value for field, value in changes.items() if value is not None}
+    if paused_until is not _UNCHANGED:
+        changes["paused_until"] = _time(paused_until)
+    path = _alarm_path(name, model)
+    response = yield from session.send("PATCH", path, json_body(changes), {}, writes=True)
+    return (yield from _with_all_feeds(session, path, response))
+
+
+def teach(session: Session, name: str, history: Body, step: int) -> Plan[dict[str, Any]]:
+    """Teach a layer's alarm a history, given as the route's tensors."""
+    response = yield from session.write("POST", name, "alarm/history", history, {"step": step})
+    lessons: dict[str, Any] = response.json()
+    return lessons
+
+
+def _with_all_feeds(session: Session, path: str, first_page: httpx.Response) -> Plan[Alarm]:
+    document = first_page.json()
+    while document["next"] is not None:
+        page = (yield from session.send("GET", path, None, {"after": document["next"], "limit": 10_000})).json()
+        document = page | {"feeds": document["feeds"] + page["feeds"]}
+    return Alarm.read(document)
+
+
+def _time(time: datetime | float | None) -> str | float | None:
+    return time.isoformat() if isinstance(time, datetime) else time
+
+
+def _alarm_path(name: str, model: bool) -> str:
+    return f"/v1/{'models' if model else 'layers'}/{segment(name, 'layer name')}/alarm"
+
+
+def _incident_path(id: str) -> str:
+    return f"/v1/incidents/{segment(id, 'id')}"

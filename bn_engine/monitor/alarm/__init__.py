@@ -1,0 +1,1 @@
+"""Incidents: each feed learns what is usual for it, and a step that leaves that opens an incident."""

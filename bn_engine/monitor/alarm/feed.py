@@ -1,0 +1,191 @@
+"""One feed through its steps: it joins small ones, judges them, learns from the usual ones, and keeps its incident."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Flags
+from bn_engine.monitor.alarm.blocks import Block, Memory, extended
+from bn_engine.monitor.alarm.incident import Incident
+from bn_engine.monitor.alarm.knowledge import Knowledge
+from bn_engine.monitor.alarm.limits import Limits, from_baseline, from_usual
+from bn_engine.monitor.alarm.measures import Measures, measure
+from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.alarm.verdict import GAPS, VALUES, VOLUME, Values, Verdict, judged, spoilt_statistics
+from bn_engine.monitor.alarm.volume import Rhythm, Shortfall
+from bn_engine.monitor.packing import Packed
+from bn_engine.monitor.score import misfit
+from bn_engine.monitor.sketch import Served, Sketch
+from bn_engine.tuning import TUNING
+
+
+class Moment(NamedTuple):
+    """The step that is being judged."""
+
+    start: int
+    complete: bool  # the service and its store were there throughout
+
+
+@dataclass
+class Joined:
+    """Rows that wait for more."""
+
+    start: int
+    sketch: Sketch
+    complete: bool
+
+
+@dataclass
+class FeedState:
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    rhythm: Rhythm = field(default_factory=Rhythm)
+    knows_volume: bool = False
+    first_step: int | None = None  # with live rows; it is partial, so its volume means nothing
+    last_step: int | None = None
+    from_file: bool = False
+    retired: bool = False  # its silence was accepted
+    waiting: Joined | None = None
+    last_mean: Packed | None = None
+    trusted: Served | None = None  # the statistics that fit, and the versions that last served well
+    shown: Block | None = None  # the unusual steps since the last one that was learnt,
+    lacking: Shortfall | None = None  # and their shortfall
+    incident: Incident | None = None
+    last_incident: float = -math.inf  # its start. A later one starts later, so that ids never repeat
+
+
+class Feed:
+    """For each step, call `judge`, and then `conclude` with the topics that are this feed's to answer for."""
+
+    def __init__(self, identity: FeedId, state: FeedState | None = None, memory: Memory | None = None) -> None:
+        self.id = identity
+        self.state = state or FeedState()
+        self.memory = memory or Memory()
+
+    @property
+    def is_learning(self) -> bool:
+        return self.state.knowledge.usual is None
+
+    @property
+    def is_dormant(self) -> bool:
+        """Whether a step without rows means nothing to it."""
+        return self.state.retired or self.state.first_step is None
+
+    def judge(self, subject: Subject, moment: Moment, sketch: Sketch | None, whole: "Feed") -> Verdict:
+        state = self.state
+        verdict = Verdict(sketch.rows if sketch else 0)
+        if sketch:
+            self._take(moment, sketch)
+        if state.knows_volume and self._counts_rows(moment):
+            verdict.shortfall = state.rhythm.judge(moment.start, subject.settings.step, verdict.rows)
+        if state.waiting and state.waiting.sketch.rows >= TUNING.measuring.fewest_rows:
+            self.judge_waiting(subject, moment, verdict, whole)
+        return verdict
+
+    def judge_waiting(self, subject: Subject, moment: Moment, verdict: Verdict, whole: "Feed") -> None:
+        """Add the verdict on the rows that have come since the last one, however few."""
+        state = self.state
+        if state.waiting:
+            sketch = state.waiting.sketch
+            verdict.values = self.judge_values(subject, state.waiting.start, moment.start, sketch, whole)
+            if state.trusted and self.id.kind != "source":
+                verdict.spoilt = spoilt_statistics(subject, sketch, state.trusted.statistics)
+
+    def judge_values(self, subject: Subject, start: int, now: int | None, sketch: Sketch, whole: "Feed") -> Values:
+        """Hold some rows against this feed's limits, and change nothing. With no `now`, they may be from any time."""
+        measures = measure(subject.watched_part(sketch), None if now is None else self.state.last_mean)
+        limits = self._limits(subject, measures, now, whole)
+        accepted = self.state.knowledge.accepted
+        return judged(subject, start, sketch, measures, limits.including(accepted) if limits and accepted else limits)
+
+    def conclude(self, subject: Subject, moment: Moment, verdict: Verdict, topics: Flags) -> None:
+        """Learn from the step, if nothing in it is unusual and no incident is open. `topics` is all that is."""
+        state, step = self.state, subject.settings.step
+        is_usual = not topics.any() and state.incident is None
+        if verdict.shortfall:
+            state.lacking = verdict.shortfall
+        elif is_usual:
+            state.lacking = None
+        if self._counts_rows(moment):
+            state.rhythm.count_silence(step, verdict.rows, learn=is_usual)
+            if is_usual:
+                state.rhythm.learn(moment.start, step, verdict.rows)
+            else:
+                state.rhythm.doubtful.clear()
+        else:
+            state.rhythm.break_off()
+        if verdict.values:
+            self._conclude_values(subject, moment, verdict.values, is_usual)
+        if verdict.values and verdict.values.sketch.served and is_usual:
+            self._trust(verdict.values.sketch, verdict.values.sketch.served)
+        has_seen_enough = state.rhythm.observed + step >= subject.settings.learning
+        if has_seen_enough and state.knowledge.steps >= TUNING.learning.fewest_live_steps:
+            state.knows_volume = True
+            if self.is_learning:
+                state.knowledge.finish_learning(self.memory)
+
+    def accept(self, subject: Subject, topics: Flags) -> None:
+        """Take what the feed has lately shown in these topics for usual."""
+        state = self.state
+        channels = np.broadcast_to(topics[[GAPS, VALUES]].any(axis=0), len(subject.watched))
+        if state.shown and channels.any():
+            state.knowledge.accept(self.memory, state.shown, channels)
+            state.shown = None
+        if state.lacking and topics[VOLUME].any():
+            if state.rhythm.silence:
+                state.retired = True
+                state.rhythm.break_off()
+            elif not state.lacking.silent:
+                state.rhythm.scale(state.lacking.seen / state.lacking.usual)
+            state.lacking = None
+
+    def _take(self, moment: Moment, sketch: Sketch) -> None:
+        state = self.state
+        if self.is_dormant:
+            state.first_step, state.retired = moment.start, False
+        state.last_step = moment.start
+        if state.waiting is None:
+            state.waiting = Joined(moment.start, sketch, moment.complete)
+        else:
+            together = Sketch.merged([state.waiting.sketch, sketch])
+            state.waiting = Joined(state.waiting.start, together, state.waiting.complete and moment.complete)
+
+    def _counts_rows(self, moment: Moment) -> bool:
+        return moment.complete and not self.is_dormant and moment.start != self.state.first_step
+
+    def _limits(self, subject: Subject, measures: Measures, now: int | None, whole: "Feed") -> Limits | None:
+        knowledge = (whole if self.is_learning and self.id.kind == "tag" else self).state.knowledge
+        if knowledge.usual:
+            recent = None if now is None else knowledge.recent(now, subject.settings.step)
+            return from_usual(knowledge.usual, measures, recent, subject.is_model)
+        baseline = subject.baseline(self.id) if self.id.kind != "source" else None
+        return baseline and from_baseline(measure(subject.watched_part(baseline.sketch)), measures)
+
+    def _conclude_values(self, subject: Subject, moment: Moment, values: Values, is_usual: bool) -> None:
+        state, knowledge = self.state, self.state.knowledge
+        unusual = values.unusual
+        block = knowledge.block_of(values.measures, values.start, moment.start, subject.settings.step)
+        if is_usual:
+            state.shown = None
+            if state.waiting and state.waiting.complete:
+                learnt = block.without(unusual) if unusual.any() else block  # those channels are muted
+                knowledge.learn(self.memory, learnt, subject.settings.learning)
+        elif unusual.any():
+            state.shown = extended(state.shown, block)
+            knowledge.distrust(unusual)
+        knowledge.follow(values.measures, moment.start, unusual)
+        state.last_mean = None if values.sketch.points is not None else subject.watched_part(values.sketch).moments.mean
+        state.waiting = None
+
+    @np.errstate(all="ignore")
+    def _trust(self, sketch: Sketch, served: Served) -> None:
+        """Trust each channel's new statistics if they fit well, or better. So small changes cannot add up unseen."""
+        trusted = self.state.trusted
+        if trusted is None or np.array_equal(served.statistics, trusted.statistics):
+            self.state.trusted = served
+            return
+        live = sketch.mean_and_sigma()
+        before = np.nan_to_num(misfit(live, trusted.statistics), nan=np.inf)
+        fits = misfit(live, served.statistics) <= np.maximum(before, TUNING.blame.good_misfit)
+        self.state.trusted = Served(served.versions, np.where(fits, served.statistics, trusted.statistics), served.tag)

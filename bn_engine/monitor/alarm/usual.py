@@ -1,0 +1,68 @@
+"""What is usual for a feed: the range that each measure has kept to, and how its levels have moved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.monitor.alarm.blocks import Block, in_equal_runs
+from bn_engine.monitor.alarm.measures import LEVELS, NAMES, SHARES, SPREADS
+from bn_engine.monitor.packing import Packed
+from bn_engine.tuning import TUNING
+
+_ERAS = 3  # a history is cut into so many, each long enough to hold its cycles, to see how far the range has moved
+
+
+@dataclass(frozen=True)
+class Usual:
+    steps: int
+    rows: float  # of a typical step
+    low: Packed  # [measures, C]
+    high: Packed
+    typical: Packed
+    pace: Packed  # [levels, C], the largest jump that was learnt
+    jump: Packed  # the same, or a larger one that was accepted
+    drift: Packed  # how far the range itself has moved
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, blocks: Sequence[Block]) -> "Usual":
+        accepted = [block for block in blocks if block.accepted]
+        learnt = [block for block in blocks if not block.accepted] or accepted
+        lows = np.array([block.low for block in learnt])
+        highs = np.array([block.high for block in learnt])
+        steps = sum(block.steps for block in learnt)
+        discount = np.zeros((len(NAMES), 1))
+        if steps >= TUNING.learning.steps_before_discount:
+            discount[SHARES] = discount[SPREADS] = TUNING.learning.oddity_discount
+        eras = in_equal_runs(learnt, _ERAS)
+        pace = np.fmax.reduce([block.jump for block in learnt])
+        return cls(
+            steps=steps,
+            rows=sum(block.rows for block in learnt) / steps,
+            low=np.fmin.reduce([_least(lows, discount), *(block.low for block in accepted)]),
+            high=np.fmax.reduce([-_least(-highs, discount), *(block.high for block in accepted)]),
+            typical=quantile(np.array([era.mean for era in eras]), 0.5),
+            pace=pace,
+            jump=np.fmax.reduce([pace, *(block.jump for block in accepted)]),
+            drift=np.fmax(_extent([era.low for era in eras]), _extent([era.high for era in eras]))[LEVELS],
+        )
+
+
+def quantile(values: Floats, rank: float) -> Floats:
+    """Return the value at this rank along the first axis, leaving out NaN. It is NaN where all are."""
+    ordered = np.sort(values, axis=0)
+    last = np.maximum(np.count_nonzero(~np.isnan(ordered), axis=0) - 1, 0)
+    return np.take_along_axis(ordered, np.rint(rank * last).astype(np.intp)[np.newaxis], axis=0)[0]  # type: ignore[no-any-return]
+
+
+def _least(lows: Floats, discount: Floats) -> Floats:
+    """Return the lowest of the blocks' lows, moved towards the next lowest by the discount."""
+    ordered = np.sort(lows, axis=0)
+    gap = np.nan_to_num(ordered[min(1, len(lows) - 1)] - ordered[0])
+    return np.asarray(ordered[0] + discount * gap)
+
+
+def _extent(tables: list[Floats]) -> Floats:
+    return np.asarray(np.fmax.reduce(tables) - np.fmin.reduce(tables))

@@ -1,0 +1,158 @@
+"""What to do about an incident. Where the statistics are to blame, it names the version to go back to."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Floats
+from bn_engine.catalog.cache import Cache
+from bn_engine.errors import NotFound
+from bn_engine.layer import Layer, Pin
+from bn_engine.monitor.alarm.incident import Incident
+from bn_engine.monitor.alarm.subject import Subject
+from bn_engine.monitor.alarm.wording import utc
+from bn_engine.monitor.last_good import last_good_version
+from bn_engine.monitor.score import misfit
+from bn_engine.monitor.sketch import Served
+from bn_engine.store.incidents import StoredIncident
+from bn_engine.store.layers import Head
+from bn_engine.tuning import TUNING
+
+_SNAPSHOTS_TRIED = 8  # each costs a read of the store
+
+
+class Advice(NamedTuple):
+    text: str
+    command: str | None = None
+
+
+class Mending(NamedTuple):
+    """How to get good statistics back. It is stored with the incident."""
+
+    tag: str | None  # that the traffic names, and that therefore has to move
+    versions: dict[str, int | None]  # for each spoilt layer, the last good version if one is left
+
+
+def mending(cache: Cache, subject: Subject, incident: Incident, trusted: Served) -> Mending | None:
+    """Find the version that served last while each spoilt layer was still good."""
+    served = incident.served
+    if served is None:
+        return None
+    versions: dict[str, int | None] = {}
+    for depth, (name, _) in enumerate(subject.layers):
+        own = subject.depths == depth
+        good = trusted.statistics[:, own]
+        if (misfit(good, served.statistics[:, own]) > TUNING.blame.spoiling_misfit).any():
+            layer = f"{name}.{incident.feed.label}" if incident.feed.kind == "key" else name
+            last = _last_good(cache, layer, good, served.versions[depth], trusted.versions[depth], served.tag)
+            versions[layer] = last.version if last else None
+    return Mending(served.tag, versions)
+
+
+def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
+    """Return what to do now. Each command is checked against the versions and tags that exist at this moment."""
+    if incident.ends_at is not None:
+        return []
+    details = incident.details
+    if details.get("mending"):
+        return [_restoring(cache, incident.name, Mending(*details["mending"]))]
+    return list(_about_the_traffic(cache, incident))
+
+
+def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
+    """Return where to look for the cause of a fault in the traffic."""
+    if {"silent", "volume"} & {*reasons}:
+        return Advice(f"Check the sender, and what it reads from, around {utc(start)}.")
+    if is_model:
+        return Advice(f"Check the sensor and the preprocessing for what changed around {utc(start)}.")
+    if "missing" in reasons:
+        return Advice(f"Look for a join that failed or a field that was renamed around {utc(start)}.")
+    if {"stuck", "outside"} & {*reasons}:
+        return Advice(f"Look for a default that leaks, a frozen source or a changed unit around {utc(start)}.")
+    return Advice(f"Look for a changed unit, swapped columns or another population around {utc(start)}.")
+
+
+def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advice]:
+    reasons, channels = incident.details["reasons"], incident.details["channels"]
+    is_model = bool(cache.whole_model(incident.name))
+    yield first_look(reasons, incident.starts_at, is_model)
+    case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
+    yield Advice(f"{case}, accept the incident.", f"bnserve accept {incident.id}")
+    if len(channels) == 1 and not is_model:
+        name = channels[0]["name"]
+        channel = name if name and name.isprintable() else str(channels[0]["index"])
+        command = f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}"
+        yield Advice("If this channel always moves, as an id or a clock does, mute it.", command)
+
+
+def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:
+    heads = cache.heads_of(mending.versions)
+    commands = [_restoring_layer(head, mending.versions[head.name], mending.tag) for head in heads]
+    if not commands or not all(commands):
+        return Advice("The traffic is fine, but no version with good statistics is left. Fit or import them again.")
+    what = f"Move the tag {mending.tag} back to" if mending.tag else "Roll back to"
+    text = f"The traffic is fine. {what} the statistics that served it last."
+    holder = _tag_of_whole_model(cache, name, mending)
+    if holder and mending.tag:
+        return Advice(text, f"bnserve snapshot {name} {mending.tag} --from {holder} --replace --model")
+    if holder:
+        return Advice(text, f"bnserve rollback {name} {holder} --model")
+    return Advice(text, " && ".join(filter(None, commands)))
+
+
+def _restoring_layer(head: Head, version: int | None, tag: str | None) -> str | None:
+    if version is None or head.layer is None:
+        return None
+    is_retained = version >= head.oldest_version
+    holder = next((other for other, held in head.tags.items() if held.version == version), None)
+    if not (is_retained or holder):
+        return None
+    if tag:
+        source = f"--version {version}" if is_retained else f"--from {holder}"
+        return f"bnserve snapshot {head.name} {tag} {source} --replace"
+    return None if head.layer.config.frozen else f"bnserve rollback {head.name} {version if is_retained else holder}"
+
+
+def _tag_of_whole_model(cache: Cache, name: str, mending: Mending) -> str | None:
+    """Return a tag that every layer under the name has, and that holds each good version."""
+    members = cache.whole_model(name) or (cache.members(name) if name in mending.versions else [])
+    if len(members) < 2 or any(head.layer and head.layer.config.frozen for head in members):
+        return None
+    for tag in members[0].tags:
+        held = {head.name: head.tags[tag].version for head in members if tag in head.tags}
+        if len(held) == len(members) and mending.versions.items() <= held.items():
+            return tag
+    return None
+
+
+@np.errstate(all="ignore")
+def _last_good(cache: Cache, name: str, trusted: Floats, bad: int, served_well: int, tag: str | None) -> Layer | None:
+    """A tag goes back to what it served. The versions after that one never served its traffic, and may be rejects."""
+
+    def read(pin: Pin) -> Layer | None:
+        with suppress(NotFound):
+            return cache.get(name, pin)
+        return None
+
+    def distance(layer: Layer) -> float:
+        return float(np.fmax.reduce(misfit(trusted, layer.yardstick), initial=0))
+
+    spoilt = read(cache.lasting(name, Pin(version=bad))) or read(Pin())
+    if spoilt is None:
+        return None
+    earlier = read(cache.lasting(name, Pin(version=served_well))) if served_well >= 0 else None
+    if earlier and distance(earlier) > TUNING.blame.spoiling_misfit:
+        earlier = None
+    if tag and earlier:
+        return earlier
+
+    def fits(layer: Layer) -> bool:
+        return distance(layer) <= TUNING.blame.good_misfit
+
+    retained = last_good_version(lambda number: read(Pin(version=number)), fits, spoilt, [served_well])
+    tags = list(cache.heads[name].tags)[-_SNAPSHOTS_TRIED:]
+    held = [layer for layer in (read(Pin(each)) for each in tags) if layer and fits(layer)]
+    return retained or earlier or min(held, key=distance, default=None)

@@ -1,0 +1,147 @@
+"""Judges each step once, as soon as every process has stored its part of it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.catalog.cache import Cache
+from bn_engine.clock import Clock
+from bn_engine.errors import Unavailable
+from bn_engine.monitor.alarm.subject import Subject
+from bn_engine.monitor.alarm.timeline import Timeline
+from bn_engine.monitor.alarm.verdict import no_topics
+from bn_engine.monitor.live import saving, steps, subjects
+from bn_engine.monitor.live.runs import Horizon, Presence
+from bn_engine.monitor.live.saving import Changes
+from bn_engine.monitor.record.recorder import Recorder
+from bn_engine.store import alarms, layers
+from bn_engine.store.alarms import Alarm, PartRow
+from bn_engine.store.database import Database, Session
+from bn_engine.store.layers import Head
+
+log = logging.getLogger(__name__)
+
+_ALARMS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
+_BYTES_A_TRANSACTION = 4 << 20
+_STEPS_AT_ONCE = 100  # of one alarm that has fallen behind
+_RETRY_SECONDS = 60  # for an alarm that could not be judged
+
+
+class _Result(NamedTuple):
+    alarm: Alarm  # as it is to be stored, under the revision that was read
+    changes: Changes | None = None
+    starts_over: bool = False  # its feeds were those of other layers, or of another step
+    is_orphan: bool = False  # it has no layers any more
+    used_parts: tuple[int, ...] = ()
+    new_parts: tuple[PartRow, ...] = ()
+
+
+class Evaluator:
+    def __init__(self, database: Database, cache: Cache, recorder: Recorder, clock: Clock) -> None:
+        self.presence = Presence(database, cache, clock)
+        self._database = database
+        self._cache = cache
+        self._recorder = recorder
+        self._clock = clock
+        self._turn = threading.Lock()
+
+    def catch_up(self, is_stopping: Callable[[], bool] = lambda: False) -> None:
+        """Report this process's run. If it is the one that judges, judge every step that is ready."""
+        with self._turn:
+            while not is_stopping():
+                self.presence.report(self._recorder.flushed_until)
+                horizon = self.presence.horizon() if self._cache.in_touch else None
+                if horizon is None or not self._judge_some(horizon):
+                    return
+
+    def leave(self, flushed_until: float) -> None:
+        with self._turn:
+            self.presence.leave(flushed_until)
+
+    def _judge_some(self, horizon: Horizon) -> bool:
+        """Judge the alarms that have waited longest, and return whether there were any."""
+        with self._database.reading() as session:
+            due = alarms.due(session, horizon.until, _ALARMS_A_TRANSACTION)
+        results, size = [], 0
+        for alarm in due:
+            results.append(self._judged_or_postponed(alarm, horizon))
+            size += results[-1].changes.size if results[-1].changes else 0
+            if size > _BYTES_A_TRANSACTION:
+                break
+        if results:
+            with self._database.writing() as session:
+                for result in sorted(results, key=lambda result: result.alarm.name):  # one order prevents deadlocks
+                    self._store(session, result)
+        return bool(results)
+
+    def _judged_or_postponed(self, alarm: Alarm, horizon: Horizon) -> _Result:
+        """One alarm that cannot be judged must not hold up the others."""
+        try:
+            return self._judged(alarm, horizon)
+        except Exception as error:
+            if isinstance(error, Unavailable) and error.code != "store_corrupt":
+                raise
+            log.exception("the traffic of %s cannot be judged; trying again in %d s", alarm.name, _RETRY_SECONDS)
+            return _Result(alarm._replace(due_at=int(horizon.until) + _RETRY_SECONDS))
+
+    def _judged(self, alarm: Alarm, horizon: Horizon) -> _Result:
+        with self._database.reading() as session:
+            heads = self._current_heads(session, alarm)
+            if not heads:
+                return _Result(alarm, is_orphan=True)
+            subject = subjects.subject_of(self._cache, heads)
+            settings, starts_over = subject.settings, alarm.identity not in (None, subject.identity)
+            starts = range(settings.step_start(alarm.judged_until), settings.step_start(horizon.until), settings.step)
+            rows = alarms.parts(session, alarm.name, starts.stop if starts else horizon.until)
+            if starts:
+                timeline = Timeline(subject) if starts_over else saving.load(session, self._database.reading, subject)
+        if not starts:
+            used, merged = steps.compacted_rows(rows)
+            waiting = alarm._replace(due_at=_next_visit(subject, starts.start, horizon))
+            return _Result(waiting, used_parts=tuple(used), new_parts=tuple(merged))
+        if alarm.accepted and not starts_over:
+            timeline.accept_elsewhere(np.frombuffer(alarm.accepted, bool).reshape(no_topics(subject).shape))
+        judged_until = starts.stop
+        ended = steps.ended_steps(subject, heads, rows, starts, horizon.uptime)
+        for step in islice(ended, _STEPS_AT_ONCE):
+            timeline.advance(step)
+        for step in islice(ended, 1):
+            judged_until = step.start
+        due_at = _next_visit(subject, judged_until, horizon)
+        return _Result(
+            Alarm(alarm.name, alarm.revision, subject.identity, judged_until, due_at, None),
+            Changes.of(self._cache, timeline),
+            starts_over,
+            used_parts=tuple(row.id for row in rows if row.starts_at < judged_until),
+        )
+
+    def _current_heads(self, session: Session, alarm: Alarm) -> list[Head]:
+        """Another process may just have changed the settings, or made the layers."""
+        heads = subjects.heads_of(self._cache, alarm.name)
+        if not heads or layers.revision(session, heads[0].name) > heads[0].revision:
+            self._cache.refresh([alarm.name])
+            return subjects.heads_of(self._cache, alarm.name)
+        return heads
+
+    def _store(self, session: Session, result: _Result) -> None:
+        """If the alarm has changed meanwhile, its result is dropped and its steps are judged again."""
+        name = result.alarm.name
+        if not alarms.update(session, result.alarm):
+            return
+        if result.is_orphan:
+            alarms.forget(session, name, self._clock.now())
+        if result.starts_over:
+            alarms.forget_feeds(session, name, self._clock.now())
+        if result.changes:
+            result.changes.store(session)
+        alarms.delete_parts(session, name, result.used_parts)
+        if result.new_parts:
+            alarms.insert_parts(session, result.new_parts)
+
+
+def _next_visit(subject: Subject, judged_until: int, horizon: Horizon) -> int:
+    return min(judged_until + subject.settings.step, int(horizon.until) + alarms.LONGEST_WAIT_SECONDS)

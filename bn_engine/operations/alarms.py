@@ -1,0 +1,199 @@
+"""A layer's or a whole model's alarm: its settings, its feeds, and teaching it a history."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from bn_engine.alarm_settings import AlarmSettings, channel_indices, check_step
+from bn_engine.baseline import Profile
+from bn_engine.catalog import pins
+from bn_engine.catalog.cache import in_order
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.config import check_name
+from bn_engine.core import Core
+from bn_engine.errors import Conflict, Forbidden, InvalidInput, NotFound, Unavailable
+from bn_engine.layer import Layer
+from bn_engine.monitor.alarm import replay
+from bn_engine.monitor.alarm.replay import History, Lessons
+from bn_engine.monitor.alarm.subject import WHOLE, FeedId
+from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
+from bn_engine.monitor.alarm.verdict import reasons_of, spoilt_statistics
+from bn_engine.monitor.live import saving, subjects
+from bn_engine.monitor.live.saving import Changes
+from bn_engine.monitor.sketch import Served, Sketch
+from bn_engine.names import within
+from bn_engine.operations import models
+from bn_engine.store import alarms, incidents
+from bn_engine.store.database import Session
+from bn_engine.store.layers import Head
+
+_KINDS = ("whole", "tag", "source", "key")  # in the order in which feeds are listed
+
+
+class FeedPage(NamedTuple):
+    feeds: list[tuple[FeedId, str]]  # each with its state
+    next: str | None
+
+
+def heads(core: Core, name: str, as_model: bool) -> list[Head]:
+    """Return the layers that an alarm route is about, as the store has them now.
+
+    A keyed table is a model too, and its alarm is that of its own layer.
+    """
+    if as_model:
+        models.heads(core, name)
+    else:
+        core.cache.get(name)
+        core.cache.refresh([name])
+    return _watched(name, core.cache.members(name) if as_model else core.cache.heads_of([name]), as_model)
+
+
+def feeds(core: Core, watched: Sequence[Head], limit: int, after: str = "") -> FeedPage:
+    """Return a page of the feeds, including those whose first step is still going on."""
+    name = watched[0].watched_as
+    core.reports.flush([head.layer for head in watched if head.layer], open_steps=True)
+    with core.database.reading() as session:
+        states = {FeedId(kind, label): state for kind, label, state in alarms.feed_states(session, name)}
+        senders = alarms.senders(session, name)
+    present = Counter(feed.kind for feed in states)
+    for feed in sorted({feed for sender in senders for feed in feeds_of(*sender)} - states.keys()):
+        is_deleted = feed.kind == "tag" and not any(feed.label in head.tags for head in watched)
+        if present[feed.kind] < MOST_FEEDS.get(feed.kind, math.inf) and not is_deleted:
+            states[feed] = "learning"
+            present[feed.kind] += 1
+    listed = sorted((_cursor(feed), feed, state) for feed, state in states.items() if state != "retired")
+    later = [each for each in listed if each[0] > after]
+    page = later[:limit]
+    return FeedPage([(feed, state) for _, feed, state in page], page[-1][0] if len(later) > limit else None)
+
+
+def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> Write[list[Head]]:
+    """Change some of `step`, `learning`, `muted` and `paused_until`. It makes no version. Gives the layers."""
+    check_name(name, "model name" if as_model else "layer name")
+    if "step" in changes:
+        check_step(changes["step"])
+
+    def apply(drafts: Mapping[str, Draft]) -> list[Head]:
+        members = in_order(name, (draft.head for other, draft in drafts.items() if within(other, name)))
+        watched = _watched(name, models.require_any(name, members) if as_model else [drafts[name].head], as_model)
+        if watched[0].place and not as_model:
+            raise _belongs_to_a_model(watched[0])
+        settings = replace(watched[0].alarm, **changes, step_is_set=watched[0].alarm.step_is_set or "step" in changes)
+        if settings.muted and watched[0].place:
+            raise InvalidInput("invalid_value", "a whole model is judged by its layers together, so it has no `muted`")
+        channel_indices(pins.current(watched[0]).config, settings.muted)
+        return _apply_settings(core, [drafts[head.name] for head in watched], settings)
+
+    return Write([name], apply, model=name if as_model else None, compound=True)
+
+
+def teach(core: Core, layer: Layer, history: History, step: int, as_admin: bool) -> Write[Lessons]:
+    """Learn what is usual from a history, beside what has been learnt already. The long part is done here."""
+    check_step(step)
+    replay.check_span(history, step)
+    [head] = core.cache.heads_of([layer.name])
+    _require_teachable(head, step, as_admin)
+    subject = subjects.subject_of(core.cache, [head._replace(alarm=replace(head.alarm, step=step))])
+    lessons = replay.lessons_of(subject, history)
+
+    def apply(drafts: Mapping[str, Draft]) -> Lessons:
+        draft = drafts[layer.name]
+        if draft.layer.first_version != layer.first_version:
+            raise Conflict("config_conflict", f"layer {layer.name!r} was recreated meanwhile; send it again")
+        _require_teachable(draft.head, step, as_admin)
+        _apply_settings(core, [draft], replace(draft.head.alarm, step=step, step_is_set=True))
+        with changing(core, draft.ledger.session, [draft.head], list(lessons.by_feed)) as timeline:
+            for identity, lesson in lessons.by_feed.items():
+                timeline.teach(identity, lesson)
+        return lessons
+
+    return Write([layer.name], apply, compound=True)
+
+
+def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | None:
+    """Judge some rows as one step of the whole feed, and return each channel's reasons. None if that is unknown."""
+    watched = subjects.heads_of(core.cache, layer.name)
+    if not watched or watched[0].place or pins.current(watched[0]).first_version != layer.first_version:
+        return None
+    subject = subjects.subject_of(core.cache, watched)
+    whole = None
+    if core.cache.in_touch:  # drift needs no store, so a comparison is still answered while that is away
+        with suppress(Unavailable), core.database.reading() as session:
+            alarm = alarms.read(session, layer.name)
+            if alarm and alarm.identity == subject.identity:
+                whole = saving.load(session, core.database.reading, subject, [WHOLE]).feeds.get(WHOLE)
+    if whole is None or whole.is_learning:
+        return None
+    sketch = Sketch.of(profile, Served([layer.version], layer.yardstick))
+    found = reasons_of(whole.judge_values(subject, 0, None, sketch, whole))
+    spoilt = whole.state.trusted and spoilt_statistics(subject, sketch, whole.state.trusted.statistics)
+    found = {"statistics": spoilt.by > 0, **found} if spoilt else found
+    flags = {reason: (own & ~subject.muted).tolist() for reason, own in found.items()}
+    return [[reason for reason, own in flags.items() if own[channel]] for channel in range(len(subject.watched))]
+
+
+@contextmanager
+def changing(core: Core, session: Session, watched: Sequence[Head], only: Sequence[FeedId]) -> Iterator[Timeline]:
+    """Lock an alarm within a write, and store what the block does to these feeds of its timeline."""
+    subject, now = subjects.subject_of(core.cache, watched), core.clock.now()
+    start = subject.settings.step_start(now)
+    alarms.start(session, [(subject.name, start, start + subject.settings.step)])
+    alarm = alarms.lock(session, subject.name)
+    assert alarm
+    if alarm.identity != subject.identity:
+        alarms.forget_feeds(session, subject.name, now)
+        alarms.update(session, alarm._replace(identity=subject.identity, accepted=None))
+    timeline = saving.load(session, lambda: nullcontext(session), subject, only)
+    yield timeline
+    Changes.of(core.cache, timeline).store(session)
+
+
+def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings) -> list[Head]:
+    before, session, now = drafts[0].head.alarm, drafts[0].ledger.session, core.clock.now()
+    for draft in drafts:
+        draft.set_alarm(settings)
+    watched = [draft.head for draft in drafts]
+    name = watched[0].watched_as
+    if settings.step != before.step:
+        alarms.forget(session, name, now)
+        start = settings.step_start(now)
+        alarms.start(session, [(name, start, start + settings.step)])
+    elif settings.muted != before.muted and alarms.lock(session, name):
+        troubled = [FeedId(*feed) for feed in incidents.feeds_with_one_open(session, name)]
+        with changing(core, session, watched, troubled) as timeline:
+            timeline.mute(int(now))
+    return watched
+
+
+def _watched(name: str, members: Sequence[Head], as_model: bool) -> list[Head]:
+    placed = [head for head in members if head.place and head.place.model == name]
+    own = [head for head in members if head.name == name]
+    if as_model and not (placed or own):
+        raise NotFound(
+            "model_not_found", f"{name!r} was not put whole and has no layer of its own; each layer has its own alarm"
+        )
+    watched = placed if as_model and placed else own
+    pins.current(watched[0])
+    return watched
+
+
+def _require_teachable(head: Head, step: int, as_admin: bool) -> None:
+    pins.current(head)
+    if head.place:
+        raise _belongs_to_a_model(head)
+    if head.alarm.step_is_set and head.alarm.step != step and not as_admin:
+        raise Forbidden(
+            "insufficient_scope", f"changing the step from {head.alarm.step} seconds needs a key with the scope admin"
+        )
+
+
+def _belongs_to_a_model(head: Head) -> Conflict:
+    return Conflict("model_conflict", f"layer {head.name!r} has no alarm of its own; its whole model's watches it")
+
+
+def _cursor(feed: FeedId) -> str:
+    return f"{_KINDS.index(feed.kind)}{feed.label}"

@@ -1,0 +1,90 @@
+"""Reading and accepting incidents."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.config import NAME_PATTERN
+from bn_engine.core import Core
+from bn_engine.errors import Conflict, NotFound, excerpt
+from bn_engine.monitor.alarm.subject import FeedId
+from bn_engine.monitor.live import subjects
+from bn_engine.names import covers
+from bn_engine.operations.alarms import changing
+from bn_engine.store import alarms, incidents
+from bn_engine.store.database import Session
+from bn_engine.store.incidents import Filter, StoredIncident
+from bn_engine.store.layers import Head
+
+_ID = re.compile(r"[0-9a-f]{16}")
+
+
+def search(core: Core, wanted: Filter, limit: int) -> list[StoredIncident]:
+    """Return the incidents that pass the filter, the newest first."""
+    if wanted.prefix and not re.fullmatch(NAME_PATTERN, wanted.prefix):
+        return []
+    with core.database.reading() as session:
+        return incidents.search(session, wanted, limit)
+
+
+def open_counts(core: Core) -> dict[str, int]:
+    """Return how many incidents are open, for each name that has any."""
+    with core.database.reading() as session:
+        return incidents.open_counts(session)
+
+
+def read(core: Core, incident: str, visible: str = "") -> StoredIncident:
+    """Return one incident. To a key with the prefix `visible`, another team's does not exist."""
+    with core.database.reading() as session:
+        return _require(session, incident, visible)
+
+
+def accept(core: Core, found: StoredIncident, note: str | None) -> Write[StoredIncident]:
+    """End an open incident, and make what it showed usual. Of one that has ended, only store the note."""
+    core.cache.refresh([found.name])
+    watched = subjects.heads_of(core.cache, found.name)
+
+    def apply(drafts: Mapping[str, Draft]) -> StoredIncident:
+        ledger = drafts[found.name].ledger
+        session = ledger.session
+        alarms.lock(session, found.name)
+        incident = _require(session, found.id, "")
+        if incident.ends_at is None:
+            if "statistics" in incident.details["reasons"]:
+                raise Conflict(
+                    "incident_conflict",
+                    "wrong statistics cannot be accepted, since they spoil every answer; follow its advice",
+                )
+            incidents.accept(session, incident.id, ledger.author, ledger.clock.now())
+            if watched:
+                _make_usual(core, session, [drafts[head.name].head for head in watched], incident)
+        if note is not None:
+            incidents.annotate(session, incident.id, note)
+        return _require(session, found.id, "")
+
+    return Write([found.name, *(head.name for head in watched)], apply, compound=True)
+
+
+def _make_usual(core: Core, session: Session, watched: list[Head], incident: StoredIncident) -> None:
+    """Its own feed learns at once. The others, which may be thousands, do so with the next step."""
+    feed = FeedId(incident.kind, incident.label)  # type: ignore[arg-type]
+    with changing(core, session, watched, [feed]) as timeline:
+        if feed not in timeline.feeds:
+            return
+        topics = timeline.accept(feed)
+    alarm = alarms.lock(session, incident.name)
+    if alarm:
+        earlier = np.frombuffer(alarm.accepted, bool).reshape(topics.shape) if alarm.accepted else False
+        alarms.update(session, alarm._replace(accepted=(topics | earlier).tobytes()))
+
+
+def _require(session: Session, incident: str, visible: str) -> StoredIncident:
+    found = incidents.read(session, incident) if _ID.fullmatch(incident) else None
+    if found is None or not covers(visible, found.name):
+        raise NotFound(
+            "incident_not_found", f"there is no incident {excerpt(incident)}; ended ones are kept for 90 days"
+        )
+    return found

@@ -1,0 +1,156 @@
+"""Each alarm's progress, its feeds, and the traffic that waits to be judged, as rows.
+
+Whoever changes an alarm's feeds or incidents first gives it a new revision, which also locks its row. Judging works
+outside any lock, and its result is stored only if the revision is still the one that it read.
+"""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from bn_engine.store import incidents
+from bn_engine.store.database import Row, Session, placeholders, run_for_each
+
+LONGEST_WAIT_SECONDS = 900  # until an alarm is due again. Within a longer step, its parts are then merged
+
+_FEED = "name = ? AND kind = ? AND label = ?"
+
+
+class Alarm(NamedTuple):
+    name: str
+    revision: int
+    identity: str | None  # of the subject that its feeds belong to; None while it has none
+    judged_until: int  # the start of the next step to judge
+    due_at: int
+    accepted: bytes | None  # the topics of accepted incidents, which the other feeds are yet to hear of
+
+
+class PartRow(NamedTuple):
+    name: str  # of the alarm
+    id: int
+    layer: str
+    first_version: int
+    starts_at: int  # of its step
+    source: str | None
+    tag: str | None
+    key: str | None
+    sketch: bytes
+
+
+def new_id() -> int:
+    return secrets.randbits(63)
+
+
+def start(session: Session, alarms: Iterable[tuple[str, int, int]]) -> None:
+    """Make those of the alarms that do not exist. Each is a name, and the start and end of its first step."""
+    sql = "INSERT INTO bn_alarms VALUES (?, ?, NULL, ?, ?, NULL) ON CONFLICT (name) DO NOTHING"
+    rows = [(name, new_id(), first, min(end, first + LONGEST_WAIT_SECONDS)) for name, first, end in sorted(alarms)]
+    session.run_many(sql, rows)
+
+
+def read(session: Session, name: str) -> Alarm | None:
+    rows = session.run("SELECT * FROM bn_alarms WHERE name = ?", [name])
+    return Alarm(*rows[0]) if rows else None
+
+
+def due(session: Session, moment: float, most: int) -> list[Alarm]:
+    """Return the alarms that have work to do by then, those that have waited longest first."""
+    sql = "SELECT * FROM bn_alarms WHERE due_at <= ? ORDER BY due_at LIMIT ?"
+    return [Alarm(*row) for row in session.run(sql, [int(moment), most])]
+
+
+def lock(session: Session, name: str) -> Alarm | None:
+    """Give an alarm a new revision, and return it. None if there is no such alarm."""
+    rows = session.run("UPDATE bn_alarms SET revision = ? WHERE name = ? RETURNING *", [new_id(), name])
+    return Alarm(*rows[0]) if rows else None
+
+
+def update(session: Session, alarm: Alarm) -> bool:
+    """Store an alarm under a new revision, unless it has changed since it was read. Returns whether it did."""
+    sql = (
+        "UPDATE bn_alarms SET revision = ?, identity = ?, judged_until = ?, due_at = ?, accepted = ? "
+        "WHERE name = ? AND revision = ? RETURNING 1"
+    )
+    progress = [alarm.identity, alarm.judged_until, alarm.due_at, alarm.accepted]
+    return bool(session.run(sql, [new_id(), *progress, alarm.name, alarm.revision]))
+
+
+def forget(session: Session, name: str, now: float) -> None:
+    """Delete an alarm with all that it has learnt, and end its incidents."""
+    if session.run("DELETE FROM bn_alarms WHERE name = ? RETURNING 1", [name]):
+        session.run("DELETE FROM bn_parts WHERE name = ?", [name])
+        forget_feeds(session, name, now)
+
+
+def forget_feeds(session: Session, name: str, now: float) -> None:
+    """Delete the feeds of an alarm that the caller has locked, and end their incidents."""
+    for table in ("bn_feeds", "bn_memories"):
+        session.run(f"DELETE FROM {table} WHERE name = ?", [name])
+    incidents.end_all(session, name, now)
+
+
+def forget_feed(session: Session, name: str, kind: str, label: str, now: float) -> None:
+    """Delete one feed, and end its incident."""
+    if lock(session, name):
+        delete_feeds(session, name, [(kind, label)])
+        incidents.end_of_feed(session, name, kind, label, now)
+
+
+def insert_parts(session: Session, parts: Iterable[PartRow]) -> None:
+    session.run_many(f"INSERT INTO bn_parts VALUES ({placeholders(len(PartRow._fields))})", parts)
+
+
+def parts(session: Session, name: str, before: float) -> list[PartRow]:
+    """Return the parts of the steps that start before then."""
+    sql = "SELECT * FROM bn_parts WHERE name = ? AND starts_at < ?"
+    return [PartRow(*row) for row in session.run(sql, [name, int(before)])]
+
+
+def senders(session: Session, name: str) -> list[Row]:
+    """Return each source, tag and key that has traffic waiting."""
+    return session.run("SELECT DISTINCT source, tag, key FROM bn_parts WHERE name = ?", [name])
+
+
+def delete_parts(session: Session, name: str, ids: Sequence[int]) -> None:
+    list(run_for_each(session, "DELETE FROM bn_parts WHERE name = ? AND id IN ({})", ids, [name]))
+
+
+def feeds(session: Session, name: str) -> list[Row]:
+    """Return each feed's kind, label and record."""
+    return session.run("SELECT kind, label, record FROM bn_feeds WHERE name = ? ORDER BY kind DESC, label", [name])
+
+
+def feed(session: Session, name: str, kind: str, label: str) -> bytes | None:
+    rows = session.run(f"SELECT record FROM bn_feeds WHERE {_FEED}", [name, kind, label])
+    return bytes(rows[0][0]) if rows else None
+
+
+def feed_states(session: Session, name: str) -> list[Row]:
+    """Return each feed's kind, label and state."""
+    return session.run("SELECT kind, label, state FROM bn_feeds WHERE name = ?", [name])
+
+
+def memory(session: Session, name: str, kind: str, label: str) -> bytes | None:
+    rows = session.run(f"SELECT blocks FROM bn_memories WHERE {_FEED}", [name, kind, label])
+    return bytes(rows[0][0]) if rows else None
+
+
+def write_feeds(session: Session, rows: Sequence[tuple[str, str, str, str, bytes]]) -> None:
+    session.run_many(
+        "INSERT INTO bn_feeds VALUES (?, ?, ?, ?, ?) ON CONFLICT (name, kind, label) "
+        "DO UPDATE SET state = excluded.state, record = excluded.record",
+        rows,
+    )
+
+
+def write_memories(session: Session, rows: Sequence[tuple[str, str, str, bytes]]) -> None:
+    session.run_many(
+        "INSERT INTO bn_memories VALUES (?, ?, ?, ?) ON CONFLICT (name, kind, label) "
+        "DO UPDATE SET blocks = excluded.blocks",
+        rows,
+    )
+
+
+def delete_feeds(session: Session, name: str, feeds: Sequence[tuple[str, str]]) -> None:
+    for table in ("bn_feeds", "bn_memories"):
+        session.run_many(f"DELETE FROM {table} WHERE {_FEED}", [(name, *each) for each in feeds])

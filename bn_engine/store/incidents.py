@@ -1,0 +1,117 @@
+"""Incidents as rows. One is open for as long as it has no end."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bn_engine.store.database import Row, Session
+
+_NOT_BEFORE_ITS_START = "CASE WHEN starts_at > ? THEN starts_at ELSE ? END"
+_LAST_CHARACTER = "\x7f"  # it sorts after any that a name can have
+
+
+class StoredIncident(NamedTuple):
+    id: str
+    name: str
+    kind: str  # of its feed,
+    label: str  # which this names
+    state: str
+    starts_at: int
+    ends_at: float | None
+    details: dict[str, Any]  # what it showed, in words and numbers
+    accepted_by: str | None = None
+    note: str | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> "StoredIncident":
+        stored = cls(*row)
+        return stored._replace(details=json.loads(row[7]), note=stored.note and json.loads(stored.note))
+
+
+class Filter(NamedTuple):
+    prefix: str = ""
+    visible: str = ""  # the prefix of the caller's key
+    open_only: bool = False
+    since: float | None = None
+    until: float | None = None
+    after: tuple[int, str] | None = None  # the start and id of the last one on the page before
+
+
+def write(session: Session, incidents: Sequence[StoredIncident]) -> None:
+    """Store new incidents, and the latest news of those that are still open."""
+    session.run_many(
+        "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT (id) DO UPDATE SET "
+        "state = excluded.state, ends_at = excluded.ends_at, details = excluded.details "
+        "WHERE bn_incidents.ends_at IS NULL",
+        [
+            (*each[:6], None if each.ends_at is None else float(each.ends_at), json.dumps(each.details))
+            for each in incidents
+        ],
+    )
+
+
+def read(session: Session, incident: str) -> StoredIncident | None:
+    rows = session.run("SELECT * FROM bn_incidents WHERE id = ?", [incident])
+    return StoredIncident.of(rows[0]) if rows else None
+
+
+def search(session: Session, wanted: Filter, limit: int) -> list[StoredIncident]:
+    """Return the incidents that pass the filter, the newest first."""
+    conditions: list[tuple[str, list[Any]]] = []
+    if wanted.prefix:
+        conditions.append(("name >= ? AND name < ?", [wanted.prefix, wanted.prefix + _LAST_CHARACTER]))
+    if wanted.visible:  # the prefix `m.` also covers the name `m`
+        bounds = [wanted.visible, wanted.visible + _LAST_CHARACTER, wanted.visible.removesuffix(".")]
+        conditions.append(("((name >= ? AND name < ?) OR name = ?)", bounds))
+    if wanted.open_only:
+        conditions.append(("ends_at IS NULL", []))
+    if wanted.since is not None:
+        conditions.append(("(ends_at IS NULL OR ends_at >= ?)", [wanted.since]))
+    if wanted.until is not None:
+        conditions.append(("starts_at <= ?", [int(wanted.until)]))
+    if wanted.after:
+        conditions.append(("(starts_at, id) < (?, ?)", list(wanted.after)))
+    where = " AND ".join(sql for sql, _ in conditions) or "1 = 1"
+    values = [value for _, own in conditions for value in own]
+    sql = f"SELECT * FROM bn_incidents WHERE {where} ORDER BY starts_at DESC, id DESC LIMIT ?"
+    return [StoredIncident.of(row) for row in session.run(sql, [*values, limit])]
+
+
+def open_counts(session: Session) -> dict[str, int]:
+    return dict(session.run("SELECT name, COUNT(*) FROM bn_incidents WHERE ends_at IS NULL GROUP BY name"))
+
+
+def feeds_with_one_open(session: Session, name: str) -> list[Row]:
+    """Return the kind and label of each of an alarm's feeds that has an open incident."""
+    return session.run("SELECT kind, label FROM bn_incidents WHERE ends_at IS NULL AND name = ?", [name])
+
+
+def end_all(session: Session, name: str, now: float) -> None:
+    _end(session, "name = ?", [name], now)
+
+
+def end_of_feed(session: Session, name: str, kind: str, label: str, now: float) -> None:
+    _end(session, "name = ? AND kind = ? AND label = ?", [name, kind, label], now)
+
+
+def accept(session: Session, incident: str, by: str | None, now: float) -> None:
+    _end(session, "id = ?", [incident], now)
+    session.run("UPDATE bn_incidents SET state = 'accepted', accepted_by = ? WHERE id = ?", [by, incident])
+
+
+def annotate(session: Session, incident: str, note: str) -> None:
+    """The note is kept as JSON, which has no character that a database could refuse."""
+    session.run("UPDATE bn_incidents SET note = ? WHERE id = ?", [json.dumps(note), incident])
+
+
+def delete_ended_before(session: Session, moment: float, most: int) -> int:
+    """Delete up to `most`, so that writers never wait long, and return how many went."""
+    sql = "DELETE FROM bn_incidents WHERE id IN (SELECT id FROM bn_incidents WHERE ends_at < ? LIMIT ?) RETURNING 1"
+    return len(session.run(sql, [moment, most]))
+
+
+def _end(session: Session, where: str, values: Sequence[Any], now: float) -> None:
+    sql = (
+        f"UPDATE bn_incidents SET state = 'ended', ends_at = {_NOT_BEFORE_ITS_START} WHERE ends_at IS NULL AND {where}"
+    )
+    session.run(sql, [float(now), float(now), *values])

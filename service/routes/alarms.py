@@ -1,0 +1,175 @@
+"""The alarm of a layer or of a whole model: its settings, its feeds, and teaching it a history."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Body, Query
+from pydantic import BaseModel, Field, StrictInt, StrictStr
+
+from bn_engine.alarm_settings import LONGEST_LEARNING, LONGEST_STEP, SHORTEST_STEP
+from bn_engine.config import MAX_FEATURES, StrictSchema
+from bn_engine.monitor.alarm.documents import feed_fields, lessons_document
+from bn_engine.operations import alarms
+from bn_engine.store.layers import Head
+from service.async_engine import AsyncEngine, CurrentEngine
+from service.http.access import Access
+from service.http.call import CurrentCall
+from service.http.routing import serves
+from service.reply import Reply
+from service.routes.documents import LINE_BYTES, moment
+from service.routes.history_body import HISTORY, read_history
+from service.routes.queries import LayerName, LayerQuery, ModelName, Time
+
+router = APIRouter(prefix="/v1", tags=["incidents"])
+
+_FEEDS_A_PAGE = 1000
+
+Seconds = Annotated[float, Field(strict=True, multiple_of=1, json_schema_extra={"type": "integer"})]
+
+
+class PageQuery(StrictSchema):
+    limit: int = Field(default=_FEEDS_A_PAGE, ge=1, le=10_000)
+    after: str = Field(default="", description="The `next` of the page before.")
+
+
+class LayerPageQuery(PageQuery, LayerQuery):
+    pass
+
+
+class HistoryQuery(LayerQuery):
+    step: int = Field(ge=SHORTEST_STEP, le=LONGEST_STEP, examples=[3600], description="The steps' length in seconds.")
+
+
+class AlarmPatch(StrictSchema):
+    """Absent fields stay as they are."""
+
+    step: Seconds = Field(  # type: ignore[assignment]
+        default=None, ge=SHORTEST_STEP, le=LONGEST_STEP, description="In seconds. A new one starts the learning again."
+    )
+    learning: Seconds = Field(  # type: ignore[assignment]
+        default=None, ge=0, le=LONGEST_LEARNING, description="The seconds for which a new feed is observed."
+    )
+    muted: tuple[StrictStr | StrictInt, ...] = Field(
+        default=(), max_length=MAX_FEATURES, description="The names or indices of channels that open no incident."
+    )
+    paused_until: Time | None = Field(default=None, description="Nothing is judged or learnt before then.")
+
+    def changes(self) -> dict[str, Any]:
+        changes = {field: getattr(self, field) for field in self.model_fields_set}
+        changes |= {field: int(changes[field]) for field in changes.keys() & {"step", "learning"}}
+        if self.muted:
+            changes["muted"] = tuple(dict.fromkeys(self.muted))
+        if self.paused_until:
+            changes["paused_until"] = self.paused_until.timestamp()
+        return changes
+
+
+class Feed(BaseModel):
+    """All three are null for the whole feed."""
+
+    source: str | None
+    snapshot: str | None
+    key: str | None
+
+
+class FeedState(Feed):
+    state: Literal["learning", "watching"]
+
+
+class AlarmDocument(BaseModel):
+    step: int
+    learning: int
+    muted: list[str | int]
+    paused_until: datetime | None
+    feeds: list[FeedState] = Field(description="The whole feed first, then the tags, the sources and the keys.")
+    next: str | None = Field(description="Pass it as `after` for the next page of feeds; null on the last.")
+
+
+class SetAsideChannel(BaseModel):
+    index: int
+    name: str | None
+    reasons: list[str]
+
+
+class SetAside(BaseModel):
+    start: datetime
+    key: str | None
+    channels: list[SetAsideChannel]
+
+
+class HistoryLessons(BaseModel):
+    steps: int = Field(description="Those that had rows.")
+    feeds: int = Field(description="Those that have learnt: the whole feed, and each key with enough steps.")
+    set_aside: list[SetAside] = Field(description="The history's own faults; 1,000 at most.")
+    too_short: list[str] = Field(description="The keys that are left to learn live; 1,000 at most.")
+
+
+Patch = Annotated[AlarmPatch, Body(examples=[{"step": 3600}])]
+
+
+@router.get("/layers/{name}/alarm", response_model=AlarmDocument)
+@serves(Access.READ)
+async def get_alarm(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[LayerPageQuery, Query()]
+) -> Reply:
+    """How the layer's traffic is watched for incidents, and its feeds. A whole model's layer has none."""
+    await engine.layer(name, min_version=query.min_version)
+    call.reserve(query.limit * LINE_BYTES)
+    return await _reply(engine, name, await engine.look_up(alarms.heads, engine, name, as_model=False), query)
+
+
+@router.patch("/layers/{name}/alarm", response_model=AlarmDocument)
+@serves(Access.ADMIN)
+async def patch_alarm(engine: CurrentEngine, name: LayerName, patch: Patch) -> Reply:
+    """Change the alarm's settings. They belong to no version, so they hold for every pin at once."""
+    watched = await engine.commit(alarms.patch(engine, name, patch.changes(), as_model=False))
+    return await _reply(engine, name, watched, PageQuery())
+
+
+@router.get("/models/{model}/alarm", response_model=AlarmDocument)
+@serves(Access.READ)
+async def get_model_alarm(
+    call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[PageQuery, Query()]
+) -> Reply:
+    """How a whole model's traffic is watched for incidents, and its feeds."""
+    call.reserve(query.limit * LINE_BYTES)
+    return await _reply(engine, model, await engine.look_up(alarms.heads, engine, model, as_model=True), query)
+
+
+@router.patch("/models/{model}/alarm", response_model=AlarmDocument)
+@serves(Access.ADMIN)
+async def patch_model_alarm(engine: CurrentEngine, model: ModelName, patch: Patch) -> Reply:
+    """Change the settings of a whole model's alarm."""
+    watched = await engine.commit(alarms.patch(engine, model, patch.changes(), as_model=True))
+    return await _reply(engine, model, watched, PageQuery())
+
+
+@router.post("/layers/{name}/alarm/history", response_model=HistoryLessons, openapi_extra=HISTORY)
+@serves(Access.WRITE, direct=True, audited=True)
+async def teach_alarm(
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[HistoryQuery, Query()]
+) -> Reply:
+    """Set the step, and learn what is usual from a history. Changing a step that was set needs `admin`."""
+    layer = await engine.layer(name, min_version=query.min_version)
+    call.heavy = True
+    history = await call.compute(read_history, call, layer, query.step)
+    write = await call.compute(alarms.teach, engine, layer, history, query.step, call.grant.scope is Access.ADMIN)
+    return Reply.json(lessons_document(await engine.commit(write), layer.config))
+
+
+async def _reply(engine: AsyncEngine, name: str, watched: Sequence[Head], query: PageQuery) -> Reply:
+    page = alarms.FeedPage([], None)
+    if watched[0].watched_as == name:
+        page = await engine.look_up(alarms.feeds, engine, watched, query.limit, query.after)
+    settings = watched[0].alarm
+    return Reply.json(
+        {
+            "step": settings.step,
+            "learning": settings.learning,
+            "muted": settings.muted,
+            "paused_until": None if settings.paused_until is None else moment(settings.paused_until),
+            "feeds": [{**feed_fields(*feed), "state": state} for feed, state in page.feeds],
+            "next": page.next,
+        }
+    )

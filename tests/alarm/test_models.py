@@ -1,0 +1,115 @@
+"""A whole model's feeds, judged by the moments that a real network's layers report."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from bn_engine import Conflict, LayerConfig, Pin, Shard
+from bn_engine.monitor import blame
+from bn_engine.operations import model_writes, publishing
+from bn_engine.operations.model_writes import ModelConditions
+from tests.alarm.test_live import brief
+
+CAMERAS = ("cam1", "cam2", "cam3")
+
+
+class Site:
+    """Three fixed cameras, each with its own scene, behind one network."""
+
+    def __init__(self, world):
+        self.world, self.random = world, torch.Generator().manual_seed(0)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            blocks = [
+                [nn.Conv2d(a, b, 3), nn.BatchNorm2d(b, momentum=1), nn.ReLU()] for a, b in ((3, 16), (16, 48), (48, 16))
+            ]
+            self.network = nn.Sequential(*(module for block in blocks for module in block))
+            self.network(torch.rand(64, 3, 1, 1) + 0.3 * torch.randn(64, 3, 12, 12))
+            self.scenes = {camera: torch.rand(3, 1, 1) + 0.3 * torch.randn(3, 12, 12) for camera in CAMERAS}
+        self.layers = {
+            f"m.{name}": x for name, x in self.network.eval().named_modules() if isinstance(x, nn.BatchNorm2d)
+        }
+        self.publish("good")
+        world.engine.commit(model_writes.snapshot("m", "prod", "good", False, ModelConditions()))
+        world.patch("m", model=True, step=world.step, learning=12 * world.step)
+
+    def publish(self, tag):
+        parts = [
+            publishing.Part(
+                name[2:],
+                LayerConfig.of(num_features=layer.num_features),
+                {"running_mean": layer.running_mean.numpy(), "running_var": layer.running_var.numpy()},
+            )
+            for name, layer in self.layers.items()
+        ]
+        self.world.engine.commit(publishing.put("m", parts, ModelConditions(), tag=tag, replace=True))
+
+    def send(self, **faults):
+        for camera in CAMERAS * 2:
+            frames = self.scenes[camera] + 0.05 * torch.randn(16, 3, 12, 12, generator=self.random)
+            x = faults.get(camera, lambda x: x)(frames * (1 + 0.02 * torch.randn(16, 1, 1, 1, generator=self.random)))
+            shards = {}
+            for name, module in self.network.named_children():
+                if f"m.{name}" in self.layers:
+                    shards[self.world.engine.layer(f"m.{name}", Pin("prod"))] = [shard_of(x)]
+                x = module(x).detach()
+            self.world.engine.watch(shards, Pin("prod"), camera)
+
+    def run(self, steps, **faults):
+        return self.world.run(steps, lambda: self.send(**faults))
+
+
+def shard_of(x):
+    values, channels = x[:, 0].numel(), x.shape[1]
+    if not x.isfinite().all():
+        return Shard(0, np.zeros(channels), np.zeros(channels), len(x), values)
+    return Shard(values, x.mean((0, 2, 3)).numpy(), x.var((0, 2, 3), correction=0).numpy(), len(x))
+
+
+@pytest.fixture
+def site(world):
+    site = Site(world)
+    site.run(20)
+    assert world.incidents() == []
+    return site
+
+
+@pytest.mark.parametrize("fault", ["fog", "channel order", "frozen", "NaN"])
+def test_one_cameras_fault_opens_one_incident_that_names_it(site, world, fault):
+    frame = site.scenes["cam2"].expand(16, -1, -1, -1)
+    spoil, reason = {
+        "fog": (lambda x: 0.4 * x + 0.6, "mean"),
+        "channel order": (lambda x: x.flip(1), "mean"),
+        "frozen": (lambda _: frame, "stuck"),
+        "NaN": (lambda x: x * torch.nan, "missing"),
+    }[fault]
+    start = site.run(2, cam2=spoil)
+    end = site.run(3)
+    [incident] = world.incidents()
+    assert (incident.name, incident.label, incident.starts_at, incident.ends_at) == ("m", "cam2", start, end)
+    assert (incident.details["kind"], incident.details["channels"][0]["layer"]) == ("input", "m.1")
+    assert reason in incident.details["reasons"]
+
+
+def test_bad_statistics_are_not_blamed_on_the_cameras_whose_later_layers_they_shift(site, world):
+    site.layers["m.1"].running_mean += 2
+    site.publish("prod")
+    site.run(3)
+    [incident] = world.incidents()
+    assert (brief(world), incident.details["kind"]) == ([("prod", "open", ["statistics"])], "statistics")
+    assert {channel["layer"] for channel in incident.details["channels"]} == {"m.1"}
+    assert [each.command for each in blame.advice(world.engine.cache, incident)] == [
+        "bnserve snapshot m prod --from good --replace --model"
+    ]
+
+
+def test_the_layers_have_no_alarm_of_their_own_and_the_model_keeps_its_settings(site, world):
+    site.publish("later")
+    assert world.feeds("m", model=True) == dict.fromkeys(["whole", "prod", *CAMERAS], "watching")
+    assert world.count("bn_alarms") == 1
+    with pytest.raises(Conflict, match="no alarm of its own"):
+        world.patch("m.1", step=10)
+    site.run(1, cam1=lambda x: x * 9)
+    world.engine.commit(model_writes.delete("m", True, ModelConditions()))
+    assert ([each.state for each in world.incidents()], world.count("bn_feeds")) == (["ended"], 0)
