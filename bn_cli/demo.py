@@ -69,8 +69,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "demo",
         help="stream traffic that breaks in three ways",
         description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden, PREFIX.kitchens, PREFIX.orders and "
-        "PREFIX.streets, and to the model PREFIX.doorcam. The streets have days and nights, which open no incident. Then one feature changes its unit, one column goes missing and one camera "
-        "fogs up. Layers that an earlier demo left are replaced.",
+        "PREFIX.streets, and to the model PREFIX.doorcam. The streets have days and nights, which open no incident. "
+        "Then one feature changes its unit, one column goes missing and one camera fogs up, which each open one. "
+        "Layers that an earlier demo left are replaced.",
     )
     add_connection_flags(parser)
     parser.add_argument("--prefix", default="demo", help="The start of the layers' names. Default: demo.")

@@ -71,7 +71,7 @@ def choose_columns(
         )
     if not places:
         reasons = [f"{table.names[place][:40]!r} is {reason}" for place, reason in sorted(left_out.items())]
-        if set(left_out.values()) <= {EMPTY, "no name"}:
+        if set(left_out.values()) <= {EMPTY, "no name", *roles.values()}:
             raise InvalidInput(
                 "empty_batch", f"no column holds numbers: there are no rows of values under {listed(table.names)}"
             )

@@ -11,9 +11,9 @@ route:
       receiver: nobody
 
 receivers:
-  - name: nobody
   - name: webhook
     webhook_configs:
       # Put your own receiver here. This one is port 5001 of the machine that runs compose.
       - url: http://host.docker.internal:5001/
         send_resolved: true
+  - name: nobody

@@ -189,8 +189,21 @@ def test_settings_belong_to_no_version_and_feeds_exist_from_their_first_row(past
 
 @pytest.mark.parametrize(
     "changes",
-    [{"step": 1}, {"step": 604_801}, {"step": 2.5}, {"step": "5m"}, {"step": None}, {"learning": -1}, {"step": True}]
-    + [{"muted": ["c"]}, {"muted": [2]}, {"muted": "x"}, {"muted": [True]}, {"paused_until": "soon"}, {"stepp": 5}],
+    [
+        {"step": 1},
+        {"step": 604_801},
+        {"step": 2.5},
+        {"step": "5m"},
+        {"step": None},
+        {"learning": -1},
+        {"step": True},
+        {"muted": ["c"]},
+        {"muted": [2]},
+        {"muted": "x"},
+        {"muted": [True]},
+        {"paused_until": "soon"},
+        {"stepp": 5},
+    ],
     ids=str,
 )
 def test_a_wrong_setting_changes_nothing(past, changes):

@@ -1,4 +1,7 @@
-"""A cycling feed sends no notification, a fault sends one, and its end one more: through Prometheus and Alertmanager."""
+"""A cycling feed sends no notification, a fault sends one, and its end one more.
+
+All of it goes through the real Prometheus and Alertmanager.
+"""
 
 import json
 import queue
@@ -67,7 +70,7 @@ def test_drift_pages_nobody_and_a_fault_is_notified_once_and_then_resolved(tmp_p
         layer.set_alarm(step=2, learning=12)
 
         def day_and_night():
-            return rng.normal(size=(50, 3)) + [3 + 2 * np.sin(2 * np.pi * time.time() / 6), 0, 0]
+            return rng.normal([3 + 2 * np.sin(2 * np.pi * time.time() / 6), 0, 0], 1, (50, 3))
 
         with Feeder([server], "eta", day_and_night) as feeder:
             eventually(layer.is_watched, timeout=90)

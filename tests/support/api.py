@@ -42,7 +42,7 @@ def scrape(http):
     return {(s.name, tuple(sorted(s.labels.items()))): s.value for family in families for s in family.samples}
 
 
-def series(name, **labels):
+def series(name, /, **labels):
     return name, tuple(sorted(labels.items()))
 
 
