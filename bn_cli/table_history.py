@@ -71,6 +71,7 @@ def teach(client: Client, name: str, history: History, step: int) -> dict[str, A
     """Send a history to a layer's alarm, and return what it has learnt."""
     groups = history.groups
     tensors = {
+        "step": np.array([step]),
         "start": history.starts,
         "key": history.keys,
         "rows": groups.rows,
@@ -79,7 +80,7 @@ def teach(client: Client, name: str, history: History, step: int) -> dict[str, A
         "sample": groups.sample,
         "keys": np.frombuffer(json.dumps([key_of(label) for label in history.labels]).encode(), np.uint8),
     }
-    return client._teach(name, tensors_body(tensors), step)
+    return client._teach(name, tensors_body(tensors))
 
 
 def print_lessons(lessons: Mapping[str, Any], step: int) -> None:

@@ -133,7 +133,7 @@ class Client(_Base[httpx.Client]):
     accept = _blocking(plans.incidents.accept)
     alarm = _blocking(plans.incidents.alarm)
     patch_alarm = _blocking(plans.incidents.patch_alarm)
-    _teach = _blocking(plans.incidents.teach)
+    _teach = _blocking(plans.incidents._teach)
 
     train = _blocking(plans.batches.train)
     infer = _blocking(plans.batches.infer)
@@ -202,6 +202,7 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     accept = _awaitable(plans.incidents.accept)
     alarm = _awaitable(plans.incidents.alarm)
     patch_alarm = _awaitable(plans.incidents.patch_alarm)
+    _teach = _awaitable(plans.incidents._teach)
 
     train = _awaitable(plans.batches.train)
     infer = _awaitable(plans.batches.infer)

@@ -71,9 +71,9 @@ def patch_alarm(
     return (yield from _with_all_feeds(session, path, response))
 
 
-def teach(session: Session, name: str, history: Body, step: int) -> Plan[dict[str, Any]]:
+def _teach(session: Session, name: str, history: Body) -> Plan[dict[str, Any]]:
     """Teach a layer's alarm a history, given as the route's tensors."""
-    response = yield from session.write("POST", name, "alarm/history", history, {"step": step})
+    response = yield from session.write("POST", name, "alarm/history", history, {})
     lessons: dict[str, Any] = response.json()
     return lessons
 

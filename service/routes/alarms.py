@@ -37,10 +37,6 @@ class LayerPageQuery(PageQuery, LayerQuery):
     pass
 
 
-class HistoryQuery(LayerQuery):
-    step: int = Field(ge=SHORTEST_STEP, le=LONGEST_STEP, examples=[3600], description="The steps' length in seconds.")
-
-
 class AlarmPatch(StrictSchema):
     """Absent fields stay as they are."""
 
@@ -148,13 +144,13 @@ async def patch_model_alarm(engine: CurrentEngine, model: ModelName, patch: Patc
 @router.post("/layers/{name}/alarm/history", response_model=HistoryLessons, openapi_extra=HISTORY)
 @serves(Access.WRITE, direct=True, audited=True)
 async def teach_alarm(
-    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[HistoryQuery, Query()]
+    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[LayerQuery, Query()]
 ) -> Reply:
     """Set the step, and learn what is usual from a history. Changing a step that was set needs `admin`."""
     layer = await engine.layer(name, min_version=query.min_version)
     call.heavy = True
-    history = await call.compute(read_history, call, layer, query.step)
-    write = await call.compute(alarms.teach, engine, layer, history, query.step, call.grant.scope is Access.ADMIN)
+    history, step = await call.compute(read_history, call, layer)
+    write = await call.compute(alarms.teach, engine, layer, history, step, call.grant.scope is Access.ADMIN)
     return Reply.json(lessons_document(await engine.commit(write), layer.config))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import orjson
 
+from bn_engine.alarm_settings import LONGEST_STEP, SHORTEST_STEP
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.layer import Layer
@@ -20,24 +21,28 @@ from service.http.call import Call
 HISTORY = {
     "requestBody": {
         "required": True,
-        "description": "The tensors `start`, `key`, `rows`, `moments`, `sampled`, `sample` and `keys`.",
+        "description": "The tensors `step`, `start`, `key`, `rows`, `moments`, `sampled`, `sample` and `keys`.",
         "content": {SAFETENSORS.media_type: {"schema": {"type": "string", "format": "binary"}}},
     }
 }
 
 _WHOLE_NUMBERS = ("start", "key", "rows", "sampled")
-_FIELDS = (*_WHOLE_NUMBERS, "moments", "sample", "keys")
+_FIELDS = ("step", *_WHOLE_NUMBERS, "moments", "sample", "keys")
 _BYTES_A_CELL = 1024  # to measure one channel of one step, and to hold the blocks of a feed's steps
 _FARTHEST_TIME = 10**10  # in seconds from 1970, either way
 
 
-def read_history(call: Call, layer: Layer, step: int) -> History:
+def read_history(call: Call, layer: Layer) -> tuple[History, int]:
+    """Return the checked history in a request's body, and the length of its steps in seconds."""
     content_type = call.headers.get(b"content-type", b"")
     if media_type_of(content_type) != SAFETENSORS.media_type:
         raise unsupported_media_type(content_type, [SAFETENSORS.media_type])
     tensors = read_tensors(call.body)
     channels = layer.config.num_features
     _check_shapes(tensors, channels)
+    step = int(tensors["step"][0])
+    if not SHORTEST_STEP <= step <= LONGEST_STEP:
+        raise InvalidInput("invalid_value", f"step must be from {SHORTEST_STEP} to {LONGEST_STEP} seconds, got {step}")
     call.reserve(8 * sum(tensor.size for tensor in tensors.values()) + 100 * tensors["keys"].size)
     labels = _labels(tensors["keys"], layer.name)
     check_size(len(tensors["start"]), len(labels), channels)
@@ -60,7 +65,7 @@ def read_history(call: Call, layer: Layer, step: int) -> History:
         if not np.all(holds):
             raise InvalidInput("invalid_value", f"in a history, {rule}")
     call.reserve(int(np.bincount(keys - NO_KEY).max()) * channels * _BYTES_A_CELL)
-    return History(starts, keys, labels, Groups(rows, moments, sampled, sample))
+    return History(starts, keys, labels, Groups(rows, moments, sampled, sample)), step
 
 
 def _check_shapes(tensors: Mapping[str, Array], channels: int) -> None:
@@ -69,12 +74,12 @@ def _check_shapes(tensors: Mapping[str, Array], channels: int) -> None:
     groups = tensors["start"].size
     if not groups:
         raise InvalidInput("empty_batch", "the history has no steps")
-    shapes = dict.fromkeys(_WHOLE_NUMBERS, (groups,))
+    shapes = {"step": (1,), **dict.fromkeys(_WHOLE_NUMBERS, (groups,))}
     wanted = {**shapes, "moments": (groups, 3, channels), "sample": (tensors["sample"].size // channels, channels)}
     for field, shape in wanted.items():
         if tensors[field].shape != shape:
             raise InvalidInput("shape_mismatch", f"{field} needs shape {[*shape]}, got {[*tensors[field].shape]}")
-    for field in _WHOLE_NUMBERS:
+    for field in shapes:
         if tensors[field].dtype.kind not in "iu":
             raise InvalidInput("unsupported_dtype", f"{field} must hold integers, got {tensors[field].dtype}")
 

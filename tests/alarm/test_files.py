@@ -168,6 +168,7 @@ def test_changing_a_step_that_was_set_needs_admin(run, tmp_path, monkeypatch):
 
 
 GOOD_HISTORY = {
+    "step": np.array([60]),
     "start": 60 * np.arange(8),
     "key": np.full(8, -1),
     "rows": np.full(8, 20),
@@ -181,6 +182,7 @@ GOOD_HISTORY = {
 @pytest.mark.parametrize(
     "wrong",
     [
+        {"step": np.array([1])},
         {"start": 61 * np.arange(8)},
         {"start": np.zeros(8, int)},
         {"start": 60.0 * np.arange(8)},
@@ -198,6 +200,6 @@ GOOD_HISTORY = {
 )
 def test_a_wrong_history_is_refused(new_layer, wrong):
     layer = new_layer(1)
-    refused(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY | wrong), SAFETENSORS, step=60), 422)
+    refused(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY | wrong), SAFETENSORS), 422)
     assert ok(layer.get("alarm")).json()["step"] == 300
-    ok(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY), SAFETENSORS, step=60))
+    ok(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY), SAFETENSORS))

@@ -29,7 +29,7 @@ def watched(http, name, **config):
 
 
 def states(layer):
-    return [(incident["state"], incident["reasons"]) for incident in layer.incidents()]
+    return [incident["state"] for incident in layer.incidents()]
 
 
 @pytest.mark.parametrize(("kind", "replicas"), [("sqlite", 1), ("postgres", 2)])
@@ -52,10 +52,11 @@ def test_through_kills_an_incident_is_neither_lost_nor_doubled_and_downtime_open
         for server in servers:
             assert scrape(server.http)[series("bn_incidents_open", name="faulty")] == 1
         feeder.make = rows(rng)
-        eventually(lambda: states(faulty) == [("ended", ["mean"])], timeout=90)
+        eventually(lambda: states(faulty) == ["ended"], timeout=90)
+        assert "x has risen" in faulty.incidents()[0]["summary"]
         assert (faulty.incidents()[0]["id"], steady.incidents()) == (opened["id"], [])
         other.make = lambda: None
-        eventually(lambda: [reasons[-1] for _, reasons in states(steady)] == ["silent"], timeout=90)
+        eventually(lambda: [each["reasons"][-1] for each in steady.incidents()] == ["silent"], timeout=90)
 
 
 def test_an_outage_of_the_store_opens_nothing_and_resolves_nothing(postgres, tmp_path, rng):
@@ -76,7 +77,7 @@ def test_an_outage_of_the_store_opens_nothing_and_resolves_nothing(postgres, tmp
                 postgres.start()
             feeder.make = rows(rng)
             eventually(lambda: server.http.get("/v1/incidents").is_success)
-            eventually(lambda: states(faulty) == [("ended", ["mean"])], timeout=90)
+            eventually(lambda: states(faulty) == ["ended"], timeout=90)
             assert steady.incidents() == []
 
 
@@ -117,7 +118,7 @@ def test_every_command_in_the_advice_works_when_pasted(server, http, rng):
             paste(commands[name == "mute"])
         eventually(lambda: not any(layer.incidents(open=True) for layer in layers.values()))
         time.sleep(6)
-        assert [[state for state, _ in states(layer)] for layer in layers.values()] == [["accepted"], *[["ended"]] * 3]
+        assert [states(layer) for layer in layers.values()] == [["accepted"], *[["ended"]] * 3]
 
 
 def test_the_demo_keeps_a_daily_rhythm_quiet_while_its_faults_open_incidents(server, http):

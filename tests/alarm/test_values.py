@@ -134,6 +134,15 @@ def test_two_faults_are_two_incidents(learnt, rng):
     assert later.details["channels"][0]["seen"] == approx(85, abs=0.5)
 
 
+@pytest.mark.parametrize("shares", [(1, 0.15), (0.15, 1)], ids=["half mended", "half broken"])
+def test_a_short_fault_is_described_by_its_worse_step(learnt, rng, shares):
+    for share in shares:
+        learnt.send(spoiling(rng, 1000, lambda x, share=share: x + first(share, 40)(0 * x))())
+    learnt.repeat(4, learnt.healthy)
+    [incident] = learnt.incidents
+    assert incident.details["channels"][0]["seen"] == approx(140, abs=2)
+
+
 def test_silence_does_not_end_an_incident(learnt, rng):
     learnt.repeat(3, spoiling(rng, 1000, lambda x: x * np.nan))
     learnt.repeat(500, lambda: None)

@@ -2,7 +2,19 @@ import pytest
 
 from tests.support.api import HttpLayer, ok, scrape, series, unique_name
 from tests.support.programs import free_port
-from tests.support.server import bnserve
+from tests.support.server import Server, bnserve
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A server of its own, since other tests' layers would use up the metrics' label budgets."""
+    with Server(tmp_path_factory.mktemp("demo")) as server:
+        yield server
+
+
+@pytest.fixture
+def http(server):
+    return server.http
 
 
 def demo(server, prefix, shift_after, duration):
@@ -33,9 +45,9 @@ def test_a_unit_a_column_and_a_camera_go_wrong_and_a_second_run_starts_afresh(se
 
 
 @pytest.mark.parametrize("name", ["kitchens", "doorcam.head"])
-def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, new_layer, name):
+def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, name):
     prefix = unique_name("demo")
-    layer = new_layer(3, name=f"{prefix}.{name}")
+    layer = HttpLayer.create(http, 3, f"{prefix}.{name}")
     before = layer.document()
     result = demo(server, prefix, 0, 0)
     assert result.returncode == 1

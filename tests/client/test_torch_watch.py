@@ -40,9 +40,10 @@ def images(rows):
     return torch.randn(rows, 3, 4, 4, dtype=torch.float64)
 
 
-def assert_saw(client, name, x, tolerance=1e-9):
+def assert_saw(client, name, x, tolerance=1e-9, missing_rows=0):
     report = client.drift(name)
-    assert report.samples == len(x)
+    assert report.samples == len(x) + missing_rows
+    assert report.channels[0].missing_rate == pytest.approx(missing_rows / report.samples)
     var, mean = torch.var_mean(x.detach().double(), (0, 2, 3), correction=0)
     np.testing.assert_allclose([channel.mean for channel in report.channels], mean, rtol=tolerance)
     np.testing.assert_allclose([channel.var for channel in report.channels], var, rtol=tolerance)
@@ -80,7 +81,7 @@ def test_every_way_of_measuring_gives_the_same_moments(client, model, prefix, mo
         for batch in x.split(rows):
             model[0](batch)
     assert watcher.rows_skipped[f"{prefix}.0"] == 3 * rows
-    assert_saw(client, f"{prefix}.0", x, tolerance=1e-3)
+    assert_saw(client, f"{prefix}.0", x, tolerance=1e-3, missing_rows=3 * rows)
 
 
 def test_a_shift_shows_without_a_flush_and_against_the_snapshot(client, model, prefix):
@@ -95,7 +96,9 @@ def test_a_shift_shows_without_a_flush_and_against_the_snapshot(client, model, p
     assert [channel.drifted for channel in client.drift(f"{prefix}.0").channels] == [False, True, False]
 
 
-def test_only_finite_accepted_inference_of_the_watched_model_counts(client, model, prefix, caplog):
+def test_only_accepted_inference_of_the_watched_model_counts_and_what_is_not_finite_is_missing(
+    client, model, prefix, caplog
+):
     good, bad = images(5), images(3)
     bad[0, 0, 0, 0] = torch.nan
     with watch(model, client, prefix, interval=NEVER) as watcher:
@@ -111,7 +114,7 @@ def test_only_finite_accepted_inference_of_the_watched_model_counts(client, mode
     assert watcher.flush()
     assert watcher.rows_skipped == {f"{prefix}.0": 6, f"{prefix}.2": 6}
     assert "not finite" in caplog.text
-    assert_saw(client, f"{prefix}.0", good)
+    assert_saw(client, f"{prefix}.0", good, missing_rows=6)
 
 
 def test_no_activation_is_kept_and_gradients_are_untouched(client, model, prefix):

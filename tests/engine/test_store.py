@@ -160,7 +160,7 @@ def test_a_failed_commit_changes_nothing_and_uses_up_no_key(connect):
     engine = connect()
     engine.create("a", num_features=1)
     with engine.database.writing() as session:  # the next version's row is taken, so its insert fails
-        row = "name, 1, 0, 0, 1, 0, 1, 0, 0, checksum, state, baseline, kind, author"
+        row = "name, 1, 0, 0, 1, 0, 1, 0, 0, checksum, state, baseline, kind, author, fingerprint"
         session.run(f"INSERT INTO bn_versions SELECT {row} FROM bn_versions")
     assert code_of(Unavailable, engine.train, "a", BATCH, key="k") == "store_unavailable"
     assert engine.layer("a").version == 0
@@ -249,7 +249,7 @@ def test_a_newer_format_is_refused_and_an_older_one_migrated(connect, store, mon
                 database.close()
         with connect() as engine:
             assert engine.layer("a").version == 0
-    with pytest.raises(SetupError, match="has format 3, and this release reads up to 2"):
+    with pytest.raises(SetupError, match="has format 4, and this release reads up to 3"):
         connect()
 
 

@@ -11,6 +11,8 @@ from tests.support.api import HttpLayer, unique_name
 from tests.support.programs import require_program
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["bn_cli", "bn_client", "bn_engine", "bn_tables", "service"]
 

@@ -23,10 +23,11 @@ WRITE = {
     ("put", f"{LAYER}/baseline"),
     ("put", f"{LAYER}/snapshots/{{tag}}"),
     ("post", "/v1/moments"),
+    ("post", "/v1/incidents/{id}/accept"),
     ("put", MODEL),
     ("post", f"{MODEL}/observe"),
     ("put", f"{MODEL}/snapshots/{{tag}}"),
-    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step")),
+    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step", "alarm/history")),
 }
 READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare")}
 READ |= {("post", f"{MODEL}/{route}") for route in ("compare", "infer")}

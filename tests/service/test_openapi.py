@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jsonschema_rs
+import pytest
 
 from tests.support.api import HttpLayer, ok, unique_name
 from tests.support.programs import require_program
@@ -59,6 +60,8 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
                 *arguments,
                 "--exclude-operation-id",
                 "delete_layer",
+                "--exclude-operation-id",
+                "teach_alarm",  # it cannot write safetensors
                 "--suppress-health-check",
                 "all",
             ],
@@ -70,6 +73,7 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
     assert "passed" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_generated_typescript_client_compiles_and_infers(server, tmp_path):
     shutil.copytree(Path(__file__).with_name("typescript"), tmp_path, dirs_exist_ok=True)
     npm, node = require_program("npm"), require_program("node")

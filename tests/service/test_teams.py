@@ -57,6 +57,8 @@ def test_no_route_shows_a_prefixed_key_anything_of_another_team(shared, key):
                 assert "BN-Version" not in response.headers, url
                 if named or path == "/v1/moments":
                     assert response.status_code == 403, url
+                elif "{id}" in path:
+                    assert response.status_code in (404, 422), url  # tests/alarm tries another team's incident
                 else:
                     assert not re.search(rf"rival|fraudulent|\"org\"|(?<![.\d]){NUMBER}", ok(response).text), url
     assert walked > 200
@@ -77,7 +79,7 @@ def test_a_prefixed_key_finds_its_own(shared):
         2,
         2,
     )
-    unlabelled = {name for name, labels in metrics if not {"layer", "model"} & dict(labels).keys()}
+    unlabelled = {name for name, labels in metrics if not {"layer", "model", "name"} & dict(labels).keys()}
     assert {name.removesuffix("_seconds") for name in unlabelled} <= {
         *("bn_layers", "bn_drifted_layers", "bn_metrics_omitted"),  # which count its own
         *("bn_store_up", "bn_cache_age", "bn_drift_age", "bn_device_info"),

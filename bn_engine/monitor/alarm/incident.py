@@ -51,6 +51,7 @@ class Fault:
     typical: float
     sigma: float  # of the channel's values, usually
     commonest: float  # the value that has taken over, or NaN
+    strength: float = 0.0  # how far beyond its limit the channel was, in the step that first showed this measure
     odd_steps: int = 0  # in a row, that another measure led
 
     @property
@@ -67,12 +68,14 @@ class Fault:
     def continued(self, later: "Fault") -> "Fault":
         """Return the channel's fault after one more step.
 
-        A lasting fault keeps its description through one odd step, since its last step is often half mended.
+        A fault keeps its description through one odd step, since its last step is often half mended.
+        Its first step is often half broken, so a description of one step yields to a stronger one.
         """
         self.add_reasons(later.reasons)
         if (self.measure, self.has_risen) == (later.measure, later.has_risen):
             return replace(self, steps=[*self.steps, *later.steps][-_STEPS_SEEN:], odd_steps=0)
-        if len(self.steps) > 1 and not self.odd_steps:
+        is_established = len(self.steps) > 1 or self.strength > later.strength
+        if is_established and not self.odd_steps:
             return replace(self, odd_steps=1)
         return replace(later, reasons=self.reasons)
 
@@ -179,6 +182,7 @@ def _faults_of_values(subject: Subject, values: Values, limits: Limits, topics: 
             typical=typical,
             sigma=float(sigmas[c]),
             commonest=float(values.measures.commonest[c]),
+            strength=float(strength[c]),
         )
 
 
