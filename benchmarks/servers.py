@@ -30,20 +30,21 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def service(cores: str = SERVER_CORE, **settings: object) -> Iterator[Running]:
-    """`bnserve serve` with its defaults, but for `settings`."""
-    with _scratch() as home:
+def service(cores: str = SERVER_CORE, checkout: Path = WORKSPACE.parent, **settings: object) -> Iterator[Running]:
+    """A checkout's `bnserve serve` with its defaults, but for `settings`."""
+    with scratch() as home:
         port = _free_port()
         variables = {
             f"BN_{name.upper()}": str(value) for name, value in {"port": port, "drain_seconds": 0, **settings}.items()
         }
+        variables["PYTHONPATH"] = str(checkout)
         with _running([sys.executable, "-m", "service", "serve"], home, port, "/readyz", variables, cores) as running:
             yield running
 
 
 @contextmanager
 def web_app(name: str) -> Iterator[Running]:
-    with _scratch() as home:
+    with scratch() as home:
         port = _free_port()
         command = [sys.executable, "-m", "uvicorn", f"web_apps:{name}", f"--port={port}", "--lifespan=off"]
         command += ["--no-access-log", "--no-proxy-headers", "--no-server-header"]
@@ -53,7 +54,7 @@ def web_app(name: str) -> Iterator[Running]:
 
 @contextmanager
 def onnxruntime() -> Iterator[Running]:
-    with _scratch() as home:
+    with scratch() as home:
         port = _free_port()
         command = [sys.executable, "-m", "granian", "onnxruntime_app:app", "--interface=rsgi", f"--port={port}"]
         with _running([*command, "--loop=uvloop", "--http=1", "--no-ws"], home, port, "/") as running:
@@ -63,7 +64,7 @@ def onnxruntime() -> Iterator[Running]:
 @contextmanager
 def mlserver(shapes: Shapes) -> Iterator[Running]:
     venv = environment("mlserver")
-    with _scratch() as home:
+    with scratch() as home:
         port = _free_port()
         ports = {"http_port": port, "grpc_port": _free_port(), "metrics_endpoint": None}
         options = {"host": "127.0.0.1", "debug": False, "gzip_enabled": False, "parallel_workers": 0}
@@ -84,7 +85,7 @@ def triton(shapes: Shapes) -> Iterator[Running]:
     [install] = venv.glob("lib/*/site-packages/pytriton/tritonserver")
     ask = "import sysconfig as s; print(s.get_config_var('LIBDIR'), s.get_python_version())"
     libraries, python = subprocess.check_output([venv / "bin/python", "-c", ask], text=True).split()
-    with _scratch() as home:
+    with scratch() as home:
         backend = home / "backends/python"
         for part in (install / "backends/python", install / "python_backend_stubs" / python):
             shutil.copytree(part, backend, dirs_exist_ok=True, copy_function=os.symlink)
@@ -124,7 +125,7 @@ def environment(peer: str) -> Path:
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def scratch() -> Iterator[Path]:
     WORKSPACE.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORKSPACE) as directory:
         yield Path(directory)

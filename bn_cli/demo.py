@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
-from bn_cli.display import counted
+from bn_cli.display import counted, print_note
 from bn_cli.failure import Failure
 
 if TYPE_CHECKING:
@@ -238,12 +238,20 @@ class _City:
         days = [self._street_rows(tick / _TICKS_A_SECOND) for tick in range(_DAY_SECONDS * _TICKS_A_SECOND)]
         self.client.observe(self.streets, np.concatenate(days))
         self.doorcam.publish()
-        self.set_alarms(step=_STEP_SECONDS, learning=_LEARNING_SECONDS)
+        if not self.set_alarms(step=_STEP_SECONDS, learning=_LEARNING_SECONDS):
+            print_note("shortening the alarms' steps needs a key with the scope admin, so only drift will show in time")
 
-    def set_alarms(self, **settings: Any) -> None:
-        for name in self.configs:
-            self.client.patch_alarm(name, **settings)
-        self.client.patch_alarm(self.doorcam.name, model=True, **settings)
+    def set_alarms(self, **settings: Any) -> bool:
+        """Change every alarm's settings, and return whether the API key allows that."""
+        from bn_client import AccessDenied
+
+        try:
+            for name in self.configs:
+                self.client.patch_alarm(name, **settings)
+            self.client.patch_alarm(self.doorcam.name, model=True, **settings)
+        except AccessDenied:
+            return False
+        return True
 
     def has_learnt(self) -> bool:
         return [feed.state for feed in self.client.alarm(self.streets).feeds] == ["watching"]

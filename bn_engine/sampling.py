@@ -54,6 +54,10 @@ class Sample:
         self._shares = np.empty(0)  # the chance with which each cell was picked
         self._seen = self._size = 0
 
+    def make_room(self, cells: int) -> None:
+        """Keep at least this many cells from now on."""
+        self._room = max(self._room, cells)
+
     def share_of(self, cells: int) -> float:
         return min(self._room / (self._seen + cells), 1.0)
 

@@ -11,7 +11,7 @@ import pytest
 from service.errors import STATUS
 from service.settings import Settings
 from tests.support.programs import require_program
-from tests.support.server import Server, environment
+from tests.support.server import Server, bnserve, environment
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -49,6 +49,15 @@ def test_a_page_prints_what_it_shows(server, page):
     [code], [shown] = blocks(page, "python"), blocks(page, "text")
     command = [sys.executable, "-c", code.replace(":8000", f":{server.port}")]
     assert subprocess.check_output(command, text=True, env=environment(url=server.url)) == shown
+
+
+def test_the_guide_to_incidents_prints_what_it_shows(tmp_path):
+    page = "docs/incidents.md"
+    subprocess.run([sys.executable, "-c", *blocks(page, "python")], cwd=tmp_path, check=True)
+    with Server(tmp_path) as server:
+        for command, shown in zip(blocks(page, "sh"), blocks(page, "text"), strict=False):
+            arguments = command.replace("orders.csv", str(tmp_path / "orders.csv")).split()[1:]
+            assert bnserve(*arguments, url=server.url).stdout == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

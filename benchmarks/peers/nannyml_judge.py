@@ -69,14 +69,15 @@ def judge(folder: Path) -> None:
 
     def frame(rows: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
         steps = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
-        return pd.DataFrame(rows).rename(columns="c{}".format).assign(step=steps)
+        return pd.DataFrame(rows).rename(columns="c{}".format).assign(step=pd.to_datetime(steps, unit="s"))
 
     arrays = np.load(folder / "steps.npz")
     history, judged = frame(arrays["history"], arrays["history_ends"]), frame(arrays["judged"], arrays["judged_ends"])
     columns = [column for column in history if column != "step"]
     alerts = np.zeros((len(arrays["judged_ends"]), len(columns)), bool)
     for calculator in (nannyml.UnivariateDriftCalculator, nannyml.MissingValuesCalculator):
-        result = calculator(column_names=columns, chunker=ByStep()).fit(history).calculate(judged)
+        fitted = calculator(column_names=columns, timestamp_column_name="step", chunker=ByStep("step")).fit(history)
+        result = fitted.calculate(judged)
         found = result.filter(period="analysis").to_df()
         for place, column in enumerate(columns):
             [name] = [name for name in found if name[0] == column and name[-1] == "alert"]

@@ -44,6 +44,14 @@ def test_a_unit_a_column_and_a_camera_go_wrong_and_a_second_run_starts_afresh(se
     assert "drifted" not in second.stdout
 
 
+def test_a_write_key_is_enough_for_the_first_run(tmp_path):
+    with Server(tmp_path, api_keys="writer:write") as server:
+        done = bnserve("demo", "--shift-after", 0.5, "--duration", 2, url=server.url, api_key="writer")
+    assert done.returncode == 0, done.stderr
+    assert "needs a key with the scope admin" in done.stderr
+    assert "demo.deliveries has drifted" in done.stdout
+
+
 @pytest.mark.parametrize("name", ["kitchens", "doorcam.head"])
 def test_a_layer_that_only_shares_the_name_is_left_alone(server, http, name):
     prefix = unique_name("demo")

@@ -37,7 +37,6 @@ class _Served:
     """The rows that a layer has served since the last flush, within one step."""
 
     span: Span
-    opened_at: float = field(default_factory=time.monotonic)
     by_series: dict[Series, Gathering] = field(default_factory=dict)
 
 
@@ -205,7 +204,7 @@ class Recorder:
             busy = {series: gathering for series, gathering in each.by_series.items() if gathering.traffic.served_at}
             for series, gathering in busy.items():
                 piles[identity].add(series, gathering.finished(points))
-            self.steps.add_rows(each.span, each.opened_at, busy)
+            self.steps.add_rows(each.span, busy)
         return due, {identity: own.finished(points) for identity, own in piles.items()}
 
     def _note(self, identity: Identity, channels: int) -> None:

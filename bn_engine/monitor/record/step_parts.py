@@ -1,7 +1,7 @@
-"""This process's part of each step. It gathers for up to a minute, and is then stored for whoever judges the step."""
+"""This process's part of each step. It gathers in memory, and is then stored for whoever judges the step."""
 
+import math
 import threading
-import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -30,7 +30,8 @@ Identity = tuple[str, int]  # a layer's name and first version
 
 SKETCHES = Packing(Sketch)
 
-_GATHERING_SECONDS = 45  # under the longest wait between two flushes, so that a crowded process holds nothing back
+_GATHERING_SECONDS = DEFAULT_ALARM.step  # so a default step is stored once, and a crash loses little of a long one
+_FEWEST_ROWS_SAMPLED = 32  # of a step, however many series are busy
 _MOST_SKETCHES = 16  # of one sender, before they are merged
 _KEY_VALUES = 1 << 20  # in the samples of one table's keys
 _KEY_VALUES_DEFERRED = 1 << 14
@@ -99,8 +100,8 @@ class _Keys:
 class _LayerStep:
     """One layer's traffic within one step, by source and tag."""
 
-    def __init__(self, opened_at: float) -> None:
-        self.opened_at = opened_at  # on the monotonic clock
+    def __init__(self, due_at: float) -> None:
+        self.due_at = due_at  # for the store
         self.rows: dict[tuple[str | None, str | None], Gathering] = {}
         self.sketches: dict[tuple[str | None, str | None], list[Sketch]] = {}
         self.keys: _Keys | None = None
@@ -126,6 +127,7 @@ class StepParts:
         self._clock = clock
         self._crowds = crowds
         self._steps: dict[Identity, dict[Span, _LayerStep]] = {}
+        self._first_due = math.inf  # none of those steps is due before then
         self._unsent: dict[Identity, dict[tuple[str | None, ...], Outgoing]] = {}
         self._lock = threading.Lock()
 
@@ -134,24 +136,25 @@ class StepParts:
         start = settings.step_start(now)
         return Span(start, start + settings.step)
 
-    def add_rows(self, span: Span, opened_at: float, gatherings: Mapping[Series, Gathering]) -> None:
+    def add_rows(self, span: Span, gatherings: Mapping[Series, Gathering]) -> None:
         """Take over what a layer has served since the last flush."""
         with self._lock:
             for series, gathering in gatherings.items():
                 layer = gathering.layer
-                step = self._step(layer, span, opened_at)
+                step = self._step(layer, span)
                 sender = self._sender(layer, series, step)
                 if not self._takes_points(layer):
                     step.add_sketch(sender, Sketch.of(gathering.profile(with_points=False), _served(layer, sender[1])))
                 elif sender in step.rows:
                     step.rows[sender].absorb(gathering)
                 else:
+                    gathering.sample.make_room(_FEWEST_ROWS_SAMPLED)
                     step.rows[sender] = gathering
 
     def add_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
         profile = profile if self._takes_points(layer) else profile._replace(summary=None)
         with self._lock:
-            step = self._step(layer, self.span_of(layer.name, self._clock.now()), time.monotonic())
+            step = self._step(layer, self.span_of(layer.name, self._clock.now()))
             sender = self._sender(layer, series, step)
             step.add_sketch(sender, Sketch.of(profile, _served(layer, sender[1])))
 
@@ -166,15 +169,18 @@ class StepParts:
     ) -> None:
         """Take over a keyed table's rows. Each row's code is the place of its key's layer in `names` and `layers`."""
         with self._lock:
-            step = self._step(table, self.span_of(table.name, self._clock.now()), time.monotonic())
+            step = self._step(table, self.span_of(table.name, self._clock.now()))
             step.keys = step.keys or _Keys(table.config.num_features)
             step.keys.add(names, layers, tag, codes, rows)
 
     def due(self, now: float) -> list[Identity]:
         """Return the layers with a part whose step has ended by `now`, or that has gathered for long enough."""
         with self._lock:
-            ripe = [layer for layer, steps in self._steps.items() if any(_is_due(*x, now) for x in steps.items())]
-            return [*ripe, *self._unsent]
+            if now < self._first_due:
+                return [*self._unsent]
+            due_at = {layer: min(step.due_at for step in steps.values()) for layer, steps in self._steps.items()}
+            self._first_due = min(due_at.values(), default=math.inf)
+            return [*(layer for layer, moment in due_at.items() if moment <= now), *self._unsent]
 
     def layers(self) -> list[Identity]:
         with self._lock:
@@ -188,7 +194,7 @@ class StepParts:
             for identity in identities:
                 outgoing += self._unsent.pop(identity, {}).values()
                 steps = self._steps.pop(identity, {})
-                taken += [(identity, span, steps.pop(span)) for span, x in list(steps.items()) if _is_due(span, x, now)]
+                taken += [(identity, span, steps.pop(span)) for span, x in list(steps.items()) if x.due_at <= now]
                 if steps:
                     self._steps[identity] = steps
         return outgoing + [Outgoing(identity, span, part) for identity, span, step in taken for part in step.parts()]
@@ -226,10 +232,11 @@ class StepParts:
                 firsts[head.watched_as] = min(span, firsts.get(head.watched_as, span))
         return rows, firsts
 
-    def _step(self, layer: Layer, span: Span, opened_at: float) -> _LayerStep:
+    def _step(self, layer: Layer, span: Span) -> _LayerStep:
         steps = self._steps.setdefault((layer.name, layer.first_version), {})
         if span not in steps:
-            steps[span] = _LayerStep(opened_at)
+            steps[span] = _LayerStep(min(span.end, self._clock.now() + _GATHERING_SECONDS))
+            self._first_due = min(self._first_due, steps[span].due_at)
         return steps[span]
 
     def _sender(self, layer: Layer, series: Series, step: _LayerStep) -> tuple[str | None, str | None]:
@@ -252,10 +259,6 @@ def store(session: Session, rows: Collection[PartRow], firsts: Mapping[str, Span
     if rows:
         alarms.start(session, ((name, *span) for name, span in firsts.items()))
         alarms.insert_parts(session, rows)
-
-
-def _is_due(span: Span, step: _LayerStep, now: float) -> bool:
-    return span.end <= now or time.monotonic() - step.opened_at >= _GATHERING_SECONDS
 
 
 def _served(layer: Layer, tag: str | None) -> Served:
