@@ -9,13 +9,14 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
-from bn_engine.summary import Summary
+from bn_engine.summary import MOST_POINTS, Summary, stratified
 from bn_engine.tuning import TUNING
 
 FEWEST_ROWS = TUNING.drift.fewest_rows
 FENCE = TUNING.values.fence
 FAR_FENCE = TUNING.values.far_fence
 
+_PARTS_WAITING = 8
 _CACHED = ("has_outliers", "yardstick")  # they take a pass over all points, so derived baselines inherit them
 
 
@@ -40,9 +41,38 @@ class Profile(NamedTuple):
         return self.missing / np.maximum(self.moments.count + self.missing, 1)
 
     @property
+    def resolution(self) -> int:
+        """The points that a merge with this profile can have. Many coarse summaries all round alike."""
+        points = self.summary.points.shape[1] if self.summary else MOST_POINTS
+        return points if points < self.moments.count.max() else MOST_POINTS
+
+    @property
     def summarized(self) -> np.typing.NDArray[np.bool_]:
         """The channels whose summary stands for most of their values."""
         return 2 * (self.summary.weight if self.summary else 0) > self.moments.count
+
+
+class Accumulation:
+    """Merges any number of profiles, one by one, in bounded memory and without bias."""
+
+    def __init__(self, channels: int) -> None:
+        self._sums = Profile.merged([], channels)
+        self._strata: list[Summary] = []
+        self._waiting = 0
+
+    def add(self, part: Profile, strata: Sequence[Summary] = ()) -> None:
+        """Add a profile. If it came from an accumulation, `strata` are that one's."""
+        self._sums = Profile.merged([self._sums, part._replace(summary=None)], part.moments.channels)
+        self._strata += strata or filter(None, [part.summary])
+        self._waiting += 1
+        if self._waiting >= _PARTS_WAITING:
+            self._strata, self._waiting = stratified(self._strata), 0
+
+    def profile(self, most: int = MOST_POINTS) -> Profile:
+        return self._sums._replace(summary=Summary.merged(self._strata, most) if self._strata else None)
+
+    def strata(self) -> list[Summary]:
+        return stratified(self._strata)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +81,7 @@ class Baseline:
     profile: Profile
     statistics: Floats  # the running mean and √(variance + ε) that it was taken under, [2, C]
     eps: float
+    strata: Sequence[Summary] = ()  # behind its summary, if it has been extended; the next extension starts from them
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Baseline"]) -> "Baseline":
@@ -66,6 +97,11 @@ class Baseline:
         for cached in _CACHED:
             vars(joined)[cached] = np.concatenate([getattr(part, cached) for part in parts], axis=-1)
         return joined
+
+    @property
+    def nbytes(self) -> int:
+        summaries = filter(None, [self.profile.summary, *self.strata])
+        return 6 * self.profile.missing.nbytes + sum(field.nbytes for summary in summaries for field in summary)
 
     def channel(self, index: int) -> "Baseline":
         (samples, moments, missing, summary), one = self.profile, slice(index, index + 1)

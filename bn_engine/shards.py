@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from bn_engine.arrays import Array, Floats, as_array
 from bn_engine.averaging import fewest_values
-from bn_engine.baseline import Profile
+from bn_engine.baseline import Accumulation, Profile
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, whole_number
 from bn_engine.moments import Moments
@@ -16,7 +16,6 @@ from bn_engine.state import channel_counter, channel_vector, require_finite_resu
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS, ROUNDING, Summary
 
 _FEWEST_POINTS = 16  # unless they are all the values; fewer would be taken for a change of shape
-_SHARDS_AT_ONCE = 8
 
 Points = Sequence[ArrayLike | None] | Array
 
@@ -32,22 +31,12 @@ class Shard(NamedTuple):
 
 def merge_shards(config: LayerConfig, shards: Sequence[Shard]) -> Profile:
     """The shards as one batch."""
-    coarsest = MOST_POINTS
-
-    def merged(indices: range) -> Profile:
-        """In halves, so that only a few shards' points are unpacked at a time."""
-        nonlocal coarsest
-        if len(indices) > _SHARDS_AT_ONCE:
-            parts = [merged(indices[: len(indices) // 2]), merged(indices[len(indices) // 2 :])]
-        else:
-            parts = [_profile(config, f"shards[{index}]", shards[index]) for index in indices]
-            widths = [(part.summary.points.shape[1], part.moments.count.max()) for part in parts if part.summary]
-            coarsest = min([coarsest, *(width for width, count in widths if width < count)])
-        return Profile.merged(parts, config.num_features)
-
-    total = merged(range(len(shards)))
-    if total.summary:  # many coarse shards are no finer than one, because they all round alike
-        total = total._replace(summary=Summary.merged([total.summary], coarsest))
+    accumulation, resolution = Accumulation(config.num_features), MOST_POINTS
+    for index, shard in enumerate(shards):
+        part = _profile(config, f"shards[{index}]", shard)
+        accumulation.add(part)
+        resolution = min(resolution, part.resolution)
+    total = accumulation.profile(resolution)
     require_finite_result(config, "the shards' mean", total.moments.mean)
     require_finite_result(config, "the shards' variance", total.moments.var)
     if not (total.moments.count.any() or total.missing.any()):

@@ -1,9 +1,11 @@
 """A distribution for each channel, as a few equally weighted points. Like moments, summaries merge."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from bn_engine.arrays import Array, Floats
 from bn_engine.jit import per_channel, per_value
@@ -13,6 +15,8 @@ MOST_CHANNELS = 1024  # wider layers are judged by their moments alone
 
 ROUNDING = 0.6  # k points blur the ranks as much as a sample of (k / this)² rows would
 _PARTS_AT_ONCE = 32
+_POINTS_BY_SHARE = 1 / 3  # the power. Under a half, the errors of all the light strata add up to a bounded sum
+_FEWEST_POINTS = 8
 _LARGEST_STORED = 3e38
 
 
@@ -60,6 +64,38 @@ class Summary(NamedTuple):
         origin = np.frombuffer(data, "<f8", channels)
         rest = np.frombuffer(data, "<f4", offset=origin.nbytes).reshape(channels, -1).astype(np.float64)
         return cls(rest[:, 2:] + origin[:, None], rest[:, 0].copy(), rest[:, 1].copy())
+
+
+def stratified(parts: Sequence[Summary], most: int = MOST_POINTS) -> list[Summary]:
+    """Return a few summaries that stand for all these parts, and that more parts can join any number of times.
+
+    Merging a small part straight into a large one would round it away. Here only parts of like weight are merged, as
+    in the KLL sketch, and light ones get fewer points. So they come to about four times `most` points in all.
+    """
+    by_weight = sorted(parts, key=lambda part: part.weight.max())
+    weights = [float(part.weight.max()) for part in by_weight]
+    light = lightest_to_merge(weights)
+    total, strata = sum(weights) or 1, []
+    for group in [by_weight[:light], *([part] for part in by_weight[light:])] if parts else []:
+        share = sum(part.weight.max() for part in group) / total
+        points = max(math.ceil(most * share**_POINTS_BY_SHARE), _FEWEST_POINTS)
+        has_room = len(group) == 1 and group[0].points.shape[1] <= 2 * points
+        strata.append(group[0] if has_room else Summary.merged(group, points, _chance(group[0], total)))
+    return strata
+
+
+def lightest_to_merge(ascending: Sequence[float]) -> int:
+    """Return how many of these weights to merge: up to the last that is not much more than all lighter ones together.
+
+    This way a row takes part in few merges, and few parts remain.
+    """
+    lighter = np.cumsum(ascending, dtype=float)
+    return max((i + 1 for i in range(1, len(ascending)) if ascending[i] <= 2 * lighter[i - 1]), default=1)
+
+
+def _chance(part: Summary, total: float) -> float:
+    """Return a number from 0 to 1 that is as good as random, but the same whenever a merge is repeated."""
+    return xxhash.xxh3_64_intdigest(part.points.tobytes(), seed=int(total) % 2**64) / 2**64
 
 
 @per_channel

@@ -247,5 +247,5 @@ def in_order(model: str, heads: Iterable[Head]) -> list[Head]:
 
 
 def _footprint(layer: Layer) -> int:
-    summary = layer.baseline and layer.baseline.profile.summary  # which it may well share with other versions
-    return 3 * layer.state.table.nbytes + (summary.points.nbytes if summary else 0) + 4096
+    baseline = layer.baseline.nbytes if layer.baseline else 0  # which it may well share with other versions
+    return 3 * layer.state.table.nbytes + baseline + 4096

@@ -2,6 +2,8 @@
 
 import time
 
+import xxhash
+
 from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
 from bn_engine.catalog import pins
 from bn_engine.catalog.ledger import Ledger
@@ -14,6 +16,7 @@ from bn_engine.store.receipts import Receipt
 
 _ROW_OVERHEAD_BYTES = 256
 _SWEEP_VERSIONS = 32
+_COUNTS_A_BUDGET = 64  # so baselines overshoot `retain_bytes` by about a 64th
 
 
 class Draft:
@@ -106,8 +109,7 @@ class Draft:
             self._expire_versions(layer, hurried and self.head is not self._stored)
             # Most commits of a busy layer expire a version, and only now and then is it worth looking for leftovers.
             if self._freed or oldest // _SWEEP_VERSIONS < self.head.oldest_version // _SWEEP_VERSIONS:
-                in_use = layer.baseline.taken_at if layer.baseline else -1
-                baselines.delete_unused(self.ledger.session, layer.name, in_use)
+                baselines.delete_unused(self.ledger.session, layer.name, self.head.oldest_version)
         name, revision, *rest = self.head
         return None if self.head is self._stored else Head(name, revision + 1, *rest)  # type: ignore[arg-type]
 
@@ -128,8 +130,11 @@ class Draft:
             oldest = oldest if recent is None else min(oldest, recent)
         oldest = max(oldest, head.version - affordable + 1)
         if layer.baseline and layer.baseline.taken_at > self._stored.version:
-            oldest = max(oldest, baselines.oldest_affordable(session, head.name, policy.retain_bytes))
             self._freed = True
+            # Adding them all up takes long if they are small and many, and then it is seldom needed.
+            chance = _COUNTS_A_BUDGET * layer.baseline.nbytes / policy.retain_bytes
+            if xxhash.xxh32_intdigest(b"", seed=head.version % 2**32) < chance * 2**32:
+                oldest = max(oldest, baselines.oldest_affordable(session, head.name, policy.retain_bytes))
         if oldest > head.oldest_version:
             layers.delete_versions_before(session, head.name, oldest)
             self.head = head._replace(oldest_version=oldest)

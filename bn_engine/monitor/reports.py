@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from bn_engine.baseline import Profile
+from bn_engine.baseline import Accumulation, Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
@@ -59,13 +59,11 @@ class Reports:
 
     def profile(self, layer: Layer, window: float) -> Profile:
         """Return the recorded traffic of all pins and sources, as a baseline takes it."""
-        channels, parts = layer.config.num_features, []
+        accumulation = Accumulation(layer.config.num_features)
         with self._window(layer, window, None) as stored:
             for each in (stretch.traffic() for stretch in stored if stretch.samples):
-                parts.append(Profile(each.rows, each.moments, each.table[MISSING], each.summary))
-                if len(parts) >= bucket_rows.rows_at_once(channels):
-                    parts = [Profile.merged(parts, channels)]
-        return Profile.merged(parts, channels)
+                accumulation.add(Profile(each.rows, each.moments, each.table[MISSING], each.summary))
+        return accumulation.profile()
 
     def marks(self, window: float) -> dict[str, Row]:
         """Return a mark for each layer with any history in the window. The mark changes when that history does."""

@@ -10,7 +10,7 @@ from bn_engine.arrays import Floats
 from bn_engine.baseline import Profile
 from bn_engine.moments import COUNT, MEAN, Moments
 from bn_engine.monitor.packing import Packed
-from bn_engine.summary import Summary
+from bn_engine.summary import Summary, lightest_to_merge
 
 # The rows of a sketch's table, after the moments' three.
 MISSING = 3
@@ -121,11 +121,7 @@ class Part(NamedTuple):
 
 
 def compacted(sketches: Sequence[Sketch]) -> list[Sketch]:
-    """Merge the small sketches, and leave those that are much larger than all the smaller ones together.
-
-    Each merge rounds the ranks a little. This way a row takes part in few of them, and few sketches remain.
-    """
+    """Merge the small sketches, and leave those that are much larger than all the smaller ones together."""
     by_size = sorted(sketches, key=lambda sketch: sketch.rows)
-    smaller_rows = np.cumsum([sketch.rows for sketch in by_size], dtype=float)
-    last_small = max((i for i in range(1, len(by_size)) if by_size[i].rows <= 2 * smaller_rows[i - 1]), default=0)
-    return [Sketch.merged(by_size[: last_small + 1]), *by_size[last_small + 1 :]]
+    small = lightest_to_merge([sketch.rows for sketch in by_size])
+    return [Sketch.merged(by_size[:small]), *by_size[small:]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bn_engine.arrays import Floats
-from bn_engine.baseline import FEWEST_ROWS, Baseline, Profile
+from bn_engine.baseline import FEWEST_ROWS, Accumulation, Baseline, Profile
 from bn_engine.batch import Batch
 from bn_engine.catalog.draft import Draft
 from bn_engine.core import Core
@@ -19,6 +19,7 @@ from bn_engine.operations.changes import Change, Described, require_same_channel
 from bn_engine.scaling import divisor
 from bn_engine.shards import Shard, merge_shards
 from bn_engine.state import require_finite_result
+from bn_engine.summary import Summary
 
 
 def of(layer: Layer) -> Baseline:
@@ -53,12 +54,16 @@ def extending(learn: Change, profile: Profile) -> Change:
         layer = learn(draft)
         if (earlier := layer.baseline) is None:
             return with_baseline(layer, profile, layer.yardstick, "the shards")
-        merged = Profile.merged([earlier.profile, profile], layer.config.num_features)
+        accumulation = Accumulation(layer.config.num_features)
+        accumulation.add(earlier.profile, earlier.strata)
+        accumulation.add(profile)
+        merged = accumulation.profile(min(earlier.profile.resolution, profile.resolution))
         # Statistics that a bad batch has spoilt must not become the standard, only because good rows followed.
         with np.errstate(all="ignore"):
             values = np.array([merged.moments.mean, divisor(layer.config, merged.moments)])
             were_better = misfit(values, earlier.statistics) < misfit(values, layer.yardstick)
-        return with_baseline(layer, merged, np.where(were_better, earlier.statistics, layer.yardstick), "the shards")
+        statistics = np.where(were_better, earlier.statistics, layer.yardstick)
+        return with_baseline(layer, merged, statistics, "the shards", accumulation.strata())
 
     return Described(change, "moments and baseline", _arguments(profile))
 
@@ -83,7 +88,9 @@ def _replacing(
     return Described(change, kind, arguments, despite_frozen=True)
 
 
-def with_baseline(layer: Layer, profile: Profile, statistics: Floats, origin: str) -> Layer:
+def with_baseline(
+    layer: Layer, profile: Profile, statistics: Floats, origin: str, strata: Sequence[Summary] = ()
+) -> Layer:
     if not profile.moments.count.any():
         raise InvalidInput("empty_batch", f"a baseline needs values, and there are none in {origin}")
     if profile.samples < FEWEST_ROWS:
@@ -92,7 +99,7 @@ def with_baseline(layer: Layer, profile: Profile, statistics: Floats, origin: st
         )
     require_finite_result(layer.config, "the baseline's mean", profile.moments.mean)
     require_finite_result(layer.config, "the baseline's variance", profile.moments.var)
-    return replace(layer, baseline=Baseline(layer.version, profile, statistics, layer.config.eps))
+    return replace(layer, baseline=Baseline(layer.version, profile, statistics, layer.config.eps, strata))
 
 
 def _arguments(profile: Profile) -> dict[str, ArrayLike]:

@@ -92,6 +92,11 @@ MIGRATIONS: list[list[str]] = [
         "ALTER TABLE bn_layers ADD COLUMN alarm TEXT",
         # Of the weights that a model's statistics were published with.
         *(f"ALTER TABLE {table} ADD COLUMN fingerprint TEXT" for table in ("bn_versions", "bn_snapshots")),
+        "ALTER TABLE bn_baselines ADD COLUMN strata {blob}",
+        "CREATE INDEX bn_versions_of_rollbacks ON bn_versions (name, baseline) WHERE kind = 'rollback'",
+        # What is left of the rows of deleted layers. See `floors.py`.
+        "CREATE TABLE bn_floors (slot BIGINT PRIMARY KEY, height BIGINT NOT NULL)",
+        "CREATE INDEX bn_layers_deleted ON bn_layers (created_at) WHERE config IS NULL",
         # One row for each layer or whole model with feeds. Whoever changes those gives it a new `revision`.
         """CREATE TABLE bn_alarms (
             name {name} PRIMARY KEY,

@@ -11,13 +11,13 @@ from bn_engine.layer import Layer
 from bn_engine.monitor.record.buckets import TIERS
 from bn_engine.monitor.record.traffic import MISSING, Traffic
 from bn_engine.sampling import CHANCE, Sample
-from bn_engine.summary import Summary
+from bn_engine.summary import Summary, stratified
 
 _MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16
 _VALUES_FOR_ALL_SERIES = 1 << 21
 _NARROW = 128  # channels; a wider series samples half as many rows
 _VALUES_DEFERRED = 1 << 13
-_MOST_SUMMARIES = 8
+_MOST_SUMMARIES = 12
 
 
 def room_for_rows(channels: int, busy_series: int) -> int:
@@ -96,7 +96,7 @@ class Pile:
         if traffic.summary:
             self._summaries.append(traffic.summary)
         if len(self._summaries) > _MOST_SUMMARIES:
-            self._summaries = [Summary.merged(self._summaries, 2 * TIERS[0].points, CHANCE.random())]
+            self._summaries = stratified(self._summaries, 2 * TIERS[0].points)
 
     def finished(self, points: int) -> Traffic:
         self._traffic.summary = Summary.merged(self._summaries, points, CHANCE.random()) if self._summaries else None
