@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from bn_cli import spans
 from bn_cli.connection import add_connection_flags, connect
-from bn_cli.display import add_json_flag, counted, print_json, print_line
+from bn_cli.display import add_json_flag, counted, print_json, print_line, print_note
 from bn_cli.failure import Failure
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
         )
         print_line(f"{incident['id']}  {incident['state']}  {during} UTC  {', '.join(incident['reasons'])}")
         print_line(f"  {incident['summary']}")
+        if len(incident["channels"]) > 1 and incident["kind"] is None:
+            print_line(f"  It has shown {by_reasons(incident['channels'])}")
         for advice in incident["advice"]:
             print_line(f"  {advice['text']}")
             if advice["command"]:
@@ -76,6 +78,13 @@ def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
         if incident["note"]:
             print_line(f"  Note: {incident['note']}")
         print_line()
+
+
+def by_reasons(channels: Iterable[Mapping[str, Any]]) -> str:
+    grouped: dict[str, list[str]] = {}
+    for channel in channels:
+        grouped.setdefault(", ".join(channel["reasons"]), []).append(channel["name"] or str(channel["index"]))
+    return "; ".join(f"{reasons}: {', '.join(names)}" for reasons, names in grouped.items())
 
 
 def utc(time: str) -> str:
@@ -113,7 +122,14 @@ def _alarm(arguments: argparse.Namespace) -> None:
         alarm = client.alarm(arguments.name, model=is_model)
         changes = _changes(client, arguments, alarm, is_model)
         if changes:
-            alarm = client.patch_alarm(arguments.name, model=is_model, **changes)
+            before, alarm = alarm, client.patch_alarm(arguments.name, model=is_model, **changes)
+            if before.feeds and alarm.step != before.step:
+                print_note("the step has changed, so every feed learns afresh")
+        table = arguments.name.rpartition(".")[0]
+        if table and not alarm.feeds and any(layer.name == table for layer in client.layers(table)):
+            print_note(
+                f"this alarm watches only requests to this layer; the keys of {table} belong to that one's alarm"
+            )
     if arguments.json:
         print_json(alarm.document)
         return
@@ -129,7 +145,7 @@ def _alarm(arguments: argparse.Namespace) -> None:
 def _changes(client: "Client", arguments: argparse.Namespace, alarm: "Alarm", is_model: bool) -> dict[str, Any]:
     changes = {flag: getattr(arguments, flag) for flag in ("step", "learning") if getattr(arguments, flag) is not None}
     if arguments.pause is not None:
-        changes["paused_until"] = time.time() + arguments.pause if arguments.pause else None
+        changes["paused_until"] = time.time() + arguments.pause  # 0 still leaves out the step that was paused
     if arguments.mute or arguments.unmute:
         if is_model:
             raise Failure(

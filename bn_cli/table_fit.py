@@ -36,7 +36,7 @@ def fit(arguments: argparse.Namespace) -> None:
             client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
         elif config is None:
             _create_keys(client, arguments.name, survey)
-        # Before the statistics, since a key that may not change the step is refused here. A repeat adds nothing.
+        # Before the statistics, since a key that may not change the step is refused here.
         usual = survey.history and teach(client, arguments.name, survey.history, arguments.step)
         if arguments.by:
             version = _fit_by_key(client, arguments.name, survey, baseline, is_new=config is None)

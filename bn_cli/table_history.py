@@ -11,7 +11,7 @@ import numpy as np
 from bn_cli import spans
 from bn_cli.display import counted, print_json, print_line, print_note
 from bn_cli.failure import Failure
-from bn_cli.incidents import print_incidents, utc
+from bn_cli.incidents import by_reasons, print_incidents, utc
 from bn_cli.table_survey import surveyed
 from bn_client import Client
 from bn_client.wire import tensors_body
@@ -64,6 +64,8 @@ def backtest(arguments: argparse.Namespace) -> int:
         print_incidents(incident | {"advice": []} for incident in incidents)
         found = counted(len(incidents), "incident") if incidents else "No incidents"
         print_line(f"{found} in the {counted(judged, 'step')} that followed.")
+        if any(incident["state"] == "open" for incident in incidents):
+            print_line("One that is still open may be a lasting change, which live you would accept.")
     return INCIDENT_STATUS if incidents else 0
 
 
@@ -91,19 +93,12 @@ def print_lessons(lessons: Mapping[str, Any], step: int) -> None:
         print_line("Set aside, as the history's own faults (UTC):")
     for fault in faults[:_FAULTS_PRINTED]:
         key = "" if fault["key"] is None else f"  key {fault['key']}"
-        print_line(f"  {utc(fault['start'])}{key}  {_by_reasons(fault['channels'])}")
+        print_line(f"  {utc(fault['start'])}{key}  {by_reasons(fault['channels'])}")
     if len(faults) > _FAULTS_PRINTED:
         print_line(f"  ... and {len(faults) - _FAULTS_PRINTED:,} more")
     if lessons["too_short"]:
         few = lessons["too_short"]
         print_note(f"{counted(len(few), 'key')}, such as {few[0]!r}, had too few steps, and will learn from later ones")
-
-
-def _by_reasons(channels: Iterable[Mapping[str, Any]]) -> str:
-    grouped: dict[str, list[str]] = {}
-    for channel in channels:
-        grouped.setdefault(", ".join(channel["reasons"]), []).append(channel["name"] or str(channel["index"]))
-    return "; ".join(f"{reasons}: {', '.join(names)}" for reasons, names in grouped.items())
 
 
 def _with_progress(steps: Iterable[Step], total: int) -> Iterable[Step]:

@@ -12,6 +12,7 @@ from bn_engine.clock import Clock
 from bn_engine.errors import SetupError, Unavailable
 from bn_engine.housekeeping import Housekeeper
 from bn_engine.layer import Layer
+from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.ranking import DriftRanking
 from bn_engine.monitor.record.recorder import Recorder
@@ -41,19 +42,28 @@ class Core:
             raise SetupError(error.code, f"cannot open the store {self.database.label}: {error}") from None
         self.clock = Clock()
         self.writer = Writer(self.database, self.cache, policy, self.clock)
-        self.recorder = Recorder(self.database, self.cache, self.clock)
-        self.reports = Reports(self.database, self.cache, self.recorder)
+        self.blindness = Blindness()
+        self.recorder = Recorder(self.database, self.cache, self.clock, self.blindness)
+        self.reports = Reports(self.database, self.cache, self.recorder, self.blindness)
         self.ranking = DriftRanking(self.reports, self.cache)
         self.on_rows: Callable[[Layer, str, int], None] = lambda layer, mode, rows: None  # learnt from, or served
         self.writer.on_commit.append(self.recorder.note_commit)
-        self.evaluator = Evaluator(self.database, self.cache, self.recorder, self.clock)
-        self.housekeeper = Housekeeper(self.database, self.cache, self.writer, self.recorder, self.evaluator, policy)
+        self.evaluator = Evaluator(self.database, self.cache, self.recorder, self.clock, self.blindness)
+        self.housekeeper = Housekeeper(
+            self.database, self.cache, self.writer, self.recorder, self.evaluator, self.blindness, policy
+        )
         keeper = self.housekeeper
         keeper.enter()
         self._stop = threading.Event()
         self._threads = [
             threading.Thread(target=job, args=[self._stop], name=f"bn-{job.__name__}", daemon=True)
-            for job in (self.cache.follow, keeper.keep_flushing, keeper.keep_judging, keeper.keep_tidying)
+            for job in (
+                self.cache.follow,
+                keeper.keep_reporting,
+                keeper.keep_flushing,
+                keeper.keep_judging,
+                keeper.keep_tidying,
+            )
         ]
         for thread in self._threads:
             thread.start()

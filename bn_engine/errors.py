@@ -49,6 +49,10 @@ class Contended(Unavailable):
     """Someone else holds a lock for longer than the transaction would wait. It is rolled back."""
 
 
+class InDoubt(Unavailable):
+    """The connection broke during the commit, so the transaction may or may not have landed."""
+
+
 class SetupError(BatchNormError):
     """The engine cannot start as configured."""
 

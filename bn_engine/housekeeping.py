@@ -10,17 +10,20 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Write, Writer
 from bn_engine.errors import Unavailable
+from bn_engine.monitor.blindness import Blindness, Task
 from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.live.runs import forget_old_runs
 from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.store import incidents, receipts
-from bn_engine.store.database import Database, Session
+from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
 _TIDY_SECONDS = 5.0
 _JUDGE_SECONDS = 0.5
+_REPORT_SECONDS = 1.0
+_BUG_SECONDS = 60  # for which an unexpected error counts, since it may strike only some of the traffic
 _INCIDENT_SECONDS = 90 * DAY  # for which an ended one is kept
 _ROWS_A_TRANSACTION = 1000
 _LAYERS_A_TRANSACTION = 50
@@ -28,27 +31,40 @@ _LAYERS_A_TRANSACTION = 50
 
 class Housekeeper:
     def __init__(
-        self, database: Database, cache: Cache, writer: Writer, recorder: Recorder, evaluator: Evaluator, policy: Policy
+        self,
+        database: Database,
+        cache: Cache,
+        writer: Writer,
+        recorder: Recorder,
+        evaluator: Evaluator,
+        blindness: Blindness,
+        policy: Policy,
     ) -> None:
         self._database = database
         self._cache = cache
         self._writer = writer
         self._recorder = recorder
         self._evaluator = evaluator
+        self._blindness = blindness
         self._policy = policy
 
     def enter(self) -> None:
         """Make this process known before it takes traffic, so that no step is judged without it."""
-        _surviving(lambda: self._evaluator.presence.report(self._recorder.flushed_until))
+        _surviving(self._report)
+
+    def keep_reporting(self, stop: threading.Event) -> None:
+        """It has a thread of its own, since a long flush or a large step must not pass for this process's death."""
+        while not stop.wait(_REPORT_SECONDS):
+            _surviving(self._report)
 
     def keep_flushing(self, stop: threading.Event) -> None:
         while not stop.wait(_FLUSH_SECONDS):
-            if not _surviving(self._flush_what_is_due):
+            if not self._watched("storing", self._flush_what_is_due):
                 self._evaluator.presence.interrupt()
 
     def keep_judging(self, stop: threading.Event) -> None:
         while not stop.wait(_JUDGE_SECONDS):
-            _surviving(lambda: self._evaluator.catch_up(stop.is_set))
+            self._watched("judging", lambda: self._judge(stop))
 
     def keep_tidying(self, stop: threading.Event) -> None:
         while not stop.wait(_TIDY_SECONDS):
@@ -74,6 +90,29 @@ class Housekeeper:
         )
         with self._database.writing() as session:
             forget_old_runs(session, now)
+
+    def _watched(self, task: Task, job: Callable[[], None]) -> bool:
+        """Run one of the monitor's tasks, and return whether it worked. If not, the monitor is blind."""
+        try:
+            job()
+        except Unavailable as error:
+            self._blindness.note(task, task, error, after=PATIENCE_SECONDS)
+        except Exception as error:
+            if not self._blindness.why(task):
+                log.exception("%s traffic failed, and will be tried again", task)
+            self._blindness.note(f"a bug in {task}", task, repr(error), lasts=_BUG_SECONDS)
+        else:
+            self._blindness.clear(task)
+            return True
+        return False
+
+    def _report(self) -> None:
+        self._evaluator.presence.report(self._recorder.flushed_until)
+
+    def _judge(self, stop: threading.Event) -> None:
+        self._evaluator.catch_up(stop.is_set)
+        if not self._cache.in_touch:
+            raise Unavailable("store_unavailable", "the store does not answer")
 
     def _flush_what_is_due(self) -> None:
         self._recorder.flush_ended_steps()

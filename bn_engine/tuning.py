@@ -134,6 +134,8 @@ class Measuring:
     """The relative error of σ, times the root of the rows. It is that of a kurtosis of 5."""
     most_values_a_row: float = 16.0
     """An image's pixels count as at most this many independent values."""
+    watched_a_layer: int = 32
+    """The channels of a network's layer that are measured. Its typical channel decides, and a sample shows that."""
     identical_sigmas: float = 1e-5
     """Batches whose means differ by less than this many σ hold the same inputs. It allows for float32's rounding."""
 
@@ -148,6 +150,10 @@ class Learning:
     """The steps that a file's history needs: a week of days."""
     blocks: int = 8
     """A history is kept as this many blocks of steps, so that the oldest can be forgotten and one oddity discounted."""
+    eras: int = 3
+    """A history is cut into so many, each long enough to hold its cycles, to see how far the range has moved."""
+    moving_seconds: int = 7 * 86_400
+    """A channel forgets its old level once it has stayed at an accepted one for this long, and so for a whole week."""
     memory_seconds: int = 400 * 86_400
     """A block is forgotten once later ones cover this long. It is over a year, so that each season is remembered."""
     settling_seconds: int = 86_400
@@ -259,11 +265,13 @@ class Volume:
     weeks: int = 4
     """Each hour of the week remembers this many weeks, which outvote one holiday."""
     low_share: float = 0.65
-    """Fewer than this share of the usual rows is a shortfall. Half must count, and a public holiday mostly not."""
+    """Fewer than this share of the usual rows is a shortfall. A day at half its volume must count."""
     recovered_share: float = 0.8
     """One step with this share of the usual rows ends a shortfall."""
     errors: float = 6.0
     """Standard errors of the count. An empty stretch of a steady feed reaches this when 9 rows were due."""
+    busiest_hour: float = 2.0
+    """The hour that a change of the clocks moves out of a long step can be this many times as busy as its average."""
     steady_dispersion: float = 1.5
     """An hour whose steps vary up to this many times as Poisson counts do is held to its mean, else to its least."""
     fewest_pairs: int = 6

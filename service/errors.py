@@ -61,7 +61,15 @@ _CODES_BY_STATUS = {
         "idempotency_key_reused",
     ],
     500: ["internal_error"],
-    503: ["overloaded", "store_unavailable", "store_full", "store_corrupt", "device_out_of_memory", "device_failed"],
+    503: [
+        "overloaded",
+        "store_unavailable",
+        "store_full",
+        "store_corrupt",
+        "monitor_blind",
+        "device_out_of_memory",
+        "device_failed",
+    ],
 }
 STATUS = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes}
 

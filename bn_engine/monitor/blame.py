@@ -33,7 +33,7 @@ class Mending(NamedTuple):
     """How to get good statistics back. It is stored with the incident."""
 
     tag: str | None  # that the traffic names, and that therefore has to move
-    versions: dict[str, int | None]  # for each spoilt layer, the last good version if one is left
+    versions: dict[str, int | None]  # for each layer that is still spoilt, its last good version if one is left
 
 
 def mending(cache: Cache, subject: Subject, incident: Incident, trusted: Served) -> Mending | None:
@@ -45,8 +45,10 @@ def mending(cache: Cache, subject: Subject, incident: Incident, trusted: Served)
     for depth, (name, _) in enumerate(subject.layers):
         own = subject.depths == depth
         good = trusted.statistics[:, own]
-        if (misfit(good, served.statistics[:, own]) > TUNING.blame.spoiling_misfit).any():
-            layer = f"{name}.{incident.feed.label}" if incident.feed.kind == "key" else name
+        layer = f"{name}.{incident.feed.label}" if incident.feed.kind == "key" else name
+        current = None if served.tag else cache.peek(layer)
+        serving = [served.statistics[:, own], *([current.yardstick] if current else [])]
+        if all((misfit(good, each) > TUNING.blame.spoiling_misfit).any() for each in serving):
             last = _last_good(cache, layer, good, served.versions[depth], trusted.versions[depth], served.tag)
             versions[layer] = last.version if last else None
     return Mending(served.tag, versions)
@@ -65,7 +67,7 @@ def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
 def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
     """Return where to look for the cause of a fault in the traffic."""
     if {"silent", "volume"} & {*reasons}:
-        return Advice(f"Check the sender, and what it reads from, around {utc(start)}.")
+        return Advice(f"Check the sender around {utc(start)}, and whether its requests are being refused.")
     if is_model:
         return Advice(f"Check the sensor and the preprocessing for what changed around {utc(start)}.")
     if "missing" in reasons:
@@ -76,7 +78,7 @@ def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
 
 
 def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advice]:
-    reasons, channels = incident.details["reasons"], incident.details["channels"]
+    reasons, channels = incident.details["present_reasons"], incident.details["channels"]
     is_model = bool(cache.whole_model(incident.name))
     yield first_look(reasons, incident.starts_at, is_model)
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
@@ -85,16 +87,19 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
         name = channels[0]["name"]
         channel = name if name and name.isprintable() else str(channels[0]["index"])
         command = f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}"
-        yield Advice("If this channel always moves, as an id or a clock does, mute it.", command)
+        scope = "" if incident.kind == "whole" else f" That holds for every {incident.kind}."
+        yield Advice(f"If this channel always moves, as an id or a clock does, mute it.{scope}", command)
 
 
 def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:
+    if not mending.versions:
+        return Advice("The current statistics are good. If this stays open, requests name the bad version by number.")
     heads = cache.heads_of(mending.versions)
     commands = [_restoring_layer(head, mending.versions[head.name], mending.tag) for head in heads]
     if not commands or not all(commands):
-        return Advice("The traffic is fine, but no version with good statistics is left. Fit or import them again.")
+        return Advice("No version with good statistics is left. Fit or import them again.")
     what = f"Move the tag {mending.tag} back to" if mending.tag else "Roll back to"
-    text = f"The traffic is fine. {what} the statistics that served it last."
+    text = f"{what} the statistics that last served this traffic well."
     holder = _tag_of_whole_model(cache, name, mending)
     if holder and mending.tag:
         return Advice(text, f"bnserve snapshot {name} {mending.tag} --from {holder} --replace --model")

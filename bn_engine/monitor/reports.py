@@ -8,6 +8,7 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.drift.assessment import assess
 from bn_engine.monitor.drift.history import History, history
 from bn_engine.monitor.drift.verdicts import Drift
@@ -27,7 +28,8 @@ _FLUSH_PATIENCE_SECONDS = 0.5
 
 
 class Reports:
-    def __init__(self, database: Database, cache: Cache, recorder: Recorder) -> None:
+    def __init__(self, database: Database, cache: Cache, recorder: Recorder, blindness: Blindness) -> None:
+        self._blindness = blindness
         self._database = database
         self._cache = cache
         self._recorder = recorder
@@ -35,7 +37,9 @@ class Reports:
     def drift(self, name: str, window: float = DEFAULT_WINDOW, pin: Pin = CURRENT, source: str | None = None) -> Drift:
         layer = self._cache.get(name)
         with self._window(layer, window, source) as stored:
-            return assess([Window.of(Versions(self._cache, layer, pin), stored)])[0]
+            [report] = assess([Window.of(Versions(self._cache, layer, pin), stored)])
+        self._blindness.require_sight(report.drifted)
+        return report
 
     def drifts(
         self, layers: Iterable[Layer], window: float, pin: Pin = CURRENT, source: str | None = None
@@ -55,7 +59,9 @@ class Reports:
     ) -> History:
         layer = self._cache.get(name)
         with self._window(layer, window, source) as stored:
-            return history(Window.of(Versions(self._cache, layer, pin), stored), window, channels)
+            report = history(Window.of(Versions(self._cache, layer, pin), stored), window, channels)
+        self._blindness.require_sight(report.drift.drifted)
+        return report
 
     def profile(self, layer: Layer, window: float) -> Profile:
         """Return the recorded traffic of all pins and sources, as a baseline takes it."""
@@ -63,6 +69,7 @@ class Reports:
         with self._window(layer, window, None) as stored:
             for each in (stretch.traffic() for stretch in stored if stretch.samples):
                 accumulation.add(Profile(each.rows, each.moments, each.table[MISSING], each.summary))
+        self._blindness.require_sight()
         return accumulation.profile()
 
     def marks(self, window: float) -> dict[str, Row]:

@@ -18,8 +18,9 @@ from bn_engine.core import Core
 from bn_engine.errors import Conflict, Forbidden, InvalidInput, NotFound, Unavailable
 from bn_engine.layer import Layer
 from bn_engine.monitor.alarm import replay
+from bn_engine.monitor.alarm.measures import OF_MANY_ROWS
 from bn_engine.monitor.alarm.replay import History, Lessons
-from bn_engine.monitor.alarm.subject import WHOLE, FeedId
+from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
 from bn_engine.monitor.alarm.verdict import reasons_of, spoilt_statistics
 from bn_engine.monitor.live import saving, subjects
@@ -30,8 +31,7 @@ from bn_engine.operations import models
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head
-
-_KINDS = ("whole", "tag", "source", "key")  # in the order in which feeds are listed
+from bn_engine.tuning import TUNING
 
 
 class FeedPage(NamedTuple):
@@ -107,6 +107,7 @@ def teach(core: Core, layer: Layer, history: History, step: int, as_admin: bool)
         _require_teachable(draft.head, step, as_admin)
         _apply_settings(core, [draft], replace(draft.head.alarm, step=step, step_is_set=True))
         with changing(core, draft.ledger.session, [draft.head], list(lessons.by_feed)) as timeline:
+            _require_room_for_keys(draft.ledger.session, layer.name, lessons)
             for identity, lesson in lessons.by_feed.items():
                 timeline.teach(identity, lesson)
         return lessons
@@ -129,7 +130,10 @@ def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | Non
     if whole is None or whole.is_learning:
         return None
     sketch = Sketch.of(profile, Served([layer.version], layer.yardstick))
-    found = reasons_of(whole.judge_values(subject, 0, None, sketch, whole))
+    values = whole.judge_values(subject, 0, None, sketch, whole)
+    if sketch.rows < TUNING.measuring.fewest_rows:  # a step would wait for more, since so few show no distribution
+        values.excess[[*OF_MANY_ROWS]] = 0
+    found = reasons_of(values)
     spoilt = whole.state.trusted and spoilt_statistics(subject, sketch, whole.state.trusted.statistics)
     found = {"statistics": spoilt.by > 0, **found} if spoilt else found
     flags = {reason: (own & ~subject.muted).tolist() for reason, own in found.items()}
@@ -191,9 +195,18 @@ def _require_teachable(head: Head, step: int, as_admin: bool) -> None:
         )
 
 
+def _require_room_for_keys(session: Session, name: str, lessons: Lessons) -> None:
+    feeds = {*lessons.by_feed, *(FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name))}
+    if sum(feed.kind == "key" for feed in feeds) > MOST_FEEDS["key"]:
+        raise Conflict(
+            "limit_reached",
+            f"{name!r} would have feeds for over {MOST_FEEDS['key']:,} keys; delete the layers of keys that are gone",
+        )
+
+
 def _belongs_to_a_model(head: Head) -> Conflict:
     return Conflict("model_conflict", f"layer {head.name!r} has no alarm of its own; its whole model's watches it")
 
 
 def _cursor(feed: FeedId) -> str:
-    return f"{_KINDS.index(feed.kind)}{feed.label}"
+    return f"{KINDS.index(feed.kind)}{feed.label}"

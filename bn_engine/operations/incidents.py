@@ -10,7 +10,7 @@ from bn_engine.catalog.writer import Write
 from bn_engine.config import NAME_PATTERN
 from bn_engine.core import Core
 from bn_engine.errors import Conflict, NotFound, excerpt
-from bn_engine.monitor.alarm.subject import FeedId
+from bn_engine.monitor.alarm.subject import WHOLE, FeedId
 from bn_engine.monitor.live import subjects
 from bn_engine.names import covers
 from bn_engine.operations.alarms import changing
@@ -53,7 +53,7 @@ def accept(core: Core, found: StoredIncident, note: str | None) -> Write[StoredI
         alarms.lock(session, found.name)
         incident = _require(session, found.id, "")
         if incident.ends_at is None:
-            if "statistics" in incident.details["reasons"]:
+            if "statistics" in incident.details["present_reasons"]:
                 raise Conflict(
                     "incident_conflict",
                     "wrong statistics cannot be accepted, since they spoil every answer; follow its advice",
@@ -71,7 +71,7 @@ def accept(core: Core, found: StoredIncident, note: str | None) -> Write[StoredI
 def _make_usual(core: Core, session: Session, watched: list[Head], incident: StoredIncident) -> None:
     """Its own feed learns at once. The others, which may be thousands, do so with the next step."""
     feed = FeedId(incident.kind, incident.label)  # type: ignore[arg-type]
-    with changing(core, session, watched, [feed]) as timeline:
+    with changing(core, session, watched, list({feed, WHOLE})) as timeline:
         if feed not in timeline.feeds:
             return
         topics = timeline.accept(feed)

@@ -35,7 +35,9 @@ def drift(core: Core, model: str, window: float, snapshot: str | None, source: s
     members = _members(core, model, snapshot)
     core.reports.flush(layers := [head.layer for head in members if head.layer])
     ranked = [*map(Ranked.of, core.reports.drifts(layers, window, Pin(snapshot), source))]
-    return ModelDrift.of(model, _is_whole(model, members), ranked)
+    report = ModelDrift.of(model, _is_whole(model, members), ranked)
+    core.blindness.require_sight(report.verdict.drifted)
+    return report
 
 
 def compare(core: Core, model: str, shards: Mapping[str, Sequence[Shard]], snapshot: str | None) -> ModelDrift:

@@ -22,7 +22,7 @@ class Alarm(NamedTuple):
     identity: str | None  # of the subject that its feeds belong to; None while it has none
     judged_until: int  # the start of the next step to judge
     due_at: int
-    accepted: bytes | None  # the topics of accepted incidents, which the other feeds are yet to hear of
+    accepted: bytes | None  # for each kind of feed, the accepted topics that it is yet to hear of
 
 
 class PartRow(NamedTuple):
@@ -113,6 +113,10 @@ def senders(session: Session, name: str) -> list[Row]:
 
 def delete_parts(session: Session, name: str, ids: Sequence[int]) -> None:
     list(run_for_each(session, "DELETE FROM bn_parts WHERE name = ? AND id IN ({})", ids, [name]))
+
+
+def delete_parts_before(session: Session, name: str, moment: float) -> None:
+    session.run("DELETE FROM bn_parts WHERE name = ? AND starts_at < ?", [name, int(moment)])
 
 
 def feeds(session: Session, name: str) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from bn_engine.errors import Contended, InvalidInput, SetupError, Unavailable
+from bn_engine.errors import Contended, InDoubt, InvalidInput, SetupError, Unavailable
 from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Revisions, Row, Session, run_for_each
 from bn_engine.store.postgres_connection import SILENCE_SECONDS, Connection, Silent
 
@@ -160,7 +160,8 @@ class PostgresDatabase:
     def _transaction(self, begin: str) -> Iterator[Session]:
         if self._silent:
             raise Unavailable("store_unavailable", "the store failed: PostgreSQL does not answer")
-        with self._translating_errors():
+        has_begun_to_commit = False
+        with self._translating_errors(lambda: has_begun_to_commit):
             for _ in range(_POOL_SIZE + 1):
                 with self._pool.connection() as connection:  # commits at its end, or rolls back on an error
                     connection.patience = self._patience
@@ -172,11 +173,12 @@ class PostgresDatabase:
                         connection.close()
                         continue
                     yield _Session(connection)
+                    has_begun_to_commit = True
                     return
             raise psycopg.OperationalError("every connection broke")
 
     @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translating_errors(self, has_begun_to_commit: Callable[[], bool] = bool) -> Iterator[None]:
         try:
             yield
         except PoolTimeout:
@@ -191,9 +193,8 @@ class PostgresDatabase:
             if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 self._pool.drain()  # only a new connection looks for the host that takes writes
             reason = str(error).partition("\n")[0]
-            raise Unavailable(
-                _CODES.get(error.sqlstate or "", "store_unavailable"), f"the store failed: {reason}"
-            ) from None
+            kind = InDoubt if has_begun_to_commit() and error.diag.severity_nonlocalized != "ERROR" else Unavailable
+            raise kind(_CODES.get(error.sqlstate or "", "store_unavailable"), f"the store failed: {reason}") from None
 
 
 def _configure(connection: Connection) -> None:

@@ -118,6 +118,15 @@ groups:
           summary: "{{ $labels.instance }} cannot reach its store"
           description: Inference goes on from the cache. Writes are refused, and drift is not assessed.
 
+      - alert: BatchNormBlind
+        expr: max by (job, instance) (bn_monitor_blind) == 1 unless on (job, instance) bn_store_up == 0
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot store or judge its traffic"
+          description: No incident can open meanwhile. Its log says why, such as a full disk.
+
       - alert: BatchNormDown
         expr: up{job="batchnorm"} == 0 or absent(up{job="batchnorm"})
         for: 1m

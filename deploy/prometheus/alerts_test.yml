@@ -172,6 +172,24 @@ tests:
               summary: b cannot reach its store
               description: Inference goes on from the cache. Writes are refused, and drift is not assessed.
 
+  - name: blindness pages, unless the store's outage does
+    interval: 15s
+    input_series:
+      - { series: 'bn_monitor_blind{job="batchnorm", instance="a", task="storing"}', values: 0 1x8 }
+      - { series: 'bn_monitor_blind{job="batchnorm", instance="a", task="judging"}', values: 0 1x8 }
+      - { series: 'bn_monitor_blind{job="batchnorm", instance="b", task="judging"}', values: 0 1x8 }
+      - { series: 'bn_store_up{job="batchnorm", instance="a"}', values: 1x9 }
+      - { series: 'bn_store_up{job="batchnorm", instance="b"}', values: 0x9 }
+    alert_rule_test:
+      - { eval_time: 30s, alertname: BatchNormBlind }
+      - eval_time: 90s
+        alertname: BatchNormBlind
+        exp_alerts:
+          - exp_labels: { job: batchnorm, instance: a, severity: critical }
+            exp_annotations:
+              summary: a cannot store or judge its traffic
+              description: No incident can open meanwhile. Its log says why, such as a full disk.
+
   - name: no target at all is an outage too
     interval: 15s
     alert_rule_test:

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from bn_engine import Layer
 from bn_engine.core import Core
+from bn_engine.monitor.blindness import TASKS
 from bn_engine.monitor.drift.comparison import REASONS
 from bn_engine.monitor.ranking import Ranked, Ranking
 from bn_engine.names import covers
@@ -201,6 +202,12 @@ class Scrape:
     def _health(self) -> Iterator[Metric]:
         cache = self.engine.cache
         yield _gauge("bn_device_info", "The device in use.", ["device"], [([self.engine.device], 1)])
+        yield _gauge(
+            "bn_monitor_blind",
+            "1 while traffic cannot be stored, or cannot be judged.",
+            ["task"],
+            [([task], bool(self.engine.blindness.why(task))) for task in TASKS],
+        )
         for name, meaning, value in (
             ("bn_layers", "The layers in the store.", len(self._layers)),
             ("bn_store_up", "1 while the store answers.", cache.in_touch),

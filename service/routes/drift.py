@@ -88,6 +88,7 @@ class HistoryQuery(DriftQuery):
 async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
     """Every layer's and model's drift in one line each, worst first."""
     ranking = await asyncio.wrap_future(engine.ranking.ask(query.window))
+    engine.blindness.require_sight()
     own = [entry for entry in ranking.layers if call.grant.covers(entry.layer.name)]
     call.reserve(len(own) * 3 * LINE_BYTES)
 

@@ -57,6 +57,8 @@ async def metrics(request: Request, call: CurrentCall) -> Reply:
     """Prometheus metrics of all this server's workers."""
     runtime: Runtime = request.app.state.runtime
     ranking = await _recent_ranking(runtime.engine)
+    if runtime.engine.blindness.why("storing"):  # no verdict is better than a stale "not drifted"
+        ranking = None
     await _count_incidents(runtime)
     runtime.workers.share(runtime.counters)
     own = runtime.counters.tally()

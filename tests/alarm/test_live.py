@@ -6,6 +6,7 @@ import pytest
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.alarm_settings import DAY, HOUR, AlarmSettings
 from bn_engine.batch import Batch
+from bn_engine.monitor import blame
 from bn_engine.monitor.alarm import documents, replay
 from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.record import crowds
@@ -284,6 +285,50 @@ def test_the_parts_of_a_long_step_stay_few(world, rng):
     assert 0 < world.count("bn_parts") <= 15
 
 
+@pytest.mark.parametrize("gap", ["pause", "restart"])
+def test_accepted_silence_retires_the_feed_also_after_a_gap(world, rng, gap):
+    world.create()
+    world.run(14, sending(world, rng))
+    world.run(3, lambda: None)
+    if gap == "pause":
+        world.patch(paused_until=world.now + 200)
+    else:
+        world.stop(world.engine)
+        world.engine = world.start()
+    world.run(1, lambda: None)
+    world.accept(world.incidents()[0])
+    world.run(10, lambda: None)
+    assert (brief(world), world.feeds()) == ([("whole", "accepted", ["silent"])], {})
+
+
+def test_a_silence_that_is_over_leaves_the_sentence_and_the_advice(world, rng):
+    world.create()
+    world.run(14, sending(world, rng))
+    world.run(3, lambda: None)
+    world.run(3, sending(world, rng, 40))
+    [incident] = world.incidents()
+    assert (incident.details["reasons"], "stopped" in incident.details["summary"]) == (["mean", "silent"], False)
+    assert "switched off" not in str(blame.advice(world.engine.cache, incident))
+
+
+def test_a_feed_that_dies_while_it_is_learning_is_missed_in_the_end(world, rng):
+    world.create()
+    world.run(6, sending(world, rng))
+    world.run(15, lambda: None)
+    assert brief(world) == [("whole", "open", ["silent"])]
+
+
+def test_losing_the_baseline_ends_no_incident_while_the_fault_lasts(world, rng):
+    world.create(learning_steps=100)
+    world.engine.put_baseline("a", rng.normal([100, 5], [10, 1], (1000, 2)))
+    world.run(2, sending(world, rng, np.nan))
+    world.engine.commit(writes.update("a", writes.rolling_back(Pin(version=0))))
+    world.run(5, sending(world, rng, np.nan))
+    assert brief(world) == [("whole", "open", ["missing"])]
+    world.run(3, sending(world, rng))
+    assert brief(world) == [("whole", "ended", ["missing"])]
+
+
 def test_a_damaged_feed_does_not_hold_up_the_others(world, rng, caplog):
     for name in "ab":
         world.create(name)
@@ -293,6 +338,9 @@ def test_a_damaged_feed_does_not_hold_up_the_others(world, rng, caplog):
     world.run(1, lambda: [sending(world, rng, 40, name=name)() for name in "ab"])
     assert [each.name for each in world.incidents()] == ["b"]
     assert "the traffic of a cannot be judged" in caplog.text
+    assert "of a cannot be judged" in world.engine.blindness.why("judging")
+    world.run(90, sending(world, rng))
+    assert world.count("bn_parts") <= 62
 
 
 def test_a_very_wide_layer_is_judged_by_its_moments(world, rng):

@@ -89,6 +89,22 @@ def test_a_source_that_dies_is_silent_alone_and_all_that_do_are_one_incident(rng
     assert shops.brief == [("shop1", "ended", []), ("whole", "open", [])]
 
 
+def test_retiring_one_source_retires_no_other_that_is_silent_too(rng):
+    shops = Shops(rng, by_source, 10)
+    shops.run(3, shop1=lambda x: x[:0])
+    shops.run(3, **shops.everywhere(lambda x: x[:0]))
+    shops.timeline.accept_elsewhere(shops.timeline.accept(FeedId("source", "shop1")))
+    shops.run(8, shop1=lambda x: x[:0], shop2=lambda x: x[:0])
+    assert shops.brief[1:] == [("whole", "ended", []), ("shop2", "open", [])]
+
+
+def test_a_source_that_sticks_while_all_have_shifted_has_an_incident_of_its_own(rng):
+    shops, shifted = Shops(rng, by_source, 6), lambda x: x * 100
+    shops.run(3, **shops.everywhere(shifted))
+    shops.run(3, **shops.everywhere(shifted) | {"shop1": lambda x: 0 * x})
+    assert [(each.label, each.state) for each in shops.incidents] == [("", "open"), ("shop1", "open")]
+
+
 @SPLITS
 @pytest.mark.parametrize("where", ["one", "all"])
 def test_one_acceptance_does_for_every_feed_that_showed_the_fault(rng, split, where):

@@ -165,6 +165,11 @@ def test_compare_says_whether_a_batch_is_unusual_once_the_feed_has_learnt(client
     assert (learning["unusual"], learning["channels"][0]["unusual"]) == (None, None)
 
 
+def test_a_few_clean_rows_are_not_unusual_for_their_spread(client):
+    rows = np.array([[100.0, 5], [100.1, 5], [100.2, 5]])
+    assert (client.compare("early", rows).unusual, client.compare("early", rows * 100).unusual) == (False, True)
+
+
 def test_settings_belong_to_no_version_and_feeds_exist_from_their_first_row(past, client):
     layer = HttpLayer.create(past.http, feature_names=["a", "b", "7"])
     defaults = {"step": 300, "learning": 604_800, "muted": [], "paused_until": None, "feeds": [], "next": None}
@@ -232,6 +237,7 @@ def test_the_alarm_command_mutes_unmutes_and_pauses(client, run):
     assert "muted     0, c\n" in run("alarm", "commanded", "--mute", "0", "--mute", "2", "--learning", "1.5h")
     assert "paused    until" in run("alarm", "commanded", "--unmute", "c", "--pause", "90s")
     alarm = json.loads(run("alarm", "commanded", "--pause", "0", "--json"))
-    assert (alarm["muted"], alarm["learning"], alarm["paused_until"]) == (["0"], 5400, None)
+    assert (alarm["muted"], alarm["learning"]) == (["0"], 5400)
+    assert "paused    no" in run("alarm", "commanded")
     assert "'a' is not muted" in run("alarm", "commanded", "--unmute", "a", status=1)
     assert "there is no channel 'z'" in run("alarm", "commanded", "--mute", "z", status=1)

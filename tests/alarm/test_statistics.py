@@ -123,3 +123,32 @@ def test_one_keys_bad_statistics_are_that_keys_incident(world, rng):
     assert (brief(world), commands(world)) == ([("bern", "open", ["statistics"])], ["bnserve rollback a.bern 1"])
     world.engine.commit(writes.delete("a.bern"))
     assert brief(world) == [("bern", "ended", ["statistics"])]
+
+
+def test_statistics_that_the_traffic_has_followed_can_be_accepted_and_need_no_rollback(world, rng):
+    world.create()
+    put(world)
+    world.run(14, sending(world, rng))
+    put(world, running_mean=[200, 5])
+    world.run(1, sending(world, rng))
+    world.run(4, sending(world, rng, 100))
+    [incident] = world.incidents()
+    assert "rollback" not in str(blame.advice(world.engine.cache, incident))
+    assert world.accept(incident).state == "accepted"
+
+
+def test_the_incident_ends_when_no_traffic_is_served_by_the_bad_statistics(served, rng):
+    served.engine.commit(writes.snapshot("a", "good"))
+    put(served, running_mean=[200, 5])
+    served.run(2, sending(served, rng))
+    served.run(3, sending(served, rng, pin=Pin("good")))
+    assert [each.state for each in served.incidents()] == ["ended"]
+
+
+def test_traffic_that_names_a_bad_version_by_number_is_told_so(served, rng):
+    put(served, running_mean=[200, 5])
+    bad = served.engine.layer("a").version
+    put(served)
+    served.run(2, sending(served, rng, pin=Pin(version=bad)))
+    [(text, command)] = blame.advice(served.engine.cache, served.incidents()[0])
+    assert ("by number" in text, command) == (True, None)

@@ -39,7 +39,7 @@ def learnt(rng):
         (lambda x: (x - 100) * 2 + 100, "spread", "the spread of x has widened from about 2"),
         (lambda x: x * np.nan, "missing", "x is missing in 100% of the rows, up from none"),
         (first(0.04, np.nan), "missing", "x is missing in 4% of the rows"),
-        (first(0.01, -999), "outside", "x has values down to -999, far below"),
+        (first(0.01, -999), "outside", "x has values down to -999, where its usual least is"),
         (first(1 / 3, 100.5), "shape", "x is 100.5 in 3"),
         (first(1, 42), "stuck", "x is stuck at 42 in 100% of the rows"),
         (first(1, 0), "stuck", "x is stuck at 0 in 100% of the rows"),
@@ -205,6 +205,47 @@ def test_an_accepted_change_is_usual_beside_the_old_level_and_a_further_one_is_n
     assert learnt.incidents == []
     learnt.repeat(2, spoiling(rng, 1000, lambda x: x + then))
     assert learnt.brief == opened
+
+
+def test_a_week_after_a_new_unit_was_accepted_the_old_one_is_a_fault(learnt, rng):
+    learnt.repeat(3, spoiling(rng, 1000, lambda x: x * 100))
+    learnt.timeline.accept(WHOLE)
+    learnt.repeat(7 * 24 + 1, spoiling(rng, 1000, lambda x: x * 100))
+    assert len(learnt.incidents) == 1
+    for factor in (1, 50, 120):
+        learnt.repeat(1, spoiling(rng, 1000, lambda x, factor=factor: x * factor))
+        assert learnt.brief[-1] == ("whole", "open", ["x"])
+        learnt.repeat(3, spoiling(rng, 1000, lambda x: x * 100))
+
+
+def test_accepting_after_the_first_half_broken_step_is_enough(learnt, rng):
+    learnt.repeat(1, spoiling(rng, 1000, lambda x: x + first(0.3, 40)(0 * x)))
+    learnt.timeline.accept(WHOLE)
+    learnt.repeat(10, spoiling(rng, 1000, lambda x: x + 40))
+    assert len(learnt.incidents) == 1
+
+
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_fault_that_was_mended_meanwhile_is_not_accepted_with_the_rest(learnt, rng, column):
+    def rows(nulls):
+        values = spoiling(rng, 1000, lambda x: x * 100)()
+        values[:nulls, column] = np.nan
+        return values
+
+    learnt.repeat(2, lambda: rows(500))
+    learnt.repeat(3, lambda: rows(0))
+    assert "unusual too" not in learnt.incidents[0].details["summary"]
+    learnt.timeline.accept(WHOLE)
+    learnt.repeat(5, lambda: rows(0))
+    learnt.repeat(1, lambda: rows(500))
+    assert [each.details["reasons"] for each in learnt.incidents[1:]] == [["missing"]]
+
+
+def test_a_holiday_flag_and_a_quiet_night_of_small_counts_are_usual(rng):
+    replay = Replay(step=DAY, learning_steps=200)
+    for day in range(600):
+        replay.send(np.column_stack([np.full(24, day % 37 == 5), rng.poisson(0.7, 24)]).astype(float))
+    assert replay.incidents == []
 
 
 def test_a_fault_that_is_accepted_while_learning_stays_accepted(rng):

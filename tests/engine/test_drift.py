@@ -130,7 +130,7 @@ def test_since_is_when_the_shift_began(engine, rng):
 def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, rng):
     with Engine(tmp_path / "store.db") as engine:
         layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(200)]
-        recorder, start = Recorder(engine.database, engine.cache, engine.clock), time.monotonic()
+        recorder, start = Recorder(engine.database, engine.cache, engine.clock, engine.blindness), time.monotonic()
         profile = Profile(10, traffic_of(rng.normal(size=(10, CHANNELS))).moments, np.zeros(CHANNELS), None)
 
         def serve(some):

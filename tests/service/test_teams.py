@@ -82,7 +82,7 @@ def test_a_prefixed_key_finds_its_own(shared):
     unlabelled = {name for name, labels in metrics if not {"layer", "model", "name"} & dict(labels).keys()}
     assert {name.removesuffix("_seconds") for name in unlabelled} <= {
         *("bn_layers", "bn_drifted_layers", "bn_metrics_omitted"),  # which count its own
-        *("bn_store_up", "bn_cache_age", "bn_drift_age", "bn_device_info"),
+        *("bn_store_up", "bn_monitor_blind", "bn_cache_age", "bn_drift_age", "bn_device_info"),
     }
     assert metrics.get(series("bn_drifted_layers"), 0) == 0
 

@@ -70,6 +70,10 @@ class Postgres:
         finally:
             _signal_all([*children, self._process], signal.SIGCONT)
 
+    def own(self, folder):
+        if self._user:
+            shutil.chown(folder, self._user)
+
     def url(self, database="postgres"):
         return f"postgresql://bn:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bn_engine.arrays import Array, Flags
 from bn_engine.monitor.alarm.subject import WHOLE, FeedId, Kind
-from bn_engine.monitor.alarm.verdict import GAPS, STATISTICS, VALUES, VOLUME
+from bn_engine.monitor.alarm.verdict import GAPS, STATISTICS, STUCK, VALUES, VOLUME
 from bn_engine.tuning import TUNING
 
 _TUNED = TUNING.incidents
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
 
 class Attribution(NamedTuple):
     own: dict[FeedId, Flags]  # the topics that each feed answers for; feeds with none are left out
-    witness: FeedId | None  # a part that shows what the whole feed answers for without showing it itself
+    witness: FeedId | None  # the part whose numbers describe a fault that most parts show, and the whole feed does not
 
 
 class _Split(NamedTuple):
@@ -55,6 +55,7 @@ def attribute(standings: Mapping[FeedId, Standing], still_unusual: Callable[[lis
     in_most_parts = np.logical_or.reduce([split.is_majority for split in splits])
     of_whole = ((whole.unusual & ~excused) | in_most_parts) & ~explained
     of_whole[STATISTICS] = whole.unusual[STATISTICS]
+    of_whole[STUCK] &= of_whole[VALUES]
 
     candidates = [np.where(explained, split.explains, split.count > 0) for split in splits]
     chosen = np.argmin([np.where(ok, split.rows, np.inf) for ok, split in zip(candidates, splits, strict=True)], axis=0)
@@ -63,6 +64,7 @@ def attribute(standings: Mapping[FeedId, Standing], still_unusual: Callable[[lis
     own = {WHOLE: of_whole}
     for place, split in enumerate(splits):
         may_open = (chosen == place) & ~of_whole & ~whole.open & ~excused
+        may_open[STUCK] &= (may_open | of_whole | whole.open)[VALUES]
         may_open[STATISTICS] = ~spoilt_table if _KINDS[place] == "key" else True  # a tag has statistics of its own
         for feed in split.suspects:
             own[feed] = standings[feed].unusual & (may_open | standings[feed].open)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from bn_engine.arrays import Flags, Floats
-from bn_engine.monitor.alarm.measures import Measures
+from bn_engine.monitor.alarm.measures import LEVELS, Measures
 from bn_engine.monitor.packing import Packed
 from bn_engine.tuning import TUNING
 
@@ -45,11 +45,11 @@ class Block:
             accepted=self.accepted or later.accepted,
         )
 
-    def without(self, channels: Flags) -> "Block":
-        """Return the block as if it had never seen these channels."""
-        blank = np.where(channels, np.nan, 0)
+    def without(self, flags: Flags) -> "Block":
+        """Return the block as if it had never seen these channels [C], or these of their measures [measures, C]."""
+        blank = np.broadcast_to(np.where(flags, np.nan, 0), self.low.shape)
         return replace(
-            self, low=self.low + blank, high=self.high + blank, mean=self.mean + blank, jump=self.jump + blank
+            self, low=self.low + blank, high=self.high + blank, mean=self.mean + blank, jump=self.jump + blank[LEVELS]
         )
 
     def without_jumps(self, channels: Flags) -> "Block":

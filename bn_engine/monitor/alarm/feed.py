@@ -13,7 +13,7 @@ from bn_engine.monitor.alarm.knowledge import Knowledge
 from bn_engine.monitor.alarm.limits import Limits, from_baseline, from_usual
 from bn_engine.monitor.alarm.measures import Measures, measure
 from bn_engine.monitor.alarm.subject import FeedId, Subject
-from bn_engine.monitor.alarm.verdict import GAPS, VALUES, VOLUME, Values, Verdict, judged, spoilt_statistics
+from bn_engine.monitor.alarm.verdict import VOLUME, Values, Verdict, judged, measures_in, spoilt_statistics
 from bn_engine.monitor.alarm.volume import Rhythm, Shortfall
 from bn_engine.monitor.packing import Packed
 from bn_engine.monitor.score import misfit
@@ -51,6 +51,7 @@ class FeedState:
     trusted: Served | None = None  # the statistics that fit, and the versions that last served well
     shown: Block | None = None  # the unusual steps since the last one that was learnt,
     lacking: Shortfall | None = None  # and their shortfall
+    half_accepted: Packed | None = None  # the measures that were accepted after one step, which may be half broken
     incident: Incident | None = None
     last_incident: float = -math.inf  # its start. A later one starts later, so that ids never repeat
 
@@ -78,9 +79,11 @@ class Feed:
         if sketch:
             self._take(moment, sketch)
         if state.knows_volume and self._counts_rows(moment):
-            verdict.shortfall = state.rhythm.judge(moment.start, subject.settings.step, verdict.rows)
+            verdict.shortfall = state.rhythm.judge(moment.start, subject.settings, verdict.rows)
         if state.waiting and state.waiting.sketch.rows >= TUNING.measuring.fewest_rows:
             self.judge_waiting(subject, moment, verdict, whole)
+        if verdict.values and state.half_accepted is not None:
+            self._finish_accepting(subject, moment, verdict.values, state.half_accepted)
         return verdict
 
     def judge_waiting(self, subject: Subject, moment: Moment, verdict: Verdict, whole: "Feed") -> None:
@@ -100,12 +103,15 @@ class Feed:
         return judged(subject, start, sketch, measures, limits.including(accepted) if limits and accepted else limits)
 
     def conclude(self, subject: Subject, moment: Moment, verdict: Verdict, topics: Flags) -> None:
-        """Learn from the step, if nothing in it is unusual and no incident is open. `topics` is all that is."""
+        """Learn from the step, if nothing in it is unusual and no incident is open.
+
+        `topics` holds all that is unusual in the step, even what another feed answers for.
+        """
         state, step = self.state, subject.settings.step
         is_usual = not topics.any() and state.incident is None
         if verdict.shortfall:
             state.lacking = verdict.shortfall
-        elif is_usual:
+        elif is_usual or (verdict.rows and moment.complete):
             state.lacking = None
         if self._counts_rows(moment):
             state.rhythm.count_silence(step, verdict.rows, learn=is_usual)
@@ -128,17 +134,27 @@ class Feed:
     def accept(self, subject: Subject, topics: Flags) -> None:
         """Take what the feed has lately shown in these topics for usual."""
         state = self.state
-        channels = np.broadcast_to(topics[[GAPS, VALUES]].any(axis=0), len(subject.watched))
-        if state.shown and channels.any():
-            state.knowledge.accept(self.memory, state.shown, channels)
+        accepted = measures_in(topics, len(subject.watched))
+        if state.shown and accepted.any():
+            state.knowledge.accept(self.memory, state.shown, accepted)
+            state.half_accepted = accepted if state.shown.steps == 1 else None
             state.shown = None
         if state.lacking and topics[VOLUME].any():
-            if state.rhythm.silence:
+            if state.lacking.silent:
                 state.retired = True
                 state.rhythm.break_off()
-            elif not state.lacking.silent:
+            else:
                 state.rhythm.scale(state.lacking.seen / state.lacking.usual)
             state.lacking = None
+
+    def _finish_accepting(self, subject: Subject, moment: Moment, values: Values, accepted: Flags) -> None:
+        """The step after a fault's first is the one that shows its whole size."""
+        knowledge, shown = self.state.knowledge, accepted & values.unusual
+        if shown.any():
+            block = knowledge.block_of(values.measures, values.start, moment.start, subject.settings.step)
+            knowledge.accept(self.memory, block, shown)
+            values.excess[shown] = 0
+        self.state.half_accepted = None
 
     def _take(self, moment: Moment, sketch: Sketch) -> None:
         state = self.state

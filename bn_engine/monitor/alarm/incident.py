@@ -17,12 +17,12 @@ from bn_engine.monitor.alarm.verdict import (
     GAPS,
     REASONS,
     STATISTICS,
-    VALUES,
     VOLUME,
     Spoilt,
     Values,
     Verdict,
     leading_measure,
+    measures_in,
     reasons_of,
 )
 from bn_engine.monitor.alarm.volume import Shortfall
@@ -84,15 +84,16 @@ class Fault:
 class Incident:
     feed: FeedId
     start: int
-    topics: Packed  # all that its steps have shown
+    topics: Packed  # those that its steps have shown, and that are not mended
     end: int | None = None
     faults: list[Fault] = field(default_factory=list)  # those of the latest unusual step first, and the worst first
     shortfall: Shortfall | None = None
     volume_reasons: list[str] = field(default_factory=list)
     kind: ModelKind | None = None
     witness: FeedId | None = None  # whose numbers the faults are, if the fault shows only in the feed's parts
-    served: Served | None = None  # the spoilt statistics, when they last served
+    served: Served | None = None  # the spoilt statistics, for as long as they serve
     unusual_until: int = 0  # the end of its latest unusual step
+    unseen_for: Packed | None = None  # the judged steps since each topic last showed
     calm_steps: int = 0
     calm_since: int | None = None
 
@@ -106,6 +107,13 @@ class Incident:
         found = {*self.volume_reasons, *(reason for fault in self.faults for reason in fault.reasons)}
         return [reason for reason in REASONS if reason in found]
 
+    @property
+    def present_reasons(self) -> list[str]:
+        """The reasons, less a shortfall, missing values or spoilt statistics that another fault has outlasted."""
+        over = {*(() if self.shortfall else self.volume_reasons), *(() if self.served else ["statistics"])}
+        over |= set() if self.topics[GAPS].any() else {"missing"}
+        return [reason for reason in self.reasons if reason not in over]
+
     def note(self, subject: Subject, verdict: Verdict, topics: Flags, step_end: int) -> None:
         """Add what an unusual step shows in these topics."""
         self.unusual_until = step_end
@@ -118,10 +126,11 @@ class Incident:
         if verdict.spoilt and topics[STATISTICS].any():
             self.served = verdict.spoilt.served
             shown += _faults_of_statistics(verdict.spoilt, topics[STATISTICS])
-        if verdict.values and verdict.values.limits and topics[[GAPS, VALUES]].any():
+        if verdict.values and verdict.values.limits and topics[:STATISTICS].any():
             shown += _faults_of_values(subject, verdict.values, verdict.values.limits, topics)
         if shown:
             self._list(shown)
+            self._drop_what_is_over(verdict, verdict.topics(subject))
         if shown and subject.is_model:
             self.kind = _model_kind(subject, shown)
 
@@ -131,6 +140,16 @@ class Incident:
         self.calm_since = start if self.calm_since is None else self.calm_since
         if self.calm_steps >= TUNING.incidents.calm_steps:
             self.end = max(self.calm_since, self.unusual_until)  # joined steps can begin before a silence
+
+    def lingers_in(self, subject: Subject, values: Values) -> bool:
+        """Say whether some measure is still nearer to the fault than to its usual value. It needs no limits."""
+        for fault in (fault for fault in self.faults if fault.measure in NAMES):
+            row = NAMES.index(fault.measure)
+            value = values.measures.value[row, np.searchsorted(subject.watched, fault.channel)]
+            value = share_of(value) if row <= rows.ZEROS else value
+            if abs(value - fault.seen) < abs(value - fault.typical):
+                return True
+        return False
 
     def mute(self, subject: Subject, now: int) -> None:
         """End the incident if only muted channels have shown it, and else drop those from it."""
@@ -143,6 +162,15 @@ class Incident:
             self.faults = [fault for fault in self.faults if not subject.muted[fault.channel]]
         else:
             self.end = max(now, self.start)
+
+    def _drop_what_is_over(self, verdict: Verdict, shown: Flags) -> None:
+        """What has been mended meanwhile must not become usual when the rest is accepted."""
+        self.unseen_for = np.where(shown, 0, 1 + (0 if self.unseen_for is None else self.unseen_for))
+        self.topics = self.topics & (self.unseen_for < TUNING.incidents.calm_steps)
+        if not verdict.shortfall:
+            self.shortfall, self.topics[VOLUME] = None, False
+        if not verdict.spoilt:
+            self.served, self.topics[STATISTICS] = None, False
 
     def _list(self, shown: list[Fault]) -> None:
         earlier = {fault.channel: fault for fault in self.faults}
@@ -159,8 +187,7 @@ class Incident:
 
 def _faults_of_values(subject: Subject, values: Values, limits: Limits, topics: Flags) -> Iterator[Fault]:
     """Yield the unusual channels within these topics, the worst first."""
-    in_topics = np.where(np.arange(len(NAMES))[:, np.newaxis] == rows.MISSING, topics[GAPS], topics[VALUES])
-    values = values._replace(excess=values.excess * in_topics)
+    values = values._replace(excess=values.excess * measures_in(topics, len(subject.watched)))
     reasons = reasons_of(values)
     strength = np.abs(values.excess).max(axis=0)
     depths = subject.depths[subject.watched]

@@ -9,7 +9,7 @@ import numpy as np
 from bn_engine.arrays import Flags, Floats
 from bn_engine.monitor.alarm.blocks import Block, Memory, extended, in_equal_runs
 from bn_engine.monitor.alarm.limits import Recent
-from bn_engine.monitor.alarm.measures import LEVELS, Measures
+from bn_engine.monitor.alarm.measures import LEVELS, MEAN, Measures
 from bn_engine.monitor.alarm.own_faults import OwnFault, set_aside
 from bn_engine.monitor.alarm.usual import Usual
 from bn_engine.monitor.packing import Packed
@@ -29,6 +29,14 @@ class Lesson(NamedTuple):
 
 
 @dataclass
+class Move:
+    """Channels whose change was accepted. If they do not come back, their old level is forgotten."""
+
+    former: Packed  # the range that each one's mean had, [2, C]; NaN for the other channels
+    since: Block | None = None  # the steps that have been learnt since
+
+
+@dataclass
 class Knowledge:
     """The part of it that every step needs. The blocks behind it are in the feed's `Memory`."""
 
@@ -36,6 +44,7 @@ class Knowledge:
     steps: int = 0  # that it has learnt from
     fresh: Block | None = None  # the latest of them, which do not count yet
     accepted: Block | None = None  # while it is learning
+    move: Move | None = None
     levels: Packed | None = None  # where each channel last was while it was usual,
     levels_at: Packed | None = None  # and when
 
@@ -76,6 +85,10 @@ class Knowledge:
                 self.fresh = None
         self.fresh = extended(self.fresh, block)
         self.steps += 1
+        if self.move:
+            self.move.since = extended(self.move.since, block)
+            if self.move.since.seconds >= max(learning_seconds, TUNING.learning.moving_seconds):
+                self._settle(memory, self.move.former, self.move.since)
 
     def distrust(self, channels: Flags) -> None:
         """Drop these channels from the steps that do not count yet."""
@@ -102,14 +115,25 @@ class Knowledge:
         self._remember(memory, [*lesson.blocks, *filter(None, [self.accepted])])
         self.accepted = None
 
-    def accept(self, memory: Memory, shown: Block, channels: Flags) -> None:
-        """Make what these channels showed usual, at once."""
-        block = replace(shown.without(~channels), accepted=True)
+    def accept(self, memory: Memory, shown: Block, measures: Flags) -> None:
+        """Make what these measures [measures, C] showed usual, at once."""
+        block, channels = replace(shown.without(~measures), accepted=True), measures[MEAN]
         self.lose_track(channels)
         if self.usual is None:
             self.accepted = extended(self.accepted, block)
         else:
+            former = np.where(channels, [self.usual.low[MEAN], self.usual.high[MEAN]], np.nan)
+            earlier = self.move.former if self.move else former
+            self.move = Move(np.where(np.isnan(earlier), former, earlier))
             self._remember(memory, [block])
+
+    def _settle(self, memory: Memory, former: Floats, since: Block) -> None:
+        """A range that spanned the old level and the new would hide every fault between the two."""
+        has_moved = (since.low[MEAN] > former[1]) | (since.high[MEAN] < former[0])
+        self.move = None
+        if has_moved.any():
+            memory.blocks = [block.without(has_moved) for block in memory.blocks]
+            self._remember(memory, [since.without(~has_moved)])
 
     def _remember(self, memory: Memory, blocks: Sequence[Block]) -> None:
         memory.add(blocks)

@@ -89,6 +89,7 @@ def from_usual(usual: Usual, measures: Measures, recent: Recent | None, in_a_net
     ceiling[SHARES] += [[_TUNED.missing_angle], [_TUNED.one_value_angle], [_TUNED.one_value_angle]]
     floor[LEVELS], ceiling[LEVELS] = _level_limits(usual, margin[LEVELS], recent, short_history, in_a_network)
     floor[SPREADS], ceiling[SPREADS] = _spread_limits(usual, range_share)
+    floor[WIDTH, measures.value[WIDTH] == 0] = np.nan  # one value has most of the rows, which the shares judge
     _limit_tails(floor, ceiling, usual.low, usual.high, usual.typical, 1)
     _limit_islands(floor, ceiling, usual, measures)
 

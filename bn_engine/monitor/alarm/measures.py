@@ -47,6 +47,7 @@ NAMES = (
 SHARES = slice(MISSING, ZEROS + 1)
 LEVELS = slice(LOW, MEAN + 1)
 SPREADS = slice(WIDTH, SIGMA + 1)
+OF_MANY_ROWS = (REPEATS, ZEROS, LOW, HIGH, WIDTH, SIGMA, DECIMALS)  # a few rows say nothing about these
 
 SIGMAS_A_WIDTH = 2.563  # for a Gaussian
 

@@ -77,6 +77,9 @@ def _oddities(blocks: Sequence[Block]) -> dict[str, Flags]:
 
     by_moments = np.isnan(ceiling[MIDDLE])
     stuck = odd_share(REPEATS) | odd_share(ZEROS)
+    # A flag such as `holiday` is constant in every step, and now and then has its other value.
+    spells = np.count_nonzero(stuck[1:] & ~stuck[:-1], axis=0)
+    stuck &= ~((ceiling[SIGMA] == 0) & (spells >= _TUNED.fewest_recurrences))
     moved = np.where(by_moments, odd_level(MEAN, SIGMAS_A_WIDTH * ceiling[SIGMA]), odd_level(MIDDLE, ceiling[WIDTH]))
     return {
         "missing": odd_share(MISSING),

@@ -102,10 +102,9 @@ def check_size(groups: int, keys: int, channels: int) -> None:
 
 def check_span(history: History, step: int) -> None:
     if (history.last - history.first) // step >= MOST_STEPS:
-        first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}" for time in (history.first, history.last))
         raise InvalidInput(
             "invalid_value",
-            f"the rows run from {first} to {last}, which is over {MOST_STEPS:,} steps; "
+            f"{_extent(history)}, which is over {MOST_STEPS:,} steps; "
             "take a longer step, or remove the rows whose time is wrong",
         )
 
@@ -180,11 +179,16 @@ def _lesson(subject: Subject, history: History, groups: Sequence[int]) -> Lesson
     return knowledge.lesson(blocks) if len(blocks) >= TUNING.learning.fewest_file_steps else None
 
 
+def _extent(history: History) -> str:
+    first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}" for time in (history.first, history.last))
+    return f"the rows run from {first} to {last}"
+
+
 def _too_short(history: History, groups: Sequence[int]) -> InvalidInput:
     rows = int(history.groups.rows[list(groups)].sum())
     return InvalidInput(
         "history_too_short",
         f"learning what is usual takes {TUNING.learning.fewest_file_steps} steps of "
         f"{TUNING.measuring.fewest_rows} rows or more, and the history has {rows:,} rows in {len(groups):,} steps; "
-        "take a longer history, or a shorter step if its rows allow that",
+        f"take a longer history, or a shorter step if its rows allow that. In all, {_extent(history)}",
     )

@@ -12,10 +12,9 @@ from bn_engine.alarm_settings import AlarmSettings, channel_indices
 from bn_engine.arrays import Array, Flags
 from bn_engine.config import LayerConfig
 from bn_engine.monitor.sketch import Served, Sketch
+from bn_engine.tuning import TUNING
 
 Kind = Literal["whole", "source", "tag", "key"]
-
-_WATCHED_A_LAYER = 32  # channels of a network's layer. Its typical channel decides, and a sample shows that
 
 
 class FeedId(NamedTuple):
@@ -24,6 +23,7 @@ class FeedId(NamedTuple):
 
 
 WHOLE = FeedId("whole")
+KINDS: tuple[Kind, ...] = ("whole", "tag", "source", "key")  # in the order in which feeds are listed
 
 
 class Normal(NamedTuple):
@@ -59,7 +59,7 @@ class Subject:
         if not self.is_model:
             return np.arange(self.widths[0])
         starts = np.cumsum([0, *self.widths])
-        some = (np.arange(0, width, math.ceil(width / _WATCHED_A_LAYER)) for width in self.widths)
+        some = (np.arange(0, width, math.ceil(width / TUNING.measuring.watched_a_layer)) for width in self.widths)
         return np.concatenate([start + indices for start, indices in zip(starts, some, strict=False)])
 
     @cached_property

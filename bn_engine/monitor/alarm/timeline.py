@@ -17,8 +17,8 @@ from bn_engine.monitor.alarm.feed import Feed, Moment
 from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.knowledge import Lesson
 from bn_engine.monitor.alarm.measures import MISSING
-from bn_engine.monitor.alarm.subject import WHOLE, FeedId, Subject
-from bn_engine.monitor.alarm.verdict import GAPS, STATISTICS, VALUES, VOLUME, Verdict, no_topics
+from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.alarm.verdict import GAPS, VALUES, VOLUME, Verdict, no_topics
 from bn_engine.monitor.sketch import Part, Sketch
 
 MOST_FEEDS = {"source": 1000, "key": 10_000}  # of one layer or model. Tags are bounded by its snapshots
@@ -90,19 +90,24 @@ class Timeline:
         state.knows_volume = state.knowledge.usual is not None
 
     def accept(self, identity: FeedId) -> Flags:
-        """Close a feed's incident and take what it showed for usual. Returns its topics, for `accept_elsewhere`."""
+        """Close a feed's incident and take what it showed for usual. Returns what `accept_elsewhere` takes.
+
+        A part's fault may also show in feeds of other kinds, which share its rows. The whole feed's shows in any.
+        """
         feed = self.feeds[identity]
         incident, feed.state.incident = feed.state.incident, None
         topics = no_topics(self.subject) if incident is None else incident.topics
         feed.accept(self.subject, topics)
         self.changed.add(identity)
-        return topics
+        still_open = self.feeds[WHOLE].state.incident if WHOLE in self.feeds else None
+        shared = topics & ~still_open.topics if still_open else topics
+        return np.array([shared & (kind != identity.kind) for kind in KINDS])
 
-    def accept_elsewhere(self, topics: Flags) -> None:
+    def accept_elsewhere(self, topics_by_kind: Flags) -> None:
         """Let the feeds that showed an accepted fault, without answering for it, take it for usual too."""
         for feed in self.feeds.values():
             if feed.state.incident is None and (feed.state.shown or feed.state.lacking):
-                feed.accept(self.subject, topics)
+                feed.accept(self.subject, topics_by_kind[KINDS.index(feed.id.kind)])
                 self.changed.add(feed.id)
 
     def mute(self, now: int) -> None:
@@ -225,7 +230,7 @@ class Timeline:
             return
         if incident.topics[VOLUME].any() and not moment.complete:
             return
-        if incident.topics[STATISTICS].any() and verdict.values.sketch.served is None:
+        if verdict.values.limits is None and incident.lingers_in(self.subject, verdict.values):
             return
         incident.note_calm(verdict.values.start)
         self._record(feed, incident)

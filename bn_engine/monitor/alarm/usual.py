@@ -11,8 +11,6 @@ from bn_engine.monitor.alarm.measures import LEVELS, NAMES, SHARES, SPREADS
 from bn_engine.monitor.packing import Packed
 from bn_engine.tuning import TUNING
 
-_ERAS = 3  # a history is cut into so many, each long enough to hold its cycles, to see how far the range has moved
-
 
 @dataclass(frozen=True)
 class Usual:
@@ -36,7 +34,7 @@ class Usual:
         discount = np.zeros((len(NAMES), 1))
         if steps >= TUNING.learning.steps_before_discount:
             discount[SHARES] = discount[SPREADS] = TUNING.learning.oddity_discount
-        eras = in_equal_runs(learnt, _ERAS)
+        eras = in_equal_runs(learnt, TUNING.learning.eras)
         pace = np.fmax.reduce([block.jump for block in learnt])
         return cls(
             steps=steps,

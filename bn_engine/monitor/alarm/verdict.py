@@ -17,8 +17,9 @@ from bn_engine.tuning import TUNING
 
 REASONS = ("statistics", "missing", "stuck", "outside", "mean", "spread", "shape", "volume", "silent")
 
-# Topics are [4, C]: the kinds of trouble that feeds can share, for each channel. A model has one column for all.
-GAPS, VALUES, STATISTICS, VOLUME = range(4)
+# Topics are [5, C]: the kinds of trouble that feeds can share, for each channel. A model has one column for all.
+# STUCK is a part of VALUES. It lets one feed answer for a stuck value while all have a changed level.
+GAPS, VALUES, STUCK, STATISTICS, VOLUME = range(5)
 
 
 class Values(NamedTuple):
@@ -59,6 +60,8 @@ class Verdict:
             unusual = (self.values.excess != 0) & ~subject.muted
             topics[GAPS] = _by_column(unusual[rows.MISSING], subject)
             topics[VALUES] = _by_column(unusual[rows.MISSING + 1 :].any(axis=0), subject)
+            one_value = (self.values.excess[[rows.REPEATS, rows.ZEROS]] > 0).any(axis=0)
+            topics[STUCK] = _by_column(one_value & ~subject.muted, subject)
         if self.spoilt:
             topics[STATISTICS] = _by_column(self.spoilt.by > 0, subject)
         return topics
@@ -66,6 +69,14 @@ class Verdict:
 
 def no_topics(subject: Subject) -> Flags:
     return np.zeros((VOLUME + 1, 1 if subject.is_model else subject.widths[0]), bool)
+
+
+def measures_in(topics: Flags, channels: int) -> Flags:
+    """Return the measures that these topics are about, [measures, channels]."""
+    flags = np.empty((len(rows.NAMES), channels), bool)
+    flags[:] = topics[VALUES] | topics[STUCK]
+    flags[rows.MISSING] = topics[GAPS]
+    return flags
 
 
 def judged(subject: Subject, start: int, sketch: Sketch, measures: Measures, limits: Limits | None) -> Values:

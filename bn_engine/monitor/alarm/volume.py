@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.alarm_settings import HOUR, WEEK
+from bn_engine.alarm_settings import HOUR, WEEK, AlarmSettings
 from bn_engine.arrays import Floats
 from bn_engine.monitor.alarm.usual import quantile
 from bn_engine.monitor.packing import Packed
@@ -72,11 +72,12 @@ class Rhythm:
     longest_silence: int = 0
     silences: int = 0
 
-    def judge(self, start: int, step: int, rows: int) -> Shortfall | None:
+    def judge(self, start: int, settings: AlarmSettings, rows: int) -> Shortfall | None:
         """Follow the feed's count for one more step, and return its shortfall if it has one beyond chance.
 
         A run must fall short of what is usual at this time, and of that an hour earlier and later.
         """
+        step = settings.step
         floors = self._floors_around(start, step)
         recovered = rows >= _TUNED.recovered_share * floors[_SHIFTS.index(0)]
         if rows and self._was_silent(step):  # the rows are back, and are judged afresh
@@ -89,7 +90,7 @@ class Rhythm:
         if len(runs) == len(_SHIFTS):
             run = runs[_SHIFTS.index(0)]
             return Shortfall(run.since, run.seen / run.steps, run.usual / run.steps, silent=not rows)
-        if not rows and self._has_paused_too_long(step):
+        if not rows and self._has_paused_too_long(settings):
             return Shortfall(start - self.silence, 0, 0, silent=True)
         return None
 
@@ -127,8 +128,7 @@ class Rhythm:
         if math.isnan(own):  # a time of the week that it has not seen is held to all its steps
             seen = self.floors[self.floors >= 0].tolist() + ([self.hour.floor] if self.hour else [])
             return [min(seen, default=0.0)] * len(_SHIFTS)
-        # A long step loses only one hour to its neighbour, which can be twice as busy as its average one.
-        moved = min(2 * HOUR / step, 1)
+        moved = min(_TUNED.busiest_hour * HOUR / step, 1)  # a long step loses only one hour to its neighbour
         neighbours = [self._floor_at(start + shift * max(step, HOUR)) for shift in _SHIFTS]
         return [own if math.isnan(other) else own + moved * (other - own) for other in neighbours]
 
@@ -147,12 +147,12 @@ class Rhythm:
         run = self.runs[_SHIFTS.index(0)]
         return run is not None and 2 * self.silence >= run.steps * step and self._is_beyond_chance(run, step)
 
-    def _has_paused_too_long(self, step: int) -> bool:
+    def _has_paused_too_long(self, settings: AlarmSettings) -> bool:
         """A feed that comes in bursts, such as a nightly job, has no floor at any hour."""
-        if not self.silences:
-            return False
+        if not self.silences:  # it may have stopped while it was learning, and have learnt the silence
+            return self.silence > max(settings.learning, self.observed / 2)
         factor = _TUNED.silence_factor + _TUNED.silence_doubt / self.silences
-        return self.silence > factor * (self.longest_silence + step)
+        return self.silence > factor * (self.longest_silence + settings.step)
 
     def _count(self, start: int, rows: int) -> None:
         if self.hour is None or self.hour.index != start // HOUR:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bn_engine.monitor.alarm.incident import SERVED_MEAN, SERVED_SIGMA, Fault, Incident
 from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.alarm.verdict import VOLUME
 from bn_engine.monitor.alarm.volume import Shortfall
 from bn_engine.names import key_of
 from bn_engine.tuning import TUNING
@@ -17,12 +18,14 @@ _LEVELS = {
     "percentile_90": "the highest tenth of {}",
 }
 _MOST_DIGITS = 12
+_MOST_NAMED = 3  # of the channels besides the worst
 
 
 def details(subject: Subject, incident: Incident) -> dict[str, Any]:
     """Return the fields of an incident's document that say what it showed."""
     return {
         "reasons": incident.reasons,
+        "present_reasons": incident.present_reasons,
         "kind": incident.kind,
         "channels": [_channel_document(subject, fault) for fault in incident.faults],
         "summary": summary(subject, incident),
@@ -36,9 +39,8 @@ def summary(subject: Subject, incident: Incident) -> str:
         clause = _fault(subject, incident.faults[0])
         if incident.witness:
             clause += f" for {feed_title(incident.witness)}, as for most {incident.witness.kind}s"
-        others = len(incident.faults) - 1
-        if others and not subject.is_model:
-            clause += f", and {others} more {'channel is' if others == 1 else 'channels are'} unusual"
+        if not subject.is_model:
+            clause += _other_channels(subject, incident)
         clauses.append(clause)
     if incident.shortfall:
         clauses.append(_shortfall(incident.shortfall))
@@ -67,9 +69,23 @@ def _channel_document(subject: Subject, fault: Fault) -> dict[str, Any]:
     }
 
 
+def _other_channels(subject: Subject, incident: Incident) -> str:
+    present = incident.topics[:VOLUME].sum(axis=0) > 0
+    names = [_channel(subject, fault) for fault in incident.faults[1:] if present[fault.channel]]
+    if len(names) > _MOST_NAMED + 1:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    if len(names) < 2:
+        return "".join(f", and {name} is unusual too" for name in names)
+    return f", and {', '.join(names[:-1])} and {names[-1]} are unusual too"
+
+
+def _channel(subject: Subject, fault: Fault) -> str:
+    _, index, name = subject.locate(fault.channel)
+    return f"channel {index}" if name is None else name
+
+
 def _fault(subject: Subject, fault: Fault) -> str:
-    layer, index, name = subject.locate(fault.channel)
-    channel = f"channel {index}" if name is None else name
+    layer, channel = subject.locate(fault.channel)[0], _channel(subject, fault)
     if subject.is_model:
         if fault.measure == "commonest_share":
             return "the inputs are all the same"
@@ -95,8 +111,8 @@ def _missing(channel: str, fault: Fault) -> str:
 def _one_value(channel: str, fault: Fault) -> str:
     value = "one value" if math.isnan(fault.commonest) else _number(fault.commonest, digits=6)
     verb = "is stuck at" if fault.seen >= TUNING.any_hour.stuck_share else "is"
-    usual = f"where no value usually has over {_percent(fault.high)}" if fault.high else "where values hardly repeat"
-    return f"{channel} {verb} {value} in {_percent(fault.seen)} of the rows, {usual}"
+    usual = f"has over {_percent(fault.high)}" if fault.high else "repeats"
+    return f"{channel} {verb} {value} in {_percent(fault.seen)} of the rows, where usually no value but 0 {usual}"
 
 
 def _zeros(channel: str, fault: Fault) -> str:
@@ -113,13 +129,13 @@ def _spread(channel: str, fault: Fault) -> str:
 def _low_tail(channel: str, fault: Fault) -> str:
     gap = fault.low - fault.seen
     seen, usual = _number(fault.seen, gap), _number(fault.low, gap)
-    return f"{channel} has values down to {seen}, far below its usual least of {usual}"
+    return f"{channel} has values down to {seen}, where its usual least is {usual}"
 
 
 def _high_tail(channel: str, fault: Fault) -> str:
     gap = fault.seen - fault.high
     seen, usual = _number(fault.seen, gap), _number(fault.high, gap)
-    return f"{channel} has values up to {seen}, far above its usual most of {usual}"
+    return f"{channel} has values up to {seen}, where its usual most is {usual}"
 
 
 def _decimals(channel: str, fault: Fault) -> str:

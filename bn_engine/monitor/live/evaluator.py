@@ -14,6 +14,7 @@ from bn_engine.errors import Unavailable
 from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.alarm.verdict import no_topics
+from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.live import saving, steps, subjects
 from bn_engine.monitor.live.runs import Horizon, Presence
 from bn_engine.monitor.live.saving import Changes
@@ -28,7 +29,9 @@ log = logging.getLogger(__name__)
 _ALARMS_A_TRANSACTION = 50  # writes wait for these transactions, so they stay short
 _BYTES_A_TRANSACTION = 4 << 20
 _STEPS_AT_ONCE = 100  # of one alarm that has fallen behind
-_RETRY_SECONDS = 60  # for an alarm that could not be judged
+_RETRY_SECONDS = 60  # for an alarm that could not be judged,
+_KEPT_WHILE_DAMAGED_SECONDS = 3600  # and how much of its traffic waits
+_LATE_SECONDS = 300  # the monitor is blind once verdicts have been this late for this long
 
 
 class _Result(NamedTuple):
@@ -38,11 +41,15 @@ class _Result(NamedTuple):
     is_orphan: bool = False  # it has no layers any more
     used_parts: tuple[int, ...] = ()
     new_parts: tuple[PartRow, ...] = ()
+    drops_parts_before: float | None = None
 
 
 class Evaluator:
-    def __init__(self, database: Database, cache: Cache, recorder: Recorder, clock: Clock) -> None:
-        self.presence = Presence(database, cache, clock)
+    def __init__(
+        self, database: Database, cache: Cache, recorder: Recorder, clock: Clock, blindness: Blindness
+    ) -> None:
+        self.presence = Presence(database, cache, clock, blindness)
+        self._blindness = blindness
         self._database = database
         self._cache = cache
         self._recorder = recorder
@@ -56,6 +63,7 @@ class Evaluator:
                 self.presence.report(self._recorder.flushed_until)
                 horizon = self.presence.horizon() if self._cache.in_touch else None
                 if horizon is None or not self._judge_some(horizon):
+                    self._blindness.clear("backlog")
                     return
 
     def leave(self, flushed_until: float) -> None:
@@ -66,6 +74,10 @@ class Evaluator:
         """Judge the alarms that have waited longest, and return whether there were any."""
         with self._database.reading() as session:
             due = alarms.due(session, horizon.until, _ALARMS_A_TRANSACTION)
+        if due and horizon.until - due[0].due_at > _LATE_SECONDS:
+            self._blindness.note("backlog", "judging", "steps end faster than they are judged", after=_LATE_SECONDS)
+        else:
+            self._blindness.clear("backlog")
         results, size = [], 0
         for alarm in due:
             results.append(self._judged_or_postponed(alarm, horizon))
@@ -85,8 +97,11 @@ class Evaluator:
         except Exception as error:
             if isinstance(error, Unavailable) and error.code != "store_corrupt":
                 raise
-            log.exception("the traffic of %s cannot be judged; trying again in %d s", alarm.name, _RETRY_SECONDS)
-            return _Result(alarm._replace(due_at=int(horizon.until) + _RETRY_SECONDS))
+            why = f"the traffic of {alarm.name} cannot be judged: {error}. A new `step` starts its alarm afresh"
+            self._blindness.note("damaged alarm", "judging", why, lasts=2 * _RETRY_SECONDS)
+            log.debug("%s", why, exc_info=True)
+            postponed = alarm._replace(due_at=int(horizon.until) + _RETRY_SECONDS)
+            return _Result(postponed, drops_parts_before=horizon.until - _KEPT_WHILE_DAMAGED_SECONDS)
 
     def _judged(self, alarm: Alarm, horizon: Horizon) -> _Result:
         with self._database.reading() as session:
@@ -104,7 +119,7 @@ class Evaluator:
             waiting = alarm._replace(due_at=_next_visit(subject, starts.start, horizon))
             return _Result(waiting, used_parts=tuple(used), new_parts=tuple(merged))
         if alarm.accepted and not starts_over:
-            timeline.accept_elsewhere(np.frombuffer(alarm.accepted, bool).reshape(no_topics(subject).shape))
+            timeline.accept_elsewhere(np.frombuffer(alarm.accepted, bool).reshape(-1, *no_topics(subject).shape))
         judged_until = starts.stop
         ended = steps.ended_steps(subject, heads, rows, starts, horizon.uptime)
         for step in islice(ended, _STEPS_AT_ONCE):
@@ -139,6 +154,8 @@ class Evaluator:
         if result.changes:
             result.changes.store(session)
         alarms.delete_parts(session, name, result.used_parts)
+        if result.drops_parts_before:
+            alarms.delete_parts_before(session, name, result.drops_parts_before)
         if result.new_parts:
             alarms.insert_parts(session, result.new_parts)
 

@@ -5,6 +5,7 @@ about once a second. A step is judged once every live run has stored it, by the 
 """
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,13 +13,16 @@ from typing import NamedTuple
 from bn_engine.alarm_settings import DAY, LONGEST_STEP
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
+from bn_engine.errors import Contended, Unavailable
+from bn_engine.monitor.blindness import Blindness
 from bn_engine.store import alarms
-from bn_engine.store.database import Database, Session
+from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 from bn_engine.tuning import TUNING
 
 _TUNED = TUNING.incidents
 _REPORT_SECONDS = 2  # at the latest, even if nothing more has been stored
 _PATIENCE_SECONDS = 1
+_STALLED_SECONDS = 45  # longer than a flush of every layer, and than a stopping server's drain
 _KEPT_SECONDS = LONGEST_STEP + DAY
 
 
@@ -59,7 +63,9 @@ class Horizon(NamedTuple):
 class Presence:
     """This process's run, and its view of the others."""
 
-    def __init__(self, database: Database, cache: Cache, clock: Clock) -> None:
+    def __init__(self, database: Database, cache: Cache, clock: Clock, blindness: Blindness) -> None:
+        self._blindness = blindness
+        self._reporting = threading.Lock()
         self._database = database
         self._cache = cache
         self._clock = clock
@@ -67,6 +73,7 @@ class Presence:
         self._began_at = self._reported_at = time.monotonic()
         self._clock_offset = time.time() - time.monotonic()
         self._is_broken = False
+        self._slowest = math.inf  # the least `flushed_until` of the live runs
         self._vouches_until = math.inf
         self._heard: dict[int, tuple[int, float]] = {}  # each live run's reports, and since when they have stood there
 
@@ -79,29 +86,32 @@ class Presence:
         self._vouches_until = self._clock.now()
 
     def report(self, flushed_until: float) -> None:
-        flushed_until = min(flushed_until, self._vouches_until)
+        """Tell the others that this process is alive, and how far it has stored its traffic."""
+        with self._reporting:
+            self._report(min(flushed_until, self._vouches_until))
+
+    def _report(self, flushed_until: float) -> None:
         now, offset = time.monotonic(), time.time() - time.monotonic()
         has_slept = abs(offset - self._clock_offset) > _TUNED.away_seconds  # as a suspended machine does
         self._is_broken |= has_slept or self._cache.steady_since > self._began_at
         self._clock_offset = offset
-        if not self._cache.in_touch:
+        has_advanced = self._run is None or flushed_until > self._run.flushed_until
+        if not self._cache.in_touch or (not has_advanced and now - self._reported_at < _REPORT_SECONDS):
             return
-        run = self._run
-        if (
-            run
-            and not self._is_broken
-            and run.flushed_until >= flushed_until
-            and now - self._reported_at < _REPORT_SECONDS
-        ):
-            return
-        was_broken, self._is_broken = self._is_broken, False
+        starts_anew = self._is_broken and has_advanced  # not before, or each failed flush would make a run
+        if starts_anew:
+            self._is_broken = False
         try:
             with self._database.writing(_PATIENCE_SECONDS) as session:
-                run = None if was_broken else self._continued(session, flushed_until)
+                run = None if starts_anew else self._continued(session, flushed_until)
                 run = run or self._begun(session, flushed_until)
-        except BaseException:
-            self._is_broken |= was_broken
+        except BaseException as error:
+            self._is_broken |= starts_anew
+            if isinstance(error, Unavailable):  # then no other process can store its traffic either
+                patience = PATIENCE_SECONDS if isinstance(error, Contended) else 0
+                self._blindness.note("presence", "storing", error, after=patience)
             raise
+        self._blindness.clear("presence")
         self._run, self._reported_at = run, now
 
     def leave(self, flushed_until: float) -> None:
@@ -124,11 +134,20 @@ class Presence:
                 sql = "UPDATE bn_runs SET state = 'lost' WHERE id = ? AND reports = ? AND state = 'live'"
                 session.run_many(sql, sorted((run.id, run.reports) for run in dead))
             return self.horizon()
+        self._mind_progress(min((run.flushed_until for run in live), default=math.inf))
         if not live or min(live, key=lambda run: (run.since, run.id)).id != own:
             return None
         with self._database.reading() as session:
             uptime = Uptime(_runs(session, ""))
         return Horizon(min(run.flushed_until for run in live), uptime)
+
+    def _mind_progress(self, flushed_until: float) -> None:
+        """A process that lives but stores nothing holds up every step."""
+        if flushed_until != self._slowest:
+            self._slowest = flushed_until
+            self._blindness.clear("slowest")
+        why = "a process has stopped storing its traffic, and its log says why"
+        self._blindness.note("slowest", "storing", why, after=_STALLED_SECONDS)
 
     def _last_change(self, run: Run, now: float) -> tuple[int, float]:
         """Go by this process's own clock. While the store was away, the others could not report either."""

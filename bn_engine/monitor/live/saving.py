@@ -77,7 +77,7 @@ def load(session: Session, reading: Reading, subject: Subject, only: Iterable[Fe
 
 def _with_mending(cache: Cache, timeline: Timeline, incident: Incident) -> StoredIncident:
     row, feed = documents.stored(timeline.subject, incident), timeline.feeds.get(incident.feed)
-    if incident.end is None and "statistics" in incident.reasons and feed and feed.state.trusted:
+    if incident.end is None and incident.served and feed and feed.state.trusted:
         row.details["mending"] = blame.mending(cache, timeline.subject, incident, feed.state.trusted)
     return row
 

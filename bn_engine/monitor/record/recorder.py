@@ -10,8 +10,9 @@ from bn_engine.arrays import Floats
 from bn_engine.baseline import Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.errors import Contended, Unavailable
+from bn_engine.errors import Contended, InDoubt, Unavailable
 from bn_engine.layer import Layer
+from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.record import bucket_rows, step_parts, thinning
 from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
 from bn_engine.monitor.record.crowds import Crowds
@@ -41,8 +42,10 @@ class _Served:
 
 
 class Recorder:
-    def __init__(self, database: Database, cache: Cache, clock: Clock) -> None:
+    def __init__(self, database: Database, cache: Cache, clock: Clock, blindness: Blindness) -> None:
         self.clock = clock
+        self._blindness = blindness
+        self._refused: set[Identity] = set()  # the layers whose traffic the store did not take
         self.flushed_until = clock.now()  # every step that had ended by then is in the store
         self._database = database
         self._cache = cache
@@ -110,6 +113,7 @@ class Recorder:
     def flush_ended_steps(self) -> None:
         """Store all the traffic of the steps that have ended, however many series are busy."""
         now, ended = self.clock.now(), []
+        self._store(list(self._refused), PATIENCE_SECONDS, now)
         with self._lock:
             if self._first_step_end <= now:
                 ended = [identity for identity, served in self._served.items() if served[0].span.end <= now]
@@ -163,8 +167,17 @@ class Recorder:
             # With nothing left to store, this still waits for a flush that is on its way.
             if not self._flushing.acquire(timeout=patience):
                 raise Contended("store_unavailable", "the store failed: an earlier flush still waits for it")
+            some = identities[start : start + _LAYERS_A_TRANSACTION]
             try:
-                self._store_together(identities[start : start + _LAYERS_A_TRANSACTION], tier, patience, steps_until)
+                self._store_together(some, tier, patience, steps_until)
+                self._refused = self._refused - {*some}
+                if not self._refused:
+                    self._blindness.clear("recorder")
+            except Unavailable as error:
+                if patience >= PATIENCE_SECONDS or not isinstance(error, Contended):  # a report hardly waits
+                    self._refused = self._refused | {*some}
+                    self._blindness.note("recorder", "storing", error)
+                raise
             finally:
                 self._flushing.release()
 
@@ -173,16 +186,14 @@ class Recorder:
         buckets = [bucket for identity in due for bucket in self._buckets(identity, tier, traffic[identity])]
         outgoing = self.steps.take(identities, steps_until)
         parts, first_steps = self.steps.rows_of(outgoing)
-        committing = False
         try:
             if buckets or parts:
                 with self._database.writing(patience) as session:
                     step_parts.store(session, parts, first_steps)
                     bucket_rows.insert(session, buckets)
-                    committing = True
-        except Unavailable as error:
-            if committing and error.code == "store_unavailable" and not isinstance(error, Contended):
-                raise  # it may have landed, and counting traffic twice is worse than missing a second of it
+        except InDoubt:
+            raise  # counting traffic twice is worse than missing a second of it
+        except Unavailable:
             self.steps.put_back(outgoing)
             with self._lock:
                 for identity, stretches in traffic.items():

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -36,6 +37,7 @@ _MOST_SKETCHES = 16  # of one sender, before they are merged
 _KEY_VALUES = 1 << 20  # in the samples of one table's keys
 _KEY_VALUES_DEFERRED = 1 << 14
 _MOST_KEYS = 20_000  # beyond these, only keys that have a layer are told apart
+_MOST_UNSENT = 20_000  # parts of one layer, while the store is away
 _NO_KEY = ""
 
 
@@ -128,7 +130,7 @@ class StepParts:
         self._crowds = crowds
         self._steps: dict[Identity, dict[Span, _LayerStep]] = {}
         self._first_due = math.inf  # none of those steps is due before then
-        self._unsent: dict[Identity, dict[tuple[str | None, ...], Outgoing]] = {}
+        self._unsent: dict[Identity, list[Outgoing]] = {}
         self._lock = threading.Lock()
 
     def span_of(self, name: str, now: float) -> Span:
@@ -192,7 +194,7 @@ class StepParts:
         taken = []
         with self._lock:
             for identity in identities:
-                outgoing += self._unsent.pop(identity, {}).values()
+                outgoing += self._unsent.pop(identity, [])
                 steps = self._steps.pop(identity, {})
                 taken += [(identity, span, steps.pop(span)) for span, x in list(steps.items()) if x.due_at <= now]
                 if steps:
@@ -201,15 +203,15 @@ class StepParts:
 
     def put_back(self, outgoing: Sequence[Outgoing]) -> None:
         """Keep parts that the store did not take. A sender's parts merge, and count in the latest of their steps."""
+        by_sender: defaultdict[tuple[Identity, tuple[str | None, ...]], list[Outgoing]] = defaultdict(list)
+        for each in outgoing:
+            by_sender[each.identity, each.part[1:]].append(each)
         with self._lock:
-            for each in outgoing:
-                own = self._unsent.setdefault(each.identity, {})
-                sender = each.part[1:]
-                if sender in own:
-                    sketch = Sketch.merged([own[sender].part.sketch, each.part.sketch])
-                    own[sender] = Outgoing(each.identity, max(each.span, own[sender].span), Part(sketch, *sender))
-                elif len(own) < _MOST_KEYS or sender == (None, None, None):
-                    own[sender] = each
+            for (identity, sender), parts in sorted(by_sender.items(), key=lambda item: item[0][1][2] is not None):
+                own = self._unsent.setdefault(identity, [])
+                if len(own) < _MOST_UNSENT:  # keys come last, and so are the first to be left out
+                    span, sketches = max(each.span for each in parts), compacted([each.part.sketch for each in parts])
+                    own += [Outgoing(identity, span, Part(sketch, *sender)) for sketch in sketches]
 
     def rows_of(self, outgoing: Sequence[Outgoing]) -> tuple[list[PartRow], dict[str, Span]]:
         """Return the parts as rows, and each alarm's first step among them.
