@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-uvicorn lint bench soak lock
+.PHONY: run test test-slow test-uvicorn test-lowest lint bench soak lock
 
 run: .venv/runtime
 	@$(BIN)/bnserve serve $(ARGS)
@@ -15,6 +15,13 @@ test-slow: .venv/development
 
 test-uvicorn: .venv/development
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" --http-protocol uvicorn tests/service tests/tables/test_http.py tests/durability/test_limits.py
+
+test-lowest:
+	$(PYTHON) -m venv .venv/lowest
+	$(PYTHON) requirements/lowest.py > .venv/lowest/constraints.txt
+	.venv/lowest/bin/pip install --quiet -c .venv/lowest/constraints.txt -e '.[dev,postgres]'
+	.venv/lowest/bin/python -m bn_engine.warmup
+	.venv/lowest/bin/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

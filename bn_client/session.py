@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 import warnings
+from collections import OrderedDict
 from collections.abc import Generator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeAlias, TypeVar
@@ -29,6 +30,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _FIRST_PAUSE = 0.2
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 60.0  # asked to wait longer, a call fails at once rather than seem to hang
+_MOST_REMEMBERED = 20_000  # layers; twice what a server holds by default
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _OWN_HEADERS = ("accept", "content-encoding", "content-length", "content-type", "idempotency-key", "transfer-encoding")
 _JITTER = random.SystemRandom()  # training scripts seed the shared generator, all with the same seed
@@ -56,13 +58,16 @@ class Session:
         self._headers.update(_authorization(api_key))
         self._timeout = httpx.Timeout(timeout).as_dict()
         self._retries = retries
-        self._newest: dict[str, int] = {}
+        self._newest: OrderedDict[str, int] = OrderedDict()  # the least recently seen first
         self._unfitted: set[str] = set()
         self._lock = threading.Lock()
 
     def saw(self, name: str, version: int) -> None:
         with self._lock:
-            self._newest[name] = max(version, self._newest.get(name, 0))
+            self._newest[name] = max(version, self._newest.pop(name, 0))
+            if len(self._newest) > _MOST_REMEMBERED:
+                oldest, _ = self._newest.popitem(last=False)
+                self._unfitted.discard(oldest)
 
     def read(self, name: str, route: str = "", body: Body | None = None, /, **query: object) -> Plan[httpx.Response]:
         """Ask about a layer, no older than this client has seen it. With a body it is a POST."""

@@ -34,7 +34,7 @@ class Core:
     ) -> None:
         policy = policy or Policy()
         self.normalizer = Normalizer(device, fused_kernels=fused_kernels)
-        self.database = open_store(store)
+        self.database = open_store(store, followed=True)
         try:
             self.cache = Cache(self.database)
         except Unavailable as error:

@@ -14,7 +14,7 @@ from bn_engine.monitor.blindness import Blindness, Task
 from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.live.runs import forget_old_runs
 from bn_engine.monitor.record.recorder import Recorder
-from bn_engine.store import incidents, receipts
+from bn_engine.store import floors, incidents, receipts
 from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,8 @@ class Housekeeper:
         now = self._recorder.clock.now()
         self._recorder.thin(now)
         self._expire_idle_versions()
+        self._cache.forget_expired()
+        self._fold_deleted_layers()
         self._delete_in_turns(lambda session, most: receipts.delete_expired(session, time.time(), most))
         self._delete_in_turns(
             lambda session, most: incidents.delete_ended_before(session, now - _INCIDENT_SECONDS, most)
@@ -123,6 +125,10 @@ class Housekeeper:
         while deleted == _ROWS_A_TRANSACTION:
             with self._database.writing() as session:
                 deleted = delete(session, _ROWS_A_TRANSACTION)
+
+    def _fold_deleted_layers(self) -> None:
+        if len(self._cache.heads) - self._cache.layer_count > floors.MOST_DELETED:
+            self._delete_in_turns(floors.fold)
 
     def _expire_idle_versions(self) -> None:
         """Every write expires its layer's old versions, so a layer that has gone quiet gets an empty one."""

@@ -31,7 +31,10 @@ def key_of(label: str) -> str:
 
 def key_layer(model: str, key: str | int) -> str:
     """Each byte but a letter, a digit or a hyphen is written as `_XX`, so that no two keys share a name."""
-    text = str(key)[: _LONGEST_NAME + 1].encode(errors="surrogatepass")
+    try:
+        text = str(key)[: _LONGEST_NAME + 1].encode()
+    except UnicodeEncodeError:
+        raise InvalidInput("invalid_value", f"the key {excerpt(key)} has half of a surrogate pair") from None
     name = f"{model}.{_ESCAPED.sub(lambda byte: b'_%02X' % byte[0][0], text).decode()}"
     if len(name) > _LONGEST_NAME:
         raise InvalidInput(

@@ -1,9 +1,10 @@
 """The engine's core for a server, which waits for the store without holding a thread."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
@@ -12,14 +13,14 @@ from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
+from service.lanes import lane_for
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)  # of the request's writes; the gateway sets it
 
-# Apart, so that looking up a pinned version never waits behind a report. Two reports at a time bound their memory.
-_LOOKUPS, _REPORTS = ThreadPoolExecutor(4, "bn-lookup"), ThreadPoolExecutor(2, "bn-report")
+_LOOKUPS = ThreadPoolExecutor(4, "bn-lookup")  # of their own, so that a pinned version never waits behind a report
 
 
 class AsyncEngine(Core):
@@ -30,9 +31,13 @@ class AsyncEngine(Core):
         """A short read of the store."""
         return await asyncio.wrap_future(_LOOKUPS.submit(read, *args, **kwargs))
 
-    async def report(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Work that grows with the history or with the number of layers."""
-        return await asyncio.wrap_future(_REPORTS.submit(work, *args, **kwargs))
+    async def report(self, size: float, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do work that grows with the history or the number of layers. `size` is how many stored values it reads."""
+        return await lane_for(size).run(partial(work, *args, **kwargs))
+
+    async def report_on(self, layers: Sequence[Layer], window: float, work: Callable[[], T]) -> T:
+        """Do work that reads these layers' traffic of the last `window` seconds."""
+        return await self.report(await self.look_up(self.reports.size, layers, window), work)
 
     async def commit(self, write: Write[T]) -> T:
         write.author = AUTHOR.get()

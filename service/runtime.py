@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import platform
 import threading
@@ -55,16 +56,17 @@ class Runtime:
         self.engine.on_rows = self.counters.count_samples
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
         self.open_incidents = incidents.open_counts(self.engine)  # as of the last scrape
-        self.workers = WorkerExchange(settings.worker_directory)
+        self.workers = WorkerExchange(settings.worker_directory, self.counters)
+        gc.freeze()  # a full collection holds every thread up, and need not visit what the libraries have loaded
 
     async def tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self.counters.forget_deleted_layers()
-            self.workers.share(self.counters)
+            self.workers.share()
 
     def close(self) -> None:
-        self.workers.share(self.counters)
+        self.workers.share()
         closing = threading.Thread(target=self.engine.close, daemon=True)
         closing.start()
         closing.join(_CLOSING_SECONDS)

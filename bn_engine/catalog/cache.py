@@ -12,9 +12,9 @@ from bn_engine.catalog import pins
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.names import family_of, within
-from bn_engine.store import layers
-from bn_engine.store.database import Database, Revisions, Session
+from bn_engine.names import covers, family_of, within
+from bn_engine.store import floors, layers
+from bn_engine.store.database import CATALOG, Database, Revisions, Session
 from bn_engine.store.layers import Head
 from bn_engine.tuning import TUNING
 
@@ -25,6 +25,13 @@ _RECONNECT_SECONDS = 0.25
 _SILENCE_SECONDS = 5.0
 
 
+class _Heads(dict[str, Head]):
+    """A deleted layer's head can be forgotten at any moment, so a missing one reads as unused."""
+
+    def __missing__(self, name: str) -> Head:
+        return Head.unused(name)
+
+
 class Cache:
     """Every layer's head, and the pinned versions last used.
 
@@ -33,11 +40,12 @@ class Cache:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.heads: dict[str, Head] = {}
+        self.heads = _Heads()
         self._families: defaultdict[str, set[str]] = defaultdict(set)
         self._whole_models: dict[str, set[str]] = {}  # the layers that have a place in each
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
         self._pinned_bytes = self.layer_count = self.channel_count = 0
+        self._floor = 0  # no name that is missing from `heads` has had a higher revision
         self._lock = threading.Lock()
         self.catch_up()
         self.confirmed_at = time.monotonic()  # when the store last vouched for this cache
@@ -122,10 +130,14 @@ class Cache:
             heads = [self.heads[name] for name in self._whole_models.get(model, ())]
         return in_order(model, heads)
 
+    def layers_under(self, prefix: str) -> list[Layer]:
+        """Return the layers that an API key with this prefix covers."""
+        return [head.layer for head in list(self.heads.values()) if head.layer and covers(prefix, head.name)]
+
     def heads_of(self, names: Iterable[str]) -> list[Head]:
         """At one moment."""
         with self._lock:
-            return [self.heads.get(name) or Head.unused(name) for name in names]
+            return [self.heads[name] for name in names]
 
     def at_versions(self, wanted: Sequence[tuple[Layer, int]]) -> list[Layer] | None:
         """Another version of each layer, or None if the store no longer has one of them."""
@@ -174,8 +186,10 @@ class Cache:
         log.error("the store has lost commits that this process had seen; reloading every layer")
         with self._database.reading() as session:
             heads = {name: layers.read_head(session, name) for name in layers.revisions(session)}
+            floor = floors.revision(session)
         with self._lock:
-            self.heads, self._pinned, self._pinned_bytes = heads, OrderedDict(), 0
+            self._floor = floor
+            self.heads, self._pinned, self._pinned_bytes = _Heads(heads), OrderedDict(), 0
             self._families.clear()
             self._whole_models.clear()
             self.layer_count = self.channel_count = 0
@@ -203,15 +217,44 @@ class Cache:
                 stop.wait(_RECONNECT_SECONDS)
 
     def catch_up(self, announced: Revisions | None = None) -> None:
-        if announced is not None:
+        if announced is not None and CATALOG not in announced:
             self.refresh(name for name, revision in announced.items() if revision > self.revision(name))
             return
         known = list(self.heads.values())
         with self._database.reading() as session:
             heads = self._newer(session, stored := layers.revisions(session))
+            floor = floors.revision(session)
         self.publish(heads)
-        if any(head.revision > stored.get(head.name, 0) for head in known):
+        if any(head.revision > stored.get(head.name, floor) for head in known):
             self.start_over()
+        else:
+            self._forget_folded(stored, floor)
+
+    def forget_expired(self) -> None:
+        """Drop the pinned versions that no pin can name any more."""
+        with self._lock:
+            pinned = list(self._pinned)
+        held: dict[str, set[int]] = {}
+        for name, version in pinned:
+            head = self.heads[name]
+            if name not in held:
+                held[name] = {tag.version for tag in head.tags.values()}
+            if head.layer is None or (version < head.oldest_version and version not in held[name]):
+                with self._lock:
+                    if layer := self._pinned.pop((name, version), None):
+                        self._pinned_bytes -= _footprint(layer)
+
+    def _forget_folded(self, stored: Revisions, floor: int) -> None:
+        """Drop the names whose rows have been folded into floors. One that was made since is above that floor."""
+        with self._lock:
+            for name in self.heads.keys() - stored.keys():
+                if self.heads[name].revision <= floor:
+                    self._count(self.heads.pop(name), -1)
+                    family = self._families[family_of(name)]
+                    family.remove(name)
+                    if not family:
+                        del self._families[family_of(name)]
+            self._floor = max(self._floor, floor)
 
     def _newer(self, session: Session, stored: Revisions) -> list[Head]:
         behind = [name for name, revision in stored.items() if revision > self.revision(name)]
@@ -229,7 +272,7 @@ class Cache:
 
     def revision(self, name: str) -> int:
         head = self.heads.get(name)
-        return head.revision if head else 0
+        return head.revision if head else self._floor
 
     def _keep(self, layer: Layer) -> Layer:
         if self._pinned.setdefault((layer.name, layer.version), layer) is layer:

@@ -10,7 +10,7 @@ from bn_engine.catalog.ledger import Ledger
 from bn_engine.config import LayerConfig
 from bn_engine.errors import Conflict
 from bn_engine.layer import Layer, Pin
-from bn_engine.store import alarms, baselines, layers
+from bn_engine.store import baselines, layers
 from bn_engine.store.layers import Head, Place, Tag
 from bn_engine.store.receipts import Receipt
 
@@ -25,16 +25,21 @@ class Draft:
     Several writes share a draft, so a write makes all its checks before its first change, unless it is `compound`.
     """
 
-    __slots__ = ("_freed", "_stored", "head", "ledger", "receipts")
+    __slots__ = ("_created", "_freed", "_stored", "head", "ledger", "receipts")
 
     def __init__(self, ledger: Ledger, head: Head, receipts: dict[str, Receipt]) -> None:
         self.ledger, self.receipts = ledger, receipts
         self.head = self._stored = head
+        self._created = False  # and its row is yet to be written
         self._freed = False  # whether a baseline may have lost its last version or snapshot
 
     @property
     def layer(self) -> Layer:
         return self.head.layer or pins.current(self.head)
+
+    @property
+    def is_new(self) -> bool:
+        return self._created
 
     def read(self, pin: Pin) -> Layer:
         latest = self.layer
@@ -49,8 +54,12 @@ class Draft:
 
     def create(self, config: LayerConfig) -> Layer:
         self.ledger.require_room(1, config.num_features)
+        if self.head.name in self.ledger.deleted:
+            self.ledger.flush()
+        elif self.head.version < 0:
+            self.head = self.ledger.above_floors(self.head)
+        self._created = True
         layer = self.advance(Layer.new(self.head.name, config, self.head.version + 1), "create")
-        layers.insert_layer(self.ledger.session, layer)
         self.ledger.count(1, config.num_features)
         self.head = self.head._replace(oldest_version=layer.version, created_config=config)
         return layer
@@ -68,9 +77,11 @@ class Draft:
         return layer
 
     def delete(self) -> None:
-        self.ledger.flush()
-        layers.delete_layer(self.ledger.session, self.head.name)
-        self._forget_feeds()
+        if self._created:  # its row is needed all the same, so that its versions never repeat
+            layers.insert_heads(self.ledger.session, [self.head])
+            self.ledger.note_inserted()
+            self._created = False
+        self.ledger.deleted[self.head.name] = self.head
         self.ledger.count(-1, -self.layer.config.num_features)
         self.receipts.clear()
         self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None, alarm=DEFAULT_ALARM)
@@ -81,7 +92,6 @@ class Draft:
 
     def set_alarm(self, alarm: AlarmSettings) -> None:
         if alarm != self.head.alarm:
-            layers.update_alarm(self.ledger.session, self.head.name, alarm)
             self.head = self.head._replace(alarm=alarm)
 
     def tag(self, tag: str, layer: Layer, tagged_at: float | None = None) -> Tag:
@@ -112,14 +122,6 @@ class Draft:
                 baselines.delete_unused(self.ledger.session, layer.name, self.head.oldest_version)
         name, revision, *rest = self.head
         return None if self.head is self._stored else Head(name, revision + 1, *rest)  # type: ignore[arg-type]
-
-    def _forget_feeds(self) -> None:
-        """The layer's own feeds go with it, or its whole model's. If it is a key's layer, so does that key's feed."""
-        session, now = self.ledger.session, self.ledger.clock.now()
-        alarms.forget(session, self.head.watched_as, now)
-        table, _, key = self.head.name.rpartition(".")
-        if table and not self.head.place:
-            alarms.forget_feed(session, table, "key", key, now)
 
     def _expire_versions(self, layer: Layer, hurried: bool) -> None:
         head, policy, session = self.head, self.ledger.policy, self.ledger.session

@@ -1,6 +1,7 @@
 """All layers' drift in brief, computed once for however many scrapes and dashboards ask."""
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,8 @@ _MOST_TIME_SHARE = 0.1
 _FREE_SECONDS = 0.1
 _MOST_CULPRITS = 5
 _ROUND_SECONDS = 0.15  # of CPU time, for verdicts that are not overdue yet
-_MOST_WINDOWS = 6
+_MOST_KEPT = 256  # rankings for other windows and prefixes
+_VERDICTS_A_LAYER = 5  # in those, on average: enough for the dashboard's windows
 
 
 class Ranked(NamedTuple):
@@ -91,32 +93,40 @@ class DriftRanking:
 
     def __init__(self, reports: Reports, cache: Cache) -> None:
         self._reports, self._cache = reports, cache
-        self._default, self._others = _Window(), dict[int, _Window]()
-        # Alerts rest on the default window, so it never waits behind a longer one.
-        self._threads = [ThreadPoolExecutor(1, "bn-ranking") for _ in range(2)]
+        self._default = _Window()
+        self._others: dict[tuple[int, str], _Window] = {}  # by window and prefix, the least recently used first
+        self._others_lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "bn-ranking")
         self._closed = False
 
     @property
     def latest(self) -> Ranking | None:
-        """The last ranking of the default window. Reading it never waits."""
+        """The last ranking of all layers in the default window. Reading it never waits."""
         return self._default.ranking
 
-    def ask(self, window: int = DEFAULT_WINDOW) -> Future[Ranking]:
-        return self._threads[window != DEFAULT_WINDOW].submit(self._rank, window)
+    def ask(self) -> Future[Ranking]:
+        """Rank all layers in the default window. Alerts rest on that, so it has a thread of its own."""
+        return self._thread.submit(self.rank, DEFAULT_WINDOW)
 
     def close(self) -> None:
         self._closed = True
-        for thread in self._threads:
-            thread.shutdown(cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
-    def _rank(self, window: int) -> Ranking:
-        state, start, cpu_start = self._state(window), time.monotonic(), time.thread_time()
-        if state.ranking and start < state.good_until:
-            return state.ranking
-        heads, marks, layers = self._cache.heads, {}, {}
-        for name, mark in self._reports.marks(window).items():
-            if (head := heads.get(name)) and head.layer:
-                layers[name], marks[name] = head.layer, (head.layer.first_version, head.revision, *mark)
+    def reusable(self, window: int, prefix: str) -> Ranking | None:
+        """Return the last ranking, if it was too costly to be made again yet."""
+        state = self._state(window, prefix)
+        return state.ranking if time.monotonic() < state.good_until else None
+
+    def rank(self, window: int, prefix: str = "") -> Ranking:
+        """Rank the layers that `prefix` covers. No other layer's traffic is read."""
+        if recent := self.reusable(window, prefix):
+            return recent
+        state, start, cpu_start = self._state(window, prefix), time.monotonic(), time.thread_time()
+        layers = {layer.name: layer for layer in self._cache.layers_under(prefix)}
+        marks = {
+            name: (layers[name].first_version, layers[name].version, self._cache.revision(name), *mark)
+            for name, mark in self._reports.marks([*layers.values()], window).items()
+        }
         judged = {name: x for name, x in state.judged.items() if name in marks and x.mark[0] == marks[name][0]}
         changed = dict.fromkeys(marks.keys() - judged.keys(), -math.inf)
         changed |= {name: known.at for name, known in judged.items() if known.mark != marks[name]}
@@ -139,12 +149,15 @@ class DriftRanking:
             state.good_until = start + min(spent / _MOST_TIME_SHARE, _most_age(window))
         return state.ranking
 
-    def _state(self, window: int) -> _Window:
-        if window == DEFAULT_WINDOW:
+    def _state(self, window: int, prefix: str) -> _Window:
+        if window == DEFAULT_WINDOW and not prefix:
             return self._default
-        self._others[window] = state = self._others.pop(window, None) or _Window()
-        if len(self._others) > _MOST_WINDOWS:
-            del self._others[next(iter(self._others))]
+        with self._others_lock:
+            state = self._others.pop((window, prefix), None) or _Window()
+            room = _VERDICTS_A_LAYER * self._cache.layer_count
+            while len(self._others) >= _MOST_KEPT or sum(len(x.judged) for x in self._others.values()) > room:
+                del self._others[next(iter(self._others))]
+            self._others[window, prefix] = state
         return state
 
 

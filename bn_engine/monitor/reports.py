@@ -1,7 +1,10 @@
 """Drift and history, read from the buckets of all processes."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+
+import numpy as np
 
 from bn_engine.baseline import Accumulation, Profile
 from bn_engine.catalog.cache import Cache
@@ -22,7 +25,9 @@ from bn_engine.monitor.record.traffic import MISSING
 from bn_engine.store.database import Database, Row, Session
 
 DEFAULT_WINDOW = 300
+BUCKET_OVERHEAD = 200  # reading any bucket costs as much as so many of its channels
 
+_MOST_LAYERS_SIZED = 1000  # for more, the estimate would not be a short read
 _CHANNELS_TOGETHER = 4096
 _FLUSH_PATIENCE_SECONDS = 0.5
 
@@ -72,16 +77,28 @@ class Reports:
         self._blindness.require_sight()
         return accumulation.profile()
 
-    def marks(self, window: float) -> dict[str, Row]:
+    def marks(self, layers: Sequence[Layer], window: float) -> dict[str, Row]:
         """Return a mark for each layer with any history in the window. The mark changes when that history does."""
         with suppress(Unavailable):
-            self._recorder.flush_if_affordable(_FLUSH_PATIENCE_SECONDS)
-        with self._database.reading() as session:
-            return bucket_rows.marks(session, self._recorder.clock.now() - window)
+            self._recorder.flush_if_affordable(layers, _FLUSH_PATIENCE_SECONDS)
+        return self._stored_marks(layers, window)
+
+    def size(self, layers: Sequence[Layer], window: float) -> float:
+        """Estimate how many stored values a report on these layers reads."""
+        if len(layers) > _MOST_LAYERS_SIZED:
+            return math.inf
+        marks = self._stored_marks(layers, window)
+        buckets = [1 + marks.get(layer.name, (0,))[0] for layer in layers]  # one may yet be flushed
+        widths = [layer.config.num_features + BUCKET_OVERHEAD for layer in layers]
+        return float(np.dot(buckets, widths))
 
     def flush(self, layers: Sequence[Layer], open_steps: bool = False) -> None:
         with suppress(Unavailable):  # a store that is full or locked can still be read
             self._recorder.flush(layers, _FLUSH_PATIENCE_SECONDS, open_steps=open_steps)
+
+    def _stored_marks(self, layers: Sequence[Layer], window: float) -> dict[str, Row]:
+        with self._database.reading() as session:
+            return bucket_rows.marks(session, [layer.name for layer in layers], self._recorder.clock.now() - window)
 
     def _next_drifts(self, layers: Iterator[Layer], window: float, pin: Pin, source: str | None) -> list[Drift]:
         """Assess as many of the layers as fit in memory together."""

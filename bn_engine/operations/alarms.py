@@ -163,7 +163,7 @@ def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings
     watched = [draft.head for draft in drafts]
     name = watched[0].watched_as
     if settings.step != before.step:
-        alarms.forget(session, name, now)
+        alarms.forget(session, [name], now)
         start = settings.step_start(now)
         alarms.start(session, [(name, start, start + settings.step)])
     elif settings.muted != before.muted and alarms.lock(session, name):

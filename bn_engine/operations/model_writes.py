@@ -55,11 +55,14 @@ def snapshot(
 
 def delete_snapshot(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOutcome]:
     def apply(drafts: Drafts, members: list[Head]) -> None:
-        for head in models.holding(model, models.require_any(model, members), tag, partial=True):
-            draft = drafts[head.name]
-            draft.untag(tag)
-            if within(head.watched_as, model):
-                alarms.forget_feed(draft.ledger.session, head.watched_as, "tag", tag, draft.ledger.clock.now())
+        holding, ledger = (
+            models.holding(model, models.require_any(model, members), tag, partial=True),
+            drafts[model].ledger,
+        )
+        for head in holding:
+            drafts[head.name].untag(tag)
+        watched = sorted({head.watched_as for head in holding if within(head.watched_as, model)})
+        alarms.forget_feed(ledger.session, watched, "tag", tag, ledger.clock.now())
 
     return on_model(model, apply, conditions)
 

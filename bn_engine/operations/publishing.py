@@ -119,12 +119,14 @@ def _require_compatible(layer: Layer, config: LayerConfig) -> None:
 
 
 def _require_no_nesting(model: str, drafts: Drafts, members: list[Head]) -> None:
-    others = {head.place.model for head in members if head.place} - {model}
+    """An outer model goes unnamed, since it may lie outside the caller's prefix."""
+    holders = {head.place.model for head in members if head.place} - {model}
     outer = models.enclosing(model)[:-1]
-    others |= {draft.head.place.model for draft in drafts.values() if draft.head.place} & {*outer}  # in this group
-    others |= {*layers.whole_models(drafts[model].ledger.session, outer)}
-    if other := min(others, default=""):
-        raise Conflict("model_conflict", f"models cannot nest, and {model!r} would with {other!r}; use another name")
+    in_this_group = {draft.head.place.model for draft in drafts.values() if draft.head.place}
+    if (holders | in_this_group) & {*outer} or layers.whole_models(drafts[model].ledger.session, outer):
+        raise Conflict("model_conflict", f"models cannot nest, and {model!r} would lie within one; use another name")
+    if inner := min(holders, default=""):
+        raise Conflict("model_conflict", f"models cannot nest, and {model!r} would with {inner!r}; use another name")
 
 
 def _needs_admin(what: str) -> Forbidden:

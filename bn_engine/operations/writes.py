@@ -115,7 +115,7 @@ def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write
         version = pins.pinned_version(draft.head, Pin(snapshot=tag))
         draft.untag(tag)
         if not draft.head.place:  # a whole model's tag outlives its place on one layer
-            alarms.forget_feed(draft.ledger.session, name, "tag", tag, draft.ledger.clock.now())
+            alarms.forget_feed(draft.ledger.session, [name], "tag", tag, draft.ledger.clock.now())
         return version
 
     return _on_layer(name, apply)

@@ -75,25 +75,27 @@ def update(session: Session, alarm: Alarm) -> bool:
     return bool(session.run(sql, [new_id(), *progress, alarm.name, alarm.revision]))
 
 
-def forget(session: Session, name: str, now: float) -> None:
-    """Delete an alarm with all that it has learnt, and end its incidents."""
-    if session.run("DELETE FROM bn_alarms WHERE name = ? RETURNING 1", [name]):
-        session.run("DELETE FROM bn_parts WHERE name = ?", [name])
-        forget_feeds(session, name, now)
+def forget(session: Session, names: Sequence[str], now: float) -> None:
+    """Delete these alarms with all that they have learnt, and end their incidents."""
+    for table in ("bn_alarms", "bn_parts", "bn_feeds", "bn_memories"):
+        list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
+    incidents.end_all(session, names, now)
 
 
 def forget_feeds(session: Session, name: str, now: float) -> None:
     """Delete the feeds of an alarm that the caller has locked, and end their incidents."""
     for table in ("bn_feeds", "bn_memories"):
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
-    incidents.end_all(session, name, now)
+    incidents.end_all(session, [name], now)
 
 
-def forget_feed(session: Session, name: str, kind: str, label: str, now: float) -> None:
-    """Delete one feed, and end its incident."""
-    if lock(session, name):
-        delete_feeds(session, name, [(kind, label)])
-        incidents.end_of_feed(session, name, kind, label, now)
+def forget_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:
+    """Delete one feed from each of these alarms, and end its incident."""
+    list(run_for_each(session, "UPDATE bn_alarms SET revision = ? WHERE name IN ({})", names, [new_id()]))
+    for table in ("bn_feeds", "bn_memories"):
+        sql = f"DELETE FROM {table} WHERE kind = ? AND label = ? AND name IN ({{}})"
+        list(run_for_each(session, sql, names, [kind, label]))
+    incidents.end_of_feed(session, names, kind, label, now)
 
 
 def insert_parts(session: Session, parts: Iterable[PartRow]) -> None:

@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from bn_engine.errors import SetupError
-from bn_engine.store import layers, open_store
+from bn_engine.store import is_postgres, layers, open_store
 from bn_engine.store.database import Database, placeholders
+from bn_engine.store.sqlite import copy_file
 
 _TABLES = (
     "bn_layers",
@@ -18,6 +19,7 @@ _TABLES = (
     "bn_buckets",
     "bn_baselines",
     "bn_streams",
+    "bn_floors",
     "bn_alarms",
     "bn_parts",
     "bn_feeds",
@@ -69,7 +71,26 @@ def back_up(store: str, file: Path) -> int:
 
 
 def restore(file: Path, store: str) -> int:
-    with closing(open_store(file, create=False)) as source, closing(open_store(store)) as target:
+    """Copy a backup into an empty store. Opening may migrate, so it works on a scratch copy, and the file stays."""
+    if not file.is_file():
+        raise SetupError("store_unusable", f"there is no store at {file}")
+    beside_store = None if is_postgres(store) else Path(store).expanduser().parent
+    try:
+        if beside_store:
+            beside_store.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=beside_store, prefix=".restore-") as scratch:
+            return _restore_through(file, Path(scratch) / file.name, store)
+    except OSError as error:
+        raise SetupError("store_unusable", f"cannot make a scratch copy of {file}: {error.strerror}") from None
+
+
+def _restore_through(file: Path, draft: Path, store: str) -> int:
+    copy_file(file, draft)
+    try:
+        source = open_store(draft, create=False)
+    except SetupError as error:
+        raise SetupError(error.code, error.detail.replace(str(draft), str(file))) from None
+    with closing(source), closing(open_store(store)) as target:
         return copy_store(source, target)
 
 

@@ -4,9 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bn_engine.store.database import Row, Session
+from bn_engine.store.database import Row, Session, run_for_each
 
-_NOT_BEFORE_ITS_START = "CASE WHEN starts_at > ? THEN starts_at ELSE ? END"
+_END = (
+    "UPDATE bn_incidents SET state = 'ended', ends_at = CASE WHEN starts_at > ? THEN starts_at ELSE ? END "
+    "WHERE ends_at IS NULL"
+)
 _LAST_CHARACTER = "\x7f"  # it sorts after any that a name can have
 
 
@@ -86,16 +89,17 @@ def feeds_with_one_open(session: Session, name: str) -> list[Row]:
     return session.run("SELECT kind, label FROM bn_incidents WHERE ends_at IS NULL AND name = ?", [name])
 
 
-def end_all(session: Session, name: str, now: float) -> None:
-    _end(session, "name = ?", [name], now)
+def end_all(session: Session, names: Sequence[str], now: float) -> None:
+    list(run_for_each(session, f"{_END} AND name IN ({{}})", names, [float(now), float(now)]))
 
 
-def end_of_feed(session: Session, name: str, kind: str, label: str, now: float) -> None:
-    _end(session, "name = ? AND kind = ? AND label = ?", [name, kind, label], now)
+def end_of_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:
+    sql = f"{_END} AND kind = ? AND label = ? AND name IN ({{}})"
+    list(run_for_each(session, sql, names, [float(now), float(now), kind, label]))
 
 
 def accept(session: Session, incident: str, by: str | None, now: float) -> None:
-    _end(session, "id = ?", [incident], now)
+    session.run(f"{_END} AND id = ?", [float(now), float(now), incident])
     session.run("UPDATE bn_incidents SET state = 'accepted', accepted_by = ? WHERE id = ?", [by, incident])
 
 
@@ -108,10 +112,3 @@ def delete_ended_before(session: Session, moment: float, most: int) -> int:
     """Delete up to `most`, so that writers never wait long, and return how many went."""
     sql = "DELETE FROM bn_incidents WHERE id IN (SELECT id FROM bn_incidents WHERE ends_at < ? LIMIT ?) RETURNING 1"
     return len(session.run(sql, [moment, most]))
-
-
-def _end(session: Session, where: str, values: Sequence[Any], now: float) -> None:
-    sql = (
-        f"UPDATE bn_incidents SET state = 'ended', ends_at = {_NOT_BEFORE_ITS_START} WHERE ends_at IS NULL AND {where}"
-    )
-    session.run(sql, [float(now), float(now), *values])

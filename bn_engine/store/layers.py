@@ -19,6 +19,8 @@ _COLUMNS = (
     "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
     "baseline, kind, author"
 )
+_MOVING = ("revision", "version", "oldest_version", "model", "place", "alarm")  # what any commit can change in a head
+_UPDATE_HEAD = f"UPDATE bn_layers SET {', '.join(f'{column} = ?' for column in _MOVING)} WHERE name = ?"
 
 
 class Tag(NamedTuple):
@@ -75,6 +77,12 @@ def revisions_in(session: Session, model: str) -> dict[str, int]:
     return dict(session.run(sql, [model, f"{model}.", f"{model}/"]))
 
 
+def members(session: Session, model: str) -> list[str]:
+    """Return the names of the model's layers, without the deleted ones."""
+    sql = "SELECT name FROM bn_layers WHERE (name = ? OR (name >= ? AND name < ?)) AND config IS NOT NULL ORDER BY name"
+    return [name for (name,) in session.run(sql, [model, f"{model}.", f"{model}/"])]
+
+
 def lock(session: Session, names: Iterable[str]) -> dict[str, int]:
     """Wait for the layers' other writers, and return their revisions. One order for all prevents deadlocks."""
     sql = f"SELECT name, revision FROM bn_layers WHERE name IN ({{}}) ORDER BY name {session.row_lock}"
@@ -89,7 +97,9 @@ def whole_models(session: Session, names: Sequence[str]) -> list[str]:
 
 
 def count(session: Session) -> int:
-    return int(session.run("SELECT COUNT(*) FROM bn_layers WHERE config IS NOT NULL")[0][0])
+    """Both counts take only an index."""
+    sql = "SELECT (SELECT COUNT(*) FROM bn_layers) - (SELECT COUNT(*) FROM bn_layers WHERE config IS NULL)"
+    return int(session.run(sql)[0][0])
 
 
 def read_head(session: Session, name: str, known: Head | None = None) -> Head:
@@ -147,23 +157,27 @@ def first_version_since(session: Session, name: str, moment: float) -> int | Non
     return int(rows[0][0]) if rows else None
 
 
-def insert_layer(session: Session, layer: Layer) -> None:
-    session.run(
-        "INSERT INTO bn_layers VALUES (?, 0, ?, ?, ?, ?, ?, NULL, NULL, NULL) ON CONFLICT (name) DO UPDATE SET "
-        "first_version = excluded.first_version, created_at = excluded.created_at, config = excluded.config",
-        [layer.name, *[layer.version] * 3, layer.created_at, layer.config.model_dump_json()],
+def insert_heads(session: Session, heads: Iterable[Head]) -> None:
+    """Store the heads of layers that have just been created. A name may still have the row of a deleted one."""
+    configs: dict[int, str] = {}  # a table's keys all share one
+    rows = []
+    for head in heads:
+        assert head.layer
+        assert head.created_config
+        if id(head.created_config) not in configs:
+            configs[id(head.created_config)] = head.created_config.model_dump_json()
+        origin = (head.layer.first_version, head.layer.created_at, configs[id(head.created_config)])
+        rows.append((head.name, *origin, *_moving_fields(head)))
+    columns = ("first_version", "created_at", "config", *_MOVING)
+    session.run_many(
+        f"INSERT INTO bn_layers (name, {', '.join(columns)}) VALUES ({placeholders(1 + len(columns))}) "
+        f"ON CONFLICT (name) DO UPDATE SET {', '.join(f'{column} = excluded.{column}' for column in columns)}",
+        rows,
     )
 
 
 def update_heads(session: Session, heads: Iterable[Head]) -> None:
-    session.run_many(
-        "UPDATE bn_layers SET revision = ?, version = ?, oldest_version = ?, model = ?, place = ? WHERE name = ?",
-        [(h.revision, h.version, h.oldest_version, *(h.place or (None, None)), h.name) for h in heads],
-    )
-
-
-def update_alarm(session: Session, name: str, alarm: AlarmSettings) -> None:
-    session.run("UPDATE bn_layers SET alarm = ? WHERE name = ?", [alarm.to_json(), name])
+    session.run_many(_UPDATE_HEAD, [(*_moving_fields(head), head.name) for head in heads])
 
 
 def revision(session: Session, name: str) -> int:
@@ -171,10 +185,11 @@ def revision(session: Session, name: str) -> int:
     return int(rows[0][0]) if rows else 0
 
 
-def delete_layer(session: Session, name: str) -> None:
-    session.run("UPDATE bn_layers SET config = NULL, model = NULL, alarm = NULL WHERE name = ?", [name])
+def delete_layers(session: Session, names: Sequence[str], now: float) -> None:
+    """Each keeps a row without a config, whose `created_at` becomes the time of its deletion."""
+    list(run_for_each(session, "UPDATE bn_layers SET config = NULL, created_at = ? WHERE name IN ({})", names, [now]))
     for table in ("bn_versions", "bn_snapshots", "bn_receipts", "bn_buckets", "bn_baselines", "bn_streams"):
-        session.run(f"DELETE FROM {table} WHERE name = ?", [name])
+        list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
 
 
 def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
@@ -196,6 +211,11 @@ def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) 
 
 def delete_snapshot(session: Session, name: str, tag: str) -> None:
     session.run("DELETE FROM bn_snapshots WHERE name = ? AND tag = ?", [name, tag])
+
+
+def _moving_fields(head: Head) -> Row:
+    alarm = None if head.alarm is DEFAULT_ALARM else head.alarm.to_json()
+    return head.revision, head.version, head.oldest_version, *(head.place or (None, None)), alarm
 
 
 def _to_row(layer: Layer) -> Sequence[object]:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,13 +13,14 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 
 from bn_engine.errors import Contended, InDoubt, InvalidInput, SetupError, Unavailable
 from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Revisions, Row, Session, run_for_each
-from bn_engine.store.postgres_connection import SILENCE_SECONDS, Connection, Silent
+from bn_engine.store.postgres_connection import SILENCE_SECONDS, Connection, Silent, with_host_first
 
 _CHANNEL = "bn_changes"
 _CATALOG_LOCK = 0x626E_6361_7461_6C6F  # an arbitrary key among the database's advisory locks
 _POOL_SIZE = 12
 _POOL_WAIT_SECONDS = 2
 _PING_SECONDS = 0.1
+_NOTICE_SECONDS = 5  # a NOTIFY takes milliseconds, even on a busy server
 _SLOW_QUERY_SECONDS = 30  # of silence on one connection, while the server answers on another
 _UNWATCHED_SECONDS = 600  # the same in a migration or a backup, where nothing tells slow from stopped
 _FROZEN_SECONDS = 10  # of silence within a transaction
@@ -79,7 +81,7 @@ class PostgresDatabase:
     blob_type = "BYTEA"
     name_type = 'TEXT COLLATE "C"'
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, followed: bool = False) -> None:
         try:
             self._options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:  # libpq's own message quotes the URL, password and all
@@ -93,14 +95,16 @@ class PostgresDatabase:
         if "@" in str(self._options.get("host", "")) + str(self._options.get("dbname", "")):
             raise SetupError("store_unusable", "the store's URL has a stray '@'; percent-encode its password")
         try:
-            with self._translating_errors(), Connection.connect(**self._options) as probe:
+            with self._translating_errors(), self._connect() as probe:
                 self.label = f"postgresql://{probe.info.host}:{probe.info.port}/{probe.info.dbname}"
+                if followed:
+                    self._require_notices(probe)
         except Unavailable as error:
             raise SetupError("store_unusable", f"cannot open the PostgreSQL store: {error}") from None
         self._pool: ConnectionPool[Connection] = ConnectionPool(
             connection_class=Connection,
-            kwargs={**self._options, "autocommit": True},
-            configure=_configure,
+            kwargs=lambda: {**self._options, "autocommit": True},
+            configure=self._configure,
             min_size=1,
             max_size=_POOL_SIZE,
             timeout=_POOL_WAIT_SECONDS,
@@ -125,7 +129,7 @@ class PostgresDatabase:
         return {name for (name,) in there - free}
 
     def changes(self, stop: threading.Event) -> Iterator[Revisions | None]:
-        with self._translating_errors(), Connection.connect(**self._options, autocommit=True) as connection:
+        with self._translating_errors(), self._connect() as connection:
             announced: dict[str, int] = {}
 
             def note(notice: psycopg.Notify) -> None:
@@ -147,6 +151,28 @@ class PostgresDatabase:
 
     def close(self) -> None:
         self._pool.close(timeout=1)
+
+    def _connect(self) -> Connection:
+        connection = Connection.connect(**self._options, autocommit=True)
+        self._options = with_host_first(self._options, connection)
+        return connection
+
+    def _configure(self, connection: Connection) -> None:
+        self._options = with_host_first(self._options, connection)
+        connection.execute(_SESSION_SETTINGS)
+
+    def _require_notices(self, listener: Connection) -> None:
+        """Prove that a NOTIFY reaches another connection. Otherwise every cache would go stale, and seem fresh."""
+        channel = f"bn_probe_{uuid.uuid4().hex}"
+        listener.execute(f"LISTEN {channel}")
+        with self._connect() as sender:
+            sender.execute(f"NOTIFY {channel}")
+        if not list(listener.notifies(timeout=_NOTICE_SECONDS, stop_after=1)):
+            raise SetupError(
+                "store_unusable",
+                f"a NOTIFY through {self.label} does not arrive, so this server would miss the others' writes. "
+                "A pooler in transaction mode does that: use session mode, or connect to PostgreSQL directly",
+            )
 
     def _unheard_for(self, seconds: float) -> bool:
         return self._heard_at is not None and time.monotonic() - self._heard_at > seconds
@@ -195,7 +221,3 @@ class PostgresDatabase:
             reason = str(error).partition("\n")[0]
             kind = InDoubt if has_begun_to_commit() and error.diag.severity_nonlocalized != "ERROR" else Unavailable
             raise kind(_CODES.get(error.sqlstate or "", "store_unavailable"), f"the store failed: {reason}") from None
-
-
-def _configure(connection: Connection) -> None:
-    connection.execute(_SESSION_SETTINGS)

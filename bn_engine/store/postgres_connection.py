@@ -42,3 +42,15 @@ def _until_silent(exchange: PQGen[T], patience: Callable[[], float]) -> PQGen[T]
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+def with_host_first(options: dict[str, Any], connection: Connection) -> dict[str, Any]:
+    """Return the options with this connection's host first, so that the next one waits for no silent host."""
+    lists = {name: str(options.get(name, "")).split(",") for name in ("host", "hostaddr", "port")}
+    count = max(map(len, lists.values()))
+    answered = {"host": connection.info.host, "hostaddr": connection.info.hostaddr, "port": str(connection.info.port)}
+    for_each_host = {name: values for name, values in lists.items() if len(values) == count}
+    for index in range(count):
+        if all(values[index] in ("", answered[name]) for name, values in for_each_host.items()) and index:
+            return options | {name: ",".join(values[index:] + values[:index]) for name, values in for_each_host.items()}
+    return options

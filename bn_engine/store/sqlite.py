@@ -19,6 +19,7 @@ _OLDEST = (3, 35, 0)  # for RETURNING
 _WAL_RESET_FIXES = ((3, 44, 6), (3, 50, 7), (3, 51, 3))
 _ONE_TRY_MILLISECONDS = 100
 _POLL_SECONDS = 0.1
+_WRITER_CACHE_KIB = 16 << 10  # a write to thousands of keys then spills no page before its commit
 _ANNOUNCEMENTS_KEPT = 10_000
 _CODES = {
     sqlite3.SQLITE_FULL: "store_full",
@@ -165,6 +166,7 @@ class SqliteDatabase:
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
         connection.execute("PRAGMA secure_delete = OFF")  # some builds would zero every expired version
+        connection.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
         connection.execute(f"PRAGMA journal_size_limit = {64 << 20}")
         connection.execute(f"PRAGMA busy_timeout = {_ONE_TRY_MILLISECONDS}")
         return connection
@@ -176,6 +178,20 @@ class SqliteDatabase:
         except sqlite3.Error as error:
             code = _CODES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "store_unavailable")
             raise Unavailable(code, f"the store failed: {error}") from error
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy one moment of a store's file, and write nothing beside it."""
+    # Reading a file in WAL mode needs a writable folder, unless it is in use or is declared immutable.
+    access = "mode=ro" if Path(f"{source.resolve()}-wal").exists() else "immutable=1"
+    try:
+        with (
+            closing(sqlite3.connect(f"{source.resolve().as_uri()}?{access}", uri=True)) as reader,
+            closing(sqlite3.connect(target)) as writer,
+        ):
+            reader.backup(writer)
+    except sqlite3.Error as error:
+        raise SetupError("store_unusable", f"cannot copy the store {source}: {error}") from None
 
 
 def has_wal_reset_bug() -> bool:

@@ -3,7 +3,7 @@
 import threading
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,16 +33,16 @@ class Counters:
         self._durations: defaultdict[str, list[float]] = defaultdict(_empty_histogram)
         self._commits = _empty_histogram()
         self._samples_lock = threading.Lock()  # the only counts that several threads add to
+        self._earlier_batches = Counter(cpu=0)  # a dead worker's
         self._ticks = 0
 
     def start_at_zero(self, paths: Mapping[str, str]) -> None:
         """Series that exist from the start show their first increase, and stray requests add none."""
-        self._requests[*_NO_LAYER, "metrics", 200] = self._requests[*_NO_LAYER, UNKNOWN_OPERATION, 404] = 0
-        self._durations[UNKNOWN_OPERATION] = _empty_histogram()
-        for operation, path in paths.items():
-            self._durations[operation] = _empty_histogram()
+        self._requests.setdefault((*_NO_LAYER, "metrics", 200), 0)
+        for operation, path in {UNKNOWN_OPERATION: "{name}", **paths}.items():
+            self._durations.setdefault(operation, _empty_histogram())
             if "{name}" in path:
-                self._requests[*_NO_LAYER, operation, 404] = 0
+                self._requests.setdefault((*_NO_LAYER, operation, 404), 0)
 
     def count_request(self, layer: Layer | None, operation: str, status: int, code: str | None, seconds: float) -> None:
         name, first_version = (layer.name, layer.first_version) if layer else _NO_LAYER
@@ -71,15 +71,28 @@ class Counters:
     def tally(self) -> Tally:
         with self._samples_lock:
             samples = [[*labels, value] for labels, value in self._samples.items()]
+        batches = self._earlier_batches.copy()
+        batches.update(dict(self._batches))
         return {
             "requests": [[*labels, value] for labels, value in self._requests.items()],
             "refusals": [[*labels, self._requests[labels], at] for labels, at in self._refused_at.items()],
             "samples": samples,
-            "batches": [[*item] for item in ({"cpu": 0} | dict(self._batches)).items()],
+            "batches": [[*item] for item in batches.items()],
             "rejected": [[code, value] for code, value in self._rejected.items()],
             "durations": [[name, *slot] for name, counts in self._durations.items() for slot in enumerate(counts)],
             "commits": [[*slot] for slot in enumerate(self._commits)],
         }
+
+    def resume(self, tally: Tally) -> None:
+        """Go on from a dead worker's counts."""
+        self._requests.update({tuple(labels): value for *labels, value in tally["requests"]})
+        self._refused_at.update({tuple(labels): at for *labels, _, at in tally["refusals"]})
+        self._samples.update({tuple(labels): value for *labels, value in tally["samples"]})
+        self._earlier_batches.update(dict(tally["batches"]))
+        self._rejected.update(dict(tally["rejected"]))
+        for operation, slot, value in tally["durations"]:
+            self._durations[operation][slot] = value
+        self._commits = [value for _, value in tally["commits"]]
 
     def _sweep(self, counts: dict[Any, Any]) -> None:
         for labels in list(counts):

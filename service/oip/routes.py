@@ -78,7 +78,7 @@ async def v2_index(call: CurrentCall, engine: CurrentEngine) -> Reply:
         call.reserve(len(layers) * LINE_BYTES)
         return Reply.json([{"name": layer.name, "version": str(layer.version), "state": "READY"} for layer in layers])
 
-    return await engine.report(index)
+    return await engine.report(engine.cache.layer_count, index)
 
 
 @router.get("/models/{name}", response_model=schemas.ModelMetadata)

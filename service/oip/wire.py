@@ -50,6 +50,12 @@ def header_length(headers: dict[bytes, bytes]) -> int | None:
         return None
     if not value.isdigit() or len(value) > 15:
         raise RequestError("malformed_header", f"Inference-Header-Content-Length is a size, got {excerpt(value)}")
+    if int(value) == 0:
+        raise RequestError(
+            "malformed_header",
+            "Inference-Header-Content-Length: 0 marks a raw binary request, which has no shape or type and is not "
+            "served; send a JSON header before the bytes",
+        )
     return int(value)
 
 

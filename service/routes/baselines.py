@@ -73,7 +73,7 @@ async def put_baseline(
     conditions = call.conditions(query.if_version)
     if _first_field(call) == b"window":
         seconds = (await call.compute(read_document, call, Window)).window
-        change = await engine.report(baselines.taking_window, engine, layer, seconds)
+        change = await engine.report_on([layer], seconds, lambda: baselines.taking_window(engine, layer, seconds))
     else:
         change = await call.compute(lambda: baselines.taking(engine, layer, _rows(call, layer, query)))
     outcome = call.made(await engine.commit(writes.update(name, change, conditions)))

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections import Counter
+from functools import partial
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request
@@ -13,10 +14,11 @@ from bn_engine.config import NAME_PATTERN, StrictSchema
 from bn_engine.errors import InvalidInput
 from bn_engine.layer import CURRENT, Pin
 from bn_engine.monitor.drift.versions import Only
+from bn_engine.monitor.ranking import Ranking
 from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.monitor.reports import DEFAULT_WINDOW
 from bn_engine.operations import listing, model_drift, models
-from service.async_engine import CurrentEngine
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
 from service.http.routing import serves
@@ -87,9 +89,9 @@ class HistoryQuery(DriftQuery):
 @serves(Access.READ, heeds_prefix=True)
 async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
     """Every layer's and model's drift in one line each, worst first."""
-    ranking = await asyncio.wrap_future(engine.ranking.ask(query.window))
+    ranking = await _ranking(engine, query.window, call.grant.prefix)
     engine.blindness.require_sight()
-    own = [entry for entry in ranking.layers if call.grant.covers(entry.layer.name)]
+    own = ranking.layers
     call.reserve(len(own) * 3 * LINE_BYTES)
 
     def answer() -> Reply:
@@ -97,7 +99,16 @@ async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[
         lines = {"layers": [*map(ranking_line, own)], "models": [*map(model_line, verdicts)]}
         return Reply.json({"window": query.window, "age": round(ranking.age, 3), **lines})
 
-    return await engine.report(answer)
+    return await engine.report(engine.cache.layer_count, answer)
+
+
+async def _ranking(engine: AsyncEngine, window: int, prefix: str) -> Ranking:
+    if window == DEFAULT_WINDOW and not prefix:
+        return await asyncio.wrap_future(engine.ranking.ask())
+    if recent := engine.ranking.reusable(window, prefix):
+        return recent
+    layers = await engine.report(engine.cache.layer_count, engine.cache.layers_under, prefix)
+    return await engine.report_on(layers, window, partial(engine.ranking.rank, window, prefix))
 
 
 @router.get("/refusals", response_model=RefusalsDocument)
@@ -119,7 +130,7 @@ async def list_refusals(
                         refused[name, operation, status] += number
         return refused
 
-    refused = await engine.report(count)
+    refused = await engine.report(len(own["refusals"]), count)
     call.reserve(len(refused) * LINE_BYTES)
     lines = [
         {"layer": name, "operation": operation, "status": status, "batches": batches}
@@ -136,9 +147,10 @@ async def drift(
     """The window's inference traffic against the baseline, or without one against the statistics that serve it."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL)
-    report = await engine.report(engine.reports.drift, name, query.window, query.asked, query.source)
+    work = partial(engine.reports.drift, name, query.window, query.asked, query.source)
+    report = await engine.report_on([layer], query.window, work)
     call.version = report.reference.version
-    return await engine.report(lambda: Reply.json(drift_document(report, query.window)))
+    return await engine.report(layer.config.num_features, lambda: Reply.json(drift_document(report, query.window)))
 
 
 @router.get("/layers/{name}/history", response_model=HistoryDocument)
@@ -152,8 +164,13 @@ async def history(
     if channels and max(channels) >= layer.config.num_features:
         raise InvalidInput("invalid_query", f"channels run to {layer.config.num_features - 1}, got {max(channels)}")
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL + _HISTORY_BYTES)
-    report = await engine.report(engine.reports.history, name, query.window, query.asked, query.source, channels)
+    work = partial(engine.reports.history, name, query.window, query.asked, query.source, channels)
+    report = await engine.report_on([layer], query.window, work)
     call.version = report.drift.reference.version
     retained = await engine.look_up(listing.versions, engine, name, _VERSIONS_LISTED)
     shifts = {summary.version: summary.batch_shift for summary in retained}
-    return await engine.report(lambda: Reply.json(history_document(report, query.window, engine.clock.now(), shifts)))
+
+    def answer() -> Reply:
+        return Reply.json(history_document(report, query.window, engine.clock.now(), shifts))
+
+    return await engine.report(layer.config.num_features, answer)

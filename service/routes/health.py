@@ -60,7 +60,7 @@ async def metrics(request: Request, call: CurrentCall) -> Reply:
     if runtime.engine.blindness.why("storing"):  # no verdict is better than a stale "not drifted"
         ranking = None
     await _count_incidents(runtime)
-    runtime.workers.share(runtime.counters)
+    runtime.workers.share()
     own = runtime.counters.tally()
 
     def render() -> bytes:

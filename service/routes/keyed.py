@@ -12,6 +12,7 @@ from bn_engine.operations.changes import require_same_channels
 from bn_engine.operations.keyed import Grouping, KeyedUpdate
 from service.async_engine import CurrentEngine
 from service.codecs.options import FormatQuery
+from service.errors import RequestError
 from service.http.access import Access
 from service.http.call import Call, CurrentCall
 from service.http.routing import serves
@@ -22,6 +23,8 @@ from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import KEYED_INFER, KEYED_OBSERVE
 
 router = APIRouter(prefix="/v1/models/{model}", tags=["models"])
+
+_MOST_KEYED_CHANNELS = 1 << 19  # 24 MiB of statistics; other layers' writes wait while those are stored
 
 
 class KeyQuery(FormatQuery):
@@ -55,6 +58,12 @@ async def observe_by_key(
     def prepare() -> tuple[KeyedUpdate, int]:
         conditions = call.conditions(query.if_version, query.offsets)
         body, grouping = _read(call, layer, query, answers=False)
+        if len(grouping.names) * layer.config.num_features > _MOST_KEYED_CHANNELS:
+            most = _MOST_KEYED_CHANNELS // layer.config.num_features
+            raise RequestError(
+                "body_too_large",
+                f"one call updates up to {most} keys of this width, and the table has {len(grouping.names)}; split it",
+            )
         return KeyedUpdate(engine, layer, body.batches[0], grouping, conditions), len(grouping.names)
 
     call.heavy = True

@@ -1,11 +1,14 @@
 """One verdict on a model's traffic."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
 
 from bn_engine.config import StrictSchema
+from bn_engine.layer import Layer
+from bn_engine.monitor.reports import BUCKET_OVERHEAD
 from bn_engine.operations import model_drift as reports
 from bn_engine.operations.model_drift import ModelDrift
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -63,8 +66,8 @@ async def model_drift(
     call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ModelDriftQuery, Query()]
 ) -> Reply:
     """Whether the window's traffic has moved, and whether that is the input or the content."""
-    _reserve(call, engine, model)
-    report = await engine.report(reports.drift, engine, model, query.window, query.snapshot, query.source)
+    work = partial(reports.drift, engine, model, query.window, query.snapshot, query.source)
+    report = await engine.report_on(_reserve(call, engine, model), query.window, work)
     return Reply.json(_document(report, query.window))
 
 
@@ -80,13 +83,16 @@ async def compare_model(
     """The verdict on these shards alone. Records nothing."""
     body = await call.compute(read_document, call, ModelComparison)
     shards = {f"{model}.{name}" if name else model: entry.parts() for name, entry in body.layers.items()}
-    _reserve(call, engine, model)
-    return Reply.json(_document(await engine.report(reports.compare, engine, model, shards, query.snapshot), 0))
+    size = sum(layer.config.num_features + BUCKET_OVERHEAD for layer in _reserve(call, engine, model))
+    return Reply.json(_document(await engine.report(size, reports.compare, engine, model, shards, query.snapshot), 0))
 
 
-def _reserve(call: Call, engine: AsyncEngine, model: str) -> None:
-    widths = [head.layer.config.num_features for head in engine.cache.members(model) if head.layer]
-    call.reserve(len(widths) * LINE_BYTES + max(widths, default=0) * BYTES_PER_CHANNEL)
+def _reserve(call: Call, engine: AsyncEngine, model: str) -> list[Layer]:
+    """Reserve the memory for a report on the model, and return its layers."""
+    layers = [head.layer for head in engine.cache.members(model) if head.layer]
+    widest = max((layer.config.num_features for layer in layers), default=0)
+    call.reserve(len(layers) * LINE_BYTES + widest * BYTES_PER_CHANNEL)
+    return layers
 
 
 def _document(report: ModelDrift, window: int) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class ModelSnapshotList(BaseModel):
 @serves(Access.READ, heeds_prefix=True)
 async def list_models(call: CurrentCall, engine: CurrentEngine, query: Annotated[ListQuery, Query()]) -> Reply:
     """Those that were put whole, and the first segment of any other dotted name."""
-    everything = await engine.report(models.summaries, engine, call.grant.prefix)
+    everything = await engine.report(engine.cache.layer_count, models.summaries, engine, call.grant.prefix)
     found = [each for each in everything if each.name > query.after and each.name.startswith(query.prefix)]
     call.reserve(min(len(found), query.limit) * LINE_BYTES)
     page = [each._asdict() for each in found[: query.limit]]

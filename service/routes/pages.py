@@ -21,7 +21,7 @@ _SWAGGER_UI = {"swagger-ui-bundle.js": b"text/javascript", "swagger-ui.css": b"t
 @router.get("/openapi.json")
 @serves(Access.OPEN)
 async def openapi(request: Request) -> Reply:
-    return Reply.json(await request.app.state.runtime.engine.report(request.app.openapi))
+    return Reply.json(await request.app.state.runtime.engine.report(0, request.app.openapi))
 
 
 @router.get("/docs")

@@ -7,12 +7,15 @@ import sqlite3
 import struct
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
 from bn_engine import Engine, SetupError, Unavailable
+from bn_engine.store.copying import restore
 from tests.support.api import HttpLayer, ok, refused
+from tests.support.disks import Disk
 from tests.support.postgres import PASSWORD
 from tests.support.programs import free_port
 from tests.support.server import Server, bnserve
@@ -122,3 +125,16 @@ def test_the_backup_commands(used_store, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["backup.db", "restored.db", "store.db"]
     with Engine(restored, device="cpu") as engine:
         assert engine.layer("a").config.num_features == 2000
+
+
+def test_a_backup_of_an_old_format_in_a_read_only_folder_restores_and_stays_as_it_is(tmp_path):
+    with Disk(16) as disk:
+        backup = disk.path / "backup #1?.db"
+        with closing(sqlite3.connect(backup)) as connection:
+            connection.executescript((Path(__file__).parents[1] / "engine/stores/format-2.sql").read_text())
+            connection.execute("PRAGMA journal_mode = WAL")
+        before = backup.read_bytes()
+        count = restore(backup, str(tmp_path / "first.db"))
+        assert ([*disk.path.iterdir()], backup.read_bytes()) == ([backup], before)
+        disk.make_read_only()
+        assert restore(backup, str(tmp_path / "second.db")) == count > 0

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -67,6 +68,8 @@ def test_workers_share_a_file_their_metrics_and_their_fate(tmp_path):
             writers.wait_for(150)
             writers.finish_and_check()
         assert scrape(server.http)[served] == 6
+        tallies = Path(eventually(server.workers)[0].environ()["BN_WORKER_DIRECTORY"]).glob("*.json")
+        assert len([*tallies]) == 2, "each successor goes on in a dead worker's file"
 
         workers = server.workers()
         server.process.kill()

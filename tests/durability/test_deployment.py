@@ -1,8 +1,10 @@
 """Restarts behind the shipped proxy, and a host that runs short or changes its clock."""
 
 import http.client
+import os
 import re
 import resource
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -13,12 +15,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import pytest
 import yaml
 
 from bn_engine import Engine
 from tests.support.api import NPY, HttpLayer, ok, to_npy
 from tests.support.nginx import nginx
-from tests.support.programs import eventually
+from tests.support.programs import eventually, require_program
 from tests.support.server import Server
 
 ROOT = Path(__file__).parents[2]
@@ -114,9 +117,22 @@ def test_head_asks_whether_the_open_pages_are_there(http):
         assert (head.content, head.headers["Content-Length"]) == (b"", get.headers["Content-Length"])
 
 
-def test_the_cuda_image_has_a_tag_of_its_own():
-    main, cuda = (
-        yaml.safe_load((ROOT / file).read_text()) for file in ("docker-compose.yml", "deploy/compose/cuda.yml")
-    )
-    ours = {name for name, service in main["services"].items() if service["image"] == "batchnorm-service:local"}
-    assert {cuda["services"][name]["image"] for name in ours} == {"batchnorm-service:cuda"}
+def composed(*overrides):
+    """The services, as Compose itself makes them of the main file and these overrides."""
+    files = ["docker-compose.yml", *(f"deploy/compose/{name}.yml" for name in overrides)]
+    program = require_program("docker-compose", f"{ROOT / '.venv/compose/bin'}{os.pathsep}{os.environ['PATH']}")
+    command = [program, *(f"--file={file}" for file in files), "--profile=demo", "config"]
+    done = subprocess.run(command, cwd=ROOT, env={"POSTGRES_PASSWORD": "x"}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return yaml.safe_load(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("overrides", [(), ("cuda",), ("postgres",), ("cuda", "postgres")])
+def test_compose_takes_the_files_and_every_mounted_file_exists(overrides):
+    services = composed(*overrides)
+    tag = "cuda" if "cuda" in overrides else "local"
+    assert services["batchnorm"]["image"] == services["demo"]["image"] == f"batchnorm-service:{tag}"
+    assert ("ports" in services["batchnorm"]) == ("postgres" not in overrides)
+    mounts = [mount for service in services.values() for mount in service.get("volumes", ()) if mount["type"] == "bind"]
+    assert mounts
+    assert all(Path(mount["source"]).exists() for mount in mounts)

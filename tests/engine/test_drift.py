@@ -144,7 +144,7 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
         recorder.flush_if_due(start + 1)
         assert stored_rows() == 1000
         serve(layers)
-        assert Reports(engine.database, engine.cache, recorder).drift("n0").samples == 20
+        assert Reports(engine.database, engine.cache, recorder, engine.blindness).drift("n0").samples == 20
         recorder.flush_if_due(start + 2)
         assert stored_rows() == 1010
         recorder.flush_if_due(start + 3)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from bn_client import Client, Offsets
 from tests.support.api import HttpLayer
 from tests.support.programs import eventually
 from tests.support.server import Server
@@ -36,3 +37,14 @@ def test_every_record_counts_once_through_kills_of_consumer_and_server(store, tm
         [count], [mean] = (layer.document()[field] for field in ("count", "running_mean"))
         assert (count, layer.get("streams").json()["streams"]) == (len(values), {"log": log.stat().st_size})
         np.testing.assert_allclose(mean, values.mean(), rtol=1e-9)
+
+
+def test_the_kafka_recipe_passes_gaps_in_the_offsets(server, new_layer):
+    layer, records = new_layer(averaging="exact"), {0: 1.0, 1: 2.0, 2: 3.0, 4: 4.0, 5: 5.0}  # a marker took offset 3
+    with Client(server.url) as client:
+        for _ in range(2):
+            position = client.streams(layer.name).get("partition-0", 0)
+            polled = [offset for offset in records if offset >= position][:3]
+            offsets = Offsets("partition-0", position, polled[-1] + 1)
+            client.observe(layer.name, [[records[offset]] for offset in polled], offsets=offsets)
+        assert (client.streams(layer.name), layer.document()["count"]) == ({"partition-0": 6}, [5])

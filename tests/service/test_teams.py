@@ -154,3 +154,10 @@ def test_a_wrong_option_stops_the_start_without_being_quoted(rest):
     with pytest.raises(SetupError, match="prefix=") as refusal:
         read_api_keys(Settings(api_keys=f"secret:read {rest}"))
     assert "secret" not in str(refusal.value)
+
+
+def test_a_nesting_conflict_names_no_model_outside_the_prefix(shared):
+    layers = [{"name": "bn", "config": {"num_features": 1}, "state": {}}]
+    ok(client(shared, "root").put("/v1/models/org", json={"layers": layers}))
+    detail = refused(client(shared, "deep").put("/v1/models/org.fraud.net", json={"layers": layers}), 409)
+    assert "'org'" not in detail

@@ -18,7 +18,8 @@ PASSWORD = "hunter2-never-logged"
 class Postgres:
     """A PostgreSQL server of its own, on loopback."""
 
-    def __init__(self):
+    def __init__(self, standby_of=None):
+        self._primary = standby_of
         debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
         self._bin = Path(require_program("initdb", os.pathsep.join([*debian, os.environ["PATH"]]))).resolve().parent
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
@@ -29,10 +30,10 @@ class Postgres:
         (self._home / "password").write_text(PASSWORD)
         if self._user:
             shutil.chown(self._home, self._user)
-        arguments = ["-D", "data", "-U", "bn", "--auth=password", "--pwfile=password", "--no-sync", "-E", "UTF8"]
-        subprocess.run(
-            [self._bin / "initdb", *arguments], cwd=self._home, user=self._user, check=True, capture_output=True
-        )
+        if self._primary:
+            self._run("pg_basebackup", "-d", self._primary.url(), "--write-recovery-conf", "--checkpoint=fast")
+        else:
+            self._run("initdb", "-U", "bn", "--auth=password", "--pwfile=password", "-E", "UTF8")
         self.start()
         return self
 
@@ -70,6 +71,10 @@ class Postgres:
         finally:
             _signal_all([*children, self._process], signal.SIGCONT)
 
+    def promote(self):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            assert connection.execute("SELECT pg_promote()").fetchone() == (True,)
+
     def own(self, folder):
         if self._user:
             shutil.chown(folder, self._user)
@@ -82,6 +87,10 @@ class Postgres:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
+
+    def _run(self, program, *arguments):
+        command = [self._bin / program, "-D", "data", "--no-sync", *arguments]
+        subprocess.run(command, cwd=self._home, user=self._user, check=True, capture_output=True)
 
     def _is_up(self):
         assert self._process.poll() is None, "PostgreSQL did not start"

@@ -148,7 +148,7 @@ class Evaluator:
         if not alarms.update(session, result.alarm):
             return
         if result.is_orphan:
-            alarms.forget(session, name, self._clock.now())
+            alarms.forget(session, [name], self._clock.now())
         if result.starts_over:
             alarms.forget_feeds(session, name, self._clock.now())
         if result.changes:

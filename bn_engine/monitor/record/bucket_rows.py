@@ -11,7 +11,7 @@ from bn_engine.moments import COUNT, MEAN, SQUARES
 from bn_engine.monitor.record.buckets import TIERS, Bucket
 from bn_engine.monitor.record.traffic import MISSING, PLAIN, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
 from bn_engine.state import MAX_COUNT
-from bn_engine.store.database import Row, Session, placeholders
+from bn_engine.store.database import Row, Session, placeholders, run_for_each
 from bn_engine.summary import MOST_CHANNELS, Summary
 
 _FACTS = (
@@ -38,6 +38,15 @@ class Stretch:
     @property
     def rows(self) -> int:
         return int(min(self.samples, MAX_COUNT))
+
+    @property
+    def first_version(self) -> int:
+        return int(self._row[1])
+
+    @property
+    def row_id(self) -> str:
+        """Only for a bucket that was read without its arrays."""
+        return str(self._row[12])
 
     @property
     def batch_shift(self) -> float | None:
@@ -96,14 +105,14 @@ def rows_at_once(channels: int) -> int:
     return max(_BYTES_AT_ONCE // (512 + channels * (48 + 4 * points)), 8)
 
 
-def marks(session: Session, since: float) -> dict[str, Row]:
-    """Return a mark for each layer with buckets past `since`, which changes when they do. It reads only an index."""
-    rows = session.run(
-        "SELECT l.name, COUNT(*), MIN(b.ends_at), MAX(b.ends_at) FROM bn_layers l CROSS JOIN bn_buckets b "
-        "WHERE b.name = l.name AND b.ends_at > ? GROUP BY l.name",
-        [int(since)],
-    )
-    return {row[0]: row[1:] for row in rows}
+def marks(session: Session, names: Sequence[str], since: float) -> dict[str, Row]:
+    """Return a mark for each of these layers that has buckets past `since`. It reads only an index.
+
+    A mark starts with the number of those buckets, and changes when they do.
+    """
+    columns = "name, COUNT(*), MIN(ends_at), MAX(ends_at)"
+    sql = f"SELECT {columns} FROM bn_buckets WHERE ends_at > ? AND name IN ({{}}) GROUP BY name"
+    return {row[0]: row[1:] for row in run_for_each(session, sql, names, [int(since)])}
 
 
 def names_older_than(session: Session, tier: int, moment: int) -> list[str]:
@@ -111,12 +120,18 @@ def names_older_than(session: Session, tier: int, moment: int) -> list[str]:
     return [name for (name,) in session.run(sql, [tier, moment])]
 
 
-def take(session: Session, name: str, tier: int, moment: int, most: int) -> list[Bucket]:
-    """Delete and return the oldest of a tier's buckets up to `moment`. Of two processes that try, one gets them."""
+def aged(session: Session, name: str, tier: int, moment: int, most: int) -> list[Stretch]:
+    """Return up to `most` of a tier's oldest buckets up to `moment`, without their arrays. It locks them."""
     # `+tier` keeps SQLite on the index by layer; the one by age would visit every layer's rows.
-    oldest = f"SELECT {session.row_id} FROM bn_buckets WHERE name = ? AND ends_at <= ? AND +tier = ? ORDER BY ends_at"
-    sql = f"DELETE FROM bn_buckets WHERE {session.row_id} IN ({oldest} LIMIT ?) RETURNING {_FACTS}, {_ARRAYS}"
-    return [Stretch(row).bucket() for row in session.run(sql, [name, moment, tier, most])]
+    where = "WHERE name = ? AND ends_at <= ? AND +tier = ?"
+    sql = f"SELECT {_FACTS}, CAST({session.row_id} AS TEXT) FROM bn_buckets {where} ORDER BY ends_at LIMIT ?"
+    return [Stretch(row) for row in session.run(f"{sql} {session.row_lock}", [name, moment, tier, most])]
+
+
+def take(session: Session, stretches: Sequence[Stretch]) -> list[Bucket]:
+    """Delete and return some of the buckets that `aged` has listed in this transaction."""
+    sql = f"DELETE FROM bn_buckets WHERE {session.row_id} IN ({{}}) RETURNING {_FACTS}, {_ARRAYS}"
+    return [Stretch(row).bucket() for row in run_for_each(session, sql, [stretch.row_id for stretch in stretches])]
 
 
 def _fetch_arrays(session: Session, row_id: str) -> Row:

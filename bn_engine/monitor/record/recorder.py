@@ -130,14 +130,16 @@ class Recorder:
         self.flushed_until = now
         self._crowds.refresh()
 
-    def flush_if_affordable(self, patience: float) -> None:
-        """Flush ahead of time, for a report on all layers. The next flush then comes that much later."""
-        cost, now = self._cost(), time.monotonic()
+    def flush_if_affordable(self, layers: Sequence[Layer], patience: float) -> None:
+        """Flush ahead of time, for a report on many layers. The next flush then comes that much later."""
+        due = [layer for layer in layers if (layer.name, layer.first_version) in self._due]
+        cost = self._cost() * len(due) / max(len(self._due), 1)
+        now = time.monotonic()
         if cost > 1:
             if now < self._paid_until:
                 return
             self._paid_until = max(now, self._paid_until + cost)
-        self.flush(patience=patience)
+        self.flush(due, patience)
 
     def flush(
         self, only: Collection[Layer] | None = None, patience: float = PATIENCE_SECONDS, *, open_steps: bool = False

@@ -134,7 +134,7 @@ class StepParts:
         self._lock = threading.Lock()
 
     def span_of(self, name: str, now: float) -> Span:
-        settings = self._cache.heads[name].alarm if name in self._cache.heads else DEFAULT_ALARM
+        settings = self._cache.heads[name].alarm
         start = settings.step_start(now)
         return Span(start, start + settings.step)
 

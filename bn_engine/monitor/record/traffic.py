@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bn_engine import backends
-from bn_engine.arrays import Floats
+from bn_engine.arrays import Array, Floats
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.baseline import Profile
+from bn_engine.baseline import FENCE, Profile
 from bn_engine.jit import per_channel
 from bn_engine.layer import CURRENT, Pin
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, pooled
@@ -62,13 +62,22 @@ class Traffic:
         )
         traffic.add(moments, survey, yardstick, 0, profile.samples, 0)
         traffic.table[MISSING], traffic.summary = profile.missing, summary
+        sigma = np.sqrt(var)
+        reaches_fence = np.sqrt(gap_squared) + sigma > FENCE * yardstick[1]
+        if reaches_fence.any():  # taken as tame, one such value would drown all the others in its noise
+            two_points = np.column_stack([moments.mean - sigma, moments.mean + sigma])
+            traffic._take_tails(two_points, yardstick, reaches_fence)
         if summary and summary.points.shape[1] >= min(TUNING.values.points_that_show_tails, moments.count.max()):
-            stand_in, points = cls.empty(moments.channels), FusedOperand(summary.points[np.newaxis])
-            stand_in.add(points.moments(False), points.survey(yardstick), yardstick, 0, 0, 0)
-            stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE, FAR]] *= moments.count / summary.points.shape[1]
-            for row in (TAILS, TAME_MEAN, TAME_SQUARES, BELOW, ABOVE, FAR):
-                np.copyto(traffic.table[row], stand_in.table[row], where=profile.summarized)
+            traffic._take_tails(summary.points, yardstick, profile.summarized)
         return traffic
+
+    def _take_tails(self, points: Floats, yardstick: Floats, channels: Array) -> None:
+        """In the chosen channels, let points [C, k] stand in for the values, to tell the wild from the tame."""
+        stand_in, operand = self.empty(len(points)), FusedOperand(points[np.newaxis])
+        stand_in.add(operand.moments(False), operand.survey(yardstick), yardstick, 0, 0, 0)
+        stand_in.table[[TAILS, TAME_SQUARES, BELOW, ABOVE, FAR]] *= self.table[COUNT] / points.shape[1]
+        for row in (TAILS, TAME_MEAN, TAME_SQUARES, BELOW, ABOVE, FAR):
+            np.copyto(self.table[row], stand_in.table[row], where=channels)
 
     @property
     def rows(self) -> int:
