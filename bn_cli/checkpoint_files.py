@@ -1,23 +1,35 @@
-"""Reading and writing checkpoints: safetensors, and PyTorch's format with nothing in it but weights."""
+"""Reading and writing checkpoints: safetensors, and PyTorch's format with nothing in it but weights.
+
+The readers of ONNX and Keras files share its checks on damage and size.
+"""
 
 import argparse
 import io
 import re
+import stat
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from pickle import UnpicklingError
+from typing import IO, Any
 
 import safetensors.torch
 import torch
 
 from bn_cli.failure import Failure
+from bn_client import BatchNormError
 from bn_client.torch.entries import batchnorm_paths
+from bn_engine.config import MAX_FEATURES
 
 StateDict = Mapping[str, Any]
 
+_BASE_MEMORY = 512 << 20  # for a reader's libraries, and for a small file's objects
+_MEMORY_PER_BYTE = 32  # weights seldom deflate to a tenth, and a float32 passed on as text takes some 20 times its size
+_CHUNK_BYTES = 1 << 20  # a checksum needs no more of a member in memory
+_LONGEST_CAUSE = 200  # a library's message may quote any amount of the file
+_UNREADABLE_PROTOCOLS = (b"\x80\x04", b"\x80\x05")  # how pickles start that torch's weights-only reader cannot take
 _USUAL_KEY = "state_dict"
 _DEEPEST_NESTING = 3
 _ONE_WAY = "the JSON and npz exports cannot be imported again, and .safetensors can"
@@ -37,6 +49,64 @@ class _Ignored:
 
     def __setstate__(self, _: object) -> None:
         pass
+
+
+@contextmanager
+def reading(path: Path, fault: str) -> Iterator[None]:
+    """Turns whatever a library raises into "PATH FAULT: cause", since a damaged file fails in any way at all."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Failure:
+        raise
+    except BatchNormError as error:
+        raise Failure(error.detail) from None
+    except MemoryError:
+        raise Failure(f"{path} {fault}: it asks for more memory than a file of its size may take") from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise Failure(f"{path} {fault}: {cause[:_LONGEST_CAUSE]}") from None
+
+
+def memory_allowance(path: Path) -> int:
+    """How many bytes it may take to read this file."""
+    return _BASE_MEMORY + _MEMORY_PER_BYTE * path.stat().st_size
+
+
+def check_vector(path: Path, name: str, shape: Sequence[int], *, floats: bool) -> None:
+    """Refuses a layer's tensor by what the file declares, before its values are read."""
+    if len(shape) != 1 or not 1 <= shape[0] <= MAX_FEATURES:
+        raise Failure(f"{path}: {name!r} needs shape [C], with C from 1 to {MAX_FEATURES:,}; got {[*shape]}")
+    if not floats:
+        raise Failure(f"{path}: {name!r} must be a tensor of floats")
+
+
+@contextmanager
+def checked_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """A zip archive whose members fit the allowance and match their checksums, which torch and h5py do not verify."""
+    with reading(path, "is a truncated or damaged zip archive"), zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        unpacked, allowed = sum(member.file_size for member in members), memory_allowance(path)
+        if unpacked > allowed:
+            raise Failure(f"{path} would unpack to {unpacked:,} bytes, and a file of its size may take {allowed:,}")
+        has_checksums = any(member.CRC for member in members)  # torch can be told to write none
+        for member in members:
+            # torch would skip such a member, and leave whatever was in memory in its tensor.
+            if member.file_size and member.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
+                raise Failure(f"{path} is damaged: {member.filename!r} is marked as a directory")
+            with archive.open(member) as file:
+                if has_checksums and not _matches_checksum(file):
+                    raise Failure(f"{path} is damaged: the checksum of {member.filename!r} is wrong")
+        yield archive
+
+
+def _matches_checksum(member: IO[bytes]) -> bool:
+    try:
+        while member.read(_CHUNK_BYTES):
+            pass
+    except zipfile.BadZipFile:
+        return False
+    return True
 
 
 def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]:
@@ -63,18 +133,13 @@ def state_dict_bytes(tensors: dict[str, torch.Tensor], suffix: str) -> bytes:
 
 def _load(path: Path) -> object:
     """By content, since names mislead: a hub's cache has no suffixes, and `.bin` is either format."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError as error:
-        raise Failure(f"cannot read {path}: {error.strerror}") from None
+    with path.open("rb") as file:
+        head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise Failure(f"{path} is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
     if head[8:9] == b"{":
-        try:
+        with reading(path, "is a truncated or damaged safetensors file"):
             return safetensors.torch.load_file(path)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise Failure(f"{path} is a truncated or damaged safetensors file: {error}") from None
     if head.startswith(b"\x89HDF"):
         raise Failure(f"{path} is an HDF5 file, such as Keras's older format; save the model as .keras")
     if head.startswith(b'{"'):
@@ -82,62 +147,58 @@ def _load(path: Path) -> object:
     if not head.startswith((b"PK", b"\x80")):
         kinds = "neither safetensors nor a PyTorch, ONNX or Keras file"
         raise Failure(f"{path} is {kinds if head else 'empty'}")
-    return _load_torch(path, zipped=head.startswith(b"PK"))
+    zipped = head.startswith(b"PK")
+    if (start := _start_of_pickle(path) if zipped else head[:2]) in _UNREADABLE_PROTOCOLS:
+        raise Failure(
+            f"{path} was saved with pickle_protocol={start[1]}, which torch cannot load without running its code; "
+            "save it with the default protocol, or as safetensors"
+        )
+    with reading(path, "is truncated, damaged or not a PyTorch checkpoint"):
+        return _load_torch(path, zipped=zipped)
 
 
 def _load_torch(path: Path, *, zipped: bool) -> object:
-    try:
-        if zipped:
-            _check_archive(path)
-        # Training scripts save their flags beside the weights, and a Namespace is only data.
-        with (
-            path.open("rb") as file,
-            torch.serialization.safe_globals(
-                [argparse.Namespace, _Ignored, *((_Ignored, name) for name in _BYSTANDERS)]
-            ),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except Failure:
-        raise
-    except Exception as error:  # a damaged stream fails in any way at all
-        if foreign := re.search(r"GLOBAL (\S+)", str(error)):
-            raise Failure(
-                f"{path} holds a {foreign[1][:100]!r}, and loading that could run code; "
-                "save the weights alone, with torch.save(model.state_dict(), FILE)"
-            ) from None
-        if (protocol := _pickle_protocol(path, zipped)) > 3:
-            raise Failure(
-                f"{path} was saved with pickle_protocol={protocol}, which torch cannot load without running its code; "
-                "save it with the default protocol, or as safetensors"
-            ) from None
-        raise Failure(f"{path} is truncated, damaged or not a PyTorch checkpoint") from None
+    def blank(storage: Any, _: str) -> Any:
+        """The legacy format fills its storages last, and one that it leaves out must read as NaN."""
+        if storage.nbytes() > path.stat().st_size:
+            raise ValueError(f"it declares a tensor of {storage.nbytes():,} bytes")
+        storage.fill_(0xFF)
+        return storage
+
+    # Training scripts save their flags beside the weights, and a Namespace is only data.
+    allowed: list[Any] = [argparse.Namespace, _Ignored, *((_Ignored, name) for name in _BYSTANDERS)]
+    with (
+        path.open("rb") as file,
+        torch.serialization.safe_globals(allowed),
+        torch.sparse.check_sparse_tensor_invariants(),
+    ):
+        try:
+            return torch.load(file, map_location="cpu" if zipped else blank, weights_only=True)
+        except UnpicklingError as error:
+            if foreign := re.search(r"GLOBAL (\S+)", str(error)):
+                raise Failure(
+                    f"{path} holds a {foreign[1][:100]!r}, and loading that could run code; "
+                    "save the weights alone, with torch.save(model.state_dict(), FILE)"
+                ) from None
+            # torch wraps the cause in advice to load the file unsafely.
+            raise error.__context__ or error from None
 
 
-def _pickle_protocol(path: Path, zipped: bool) -> int:
-    with suppress(zipfile.BadZipFile, StopIteration, OSError), ExitStack() as stack:
-        if zipped:
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            file = stack.enter_context(archive.open(next(x for x in archive.namelist() if x.endswith("/data.pkl"))))
-        else:
-            file = stack.enter_context(path.open("rb"))
-        return int.from_bytes(file.read(2)[1:])
-    return 0
-
-
-def _check_archive(path: Path) -> None:
-    """torch does not verify the checksums that it writes, and would read a flipped bit as another number."""
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        if any(member.filename.endswith("/constants.pkl") for member in members):
+def _start_of_pickle(path: Path) -> bytes:
+    """The first two bytes of the pickle in a sound PyTorch archive. Any other archive is refused."""
+    with checked_archive(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise Failure(f"{path} is a TorchScript program; save its state_dict() instead")
-        if not any(member.filename.endswith("/data.pkl") for member in members):
+        pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        if not pickles:
             raise Failure(
                 f"{path} is a zip archive, such as an .npz, but neither a PyTorch checkpoint nor a Keras model; "
                 f"{_ONE_WAY}"
             )
-        if all(member.CRC for member in members if member.file_size) and (damaged := archive.testzip()):
-            raise Failure(f"{path} is damaged: the checksum of {damaged!r} is wrong")
+        # zipfile will not read a short member that was saved without its checksum.
+        with suppress(zipfile.BadZipFile), archive.open(pickles[0]) as file:
+            return file.read(2)
+    return b""
 
 
 def _state_dicts(value: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, StateDict]]:

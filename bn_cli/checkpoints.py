@@ -1,6 +1,10 @@
 """`bnserve import` and `export`: a model's BatchNorm layers, from a checkpoint and to one."""
 
 import argparse
+import json
+import os
+import signal
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +18,9 @@ if TYPE_CHECKING:
     from bn_client.torch.state_dicts import Upload
 
 _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
+# The processor time that reading may take: many times what a sound file needs, so that only an endless loop meets it.
+_BASE_SECONDS = 60
+_BYTES_PER_SECOND = 1 << 20
 
 
 class _Contents(NamedTuple):
@@ -71,9 +78,11 @@ def momentum(text: str) -> float | None:
 
 
 def _import(arguments: argparse.Namespace) -> None:
+    from bn_cli.checkpoint_files import reading
     from bn_client.torch.state_dicts import send
 
-    uploads, origin, in_order, note = _read(arguments)
+    with reading(arguments.checkpoint, "cannot be read"):
+        uploads, origin, in_order, note = _read_confined(arguments) if sys.platform == "linux" else _read(arguments)
     with (
         connect(arguments) as client,
         warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
@@ -92,39 +101,89 @@ def _import(arguments: argparse.Namespace) -> None:
     print_line(f"Imported {counted(len(layers), 'layer')} from {arguments.checkpoint}{origin}.")
 
 
+def _read_confined(arguments: argparse.Namespace) -> _Contents:
+    """Reads in a child process with limits, since a damaged file can make a library loop, crash or fill the memory."""
+    from bn_cli.checkpoint_files import reading
+    from bn_client.torch.state_dicts import Upload
+
+    path, (source, sink) = arguments.checkpoint, os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.close(source)
+            try:
+                with reading(path, "cannot be read"):
+                    _confine(path)
+                    answer = json.dumps(_read(arguments), default=lambda array: array.tolist())
+            except Failure as failure:
+                answer = json.dumps(str(failure))
+            with os.fdopen(sink, "w") as pipe:
+                pipe.write(answer)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.close(sink)
+    with os.fdopen(source) as pipe:
+        answer = pipe.read()
+    if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        cause = signal.strsignal(-code) if code < 0 else f"status {code}"
+        raise Failure(f"{path} is probably damaged: its reader was stopped ({cause})")
+    if isinstance(result := json.loads(answer), str):
+        raise Failure(result)
+    uploads, *rest = result
+    return _Contents([Upload(*fields) for fields in uploads], *rest)
+
+
+def _confine(path: Path) -> None:
+    """Limits this process to the memory and time that reading the file may take."""
+    import resource
+
+    import torch
+
+    from bn_cli.checkpoint_files import memory_allowance
+
+    torch.set_num_threads(1)  # a thread pool does not survive a fork, and a new one would count as memory
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words would be a second line
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limits = {
+        resource.RLIMIT_AS: mapped + memory_allowance(path),
+        resource.RLIMIT_CPU: _BASE_SECONDS + path.stat().st_size // _BYTES_PER_SECOND,
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in limits.items():
+        soft, hard = resource.getrlimit(kind)
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(kind, (limit, hard))
+
+
 def _read(arguments: argparse.Namespace) -> _Contents:
     from bn_cli.checkpoint_files import read_state_dict
     from bn_cli.keras_files import is_keras, keras_uploads
     from bn_cli.onnx_files import KEEP_BATCHNORM, OnnxModel, is_onnx
-    from bn_client import BatchNormError
     from bn_client.torch.entries import batchnorm_paths, has_own_order
     from bn_client.torch.state_dicts import Upload
 
     path, prefix, given = arguments.checkpoint, arguments.prefix, vars(arguments)
-    try:
-        if (keras := is_keras(path)) or is_onnx(path):
-            if arguments.key is not None or given.keys() & {"eps", "momentum"}:
-                raise Failure(f"{path} has each layer's own settings, so it takes no --eps, --momentum or --key")
-            origin = ", each with its own eps, momentum and axis"
-            if keras:
-                return _Contents(keras_uploads(path, prefix), origin)
-            model = OnnxModel(path)
-            note = (
-                f"{path} seems to have a BatchNorm folded into {counted(model.folded(), 'convolution')}, and those "
-                f"statistics are gone. To get every layer, import the checkpoint, or {KEEP_BATCHNORM}"
-            )
-            return _Contents(model.uploads(prefix), origin, note=note if model.folded() else None)
-        key, state_dict = read_state_dict(path, arguments.key)
-        eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
-        uploads = [Upload.of(state_dict, prefix, each, eps, momentum) for each in batchnorm_paths(state_dict)]
-    except BatchNormError as error:
-        raise Failure(error.detail) from None
+    if (keras := is_keras(path)) or is_onnx(path):
+        if arguments.key is not None or given.keys() & {"eps", "momentum"}:
+            raise Failure(f"{path} has each layer's own settings, so it takes no --eps, --momentum or --key")
+        origin = ", each with its own eps, momentum and axis"
+        if keras:
+            return _Contents(keras_uploads(path, prefix), origin)
+        model = OnnxModel(path)
+        note = (
+            f"{path} seems to have a BatchNorm folded into {counted(model.folded(), 'convolution')}, and those "
+            f"statistics are gone. To get every layer, import the checkpoint, or {KEEP_BATCHNORM}"
+        )
+        return _Contents(model.uploads(prefix), origin, note=note if model.folded() else None)
+    key, state_dict = read_state_dict(path, arguments.key)
+    eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
+    uploads = [Upload.of(state_dict, prefix, each, eps, momentum) for each in batchnorm_paths(state_dict)]
     origin = f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
     return _Contents(uploads, origin, has_own_order(state_dict))
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from bn_cli.checkpoint_files import state_dict_bytes
+    from bn_cli.checkpoint_files import reading, state_dict_bytes
     from bn_cli.onnx_files import OnnxModel, onnx_bytes
     from bn_cli.plain_files import json_bytes, npz_bytes
     from bn_client.torch.entries import relative
@@ -139,7 +198,8 @@ def _export(arguments: argparse.Namespace) -> None:
         layers = fetch(client, prefix, arguments.snapshot)
         modules = [relative(prefix, layer.name) for layer in layers]
         if arguments.into:
-            content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers, arguments.partial)
+            with reading(arguments.into, "cannot be read as ONNX"):
+                content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers, arguments.partial)
         elif encode := {".onnx": onnx_bytes, ".json": json_bytes, ".npz": npz_bytes}.get(suffix):
             content = encode(prefix, layers)
         else:

@@ -1,5 +1,6 @@
 """The BatchNormalization layers of a `.keras` file, which is a zip of JSON and HDF5. Keras itself is not needed."""
 
+import io
 import json
 import re
 import zipfile
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bn_cli.checkpoint_files import check_vector, checked_archive, reading
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
 from bn_client.torch.entries import dotted
@@ -23,24 +25,22 @@ def is_keras(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return _CONFIG in archive.namelist()
-    except (zipfile.BadZipFile, OSError):
+    except Exception:  # the reader of checkpoints says what is wrong with it
         return False
 
 
 def keras_uploads(path: Path, prefix: str) -> list[Upload]:
     h5py = optional("h5py", "keras")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            layers = [*_batchnorms(json.loads(archive.read(_CONFIG)), "", "")]
-            with archive.open(_WEIGHTS) as file, h5py.File(file) as weights:
-                if hidden := [*_unlisted(weights, {group for _, group, _ in layers})]:
-                    raise Failure(
-                        f"{path} has a BatchNormalization within a custom layer ({hidden[0]}), "
-                        "and does not record its epsilon and axis; export the model to ONNX"
-                    )
-                uploads = [_upload(prefix, name, weights[group]["vars"], config) for name, group, config in layers]
-    except (zipfile.BadZipFile, OSError, KeyError, ValueError, TypeError, AttributeError) as error:
-        raise Failure(f"{path} is damaged, or not a Keras 3 model with its weights: {error}") from None
+    with checked_archive(path) as archive, reading(path, "is damaged, or not a Keras 3 model with its weights"):
+        layers = [*_batchnorms(json.loads(archive.read(_CONFIG)), "", "")]
+        # HDF5 seeks a lot, and each seek backwards in a zip member would read it again from its start.
+        with h5py.File(io.BytesIO(archive.read(_WEIGHTS))) as weights:
+            if hidden := [*_unlisted(weights, {group for _, group, _ in layers})]:
+                raise Failure(
+                    f"{path} has a BatchNormalization within a custom layer ({hidden[0]}), "
+                    "and does not record its epsilon and axis; export the model to ONNX"
+                )
+            uploads = [_upload(path, prefix, name, weights[group]["vars"], config) for name, group, config in layers]
     if not uploads:
         raise Failure(f"{path} has no BatchNormalization layer")
     return uploads
@@ -73,11 +73,22 @@ def _unlisted(weights: Any, listed: set[str]) -> Iterator[str]:
                 yield path.removesuffix("/vars")
 
 
-def _upload(prefix: str, name: str, variables: Any, config: dict[str, Any]) -> Upload:
-    fields = ["weight"] * config["scale"] + ["bias"] * config["center"] + ["running_mean", "running_var"]
-    entries = {
-        dotted(name, field): torch.tensor(np.asarray(variables[str(place)], np.float64))
-        for place, field in enumerate(fields)
-    }
+def _upload(path: Path, prefix: str, name: str, variables: Any, config: dict[str, Any]) -> Upload:
+    fields = ["weight"] * bool(config["scale"]) + ["bias"] * bool(config["center"]) + ["running_mean", "running_var"]
+    # Only their order says which is which. Renormalization keeps more of them, after these.
+    if len(variables) != len(fields) and not config.get("renorm"):
+        raise ValueError(f"{name!r} has {len(variables)} variables, and its settings call for {len(fields)}")
+    if type(config["axis"]) is not int:
+        raise ValueError(f"the axis of {name!r} is {config['axis']!r}")
+    keys = [dotted(name, field) for field in fields]
+    entries = {key: _vector(path, key, variables[str(place)]) for place, key in enumerate(keys)}
     momentum = round(1 - config["momentum"], 12)  # Keras's weights the old state
-    return Upload.of(entries, prefix, name, config["epsilon"], momentum, axis=config["axis"], variance="biased")
+    return Upload.of(entries, prefix, name, float(config["epsilon"]), momentum, axis=config["axis"], variance="biased")
+
+
+def _vector(path: Path, key: str, dataset: Any) -> torch.Tensor:
+    check_vector(path, key, dataset.shape, floats=dataset.dtype.kind == "f")
+    # HDF5 would make up zeros for them, or read them from any other file that this one names.
+    if dataset.external or not dataset.id.get_storage_size():
+        raise ValueError(f"the values of {key!r} are not in the file")
+    return torch.tensor(np.asarray(dataset, np.float64))

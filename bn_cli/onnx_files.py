@@ -1,5 +1,6 @@
 """The BatchNormalization nodes of ONNX models: reading them, writing them, and setting them in place."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bn_cli.checkpoint_files import check_vector, reading
 from bn_cli.display import counted
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
@@ -18,6 +20,7 @@ from bn_client.torch.state_dicts import Upload, narrowed
 
 _FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, after the data
 _OPERATOR = "BatchNormalization"
+_FLOATS = ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")  # the types that the operator takes
 _OPSET, _IR_VERSION = 15, 8  # old enough for runtimes in the field
 # What torch's two exporters, and ONNX Runtime, call the tensors of a convolution that has swallowed its BatchNorm.
 _FOLDED_TENSOR = re.compile(r"onnx::Conv_\d+|.*\.weight_bias|ConvBnFusion_.*")
@@ -34,18 +37,12 @@ def is_onnx(path: Path) -> bool:
 class OnnxModel:
     def __init__(self, path: Path) -> None:
         self._onnx, self._path = optional("onnx", "onnx"), path
-        try:
-            self._model = self._onnx.load(path, format="protobuf")
-        except Exception as error:  # protobuf, the checker of external data and the file system each have their own
-            raise Failure(f"cannot read {path} as ONNX: {getattr(error, 'strerror', None) or error}") from None
-        graph = self._model.graph
-        self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:
-            if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
-                self._constants[node.output[0]] = node.attribute[0].t
-            elif node.op_type == "Identity" and node.input[0] in self._constants:  # how exporters share equal tensors
-                self._constants[node.output[0]] = self._constants[node.input[0]]
-        self._nodes = self._find_layers()
+        self._folder = path.absolute().parent  # of external data
+        self._digests: dict[str, str] = {}
+        with reading(path, "cannot be read as ONNX"):
+            self._model = self._onnx.load(path, format="protobuf", load_external_data=False)
+            self._constants = self._find_constants()
+            self._nodes = self._find_layers()
 
     def folded(self) -> int:
         """How many convolutions show that a BatchNorm was folded into them. Folding may also leave no trace."""
@@ -67,13 +64,14 @@ class OnnxModel:
 
     def with_statistics(self, prefix: str, layers: Sequence[LayerInfo], partial: bool) -> tuple[bytes, list[str]]:
         """The model with every node set from its layer, and those layers' paths."""
+        self._onnx.load_external_data_for_model(self._model, str(self._folder))
         by_path, graph = {relative(prefix, layer.name): layer for layer in layers}, self._model.graph
         for path, nodes in self._nodes.items():
             if path not in by_path:
                 raise Failure(f"{self._path} has the node {path!r}, and there is no layer {dotted(prefix, path)!r}")
             layer = by_path[path]
             for place, (field, values) in enumerate(_inputs(layer).items(), 1):
-                old = self._onnx.numpy_helper.to_array(self._constants[nodes[0].input[place]])
+                old = self._array(nodes[0].input[place])
                 with np.errstate(over="ignore"):
                     new = values.numpy().astype(old.dtype)
                 if new.shape != old.shape or not np.isfinite(new).all():
@@ -120,6 +118,17 @@ class OnnxModel:
         self._constants[name] = self._onnx.numpy_helper.from_array(values, name)
         graph.initializer.append(self._constants[name])
 
+    def _find_constants(self) -> dict[str, Any]:
+        constants = {tensor.name: tensor for tensor in self._model.graph.initializer}
+        for index, node in enumerate(self._model.graph.node):
+            if (node.op_type == "Identity" and not node.input) or (node.op_type == "Constant" and not node.output):
+                raise ValueError(f"the {node.op_type} node {node.name or index!r} lacks its input or output")
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+                constants[node.output[0]] = node.attribute[0].t
+            elif node.op_type == "Identity" and node.input[0] in constants:  # how exporters share equal tensors
+                constants[node.output[0]] = constants[node.input[0]]
+        return constants
+
     def _find_layers(self) -> dict[str, list[Any]]:
         """A module that runs twice is two nodes and one layer."""
         graph = self._model.graph
@@ -136,7 +145,9 @@ class OnnxModel:
             raise Failure(f"{self._path} has no {_OPERATOR} node{folded if has_convolutions else ''}")
         layers: dict[str, list[Any]] = {}
         for index, node in enumerate(nodes):
-            if len(node.input) != 5 or not self._constants.keys() >= {*node.input[1:]}:
+            if len(node.input) != 5:
+                raise ValueError(f"the node {node.name or index!r} has {counted(len(node.input), 'input')}, not 5")
+            if not self._constants.keys() >= {*node.input[1:]}:
                 raise Failure(f"{self._path}: the node {node.name or index!r} has statistics that are not constants")
             by_tensor = re.fullmatch(r"(?:(.+)\.)?running_mean_*", node.input[3])
             path = _as_path((by_tensor[1] or "") if by_tensor else node.name or f"bn{index}")
@@ -146,7 +157,26 @@ class OnnxModel:
         return layers
 
     def _vector(self, name: str) -> torch.Tensor:
-        return torch.tensor(self._onnx.numpy_helper.to_array(self._constants[name]).astype(np.float64))
+        return torch.tensor(self._array(name).astype(np.float64))
+
+    def _array(self, name: str) -> Any:
+        tensor = self._constants[name]
+        with reading(self._path, f"has a damaged tensor, {name!r}"):
+            kind = self._onnx.TensorProto.DataType.Name(tensor.data_type)
+            check_vector(self._path, name, tensor.dims, floats=kind in _FLOATS)
+            external = {entry.key: entry.value for entry in tensor.external_data}
+            array = self._onnx.numpy_helper.to_array(tensor, str(self._folder))  # refuses a location outside the folder
+            if "checksum" in external and self._onnx.external_data_helper.uses_external_data(tensor):
+                self._check_digest(external["location"], external["checksum"])
+            return array
+
+    def _check_digest(self, location: str, expected: str) -> None:
+        """A tensor may record the SHA-1 of the file that holds its values, which onnx does not verify."""
+        if location not in self._digests:
+            with (self._folder / location).open("rb") as file:
+                self._digests[location] = hashlib.file_digest(file, "sha1").hexdigest()
+        if self._digests[location] != expected.lower():
+            raise ValueError(f"the checksum of {location!r} is wrong")
 
 
 def onnx_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:
