@@ -37,7 +37,7 @@ def _renamed_to(path: Path) -> Iterator[BinaryIO]:
     name = target.with_name(f".bnserve-{uuid.uuid4().hex}.partial")
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     with writing(path):
-        draft = name.open("xb")
+        draft = name.open("x+b")
     try:
         with suppress(FileNotFoundError):
             shutil.copymode(target, name)

@@ -9,12 +9,11 @@ import numpy as np
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.operations.keyed import Grouping
-from bn_tables.csv_reader import CsvTable
 from bn_tables.keys import distinct_keys
 from bn_tables.names import Columns, Features, listed, match_columns, mismatch, without_text_mark
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.numbers import EMPTY
-from bn_tables.source import Chunk, Table
+from bn_tables.source import INFINITY_REMEDY, Chunk, Table
 
 
 class Choice(NamedTuple):
@@ -75,7 +74,7 @@ def choose_columns(
             raise InvalidInput(
                 "empty_batch", f"no column holds numbers: there are no rows of values under {listed(table.names)}"
             )
-        split = "; if they are split wrongly, give --separator" if isinstance(table, CsvTable) else ""
+        split = "; if they are split wrongly, give --separator" if table.schema is None else ""
         raise mismatch(f"none of the columns holds numbers to scale: {', '.join(reasons[:5])}{split}")
     if config is None:
         names = [feature_name(table.names[place]) for place in places]
@@ -125,7 +124,8 @@ def require_valid(array: NpyFile, piece: Piece, config: LayerConfig) -> None:
     wrong = np.isinf(piece.grid) if config.missing == "skip" else ~np.isfinite(piece.grid)
     if wrong.any():
         value, index = piece.grid.flat[wrong.argmax()], array.index_of(piece, wrong)
-        raise InvalidInput("non_finite_input", f"the values must be finite, got {value} at index {index}")
+        remedy = INFINITY_REMEDY if np.isinf(value) else ""
+        raise InvalidInput("non_finite_input", f"the values must be finite, got {value} at index {index}{remedy}")
 
 
 def _find(table: Table, names: list[str], flag: str) -> list[int]:

@@ -3,13 +3,15 @@
 import argparse
 
 from bn_cli.connection import connect
-from bn_cli.display import counted, print_json, print_line, print_table
+from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import Client
+from bn_engine.baseline import FEWEST_ROWS
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.state import require_finite_result
+from bn_engine.tuning import TUNING
 from bn_tables.names import listed
 
 DRIFTED_STATUS = 3
@@ -21,7 +23,7 @@ def baseline(arguments: argparse.Namespace) -> None:
         if survey.absent and not arguments.columns:
             raise Failure(
                 f"{arguments.file} lacks {listed(survey.absent)}, which would then be normal only when missing; "
-                "if that is meant, name the other columns with --columns"
+                "for a baseline of the other columns alone, name them with --columns"
             )
         taken = client.put_baseline(arguments.name, shards=[survey.shard()])
     if arguments.json:
@@ -39,8 +41,14 @@ def compare(arguments: argparse.Namespace) -> int:
         drift = client.compare(
             arguments.name, shards=[survey.shard()], snapshot=arguments.snapshot, version=arguments.version
         )
+    alarming = drift.unusual if arguments.unusual else drift.drifted
+    if not alarming:
+        _refuse_many_empty_rows(survey)
+    too_few = not drift.drifted and drift.samples < FEWEST_ROWS
     if arguments.json:
         print_json(drift.document)
+        if too_few:
+            print_note(_too_few(drift.samples))
     else:
         rows: list[tuple[object, ...]] = [
             (
@@ -50,7 +58,7 @@ def compare(arguments: argparse.Namespace) -> int:
                 c.mean_shift,
                 c.std_ratio,
                 c.distance,
-                f"{c.missing_rate:.1%}",
+                None if c.missing_rate is None else f"{c.missing_rate:.1%}",
             )
             for c in drift.channels
         ]
@@ -58,13 +66,14 @@ def compare(arguments: argparse.Namespace) -> int:
         if drift.unusual is not None:
             headings.append("unusual")
             rows = [(*row, ", ".join(c.unusual or ()) or None) for row, c in zip(rows, drift.channels, strict=True)]
+        rows = [row for row, c in zip(rows, drift.channels, strict=True) if c.index not in survey.unchosen]
         print_table(headings, rows, text_columns=["column", "drifted", "unusual"])
         survey.print_left_out()
         drifted = sum(channel.drifted for channel in drift.channels)
         verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
+        against = f"against the {drift.against} of version {drift.reference_version}"
         print_line(
-            f"{verdict}: {counted(drift.samples, 'row')} "
-            f"against the {drift.against} of version {drift.reference_version}."
+            f"{_too_few(drift.samples)}." if too_few else f"{verdict}: {counted(drift.samples, 'row')} {against}."
         )
         if drift.unusual is not None:
             unusual = sum(bool(channel.unusual) for channel in drift.channels)
@@ -75,7 +84,18 @@ def compare(arguments: argparse.Namespace) -> int:
             f"{arguments.name} has not learnt what is usual yet; "
             f"`bnserve fit {arguments.name} FILE --time COLUMN --step SPAN` teaches it at once"
         )
-    return DRIFTED_STATUS if (drift.unusual if arguments.unusual else drift.drifted) else 0
+    return DRIFTED_STATUS if alarming else 0
+
+
+def _too_few(rows: int) -> str:
+    return f"{counted(rows, 'row')} cannot tell whether there is drift; that takes at least {FEWEST_ROWS}"
+
+
+def _refuse_many_empty_rows(survey: Survey) -> None:
+    """Give no all-clear if the rows that were left out would have counted as drift."""
+    share = survey.empty_rows / (survey.rows + survey.empty_rows)
+    if share >= TUNING.drift.missing_change:
+        raise Failure(f"{share:.0%} of the rows are empty, so the verdict depends on --empty-rows keep or skip")
 
 
 def _survey(client: Client, arguments: argparse.Namespace) -> Survey:

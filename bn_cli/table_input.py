@@ -1,47 +1,47 @@
-"""The file that `fit` or `transform` reads: its format, its progress, and its errors as failures."""
+"""What a command reads: its file or parts, its progress, and its errors as failures."""
 
 import argparse
-import gzip
+import lzma
 import os
-import re
+import posixpath
 import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 import pyarrow as pa
 
+from bn_cli.display import counted, print_note
 from bn_cli.failure import Failure
+from bn_cli.table_formats import Opened, Reading, opened
 from bn_engine.errors import BatchNormError
-from bn_tables.csv_reader import CsvTable
+from bn_tables.address import Address
 from bn_tables.names import Features
 from bn_tables.npy_file import NpyFile
 from bn_tables.options import CsvOptions, character_set, decimal_name, malformed, separator_name
+from bn_tables.parts import OpenPart, Part, PartedTable
 from bn_tables.source import Table
+from bn_tables.stored import StoredFile
 
 T = TypeVar("T")
 
 _THREADS = min(os.cpu_count() or 1, 3)  # each holds a few blocks, so more would cost memory
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"ARROW1": "an Arrow file",
-    b'[{"': "JSON",
-    b'{"': "JSON",
-}
-_COMPRESSIONS = {rb"BZh[1-9]1AY&": "bzip2", rb"\xfd7zXZ": "xz", rb"\(\xb5/\xfd": "zstd", rb'\x04"M\x18': "lz4"}
+_UNREADABLE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, BadZipFile, pa.ArrowException)
 
 
 @dataclass
 class Input:
     data: Table | NpyFile
-    options: CsvOptions
+    kind: str  # its format, as people call it
     share_read: Callable[[], float]
+    options: CsvOptions
 
     def tracked(self, results: Iterable[T]) -> Iterator[T]:
         """The same results, under a progress bar if someone is watching."""
@@ -60,22 +60,24 @@ class Input:
 
 @contextmanager
 def open_input(arguments: argparse.Namespace, features: Features | None) -> Iterator[Input]:
-    path, options = cast(Path, arguments.file), _options(arguments)
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise Failure(f"{path} is not a regular file")
+    """Open the command's file. An error within the block names it, and the part that was being read."""
+    reading = Reading(_options(arguments), features, arguments.sheet)
+    opener = _Opener(arguments.file, reading)
     try:
-        if path.is_dir():
-            from bn_tables.parquet import ParquetTable, parts_in
-
-            table = ParquetTable(parts_in(path))
-            yield Input(table, options, table.share_read)
-            return
-        with path.open("rb") as file:
-            yield _recognize(file, options, features)
+        with opener.open() as found:
+            yield Input(*found, reading.options)
     except BatchNormError as error:
-        raise Failure(f"{path}: {error.detail}") from None
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-        raise Failure(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise Failure(f"{opener.place}: {error.detail}") from None
+    except _UNREADABLE as error:
+        raise Failure(f"cannot read {opener.place}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def note_empty_rows(count: int) -> None:
+    if count:
+        print_note(
+            f"left out {counted(count, 'empty row')}; if such a row is a sample whose values are all missing, as after "
+            "a broken join, give --empty-rows keep, and otherwise --empty-rows skip"
+        )
 
 
 def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -90,36 +92,56 @@ def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
             yield pending.popleft().result()
 
 
-def _recognize(file: BinaryIO, options: CsvOptions, features: Features | None) -> Input:
-    """By content, whatever the file is called."""
-    magic, size = file.read(8), os.fstat(file.fileno()).st_size
-    file.seek(0)
+class _Opener:
+    """Opens an address as one table, and knows which of its parts is being read."""
 
-    def share_read() -> float:
-        return file.tell() / max(size, 1)
+    def __init__(self, address: Address, reading: Reading) -> None:
+        self._address, self._reading = address, reading
+        self.place = str(address)
 
-    def rewind() -> BinaryIO:
-        file.seek(0)
-        return cast(BinaryIO, gzip.GzipFile(fileobj=file)) if magic.startswith(b"\x1f\x8b") else file
+    @contextmanager
+    def open(self) -> Iterator[Opened]:
+        path = None if self._address.is_url else Path(self._address.text)
+        if path and path.is_file():  # the usual case does without loading PyArrow's file systems
+            with self._file(partial(pa.OSFile, os.fsencode(path))) as found:
+                yield found
+            return
+        if path and path.exists() and not path.is_dir():
+            raise Failure(f"{path} is not a regular file")
+        from bn_tables.listing import list_files
+        from bn_tables.partitions import partitions_of
 
-    if magic.startswith(b"\x93NUMPY"):
-        return Input(NpyFile(file), options, share_read)
-    if magic.startswith(b"PAR1") and not magic.decode("latin-1").isprintable():  # or a column is called PAR1
-        from bn_tables.parquet import ParquetTable
+        listing = list_files(self._address)
+        openers = [partial(listing.filesystem.open_input_file, each) for each in listing.paths]
+        if listing.folder is None:
+            with self._file(openers[0]) as found:
+                yield found
+            return
+        names = [posixpath.relpath(each, listing.folder) for each in listing.paths]
+        parts = [
+            Part(name, partial(self._part, name, open_file), partition)
+            for name, open_file, partition in zip(names, openers, partitions_of(listing), strict=True)
+        ]
+        table = PartedTable(parts, self._reading.options)
+        yield Opened(table, table.kind, table.share_read)
 
-        table = ParquetTable([Path(file.name)])
-        return Input(table, options, table.share_read)
-    for pattern, tool in _COMPRESSIONS.items():
-        if re.match(pattern, magic):
-            raise malformed(f"this is compressed with {tool}, and only gzip is read; unpack it with `{tool} -dk`")
-    for start, kind in _OTHER_FORMATS.items():
-        if magic.startswith(start):
-            raise malformed(f"this is {kind}; save it as CSV, TSV, Parquet or .npy")
-    return Input(CsvTable(rewind, options, features), options, share_read)
+    @contextmanager
+    def _file(self, open_file: Callable[[], pa.NativeFile]) -> Iterator[Opened]:
+        with closing(StoredFile(open_file)) as file, opened(file, self._reading) as found:
+            yield found
+
+    @contextmanager
+    def _part(self, name: str, open_file: Callable[[], pa.NativeFile]) -> Iterator[OpenPart]:
+        self.place = f"{self._address}, part {name}"
+        with self._file(open_file) as (data, kind, share_read):
+            if isinstance(data, NpyFile):
+                raise malformed("an .npy array is read alone, and not as a part")
+            yield OpenPart(data, kind, share_read)
+        self.place = str(self._address)  # not after an error, which is this part's
 
 
 def _options(arguments: argparse.Namespace) -> CsvOptions:
-    def checked(flag: str, check: Callable[[str], str]) -> Any:
+    def checked(flag: str, check: Callable[[Any], object]) -> Any:
         value = getattr(arguments, flag)
         try:
             return None if value is None else check(value)
@@ -133,9 +155,14 @@ def _options(arguments: argparse.Namespace) -> CsvOptions:
         arguments.skip_rows,
         arguments.footer_rows,
         arguments.empty_rows,
-        checked("na", lambda word: word.encode().decode()),  # a shell can pass bytes that are not text
+        checked("na", lambda words: [*map(_as_text, words)]),
         checked("encoding", character_set),
         arguments.short_rows,
-        checked("comment", lambda word: word.encode().decode()),
+        checked("comment", _as_text),
         as_flags=True,
     )
+
+
+def _as_text(word: str) -> str:
+    """Refuse the bytes that a shell can pass and that are not text."""
+    return word.encode().decode()

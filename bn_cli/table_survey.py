@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from bn_cli import table_columns
 from bn_cli.display import print_line
 from bn_cli.failure import Failure
-from bn_cli.table_input import Input, in_threads, open_input
+from bn_cli.table_input import Input, in_threads, note_empty_rows, open_input
 from bn_client import Shard
 from bn_engine.alarm_settings import check_step
 from bn_engine.arrays import Floats
@@ -50,6 +50,8 @@ class Survey(NamedTuple):
     labels: dict[int, str]  # by channel, what a file without a header calls its column
     by_key: dict[str, tuple[int, Moments]]  # by the name of each key's layer: its rows, and their moments
     history: History | None = None  # with `--time`
+    unchosen: Sequence[int] = ()  # the channels that `--columns` leaves out, whose values are unknown and not missing
+    empty_rows: int = 0  # that were left out, without a word from the caller
 
     def print_left_out(self) -> None:
         for name, reason in self.left_out:
@@ -58,13 +60,15 @@ class Survey(NamedTuple):
     def shard(self) -> Shard:
         count = self.moments.count.astype(np.int64)
         points = [self.points.get(channel) for channel in range(len(count))] if self.points else None
-        return Shard(count, self.moments.mean, self.moments.var, self.rows, self.values - count, points)
+        missing = self.values - count
+        missing[[*self.unchosen]] = 0
+        return Shard(count, self.moments.mean, self.moments.var, self.rows, missing, points)
 
 
 @contextmanager
 def surveyed(arguments: argparse.Namespace, config: LayerConfig | None, settings: dict[str, Any]) -> Iterator[Survey]:
     """For a layer, or with no `config` for a new one with these settings. Errors in the block name the file."""
-    chosen, excluded = table_columns.names_in(arguments.columns), table_columns.names_in(arguments.exclude)
+    chosen, excluded = table_columns.names_in(arguments.columns), table_columns.names_in(",".join(arguments.exclude))
     by, clock = vars(arguments).get("by"), _clock_of(arguments)
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
         if isinstance(source.data, NpyFile):
@@ -101,21 +105,25 @@ def _survey_table(
     time = None if clock is None else table_columns.find_time(config, table.names, clock.column, key)
     roles = {place: role for place, role in ((key, "the key"), (time, "the time")) if place is not None}
     columns, left_out = table_columns.choose_columns(table, config, chosen, excluded, roles)
+    guessed = config is None and not chosen
     if config is None:
         names = [table_columns.feature_name(table.names[place]) for place in columns] if table.has_header else None
         config = LayerConfig.of(num_features=len(columns), feature_names=names, **_NEW_LAYER, **settings)
     present, sample, rows = Moments.empty(len(columns)), Sample(len(columns)), 0
-    wanted, by_key = Wanted([*columns], config.missing == "skip", [*roles]), dict[str, Any]()
+    wanted, by_key = Wanted([*columns], config.missing == "skip", [*roles], key, guessed), dict[str, Any]()
+    empty_rows = 0
     dated = _Dated(table, time, clock.step, columns, config) if clock and time is not None else None
     for part, chunk in source.tracked(table.scan(wanted, _measure, in_threads)):
         present.absorb(part)
         sample.offer(chunk.values[np.newaxis])
         rows += chunk.values.shape[1]
+        empty_rows += chunk.empty_rows
         grouping = None if key is None else table_columns.grouping_of(table, chunk, key, model)
         if grouping:
             _add_by_key(by_key, grouping, chunk.values)
         if dated:
             dated.add(chunk, grouping)
+    note_empty_rows(empty_rows)
 
     def by_channel(measured: Moments) -> Moments:
         moments = Moments.empty(config.num_features)
@@ -133,6 +141,8 @@ def _survey_table(
         {} if table.has_header else {channel: table.names[place] for place, channel in columns.items()},
         {name: (count, by_channel(moments)) for name, (count, moments) in by_key.items()},
         dated.finished() if dated else None,
+        sorted(set(range(config.num_features)) - set(columns.values())) if chosen else (),
+        empty_rows,
     )
 
 

@@ -16,7 +16,8 @@ from bn_cli.connection import connect
 from bn_cli.display import counted, print_note
 from bn_cli.failure import Failure
 from bn_cli.output_file import whole_output, writing
-from bn_cli.table_input import Input, in_threads, open_input
+from bn_cli.table_formats import ARRAY, CSV, PARQUET
+from bn_cli.table_input import Input, in_threads, note_empty_rows, open_input
 from bn_client import Client, LayerInfo, NotFound
 from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends.fused import FusedOperand
@@ -26,12 +27,10 @@ from bn_engine.layer import Layer
 from bn_engine.operations import keyed
 from bn_engine.state import STATE_FIELDS, State
 from bn_engine.transform import Transform
-from bn_tables.columns import FLOAT64, float_type
-from bn_tables.csv_reader import CsvTable
+from bn_tables.columns import FLOAT64, float_type, is_numeric
 from bn_tables.keys import find_key
 from bn_tables.names import Columns, Features, listed
 from bn_tables.npy_file import NpyFile, Piece
-from bn_tables.parquet import ParquetTable
 from bn_tables.sinks import CsvSink, ParquetSink, Sink
 from bn_tables.source import Chunk, Table, Wanted
 
@@ -51,7 +50,7 @@ def transform(arguments: argparse.Namespace) -> None:
     chosen, path = table_columns.names_in(arguments.columns), arguments.output
     pooled_rows: list[int] = []  # of each chunk
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
-        data, kind = source.data, _output_format(source.data, path)
+        data, kind = source.data, _output_format(source.kind, path)
         if isinstance(data, NpyFile):
             table_columns.match_array(data, config, [*chosen, *filter(None, [arguments.by])])
             with whole_output(path) as output:
@@ -66,12 +65,17 @@ def transform(arguments: argparse.Namespace) -> None:
                 raise Failure(f"the file lacks {listed(absent)}; to normalize only some columns, give --columns")
             with whole_output(path) as output:
                 to_commas = bool(path) and (arguments.file.suffix.lower(), path.suffix.lower()) == (".tsv", ".csv")
-                sink = _sink(source, data, columns, kind, output, to_commas)
+                sink = _sink(source, data, columns, key, kind, output, to_commas)
                 if key is None:
                     scale = _alike(Transform(np.ascontiguousarray(mapping.table[:, [*columns.values()]])))
                 else:
                     scale = _by_key(arguments, data, key, layer, key_layers, [*columns.values()], pooled_rows.append)
-                rows = _transform_table(source, data, columns, config, scale, sink, path)
+                rows = _transform_table(source, data, columns, key, config, scale, sink, path)
+            if isinstance(sink, CsvSink) and sink.assumes_decimal_commas:
+                print_note(
+                    "wrote decimal commas, as is usual beside semicolons, since the first numbers are all whole; "
+                    "--decimal point writes points"
+                )
     if fallen_back := sum(pooled_rows):
         print_note(
             f"{fallen_back:,} of {counted(rows, 'row')} took the pooled statistics of {layer.name} for some value: "
@@ -143,11 +147,13 @@ def _by_key(
     return scale
 
 
-def _output_format(data: Table | NpyFile, path: Path | None) -> str:
-    own = "npy" if isinstance(data, NpyFile) else "csv" if isinstance(data, CsvTable) else "parquet"
+def _output_format(source: str, path: Path | None) -> str:
+    """The one that the output's name asks for, or else the source's. A format that is only read comes out as CSV."""
+    own = {ARRAY: "npy", PARQUET: "parquet"}.get(source, "csv")
     suffix = path.suffix.lower() if path else ""
     kind = _FORMATS.get(suffix, own)
-    if suffix in _UNWRITABLE or (kind == "npy") != (own == "npy"):
+    only_read = own == "csv" and not source.startswith(CSV)
+    if suffix in _UNWRITABLE or (only_read and suffix and suffix not in _FORMATS) or (kind == "npy") != (own == "npy"):
         allowed = "an array is written as .npy" if own == "npy" else "a table is written as .csv, .tsv or .parquet"
         raise Failure(f"{allowed}, not {suffix}")
     if path is None and own != "csv" and sys.stdout.isatty():
@@ -155,26 +161,29 @@ def _output_format(data: Table | NpyFile, path: Path | None) -> str:
     return kind
 
 
-def _sink(source: Input, table: Table, columns: Columns, kind: str, output: BinaryIO, to_commas: bool) -> Sink:
+def _sink(
+    source: Input, table: Table, columns: Columns, key: int | None, kind: str, output: BinaryIO, to_commas: bool
+) -> Sink:
     if kind == "parquet":
-        return ParquetSink(output, table, table.schema if isinstance(table, ParquetTable) else None)
-    from_text = isinstance(table, CsvTable)
+        return ParquetSink(output, table)
+    from_text = source.kind.startswith(CSV)
     separator = "\t" if kind == "tsv" else "," if to_commas else None
-    return CsvSink(output, table, set(columns), source.options.encoding if from_text else "utf-8", separator)
+    return CsvSink(output, table, set(columns), key, source.options.encoding if from_text else "utf-8", separator)
 
 
 def _transform_table(
     source: Input,
     table: Table,
     columns: Columns,
+    key: int | None,
     config: LayerConfig,
     scale: Callable[[Chunk], object],
     sink: Sink,
     path: Path | None,
 ) -> int:
-    dtypes = [float_type(table.schema.field(p)) if isinstance(table, ParquetTable) else FLOAT64 for p in columns]
+    dtypes = [_output_type(table, place) for place in columns]
 
-    def process(chunk: Chunk) -> tuple[int, Any]:
+    def process(chunk: Chunk) -> tuple[int, int, Any]:
         present = ~np.isnan(chunk.values)
         scale(chunk)
         beyond = present & ~(np.abs(chunk.values) <= [[LARGEST[dtype]] for dtype in dtypes])
@@ -185,15 +194,15 @@ def _transform_table(
         numbers = {
             p: row.astype(dtype, copy=False) for p, row, dtype in zip(columns, chunk.values, dtypes, strict=True)
         }
-        return chunk.values.shape[1], sink.encode(numbers, chunk.others)
+        return chunk.values.shape[1], chunk.empty_rows, sink.encode(numbers, chunk.others)
 
-    rows, wanted = (
-        0,
-        Wanted([*columns], config.missing == "skip", [p for p in range(len(table.names)) if p not in columns]),
-    )
+    others = [place for place in range(len(table.names)) if place not in columns]
+    wanted = Wanted([*columns], config.missing == "skip", others, key)
+    rows = empty_rows = 0
     try:
-        for count, encoded in source.tracked(table.scan(wanted, process, in_threads)):
+        for count, empty, encoded in source.tracked(table.scan(wanted, process, in_threads)):
             rows += count
+            empty_rows += empty
             with writing(path):
                 sink.write(encoded)
     except BaseException:
@@ -202,7 +211,14 @@ def _transform_table(
         raise
     with writing(path):
         sink.finish()
+    note_empty_rows(empty_rows)
     return rows
+
+
+def _output_type(table: Table, place: int) -> np.dtype[Any]:
+    """A column of floats keeps its type. Text, as in a CSV or a folder's name, becomes float64."""
+    field = None if table.schema is None else table.schema.field(place)
+    return float_type(field) if field is not None and is_numeric(field.type) else FLOAT64
 
 
 def _transform_array(

@@ -7,6 +7,7 @@ from typing import NoReturn
 from bn_cli import spans
 from bn_cli.connection import add_connection_flags
 from bn_cli.display import add_json_flag
+from bn_tables.address import Address
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -74,7 +75,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     backtest.set_defaults(run=_backtest, name="table")
 
     for parser in (fit, baseline, compare, backtest):
-        parser.add_argument("--exclude", metavar="A,B", help="Numeric columns to leave out, such as ids.")
+        parser.add_argument(
+            "--exclude", action="append", default=[], metavar="A,B", help="Numeric columns to leave out, such as ids."
+        )
         add_json_flag(parser)
     for parser in (fit, transform):
         parser.add_argument("--by", metavar="COLUMN", help="Keep statistics for each value of this key column.")
@@ -117,10 +120,21 @@ def _add_time_flags(parser: argparse.ArgumentParser, required: bool) -> None:
 
 def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="CSV or TSV (also gzipped), Parquet (also a folder) or .npy."
+        "file",
+        type=Address,
+        metavar="FILE",
+        help="CSV, Parquet, Arrow, JSON Lines, .xlsx or .npy: a file, a folder of parts, a glob in quotes, or a URL.",
     )
     parser.add_argument("--columns", metavar="A,B", help="The columns to use, by name. Quote one as in a CSV.")
-    csv = parser.add_argument_group("for a CSV that is ambiguous")
+    parser.add_argument(
+        "--na",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="One more word or number for a missing value, such as ?, -999 or inf. Repeat it for more, as --na=-inf.",
+    )
+    parser.add_argument("--sheet", metavar="NAME", help="The sheet to read, if a workbook has several.")
+    csv = parser.add_argument_group("for a CSV or a sheet that is ambiguous")
     csv.add_argument("--separator", metavar="NAME", help="comma, semicolon, tab, pipe or space.")
     csv.add_argument("--decimal", metavar="MARK", help="point or comma.")
     csv.add_argument("--header-row", type=_count, metavar="N", help="The row of names, from 1; 0 if there is none.")
@@ -131,7 +145,6 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
     csv.add_argument(
         "--empty-rows",
         choices=["skip", "keep"],
-        default="skip",
         help="Whether a row of bare separators is left out (the default) or is a row of missing values.",
     )
     csv.add_argument(
@@ -141,7 +154,6 @@ def _add_file_flags(parser: argparse.ArgumentParser) -> None:
         help="Whether a row with too few cells is refused (the default) or lacks its last values.",
     )
     csv.add_argument("--comment", metavar="MARK", help="Leave out the lines that start with this, such as '#'.")
-    csv.add_argument("--na", metavar="WORD", help="One more word for a missing value, such as ? or -999.")
     csv.add_argument("--encoding", default="utf-8", metavar="NAME", help="Such as cp1252 or utf-16. Default: utf-8.")
 
 

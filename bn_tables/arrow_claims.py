@@ -1,11 +1,11 @@
 """What an Arrow stream would cost to read, from its metadata alone.
 
 PyArrow allocates whatever a compressed buffer claims to hold, and copies a name for every field that points to it,
-without telling beforehand. The slots below are those of Arrow's Message.fbs and Schema.fbs.
+without telling beforehand. The slots below are those of Arrow's Message.fbs, Schema.fbs and File.fbs.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _MESSAGE_KIND, _MESSAGE_HEADER, _MESSAGE_BODY_LENGTH, _MESSAGE_METADATA = 1, 2, 3, 4
@@ -16,8 +16,12 @@ _TYPES_WITH_A_LIST, _TYPE_LIST = (10, 14), 1  # a timestamp's zone, a union's co
 _KEY, _VALUE = 0, 1
 _DICTIONARY_DATA = 1
 _BATCH_LENGTH, _BATCH_BUFFERS, _BATCH_COMPRESSION = 0, 2, 3
+_FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
+_BLOCK = "<qi4xq"  # where a message starts, and the sizes of its metadata and its body
+_FILE_TAIL = "<I6s"  # the footer's size, and the magic
 
-_CONTINUATION = b"\xff" * 4
+FILE_MAGIC = b"ARROW1"
+STREAM_MAGIC = _CONTINUATION = b"\xff" * 4
 _BYTES_PER_METADATA_BYTE = 32  # the objects that describe fields and arrays
 _SMALLEST_TABLE = 8
 
@@ -49,11 +53,35 @@ def claims_of(stream: memoryview) -> Claims:
         compressed = batch.place(_BATCH_COMPRESSION)
         if not compressed and message.length(_MESSAGE_METADATA) and b"_compression" in bytes(message.memory):
             raise ValueError("it is compressed as before Arrow 1.0")
-        for offset, length in batch.pairs(_BATCH_BUFFERS):  # buffers may overlap, and be copied to align them
+        for offset, length in batch.structs(_BATCH_BUFFERS, "<qq"):  # buffers may overlap, and be copied to align them
             if not 0 <= offset <= offset + length <= len(body):
                 raise ValueError("a buffer lies outside its message")
             memory += max(length, struct.unpack_from("<q", body, offset)[0] if compressed and length else 0)
     return Claims(rows, memory)
+
+
+def message_spans(read_at: Callable[[int, int], bytes], length: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each message in a file of either format. `read_at` takes a size and a start."""
+    if read_at(len(FILE_MAGIC), 0) == FILE_MAGIC:
+        end = length - struct.calcsize(_FILE_TAIL)
+        size, _ = struct.unpack(_FILE_TAIL, read_at(length - end, end))
+        footer = _Table(memoryview(read_at(size, end - size)), 0)
+        for slot in (_FOOTER_DICTIONARIES, _FOOTER_BATCHES):
+            yield from ((start, metadata + body) for start, metadata, body in footer.structs(slot, _BLOCK))
+        return
+    start, prefix = 0, struct.Struct("<4sI")
+    while start < length:
+        _, size = prefix.unpack(read_at(prefix.size, start))
+        if not size:  # the stream's end
+            if start + prefix.size < length:
+                raise ValueError("more bytes follow its end")
+            return
+        if size > length - start:
+            raise ValueError("it ends within a message")
+        message = _Table(memoryview(read_at(size, start + prefix.size)), 0)
+        size += prefix.size + message.number(_MESSAGE_BODY_LENGTH, "<Q")
+        yield start, size
+        start += size
 
 
 def _messages(stream: memoryview) -> Iterator[tuple["_Table", int, memoryview]]:
@@ -127,9 +155,9 @@ class _Table:
         start, length = self._vector(slot)
         return (_Table(self.memory, start + 4 * index) for index in range(length))
 
-    def pairs(self, slot: int) -> Iterator[tuple[int, int]]:
+    def structs(self, slot: int, form: str) -> Iterator[tuple[int, ...]]:
         start, length = self._vector(slot)
-        return struct.iter_unpack("<qq", self.memory[start : start + 16 * length])
+        return struct.iter_unpack(form, self.memory[start : start + struct.calcsize(form) * length])
 
     def _vector(self, slot: int) -> tuple[int, int]:
         if not (place := self.place(slot)):

@@ -3,6 +3,7 @@
 These go through buffers, because PyArrow's own conversions import pandas wherever it is installed.
 """
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from bn_engine.arrays import Array, result_dtype
 from bn_engine.errors import InvalidInput, excerpt
 
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
+BOOLEANS = "true or false, which count as 1 and 0 if --columns names the column"  # why one is left out
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -31,6 +33,37 @@ def pandas_indices(schema: pa.Schema) -> set[str]:
     with suppress(ValueError, TypeError, KeyError, RecursionError):  # the note may be anyone's
         indices |= {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
     return indices
+
+
+def retyped_metadata(source: pa.Schema, fields: list[pa.Field]) -> dict[bytes, bytes]:
+    """A schema's metadata for new fields. pandas has to learn which of its columns now hold another type of number."""
+    metadata = dict(source.metadata or {})
+    changed = {
+        new.name: new.type
+        for old, new in zip(source, fields, strict=False)
+        if old.type != new.type and (pa.types.is_floating(new.type) or pa.types.is_integer(new.type))
+    }
+    if changed and source.pandas_metadata:
+        pandas = source.pandas_metadata
+        for column in pandas["columns"]:
+            if column["field_name"] in changed:
+                kind = _numpy_type(changed[column["field_name"]]).name
+                column |= {"pandas_type": kind, "numpy_type": kind, "metadata": None}
+        metadata[b"pandas"] = json.dumps(pandas).encode()
+    return metadata
+
+
+def non_numeric_fields(schema: pa.Schema) -> dict[int, str]:
+    """The columns that are no features unless they are named, each with the reason."""
+    indices, reasons = pandas_indices(schema), {}
+    for place, field in enumerate(schema):
+        if field.name in indices:
+            reasons[place] = "pandas' index"
+        elif pa.types.is_boolean(field.type):
+            reasons[place] = BOOLEANS
+        elif not is_numeric(field.type):
+            reasons[place] = f"of type {excerpt(str(field.type))}"
+    return reasons
 
 
 def key_cells(column: pa.Array | pa.ChunkedArray, name: str) -> list[Any]:
@@ -52,7 +85,7 @@ def key_cells(column: pa.Array | pa.ChunkedArray, name: str) -> list[Any]:
 def float_type(field: pa.Field) -> np.dtype[Any]:
     """The type that a column comes back in."""
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    if pa.types.is_null(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_null(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
         return FLOAT64
     if not is_numeric(kind):
         raise InvalidInput(
@@ -62,7 +95,7 @@ def float_type(field: pa.Field) -> np.dtype[Any]:
 
 
 def copy_column(column: pa.Array | pa.ChunkedArray, target: Array) -> None:
-    """Write a numeric column over `target`, with NaN for null."""
+    """Write a column of numbers or booleans over `target`, with NaN for null."""
     start = 0
     for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
         part = target[start : start + len(chunk)]
@@ -72,6 +105,8 @@ def copy_column(column: pa.Array | pa.ChunkedArray, target: Array) -> None:
         if chunk.null_count == len(chunk):
             part[:] = np.nan
             continue
+        if pa.types.is_boolean(chunk.type):
+            chunk = chunk.cast(pa.uint8())
         if pa.types.is_decimal(chunk.type):
             chunk = chunk.cast(pa.string()).cast(pa.float64())  # the direct cast does not round correctly
         validity, data = chunk.buffers()

@@ -33,6 +33,10 @@ class Block(NamedTuple):
     first_row: int
     last: bool = False
 
+    @property
+    def lines(self) -> int:
+        return _count_lines(self.text) + (self.text[-1:] not in b"\r\n")
+
     def rows(self, separator: str) -> Iterator[Row]:
         """Slowly, for a look at a few rows or at what PyArrow refused."""
         lines = io.TextIOWrapper(io.BytesIO(self.text), "utf-8", errors="surrogateescape", newline="")

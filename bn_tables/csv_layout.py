@@ -31,6 +31,7 @@ class Dialect:
     newline: str = "\n"
     byte_order_mark: bool = False
     separator_line: bool = False  # Excel's sep=;
+    decimal_is_assumed: bool = False  # neither a number nor the caller has shown it
 
 
 class Layout(NamedTuple):

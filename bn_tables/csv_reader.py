@@ -8,7 +8,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
@@ -16,24 +16,28 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bn_engine.arrays import Floats
 from bn_engine.errors import InvalidInput, excerpt
 from bn_tables import numbers
-from bn_tables.columns import copy_column
+from bn_tables.columns import FLOAT64, copy_column
 from bn_tables.csv_blocks import Block, Row, cut_blocks, head_of, utf8_chunks
 from bn_tables.csv_footer import refuse_summary_row, without_footer
 from bn_tables.csv_layout import Dialect, find_layout
 from bn_tables.csv_parser import BlockParser
 from bn_tables.keys import from_text
-from bn_tables.names import Features, loosely
-from bn_tables.options import CsvOptions, ambiguous
+from bn_tables.names import Features, listed, loosely
+from bn_tables.options import CsvOptions, ambiguous, mark_missing
 from bn_tables.source import Chunk, Mapper, T, Wanted, require_finite
 
 _NO_MARK = "\x7f"  # as the decimal mark, it lets whole numbers through and nothing else
+_MOST_WORDS_FOR_MISSING = 3  # a survey may have "refused", "unknown" and "n.a."; a column with more holds labels
 
 
 class CsvTable:
+    schema: pa.Schema | None = None
+
     def __init__(self, rewind: Callable[[], BinaryIO], options: CsvOptions, features: Features | None = None) -> None:
         """`rewind` gives the file from its start."""
         self._rewind, self._options = rewind, options
@@ -49,13 +53,15 @@ class CsvTable:
         self._blank_row = re.compile(rb'(?:\A|[\r\n])[ \t"%b]+(?:[\r\n]|\Z)' % re.escape(self._separator.encode()))
         self.cells_per_row = layout.width + layout.trailing
         self._parser = BlockParser(layout, options)
+        self.annotations: Mapping[str, str] = {}
         self.has_header = layout.header is not None
         self.names = layout.header or [str(place) for place in range(layout.width)]
 
     @property
     def dialect(self) -> Dialect:
         """Until a number has shown its decimal mark, that is the one usual with the separator."""
-        return replace(self._layout.dialect, decimal=self._decimal or ("," if self._separator == ";" else "."))
+        usual = "," if self._separator == ";" else "."
+        return replace(self._layout.dialect, decimal=self._decimal or usual, decimal_is_assumed=not self._decimal)
 
     def non_numeric(self) -> dict[int, str]:
         reasons, unseen = dict[int, str | None](), [*range(len(self.names))]
@@ -69,7 +75,7 @@ class CsvTable:
         return {place: reason for place, reason in reasons.items() if reason}
 
     def key_cells(self, column: pa.Array, name: str) -> list[Any]:
-        return from_text(numbers.trimmed(column, self._options).to_pylist())
+        return from_text(numbers.unpadded(column).to_pylist())
 
     def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
         def work(block: Block) -> tuple[Block, Floats, Floats, int, T]:
@@ -80,7 +86,7 @@ class CsvTable:
                 gaps = np.isnan(sums)
                 sums[gaps] = np.nansum(chunk.values[gaps], axis=1)
             if not np.isfinite(sums).all() or (gaps.any() and not wanted.allow_missing):
-                require_finite(chunk, self.names, wanted)
+                require_finite(chunk, self.names, wanted, self._options)
             return block, chunk.values[:, -1:].flatten(), sums, chunk.values.shape[1], process(chunk)
 
         blocks, totals, rows = self._blocks(), np.zeros(len(wanted.places)), 0
@@ -122,12 +128,39 @@ class CsvTable:
         values = _matrix(parsed[0], len(wanted.places)) if parsed else None
         if parsed is None or values is None or self._may_have_blank_rows(block, values):
             parsed = self._cells(block, wanted.places, others)
-            values = self._numbers(block, numbers.trimmed(parsed[0], self._options), wanted.places)
-        if (code := numbers.missing_code(self._options)) is not None:
-            values[values == code] = np.nan
+            values = self._numbers(block, numbers.trimmed(parsed[0], self._options), wanted)
+        mark_missing(values, self._options.na_numbers, FLOAT64)
         rows = values.shape[1]
         texts = {place: parsed[1].slice(index * rows, rows) for index, place in enumerate(others)}
-        return Chunk(values, texts, lambda row: self._row_number(block, row))
+        if wanted.key is not None:
+            self._require_keys(block, texts[wanted.key], wanted.key)
+        return Chunk(values, texts, lambda row: self._row_number(block, row), self._empty_rows(block, rows))
+
+    def _empty_rows(self, block: Block, samples: int) -> int:
+        """Count the rows that `empty_rows=keep` would add to a block's samples, unless the caller has chosen."""
+        if self._options.empty_rows or block.lines == samples:
+            return 0
+        if self.cells_per_row == 1 and not self._options.comment:  # here such a row is an empty line
+            return (block.text.rstrip() if block.last else block.text).splitlines().count(b"")
+        if not self._blank_row.search(block.text):
+            return 0
+        return sum(len(row.cells) > 1 and not row.filled for row in block.rows(self._separator))
+
+    def _require_keys(self, block: Block, cells: pa.Array, place: int) -> None:
+        """Refuse a key that is a word for missing, such as None, unless it is in quotes."""
+        if not pc.any(numbers.are_missing(numbers.unpadded(cells), self._options)).as_py():
+            return
+        # The parser does not tell which cells were quoted, so those become another word before it sees them again.
+        words = b"|".join(re.escape(word.encode()) for word in numbers.missing_words(self._options) if word)
+        disguised = block._replace(text=re.sub(rb'(?i)" *(?:%b) *"' % words, b'"key"', block.text))
+        keys = numbers.unpadded(self._cells(disguised, [place])[0])
+        missing = pc.indices_nonzero(numbers.are_missing(keys, self._options))
+        if len(missing):
+            index = missing[0].as_py()
+            word = keys[index].as_py()
+            advice = f"; if {excerpt(word)} is a key, put it in double quotes" if word else ""
+            row = self._row_number(block, index)
+            raise InvalidInput("invalid_value", f"the key {excerpt(self.names[place])} in row {row} is missing{advice}")
 
     def _may_have_blank_rows(self, block: Block, values: Floats) -> bool:
         return bool(np.isnan(values[:, np.isnan(values[0])]).all(axis=0).any() and self._blank_row.search(block.text))
@@ -163,24 +196,31 @@ class CsvTable:
     def _row_number(self, block: Block, index: int) -> int:
         return next(islice(self._data_rows(block), index, None), Row(block.first_row, [])).number
 
-    def _numbers(self, block: Block, cells: pa.Array, places: Sequence[int]) -> Floats:
+    def _numbers(self, block: Block, cells: pa.Array, wanted: Wanted) -> Floats:
+        places = wanted.places
+        if not wanted.guessed:
+            cells = numbers.booleans_as_digits(cells)
         if self._decimal is None:
             names = [self.names[place] for place in places]
             if found := numbers.decimal_mark_of(cells, names, self._separator, self._options):
                 self._decimal = found
         mark, rows = self._decimal or ".", len(cells) // len(places)
         if (index := numbers.first_unreadable(cells, mark)) is not None:
-            raise self._stray(block, index % rows, places[index // rows], cells[index].as_py())
+            raise self._stray(block, index % rows, index // rows, cells, wanted)
         return _matrix(numbers.parse(cells, mark), len(places))
 
-    def _stray(self, block: Block, index: int, place: int, cell: str) -> InvalidInput:
+    def _stray(self, block: Block, index: int, column: int, cells: pa.Array, wanted: Wanted) -> InvalidInput:
+        """The error for one of the block's rows in one of the wanted columns, which `cells` hold end to end."""
+        rows, place = len(cells) // len(wanted.places), wanted.places[column]
+        cell = cells[column * rows + index].as_py()
         row, spell = self._row_number(block, index), self._options.spell
         if self.has_header and loosely(cell.lstrip('\ufeff"')) == loosely(self.names[place]):
             advice = "the row repeats the header, as when files are joined; remove it"
         elif not numbers.looks_like_number(cell):
-            advice = f"correct it, or if it means missing give {spell('na', 'WORD')}"
-            if row == self._layout.first_row:
-                advice += f"; {spell('skip_rows', self._options.skip_rows + 1)} leaves out a row of units"
+            neighbours = [cells[start + index].as_py() or "" for start in range(0, len(cells), rows)]
+            may_be_units = row == self._layout.first_row and not any(map(numbers.looks_like_number, neighbours))
+            words = numbers.words_among(cells.slice(column * rows, rows))
+            advice = self._advice_on_words(words, place, wanted.guessed, may_be_units)
         elif re.search(r"[^-+.,\w\s]|-$", cell):
             advice = "save the column as plain numbers, without currency, percent or accounting formats"
         else:
@@ -189,6 +229,19 @@ class CsvTable:
             "invalid_value",
             f"row {row}, column {excerpt(self.names[place])}: expected a number, got {excerpt(cell)}; {advice}",
         )
+
+    def _advice_on_words(self, words: list[str], place: int, guessed: bool, may_be_units: bool) -> str:
+        spell = self._options.spell
+        name = self.names[place].strip()
+        exclude = spell("exclude", '"' + name.replace('"', '""') + '"' if re.search('[,"]', name) else name)
+        if guessed and len(words) > _MOST_WORDS_FOR_MISSING:
+            advice = f"with {listed(words[1:], 3)}, it looks like a column of labels, which {exclude} leaves out"
+        else:
+            advice = f"correct it, or if it means missing give {spell('na', 'WORD')}"
+            advice += f"; if the column holds labels, {exclude} leaves it out" * guessed
+        if may_be_units:
+            advice += f"; {spell('skip_rows', self._options.skip_rows + 1)} leaves out a row of units"
+        return advice
 
     def _uneven(self, row: Row) -> InvalidInput:
         spell, short = self._options.spell, len(row.cells) < self._layout.width and not self._layout.aligned

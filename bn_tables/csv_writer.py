@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 from bn_engine.arrays import Array
 from bn_tables.columns import text_scalar, to_column
 from bn_tables.csv_layout import Dialect
+from bn_tables.numbers import are_missing, unpadded
+from bn_tables.options import CsvOptions
 
 
 def header_text(names: Sequence[str] | None, dialect: Dialect) -> bytes:
@@ -42,10 +44,12 @@ def number_cells(values: Array, dialect: Dialect) -> list[pa.Array]:
     return [cells.slice(column * rows, rows) for column in range(count)]
 
 
-def text_cells(column: pa.Array, dialect: Dialect) -> pa.Array:
-    """Quoted where they need it."""
+def text_cells(column: pa.Array, dialect: Dialect, *, are_keys: bool = False) -> pa.Array:
+    """Quoted where they need it, which a key such as None does, or it would be read back as missing."""
     cells = column.cast(pa.string())
     special = pc.match_substring_regex(cells, f'["\r\n{dialect.separator}]')
+    if are_keys:
+        special = pc.or_(special, are_missing(unpadded(cells), CsvOptions()))
     if not pc.any(special).as_py():
         return cells
     quote = text_scalar('"')

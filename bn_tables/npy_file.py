@@ -1,7 +1,7 @@
 """An .npy file of any rank, in pieces that follow its order on disk. It is never unpickled."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.lib import format as npy_format
 from bn_engine.arrays import Array, Floats, result_dtype
 from bn_engine.config import MAX_RANK
 from bn_engine.errors import InvalidInput
-from bn_tables.options import malformed
+from bn_tables.options import malformed, mark_missing
 
 _VALUES_AT_ONCE = 1 << 19
 
@@ -22,8 +22,8 @@ class Piece(NamedTuple):
 
 
 class NpyFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, na_numbers: Sequence[float] = ()) -> None:
+        self._file, self._na_numbers = file, na_numbers
         self.one_sample = False  # whether a vector is one row, or one column
         try:
             major, _ = npy_format.read_magic(file)
@@ -56,6 +56,7 @@ class NpyFile:
                 raise malformed(f"the file ends before the {math.prod(self.shape)} values of shape {[*self.shape]}")
             with np.errstate(invalid="ignore"):
                 grid = np.frombuffer(data, self._dtype).astype(np.float64).reshape(shape)
+            mark_missing(grid, self._na_numbers, self._dtype if self._dtype.kind == "f" else grid.dtype)
             yield Piece(grid, channels, start)
             start += math.prod(shape)
         if self._file.read(1):

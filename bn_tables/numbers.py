@@ -8,12 +8,13 @@ import pyarrow.compute as pc
 
 from bn_engine.arrays import Array
 from bn_engine.errors import excerpt
-from bn_tables.columns import copy_column, text_array
+from bn_tables.columns import BOOLEANS, copy_column, text_array
 from bn_tables.options import CsvOptions, ambiguous
 
 MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "#NA", "<NA>", "\\N")
 EMPTY = "empty"
 
+_BOOLEANS = ["false", "true"]
 _SPACES = " \t\xa0\u2009\u202f"
 _GROUPING = {".": ",", ",": "."}
 _OTHER_GROUPING = " \xa0\u2009\u202f'\u2019"
@@ -38,19 +39,33 @@ def looks_like_number(cell: str) -> bool:
 
 
 def missing_words(options: CsvOptions) -> list[str]:
-    return [*MISSING] if options.na is None else [*MISSING, options.na]
+    return [*MISSING, *options.na_words]
 
 
-def missing_code(options: CsvOptions) -> float | None:
-    """A word for missing that is a number stands for that number, however it is written: -999 is also -999.0."""
-    return float(options.na) if options.na and re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", options.na) else None
+def unpadded(cells: pa.Array) -> pa.Array:
+    return pc.utf8_trim(cells, _SPACES + '"')  # quotes are still there if a space came before them
+
+
+def are_missing(cells: pa.Array, options: CsvOptions) -> pa.Array:
+    return pc.is_in(pc.ascii_lower(cells), text_array([word.lower() for word in missing_words(options)]))
 
 
 def trimmed(cells: pa.Array, options: CsvOptions) -> pa.Array:
     """Without surrounding spaces, and with null for what is missing."""
-    cells = pc.utf8_trim(cells, _SPACES + '"')  # quotes are still there if a space came before them
-    missing = pc.is_in(pc.ascii_lower(cells), text_array([word.lower() for word in missing_words(options)]))
-    return pc.if_else(missing, pa.nulls(1, pa.string())[0], cells)
+    cells = unpadded(cells)
+    return pc.if_else(are_missing(cells, options), pa.nulls(1, pa.string())[0], cells)
+
+
+def booleans_as_digits(cells: pa.Array) -> pa.Array:
+    """Trimmed cells with 0 for false and 1 for true, in any letter case."""
+    digits = pc.index_in(pc.ascii_lower(cells), text_array(_BOOLEANS))
+    return cells if digits.null_count == len(digits) else pc.coalesce(digits.cast(pa.string()), cells)
+
+
+def words_among(cells: pa.Array) -> list[str]:
+    """The distinct trimmed cells that are not meant as numbers."""
+    words: list[str] = cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER_LIKE))).unique().to_pylist()
+    return words
 
 
 def first_unreadable(cells: pa.Array, mark: str) -> int | None:
@@ -109,6 +124,8 @@ def judge_columns(cells: pa.Array, count: int) -> list[str | None]:
             return EMPTY
         if 2 * wordy > values:
             distinct = own.filter(pa.Array.from_buffers(pa.bool_(), rows, [None, _bits(words[column])])).unique()
+            if wordy == values and not words_among(booleans_as_digits(distinct)):
+                return BOOLEANS
             if wordy == values or len(distinct) > 1:
                 return f"text, such as {excerpt(distinct[0].as_py(), 30)}"
         if codes[column].any():
@@ -138,7 +155,7 @@ def _matching(cells: pa.Array, pattern: str, count: int) -> Array:
 def _flags(flags: pa.Array, count: int) -> Array:
     """As [columns, rows], with False for null."""
     numbers = np.empty(len(flags), np.float32)
-    copy_column(flags.cast(pa.uint8()), numbers)
+    copy_column(flags, numbers)
     found: Array = numbers.reshape(count, len(flags) // count) == 1
     return found
 

@@ -1,12 +1,17 @@
-"""What a caller can say about a CSV, to settle what the text leaves open."""
+"""What a caller can say about a file, to settle what it leaves open. Most of it concerns a CSV."""
 
 import codecs
+import math
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
+import numpy as np
+
+from bn_engine.arrays import Floats
 from bn_engine.errors import InvalidInput
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
@@ -14,6 +19,7 @@ DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 # Python's other codecs are not character sets, and some take quadratic time.
 _CHARACTER_SET = re.compile(r"utf-(8|16|32).*|ascii|(cp|iso|mac|koi8|gb|big5|euc|shift_jis|tis).*")
+_PLAIN_NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +29,8 @@ class CsvOptions:
     header_row: int | None = None  # from 1; 0 says that there is none
     skip_rows: int = 0  # under the header
     footer_rows: int | None = None  # 0 says that the last row is data
-    empty_rows: Literal["skip", "keep"] = "skip"
-    na: str | None = None
+    empty_rows: Literal["skip", "keep"] | None = None  # None skips them too, but the caller has not said so
+    na: str | Sequence[str] = ()
     encoding: str = "utf-8"
     short_rows: Literal["error", "pad"] = "error"
     comment: str | None = None  # what the lines to leave out start with
@@ -38,10 +44,28 @@ class CsvOptions:
     def decimal_mark(self) -> str | None:
         return self.decimal and DECIMAL_MARKS[self.decimal]
 
+    @property
+    def na_words(self) -> list[str]:
+        return [self.na] if isinstance(self.na, str) else [*self.na]
+
+    @property
+    def na_numbers(self) -> list[float]:
+        """The numbers that words for missing stand for, however a file writes them: -999 is also -999.0."""
+        return [float(word) for word in self.na_words if _PLAIN_NUMBER.fullmatch(word)]
+
     def spell(self, option: str, value: object) -> str:
         """An option as the caller would write it."""
         flag = f"--{option.replace('_', '-')} {shlex.quote(str(value))}"
         return flag if self.as_flags else f"?{option}={quote(str(value))}"
+
+
+def mark_missing(values: Floats, numbers: Sequence[float], stored_as: np.dtype[Any]) -> None:
+    """Write NaN over these numbers, as the file's own type rounds them."""
+    for number in numbers:
+        with np.errstate(over="ignore"):
+            rounded = float(stored_as.type(number))
+        if math.isinf(rounded) == math.isinf(number):  # a number beyond the type's range is not its infinity
+            values[values == rounded] = np.nan
 
 
 def separator_name(text: str) -> str:

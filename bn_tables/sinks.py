@@ -1,7 +1,7 @@
 """A table's rows on their way to a file, with some columns replaced by floats."""
 
 import codecs
-import json
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, BinaryIO, Protocol
 
@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.columns import to_column
+from bn_tables.columns import retyped_metadata, to_column
 from bn_tables.csv_layout import Dialect
-from bn_tables.csv_reader import CsvTable
 from bn_tables.csv_writer import header_text, number_cells, rows_text, text_cells
 from bn_tables.names import as_spreadsheet_text
+from bn_tables.parquet_types import annotate
 from bn_tables.source import Table
 
 _ROW_GROUP_BYTES = 1 << 25
@@ -32,12 +32,18 @@ class Sink(Protocol):
 class CsvSink:
     """In the source's dialect and encoding, but for a `separator` that is given."""
 
-    def __init__(self, file: BinaryIO, table: Table, features: set[int], encoding: str, separator: str | None) -> None:
-        self._file, self._table, self._separator = file, table, separator
+    def __init__(
+        self, file: BinaryIO, table: Table, features: set[int], key: int | None, encoding: str, separator: str | None
+    ) -> None:
+        self._file, self._table, self._key, self._separator = file, table, key, separator
         self._names = [as_spreadsheet_text(n) if p in features else n for p, n in enumerate(table.names)]
         self._encoder = None if encoding == "utf-8" else codecs.getincrementalencoder(encoding)()
         self._dialect: Dialect | None = None
         self._started = False
+
+    @property
+    def assumes_decimal_commas(self) -> bool:
+        return self._dialect is not None and self._dialect.decimal == "," and self._dialect.decimal_is_assumed
 
     def encode(self, numbers: dict[int, Array], others: dict[int, pa.Array]) -> memoryview:
         dialect = self._dialect = self._dialect or self._choose_dialect()  # reading has shown the decimal mark by now
@@ -47,7 +53,7 @@ class CsvSink:
             cells.update(zip(alike, number_cells(np.array([*alike.values()]), dialect), strict=True))
         for place, column in others.items():
             try:
-                cells[place] = text_cells(column, dialect)
+                cells[place] = text_cells(column, dialect, are_keys=place == self._key)
             except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
                 name, kind = excerpt(self._names[place]), excerpt(str(column.type))
                 raise InvalidInput("unsupported_dtype", f"a CSV cannot hold column {name}, of type {kind}") from None
@@ -63,29 +69,31 @@ class CsvSink:
         pass
 
     def _choose_dialect(self) -> Dialect:
-        dialect = self._table.dialect if isinstance(self._table, CsvTable) else Dialect()
+        dialect = self._table.dialect
         if self._separator is None:
             return dialect
         return replace(dialect, separator=self._separator, decimal="." if self._separator == "," else dialect.decimal)
 
 
 class ParquetSink:
-    def __init__(self, file: BinaryIO, table: Table, schema: pa.Schema | None) -> None:
-        """`schema` is the source's, if it has one."""
-        self._file, self._names, self._source = file, table.names, schema
+    def __init__(self, file: BinaryIO, table: Table) -> None:
+        self._file, self._table = file, table
+        self._schema: pa.Schema | None = None
         self._writer: Any = None
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
 
     def encode(self, numbers: dict[int, Array], others: dict[int, pa.Array]) -> pa.RecordBatch:
         columns = others | {place: to_column(values) for place, values in numbers.items()}
-        return pa.RecordBatch.from_arrays([columns[place] for place in sorted(columns)], self._names)
+        if self._schema is None:
+            self._schema = self._schema_for(columns, numbers)
+        return pa.RecordBatch.from_arrays([columns[place] for place in sorted(columns)], schema=self._schema)
 
     def write(self, encoded: pa.RecordBatch) -> None:
         if self._writer is None:
             import pyarrow.parquet
 
-            schema = encoded.schema.with_metadata(self._metadata(encoded.schema))
+            schema = encoded.schema
             repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
             self._writer = pyarrow.parquet.ParquetWriter(self._file, schema, use_dictionary=repetitive)
         self._waiting.append(encoded)
@@ -97,21 +105,19 @@ class ParquetSink:
         if self._writer is not None:
             self._flush()
             self._writer.close()
+            if self._table.annotations:
+                annotate(self._file, self._table.annotations)
 
     def _flush(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if waiting:
             self._writer.write_table(pa.Table.from_batches(waiting))
 
-    def _metadata(self, schema: pa.Schema) -> dict[bytes, bytes]:
-        """The source's, in which pandas has to learn that its integer columns now hold floats."""
-        if self._source is None:
-            return {}
-        metadata = dict(self._source.metadata or {})
-        changed = {new.name for old, new in zip(self._source, schema, strict=True) if old.type != new.type}
-        if changed and (pandas := self._source.pandas_metadata):
-            for column in (column for column in pandas["columns"] if column["field_name"] in changed):
-                kind = f"float{schema.field(column['field_name']).type.bit_width}"
-                column |= {"pandas_type": kind, "numpy_type": kind, "metadata": None}
-            metadata[b"pandas"] = json.dumps(pandas).encode()
-        return metadata
+    def _schema_for(self, columns: dict[int, pa.Array], features: Collection[int]) -> pa.Schema:
+        """The source's fields, whose metadata holds such types as Polars' enums, but for those that now hold floats."""
+        source = self._table.schema
+        fields = [
+            pa.field(name, columns[place].type) if source is None or place in features else source.field(place)
+            for place, name in enumerate(self._table.names)
+        ]
+        return pa.schema(fields, None if source is None else retyped_metadata(source, fields))

@@ -64,7 +64,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             distinct_keys(cells, table.names[key], chunk.row_number)  # here, where the file's row numbers are known
         return chunk.values
 
-    parts = [*table.scan(Wanted([*columns], config.missing == "skip", [] if key is None else [key]), keep)]
+    parts = [*table.scan(Wanted([*columns], config.missing == "skip", [] if key is None else [key], key), keep)]
     values, start = np.full((sum(part.shape[1] for part in parts), config.num_features), np.nan), 0
     for part in parts:
         values[start : start + part.shape[1], [*columns.values()]] = part.T
@@ -96,7 +96,7 @@ def encode(answer: Answer) -> list[Buffer]:
         cells = number_cells(rows[start : start + step].T[[*names]], dialect)
         if keys:
             own = text_array([texts[code] for code in keys.codes[start : start + step].tolist()])
-            cells.insert(keys.place, text_cells(own, dialect))
+            cells.insert(keys.place, text_cells(own, dialect, are_keys=True))
         parts.append(rows_text(cells, dialect))
     return parts
 

@@ -14,7 +14,7 @@ from service.codecs.base import BYTES_PER_KEY_CELL, Decoding
 from service.codecs.json_arrays import LISTS, OBJECTS, describe
 from service.reply import Buffer
 
-_NUMBER_OR_NULL = {int, float, type(None)}
+_VALUE_TYPES = {int, float, bool, type(None)}
 _BYTES_PER_KEY = 400  # one record at a time becomes Python objects
 _VALUES_AT_ONCE = 1 << 14
 
@@ -71,10 +71,11 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
         if not isinstance(record, dict):  # simdjson would find each key by a scan
             record = record.as_dict()
         cells = [record[key] for key in wanted]
-        if not _NUMBER_OR_NULL.issuperset(map(type, cells)):
-            key = next(key for key in wanted if type(record[key]) not in _NUMBER_OR_NULL)
+        if not _VALUE_TYPES.issuperset(map(type, cells)):
+            key = next(key for key in wanted if type(record[key]) not in _VALUE_TYPES)
             raise InvalidInput(
-                "invalid_value", f"{field}[{row}][{excerpt(key)}] must be a number or null, got {describe(record[key])}"
+                "invalid_value",
+                f"{field}[{row}][{excerpt(key)}] must be a number, a boolean or null, got {describe(record[key])}",
             )
         values[row, channels] = cells
         if decoding.key is not None:

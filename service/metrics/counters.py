@@ -89,7 +89,8 @@ class Counters:
         self._refused_at.update({tuple(labels): at for *labels, _, at in tally["refusals"]})
         self._samples.update({tuple(labels): value for *labels, value in tally["samples"]})
         self._earlier_batches.update(dict(tally["batches"]))
-        self._rejected.update(dict(tally["rejected"]))
+        for code, value in tally["rejected"]:
+            self._rejected[code] = value
         for operation, slot, value in tally["durations"]:
             self._durations[operation][slot] = value
         self._commits = [value for _, value in tally["commits"]]

@@ -107,8 +107,6 @@ def test_a_folder_of_parts_is_one_table(run, tmp_path):
     assert pd.read_csv(out).x.tolist() == [-1, 0, 1]
     pd.DataFrame({"y": [1.0]}).to_parquet(folder / "part-11.parquet")
     assert "other columns" in run("fit", folder, fails=True)
-    pd.DataFrame({"x": [1.0], "shop": "a"}).to_parquet(folder := tmp_path / "by_shop", partition_cols=["shop"])
-    assert "as one file" in run("fit", folder, "--by", "shop", fails=True)
 
 
 def test_an_index_that_pandas_has_named_is_pointed_out(run):

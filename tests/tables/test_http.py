@@ -95,9 +95,14 @@ def test_exact_names_come_first_and_collisions_are_refused(layer, new_layer, for
     np.testing.assert_allclose(twins.document()["running_mean"], 0.1 * X.mean(0))
 
 
-@pytest.mark.parametrize("values", [["1", "x", "3"], [True, False, True], [1.0, np.inf, 2.0]])
+@pytest.mark.parametrize("values", [["1", "x", "3"], ["yes", "no", "yes"], [1.0, np.inf, 2.0]])
 def test_what_is_not_a_number_is_refused_by_name(layer, form, values):
     assert "age" in refused(send(layer, form, [("age", values)]), 422)
+
+
+def test_booleans_count_as_0_and_1(layer, form):
+    ok(send(layer, form, [("age", [True, False, None, True, True]), ("café", [1.0, 2.0, 3.0, 4.0, 5.0])]))
+    np.testing.assert_allclose(layer.document()["running_mean"], [0.075, 0.3])
 
 
 def test_without_names_columns_go_by_position(new_layer):

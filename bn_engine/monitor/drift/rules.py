@@ -110,7 +110,9 @@ class WithBaseline(_Rules):
         nearest_normal = np.clip(rate, was - _TUNED.missing_change, was + _TUNED.missing_change)
         gap = 2 * np.abs(np.arcsin(np.sqrt(rate)) - np.arcsin(np.sqrt(nearest_normal)))
         beyond_chance = gap > self._errors * np.sqrt(1 / np.float64(self.samples) + 1 / self._normal.samples)
-        return Finding(np.abs(self.missing_rate - was) / _TUNED.missing_change, np.where(beyond_chance, 1, np.inf))
+        known = self._normal.moments.count + self._normal.missing > 0  # a baseline may leave a channel out
+        change = np.where(known, np.abs(self.missing_rate - was), 0)
+        return Finding(change / _TUNED.missing_change, np.where(beyond_chance, 1, np.inf))
 
     def _shape(self) -> Finding:
         least = _TUNED.distance_per_sigma * self.threshold
