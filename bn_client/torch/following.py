@@ -8,12 +8,12 @@ from typing import Any, Self
 from torch import nn
 
 from bn_client import Client, InvalidInput, ModelInfo
+from bn_client.reporting import check_interval
 from bn_client.torch.entries import relative
 from bn_client.torch.hooks import Hook
 from bn_client.torch.models import assign, fitting
 from bn_client.torch.modules import batchnorm_modules, is_compiled
 from bn_client.torch.passes import purpose
-from bn_client.torch.watching import check_interval
 
 logger = logging.getLogger("bn_client.torch")
 

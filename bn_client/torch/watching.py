@@ -1,6 +1,5 @@
 """Reporting what a local model's BatchNorm layers see, so that the service can tell drift."""
 
-import atexit
 import logging
 import sys
 import threading
@@ -9,12 +8,12 @@ import warnings
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from bn_client import Client, InvalidInput, NotFound
+from bn_client.reporting import Reporter, check_interval
 from bn_client.torch.entries import NAME, layer_name
 from bn_client.torch.hooks import Probe, is_probed
 from bn_client.torch.modules import (
@@ -37,8 +36,11 @@ _Key = tuple[str, int | None]  # a layer, and the version that its module held
 _Tallies = dict[_Key, Tally]
 
 
-class Watcher:
+class Watcher(Reporter):
     """What `watch` returns. Nothing that goes wrong in here reaches the model; it is counted and logged."""
+
+    _logger = logger
+    _label = "watch"
 
     def __init__(
         self,
@@ -50,52 +52,27 @@ class Watcher:
         prefix: str | None = None,
         source: str | None = None,
     ) -> None:
+        super().__init__(client, interval)
         self.reports_sent = 0
         self.reports_dropped = 0
         self.rows_skipped = dict.fromkeys(modules, 0)  # by layer, for holding NaN or infinity
-        self.last_error: Exception | None = None  # None again after a report has arrived
-        self._modules, self._client, self._prefix = modules, client, prefix
+        self._modules, self._prefix = modules, prefix
         self._snapshot, self._source = snapshot, source
         self._at_start: dict[str, int] = {}  # the versions of modules that neither `load` nor `publish` has set
         self._gathered = defaultdict[_Key, Gathering](Gathering)
         self._silent_since: float | None = time.monotonic()
-        self._recording = threading.Lock()  # never held across a request
-        self._sending = threading.Lock()
-        self._started, self._closing = threading.Event(), threading.Event()
+        self._started = threading.Event()
         self._probes = [Probe(module, partial(self._record, name)) for name, module in modules.items()]
-        self._thread = threading.Thread(target=self._keep_reporting, args=[interval], name="bn-watch", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)
+        self._start()
         self._started.wait(_START_SECONDS)
-
-    def flush(self) -> bool:
-        """Report now, and wait for the answer. False if the report was dropped."""
-        with self._sending:
-            with self._recording:
-                gathered, self._gathered = self._gathered, defaultdict(Gathering)
-            try:
-                self._report({key: each.tally() for key, each in gathered.items()})
-            except Exception as error:  # kept for later, this traffic would be dated wrongly
-                self.reports_dropped += 1
-                self._note(error)
-                return False
-            return True
 
     def close(self, timeout: float = 5.0) -> None:
         """Remove the hooks, and wait up to `timeout` seconds for the last report."""
         if not self._closing.is_set():
-            atexit.unregister(self.close)
             for probe in self._probes:
                 probe.remove()
             self._mention_silence(0)
-            self._closing.set()
-        self._thread.join(timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        super().close(timeout)
 
     def _record(self, name: str, x: Tensor) -> None:
         try:
@@ -103,20 +80,35 @@ class Watcher:
             if purpose.measuring or x.ndim < 2 or x.shape[1] != module.running_mean.numel() or not x.numel():
                 return  # nothing to report, and it would spoil the other layers' report
             measure, key = Measure.of(x), (name, held_version(module, name))
-            with self._recording:
+            with self._gathering:
                 self._gathered[key].add(measure)
                 self._silent_since = None
+            self._start()
         except Exception as error:
             self._note(error)
 
-    def _keep_reporting(self, interval: float) -> None:
+    def _run(self) -> None:
         with suppress(Exception):  # the first report tries again, and says why it cannot
+            self._leave_inherited_connections()
             self._resolve()
         self._started.set()
-        while not self._closing.wait(interval):
-            self.flush()
-            self._mention_silence(_SILENCE_SECONDS)
+        super()._run()
+
+    def _tick(self) -> None:
         self.flush()
+        self._mention_silence(_SILENCE_SECONDS)
+
+    def _send(self) -> None:
+        with self._gathering:
+            gathered, self._gathered = self._gathered, defaultdict(Gathering)
+        try:
+            self._report({key: each.tally() for key, each in gathered.items()})
+        except Exception:
+            self.reports_dropped += 1
+            raise
+
+    def _forget(self) -> None:
+        self._gathered = defaultdict(Gathering)
 
     def _resolve(self) -> None:
         if self._prefix and not self._at_start:
@@ -161,11 +153,6 @@ class Watcher:
                 stacklevel=3,
             )
 
-    def _note(self, error: Exception) -> None:
-        if self.last_error is None:  # once an outage
-            logger.warning("watch: traffic goes unreported: %s", error)
-        self.last_error = error.with_traceback(None)  # its frames would keep activations alive
-
 
 def watch(
     model: nn.Module,
@@ -192,8 +179,3 @@ def watch(
     if is_compiled(model):
         torch.compiler.reset()  # code that is compiled already would not notice the hooks
     return Watcher(modules, client, snapshot=snapshot, interval=interval, prefix=prefix, source=source)
-
-
-def check_interval(interval: float) -> None:
-    if not 0 < interval <= threading.TIMEOUT_MAX:
-        raise InvalidInput("invalid_value", f"interval must be a finite number of seconds above 0, got {interval}")
