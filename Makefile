@@ -32,6 +32,7 @@ lint: .venv/development
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.local
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.monitoring
 

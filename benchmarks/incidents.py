@@ -15,6 +15,8 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.time_ordered import CASES, FAULTS, ROUNDED_FAULTS, UNSEEN, Case, Column, Table, moment, spoilt
+from bn_cli.table_history import history_of
+from bn_client.summaries.measuring import Measuring
 from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.arrays import Floats
 from bn_engine.baseline import Profile
@@ -70,9 +72,9 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     """Backtest a table. Before some steps are judged, each fault is tried on a copy of their rows."""
     config = LayerConfig.of(feature_names=table.columns)
     subject = Subject(case.table, "", AlarmSettings(case.step), [(case.table, config)])
-    builder = replay.HistoryBuilder(len(table.columns), case.step)
-    builder.add(table.times, table.values)
-    history, split = builder.finished(), moment(case.learn_until)
+    measuring = Measuring(seed=0)
+    measuring.add(table.values, table.times // case.step * case.step)
+    history, split = history_of(measuring.finished(), case.step), moment(case.learn_until)
     timeline, _ = replay.taught(subject, history, split)
     learnt = joined_steps(table, case.step, history.first, split)
     ordinary_history = [rows for start, rows in learnt.items() if not case.has_own_fault(start, rows)]

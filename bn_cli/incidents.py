@@ -15,6 +15,8 @@ from bn_cli.failure import Failure
 if TYPE_CHECKING:
     from bn_client import Alarm, Client
 
+_FAULTS_PRINTED = 20
+
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     incidents = commands.add_parser(
@@ -78,6 +80,22 @@ def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
         if incident["note"]:
             print_line(f"  Note: {incident['note']}")
         print_line()
+
+
+def print_lessons(lessons: Mapping[str, Any], step: int) -> None:
+    keys = f", also for {counted(lessons['feeds'] - 1, 'key')}" if lessons["feeds"] > 1 else ""
+    print_line(f"Learnt what is usual from {counted(lessons['steps'], 'step')} of {spans.written(step)}{keys}.")
+    faults = lessons["set_aside"]
+    if faults:
+        print_line("Set aside, as the history's own faults (UTC):")
+    for fault in faults[:_FAULTS_PRINTED]:
+        key = "" if fault["key"] is None else f"  key {fault['key']}"
+        print_line(f"  {utc(fault['start'])}{key}  {by_reasons(fault['channels'])}")
+    if len(faults) > _FAULTS_PRINTED:
+        print_line(f"  ... and {len(faults) - _FAULTS_PRINTED:,} more")
+    if lessons["too_short"]:
+        few = lessons["too_short"]
+        print_note(f"{counted(len(few), 'key')}, such as {few[0]!r}, had too few steps, and will learn from later ones")
 
 
 def by_reasons(channels: Iterable[Mapping[str, Any]]) -> str:

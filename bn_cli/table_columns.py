@@ -8,12 +8,10 @@ import numpy as np
 
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.operations.keyed import Grouping
-from bn_tables.keys import distinct_keys
 from bn_tables.names import Columns, Features, listed, match_columns, mismatch, without_text_mark
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.numbers import EMPTY
-from bn_tables.source import INFINITY_REMEDY, Chunk, Table
+from bn_tables.source import INFINITY_REMEDY, Table
 
 
 class Choice(NamedTuple):
@@ -93,11 +91,6 @@ def find_time(config: LayerConfig | None, header: Sequence[str], column: str, ke
             raise mismatch(f"{excerpt(column)} cannot be both the key and the time")
         return place
     raise mismatch(f"the table has no time column {excerpt(column)}; give --time one of {listed(header, 20)}")
-
-
-def grouping_of(table: Table, chunk: Chunk, key: int, model: str) -> Grouping:
-    name = table.names[key]
-    return Grouping.of(model, *distinct_keys(table.key_cells(chunk.others[key], name), name, chunk.row_number))
 
 
 def require_header(table: Table, config: LayerConfig | None, header_row: int | None) -> None:

@@ -1,20 +1,26 @@
 """`bnserve baseline` and `bnserve compare`: a file as normal traffic, and a file against it."""
 
 import argparse
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
 
 from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
 from bn_cli.table_survey import Survey, surveyed
-from bn_client import Client
-from bn_engine.baseline import FEWEST_ROWS
+from bn_client import ChannelDrift, Client, Drift, NotFound
+from bn_client.names import key_layer
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
-from bn_engine.state import require_finite_result
 from bn_engine.tuning import TUNING
 from bn_tables.names import listed
 
 DRIFTED_STATUS = 3
+
+_FEWEST_ROWS = TUNING.drift.fewest_rows
+
+Keys = Mapping[str, Drift | None]  # None for a key that has no statistics of its own
 
 
 def baseline(arguments: argparse.Namespace) -> None:
@@ -25,7 +31,7 @@ def baseline(arguments: argparse.Namespace) -> None:
                 f"{arguments.file} lacks {listed(survey.absent)}, which would then be normal only when missing; "
                 "for a baseline of the other columns alone, name them with --columns"
             )
-        taken = client.put_baseline(arguments.name, shards=[survey.shard()])
+        taken = client.put_baseline(arguments.name, shards=[survey.whole])
     if arguments.json:
         print_json(taken.document)
         return
@@ -36,49 +42,24 @@ def baseline(arguments: argparse.Namespace) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> int:
+    if arguments.by and arguments.version is not None:
+        raise Failure("each key has versions of its own, so --by takes --snapshot, and not --version")
     with connect(arguments) as client:
         survey = _survey(client, arguments)
-        drift = client.compare(
-            arguments.name, shards=[survey.shard()], snapshot=arguments.snapshot, version=arguments.version
-        )
-    alarming = drift.unusual if arguments.unusual else drift.drifted
+        pin = {"snapshot": arguments.snapshot, "version": arguments.version}
+        drift = client.compare(arguments.name, shards=[survey.whole], **pin)
+        keys = _compare_keys(client, arguments, survey) if arguments.by else {}
+    alarming = any(each.unusual if arguments.unusual else each.drifted for each in [drift, *keys.values()] if each)
     if not alarming:
         _refuse_many_empty_rows(survey)
-    too_few = not drift.drifted and drift.samples < FEWEST_ROWS
     if arguments.json:
-        print_json(drift.document)
-        if too_few:
+        print_json(_document(arguments, drift, keys))
+        if _has_too_few(drift):
             print_note(_too_few(drift.samples))
     else:
-        rows: list[tuple[object, ...]] = [
-            (
-                c.name or survey.labels.get(c.index, str(c.index)),
-                ", ".join(c.reasons) or None,
-                c.mean,
-                c.mean_shift,
-                c.std_ratio,
-                c.distance,
-                None if c.missing_rate is None else f"{c.missing_rate:.1%}",
-            )
-            for c in drift.channels
-        ]
-        headings = ["column", "drifted", "mean", "shift, σ", "σ ratio", "distance", "missing"]
-        if drift.unusual is not None:
-            headings.append("unusual")
-            rows = [(*row, ", ".join(c.unusual or ()) or None) for row, c in zip(rows, drift.channels, strict=True)]
-        rows = [row for row, c in zip(rows, drift.channels, strict=True) if c.index not in survey.unchosen]
-        print_table(headings, rows, text_columns=["column", "drifted", "unusual"])
-        survey.print_left_out()
-        drifted = sum(channel.drifted for channel in drift.channels)
-        verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
-        against = f"against the {drift.against} of version {drift.reference_version}"
-        print_line(
-            f"{_too_few(drift.samples)}." if too_few else f"{verdict}: {counted(drift.samples, 'row')} {against}."
-        )
-        if drift.unusual is not None:
-            unusual = sum(bool(channel.unusual) for channel in drift.channels)
-            verdict = f"unusual in {counted(unusual, 'column')}" if unusual else "usual"
-            print_line(f"As one step, it is {verdict}.")
+        _print_whole(survey, drift)
+        if arguments.by:
+            _print_keys(keys)
     if arguments.unusual and drift.unusual is None:
         raise Failure(
             f"{arguments.name} has not learnt what is usual yet; "
@@ -87,8 +68,93 @@ def compare(arguments: argparse.Namespace) -> int:
     return DRIFTED_STATUS if alarming else 0
 
 
+def _compare_keys(client: Client, arguments: argparse.Namespace, survey: Survey) -> Keys:
+    try:
+        model = client.get_model(arguments.name, snapshot=arguments.snapshot)
+    except NotFound as error:
+        raise Failure(f"{error}; `bnserve snapshot {arguments.name} TAG --model` also tags the keys") from None
+    fitted = {layer.name for layer in model.layers if layer.count.any()}
+    if not fitted - {arguments.name}:
+        raise Failure(f"{arguments.name} has no keys; `bnserve fit {arguments.name} FILE --by COLUMN` gives it some")
+    keys: dict[str, Drift | None] = {}
+    for key, shard in sorted(survey.shards_by_key().items()):
+        layer = key_layer(arguments.name, key)
+        keys[key] = client.compare(layer, shards=[shard], snapshot=arguments.snapshot) if layer in fitted else None
+    return keys
+
+
+def _document(arguments: argparse.Namespace, drift: Drift, keys: Keys) -> dict[str, Any]:
+    now = datetime.now(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
+    document = {"name": arguments.name, "file": str(arguments.file), "time": now, **drift.document}
+    if arguments.by:
+        document["keys"] = [{"key": key, **each.document} for key, each in keys.items() if each]
+        document["unknown_keys"] = [key for key, each in keys.items() if each is None]
+    return document
+
+
+def _print_whole(survey: Survey, drift: Drift) -> None:
+    headings = ["column", "drifted", "mean", "shift, σ", "σ ratio", "distance", "missing"]
+    headings += [] if drift.unusual is None else ["unusual"]
+    rows = [
+        (
+            channel.name or survey.labels.get(channel.index, str(channel.index)),
+            ", ".join(channel.reasons) or None,
+            channel.mean,
+            channel.mean_shift,
+            channel.std_ratio,
+            channel.distance,
+            None if channel.missing_rate is None else f"{channel.missing_rate:.1%}",
+            ", ".join(channel.unusual or ()) or None,
+        )[: len(headings)]
+        for channel in drift.channels
+        if channel.index not in survey.unchosen
+    ]
+    print_table(headings, rows, text_columns=["column", "drifted", "unusual"])
+    survey.print_left_out()
+    if _has_too_few(drift):
+        print_line(f"{_too_few(drift.samples)}.")
+    else:
+        drifted = sum(channel.drifted for channel in drift.channels)
+        verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
+        against = f"against the {drift.against} of version {drift.reference_version}"
+        print_line(f"{verdict}: {counted(drift.samples, 'row')} {against}.")
+    if drift.unusual is not None:
+        unusual = sum(bool(channel.unusual) for channel in drift.channels)
+        verdict = f"unusual in {counted(unusual, 'column')}" if unusual else "usual"
+        print_line(f"As one step, it is {verdict}.")
+
+
+def _print_keys(keys: Keys) -> None:
+    known = {key: drift for key, drift in keys.items() if drift}
+    troubled = [
+        (key, drift.samples, _faults(drift.channels, "reasons"), _faults(drift.channels, "unusual"))
+        for key, drift in known.items()
+        if drift.drifted or drift.unusual
+    ]
+    if troubled:
+        print_line()
+        print_table(["key", "rows", "drifted", "unusual"], troubled, text_columns=["key", "drifted", "unusual"])
+    drifted = sum(drift.drifted for drift in known.values())
+    print_line(f"Drift in {drifted:,} of {counted(len(known), 'key')}.")
+    too_few = [key for key, drift in known.items() if _has_too_few(drift)]
+    if too_few:
+        print_line(f"Under {_FEWEST_ROWS} rows, which cannot tell: {listed(too_few)}.")
+    unknown = [key for key in keys if key not in known]
+    if unknown:
+        print_line(f"Without statistics of their own, and so judged only with all the rows: {listed(unknown)}.")
+
+
+def _faults(channels: Iterable[ChannelDrift], field: str) -> str | None:
+    reasons = {channel.name or channel.index: getattr(channel, field) for channel in channels}
+    return "; ".join(f"{name}: {', '.join(own)}" for name, own in reasons.items() if own) or None
+
+
+def _has_too_few(drift: Drift) -> bool:
+    return not drift.drifted and drift.samples < _FEWEST_ROWS
+
+
 def _too_few(rows: int) -> str:
-    return f"{counted(rows, 'row')} cannot tell whether there is drift; that takes at least {FEWEST_ROWS}"
+    return f"{counted(rows, 'row')} cannot tell whether there is drift; that takes at least {_FEWEST_ROWS}"
 
 
 def _refuse_many_empty_rows(survey: Survey) -> None:
@@ -102,5 +168,5 @@ def _survey(client: Client, arguments: argparse.Namespace) -> Survey:
     with surveyed(arguments, LayerConfig.of(**client.get(arguments.name).config), {}) as survey:
         if not survey.rows:
             raise InvalidInput("empty_batch", "there are no rows")
-        require_finite_result(survey.config, "the variance", survey.moments.var)
+        survey.require_finite()
     return survey

@@ -11,38 +11,37 @@ import numpy as np
 from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
-from bn_cli.table_history import print_lessons, teach
+from bn_cli.incidents import print_lessons
 from bn_cli.table_survey import Survey, surveyed
-from bn_client import Client, NotFound, Shard
-from bn_engine.baseline import FEWEST_ROWS
-from bn_engine.config import LayerConfig, check_name
+from bn_client import Client, LayerInfo, NotFound
+from bn_client.plans.fitting import LEFTOVER_BASELINE, has_leftover_baseline
+from bn_client.summaries.body import table_body
+from bn_engine.config import LayerConfig, check_name, check_tag
 from bn_engine.errors import InvalidInput
-from bn_engine.monitor.alarm import replay
-from bn_engine.shards import require_enough
-from bn_engine.state import require_finite_result
+from bn_engine.tuning import TUNING
+
+_FEWEST_ROWS = TUNING.drift.fewest_rows  # for a baseline
 
 
 def fit(arguments: argparse.Namespace) -> None:
     check_name(arguments.name)
-    settings = {flag: value for flag in ("variance", "axis", "eps") if (value := getattr(arguments, flag)) is not None}
+    if arguments.snapshot is not None:
+        check_tag(arguments.snapshot)
+    given = {flag: getattr(arguments, flag) for flag in ("variance", "axis", "eps")}
+    settings = {flag: value for flag, value in given.items() if value is not None}
     with connect(arguments) as client:
         config = _existing_config(client, arguments.name, settings)
-        if config is None:
+        if config is None and not arguments.replace:
             _mind_earlier_keys(client, arguments.name, by_key=bool(arguments.by))
         with surveyed(arguments, config, settings | ({} if "eps" in settings else {"scaling": "standard"})) as survey:
-            _require_usable(survey)
-        baseline = survey.rows >= FEWEST_ROWS
-        if config is None and not arguments.by:  # only now, so that a bad file leaves no layer behind
-            client.create(arguments.name, **survey.config.model_dump(mode="json", exclude_unset=True))
-        elif config is None:
-            _create_keys(client, arguments.name, survey)
-        # Before the statistics, since a key that may not change the step is refused here.
-        usual = survey.history and teach(client, arguments.name, survey.history, arguments.step)
-        if arguments.by:
-            version = _fit_by_key(client, arguments.name, survey, baseline, is_new=config is None)
-        else:
-            version = client.moments(arguments.name, [survey.shard()], baseline=baseline)
-    _report(arguments, survey, version, usual, created=config is None, baseline=baseline)
+            if not np.any(survey.whole.count):
+                raise InvalidInput("empty_batch", "there are no values to learn from")
+            survey.require_finite()
+        body = table_body(survey.config.model_dump(mode="json"), survey.whole, survey.table, arguments.step)
+        layer = client._fit(arguments.name, body, arguments.replace, arguments.snapshot)
+    _report(arguments, survey, layer)
+    if has_leftover_baseline(layer, survey.rows):
+        print_note(f"{LEFTOVER_BASELINE}; --replace starts both over")
     if config is None and not arguments.columns:
         _mention_indices(arguments.name, survey.config)
 
@@ -66,29 +65,6 @@ def _mention_indices(name: str, config: LayerConfig) -> None:
         )
 
 
-def _fit_by_key(client: Client, name: str, survey: Survey, baseline: bool, is_new: bool) -> int:
-    """The new layers come at once and empty. Then all learn at once."""
-    if not is_new:
-        _create_keys(client, name, survey)
-    shards = {name: [survey.shard()], **_shards_by_key(survey)}
-    return client.model_moments(shards, baseline=[name] if baseline else False)[name]
-
-
-def _create_keys(client: Client, name: str, survey: Survey) -> None:
-    known, config = {layer.name for layer in client.layers(name)}, survey.config.model_dump(mode="json")
-    if new := [layer for layer in (name, *_shards_by_key(survey)) if layer not in known]:
-        client.put_model(name, [{"name": layer[len(name) + 1 :], "config": config} for layer in new], ordered=False)
-
-
-def _shards_by_key(survey: Survey) -> dict[str, list[Shard]]:
-    """A key without a value has nothing to teach, and the model's own layer serves it."""
-    return {
-        layer: [Shard(moments.count, moments.mean, moments.var, rows)]
-        for layer, (rows, moments) in survey.by_key.items()
-        if moments.count.any()
-    }
-
-
 def _existing_config(client: Client, name: str, settings: dict[str, Any]) -> LayerConfig | None:
     try:
         config = LayerConfig(**client.get(name).config)
@@ -104,44 +80,16 @@ def _existing_config(client: Client, name: str, settings: dict[str, Any]) -> Lay
     return config
 
 
-def _require_usable(survey: Survey) -> None:
-    if not survey.moments.count.any():
-        raise InvalidInput("empty_batch", "there are no values to learn from")
-    require_enough(survey.config, survey.moments)
-    require_finite_result(survey.config, "the mean", survey.moments.mean)
-    require_finite_result(survey.config, "the variance", survey.moments.var)
-    if survey.history:
-        replay.require_enough(survey.history)
-
-
-def _report(
-    arguments: argparse.Namespace,
-    survey: Survey,
-    version: int,
-    usual: dict[str, Any] | None,
-    *,
-    created: bool,
-    baseline: bool,
-) -> None:
-    """The file's own statistics, with σ as the layer defines it."""
-    config, moments = survey.config, survey.moments
-    lost = config.variance == "unbiased"
-    columns = [
-        {
-            "column": config.feature_name(channel) or int(survey.labels.get(channel, channel)),
-            "count": int(count),
-            "missing": 1 - count / survey.values,
-            "mean": mean if count else None,
-            "std": math.sqrt(var * (count / max(count - lost, 1))) if count else None,
-        }
-        for channel, (count, mean, var) in enumerate(np.array([moments.count, moments.mean, moments.var]).T.tolist())
-    ]
+def _report(arguments: argparse.Namespace, survey: Survey, layer: LayerInfo) -> None:
+    columns, has_baseline = _columns(survey), survey.rows >= _FEWEST_ROWS
+    created, keys, usual = (layer.document[field] for field in ("created", "keys", "usual"))
     if arguments.json:
         left_out = [{"column": name, "reason": reason} for name, reason in survey.left_out]
-        summary = {"name": arguments.name, "version": version, "created": created, "rows": survey.rows}
-        summary |= {"keys": len(survey.by_key)} if arguments.by else {}
+        summary = {"name": arguments.name, "version": layer.version, "created": created, "rows": survey.rows}
+        summary |= {"keys": keys} if arguments.by else {}
         summary |= {"usual": usual} if usual else {}
-        print_json(summary | {"baseline": baseline, "columns": columns, "left_out": left_out})
+        summary |= {"snapshot": arguments.snapshot} if arguments.snapshot else {}
+        print_json(summary | {"baseline": has_baseline, "columns": columns, "left_out": left_out})
         return
     print_table(
         ["column", "count", "missing", "mean", "σ"],
@@ -149,14 +97,39 @@ def _report(
         text_columns=["column"],
     )
     survey.print_left_out()
-    rows = counted(survey.rows, "row")
-    done = f"Created {arguments.name} from {rows}" if created else f"Added {rows} to {arguments.name}"
-    if arguments.by:
-        done += f", with statistics for {counted(len(survey.by_key), 'key')}"
-    if baseline:
-        print_line("These rows are now in its baseline, which drift is judged against.")
+    if not has_baseline:
+        print_line(f"A baseline takes {_FEWEST_ROWS} rows at once, so the layer only learnt from these.")
+    elif arguments.replace:
+        print_line("These rows alone are now its baseline, which drift is judged against.")
     else:
-        print_line(f"A baseline takes {FEWEST_ROWS} rows at once, so the layer only learnt from these.")
+        print_line("These rows are now in its baseline, which drift is judged against.")
     if usual:
         print_lessons(usual, arguments.step)
-    print_line(f"{done}; it is at version {version}.")
+    rows = counted(survey.rows, "row")
+    if created:
+        done = f"Created {arguments.name} from {rows}"
+    elif arguments.replace:
+        done = f"Refitted {arguments.name} to {rows} alone"
+    else:
+        done = f"Added {rows} to {arguments.name}"
+    if arguments.by:
+        done += f", with statistics for {counted(keys, 'key')}"
+    tagged = f", tagged {arguments.snapshot}" if arguments.snapshot else ""
+    print_line(f"{done}; it is at version {layer.version}{tagged}.")
+
+
+def _columns(survey: Survey) -> list[dict[str, Any]]:
+    """Return the file's own statistics, with σ as the layer defines it."""
+    config, whole = survey.config, survey.whole
+    lost = config.variance == "unbiased"
+    table = np.array([whole.count, whole.missing, whole.mean, whole.var]).T.tolist()
+    return [
+        {
+            "column": config.feature_name(channel) or int(survey.labels.get(channel, channel)),
+            "count": int(count),
+            "missing": missing / (count + missing) if count else 1.0,
+            "mean": mean if count else None,
+            "std": math.sqrt(var * (count / max(count - lost, 1))) if count else None,
+        }
+        for channel, (count, missing, mean, var) in enumerate(table)
+    ]

@@ -1,20 +1,16 @@
-"""A file's rows in their own time: `bnserve backtest`, and what `fit --time` adds to a fit."""
+"""`bnserve backtest`: a file's rows in their own time, judged as live traffic is."""
 
 import argparse
-import json
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable
 
 from bn_cli import spans
-from bn_cli.display import counted, print_json, print_line, print_note
+from bn_cli.display import counted, print_json, print_line
 from bn_cli.failure import Failure
-from bn_cli.incidents import by_reasons, print_incidents, utc
+from bn_cli.incidents import print_incidents, print_lessons
 from bn_cli.table_survey import surveyed
-from bn_client import Client
-from bn_client.wire import tensors_body
+from bn_client.summaries.body import group_tensors
+from bn_client.summaries.measuring import Measured
 from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.errors import InvalidInput
 from bn_engine.monitor.alarm import documents, replay
@@ -22,18 +18,16 @@ from bn_engine.monitor.alarm.replay import History
 from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.alarm.timeline import Step
 from bn_engine.monitor.blame import first_look
-from bn_engine.names import key_of
+from bn_engine.monitor.measured_table import split_groups
 
 INCIDENT_STATUS = 3
 _LEARNING_SHARE = 1 / 3  # of a file's steps, unless `--learning` says otherwise
-_FAULTS_PRINTED = 20
 
 
 def backtest(arguments: argparse.Namespace) -> int:
     step = arguments.step
     with surveyed(arguments, None, {}) as survey:
-        history = survey.history
-        assert history
+        history = history_of(survey.table, step)
         steps = (history.last - history.first) // step + 1
         learning = round(steps * _LEARNING_SHARE) * step if arguments.learning is None else arguments.learning
         until = history.first + -(-learning // step) * step
@@ -69,36 +63,13 @@ def backtest(arguments: argparse.Namespace) -> int:
     return INCIDENT_STATUS if incidents else 0
 
 
-def teach(client: Client, name: str, history: History, step: int) -> dict[str, Any]:
-    """Send a history to a layer's alarm, and return what it has learnt."""
-    groups = history.groups
-    tensors = {
-        "step": np.array([step]),
-        "start": history.starts,
-        "key": history.keys,
-        "rows": groups.rows,
-        "moments": groups.moments,
-        "sampled": groups.sampled,
-        "sample": groups.sample,
-        "keys": np.frombuffer(json.dumps([key_of(label) for label in history.labels]).encode(), np.uint8),
-    }
-    return client._teach(name, tensors_body(tensors))
-
-
-def print_lessons(lessons: Mapping[str, Any], step: int) -> None:
-    keys = f", also for {counted(lessons['feeds'] - 1, 'key')}" if lessons["feeds"] > 1 else ""
-    print_line(f"Learnt what is usual from {counted(lessons['steps'], 'step')} of {spans.written(step)}{keys}.")
-    faults = lessons["set_aside"]
-    if faults:
-        print_line("Set aside, as the history's own faults (UTC):")
-    for fault in faults[:_FAULTS_PRINTED]:
-        key = "" if fault["key"] is None else f"  key {fault['key']}"
-        print_line(f"  {utc(fault['start'])}{key}  {by_reasons(fault['channels'])}")
-    if len(faults) > _FAULTS_PRINTED:
-        print_line(f"  ... and {len(faults) - _FAULTS_PRINTED:,} more")
-    if lessons["too_short"]:
-        few = lessons["too_short"]
-        print_note(f"{counted(len(few), 'key')}, such as {few[0]!r}, had too few steps, and will learn from later ones")
+def history_of(table: Measured, step: int) -> History:
+    """Return a table's steps, as the server reads them from `fit`."""
+    _, history = split_groups("table", *group_tensors(table))
+    if history is None:
+        raise InvalidInput("empty_batch", "there are no rows")
+    replay.check_span(history, step)
+    return history
 
 
 def _with_progress(steps: Iterable[Step], total: int) -> Iterable[Step]:

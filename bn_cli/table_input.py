@@ -18,6 +18,7 @@ from zipfile import BadZipFile
 
 import pyarrow as pa
 
+import bn_client
 from bn_cli.display import counted, print_note
 from bn_cli.failure import Failure
 from bn_cli.table_formats import Opened, Reading, opened
@@ -66,7 +67,7 @@ def open_input(arguments: argparse.Namespace, features: Features | None) -> Iter
     try:
         with opener.open() as found:
             yield Input(*found, reading.options)
-    except BatchNormError as error:
+    except (BatchNormError, bn_client.InvalidInput) as error:
         raise Failure(f"{opener.place}: {error.detail}") from None
     except _UNREADABLE as error:
         raise Failure(f"cannot read {opener.place}: {getattr(error, 'strerror', None) or error}") from None

@@ -28,7 +28,7 @@ from bn_engine.operations import keyed
 from bn_engine.state import STATE_FIELDS, State
 from bn_engine.transform import Transform
 from bn_tables.columns import FLOAT64, float_type, is_numeric
-from bn_tables.keys import find_key
+from bn_tables.keys import distinct_keys, find_key
 from bn_tables.names import Columns, Features, listed
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.sinks import CsvSink, ParquetSink, Sink
@@ -137,7 +137,8 @@ def _by_key(
     min_count, unknown = _min_count(arguments), np.zeros(own.config.num_features)
 
     def scale(chunk: Chunk) -> None:
-        names, codes = table_columns.grouping_of(table, chunk, key, own.name)
+        cells = table.key_cells(chunk.others[key], table.names[key])
+        names, codes = keyed.Grouping.of(own.name, *distinct_keys(cells, table.names[key], chunk.row_number))
         tables = keyed.coefficients(own, [*map(layers.get, names)], min_count, arguments.inverse)
         counts = np.array([layers[name].state.count if name in layers else unknown for name in names])
         thin = counts.reshape(-1, len(unknown))[:, channels] < min_count

@@ -18,6 +18,12 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "A new layer is exact, divides by σ, skips missing values, and takes its names from the header.",
     )
     _add_common_flags(fit)
+    fit.add_argument(
+        "--replace",
+        action="store_true",
+        help="Make the statistics and the baseline those of this file alone, and with --time also what is usual.",
+    )
+    fit.add_argument("--snapshot", metavar="TAG", help="Tag the result. Moving a tag needs an admin key.")
     new = fit.add_argument_group("for a new layer")
     new.add_argument("--variance", choices=["unbiased", "biased"], help="Default: unbiased. scikit-learn's is biased.")
     new.add_argument("--eps", type=float, metavar="X", help="Divide by √(var + X), as BatchNorm does, and not by σ.")
@@ -81,8 +87,8 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         add_json_flag(parser)
     for parser in (fit, transform):
         parser.add_argument("--by", metavar="COLUMN", help="Keep statistics for each value of this key column.")
-    for parser in (baseline, compare):  # only to say what to do instead
-        parser.add_argument("--by", type=_not_by_key, help=argparse.SUPPRESS)
+    compare.add_argument("--by", metavar="COLUMN", help="Also compare each key's rows with its own baseline.")
+    baseline.add_argument("--by", type=_not_by_key, help=argparse.SUPPRESS)  # only to say what to do instead
     transform.add_argument(
         "--min-count",
         type=_count,
@@ -165,7 +171,7 @@ def _count(text: str) -> int:
 
 def _not_by_key(_: str) -> NoReturn:
     raise argparse.ArgumentTypeError(
-        "only fit, transform and backtest take it. Without it, all the rows are taken together; "
+        "`fit --by` gives each key a baseline. Without it, all the rows are taken together; "
         "for one key, give its layer NAME.KEY and a file of its rows"
     )
 

@@ -18,6 +18,8 @@ from bn_client.documents import (
     VersionSummary,
 )
 from bn_client.errors import AccessDenied, BatchNormError, Conflict, InvalidInput, NotFound, Unavailable, Unreachable
+from bn_client.local.layer import LocalLayer
+from bn_client.summaries.summary import Summary, summarize
 
 __all__ = [
     "AccessDenied",
@@ -34,13 +36,16 @@ __all__ = [
     "InvalidInput",
     "LayerInfo",
     "LayerSummary",
+    "LocalLayer",
     "ModelDrift",
     "ModelInfo",
     "NotFound",
     "Offsets",
     "Shard",
     "Snapshot",
+    "Summary",
     "Unavailable",
     "Unreachable",
     "VersionSummary",
+    "summarize",
 ]

@@ -11,6 +11,7 @@ from bn_client.errors import InvalidInput
 
 Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT64 = np.dtype(np.float64)
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
@@ -26,6 +27,8 @@ def to_array(value: Any, field: str) -> Array:
         array = _from_torch(value) if is_instance(value, "torch", "Tensor") else np.asarray(value)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InvalidInput("invalid_value", f"{field} is not a dense array of numbers: {error}") from None
+    if array.dtype == bool:
+        array = array.astype(FLOAT64)
     if array.dtype != BFLOAT16 and (array.dtype.kind not in "fiu" or array.itemsize > 8):
         raise InvalidInput(
             "unsupported_dtype", f"{field} must hold integers or floats of up to 64 bits, got {array.dtype}"
@@ -33,6 +36,13 @@ def to_array(value: Any, field: str) -> Array:
     if is_instance(value, "numpy.ma", "MaskedArray"):  # the values under the mask are not data
         return np.where(np.ma.getmaskarray(value), np.nan, array)
     return array
+
+
+def float_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type in which numbers come back. Floats keep theirs, and small integers fit float32 exactly."""
+    if dtype.kind in "iu":
+        return np.dtype(np.float32) if dtype.itemsize <= 2 else FLOAT64
+    return FLOAT64 if dtype.kind == "b" else np.dtype(dtype.type)
 
 
 def like(original: Any, array: Array) -> Any:

@@ -1,6 +1,7 @@
 """The two clients: the same plans, carried out with blocking I/O or under asyncio."""
 
 import asyncio
+import os
 import re
 import time
 from collections.abc import Callable, Coroutine
@@ -78,7 +79,8 @@ class _Base(Generic[Pool]):
         retries: int = DEFAULT_RETRIES,
         **httpx_options: Any,
     ) -> None:
-        self._session = Session(url, api_key, timeout, retries, httpx_options)
+        another = partial(Client, url or os.environ.get("BN_URL"), api_key, **httpx_options)
+        self._session = Session(url, api_key, timeout, retries, httpx_options, another)
         self._http: Pool = self._pool(**httpx_options)
         self.url = self._session.url
         self._settings = url, api_key, {"timeout": timeout, "retries": retries, **httpx_options}
@@ -133,7 +135,11 @@ class Client(_Base[httpx.Client]):
     accept = _blocking(plans.incidents.accept)
     alarm = _blocking(plans.incidents.alarm)
     patch_alarm = _blocking(plans.incidents.patch_alarm)
-    _teach = _blocking(plans.incidents._teach)
+
+    fit = _blocking(plans.fitting.fit)
+    _fit = _blocking(plans.fitting._fit)
+    local = _blocking(plans.local.local)
+    _report = _blocking(plans.local._report)
 
     train = _blocking(plans.batches.train)
     infer = _blocking(plans.batches.infer)
@@ -202,7 +208,11 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     accept = _awaitable(plans.incidents.accept)
     alarm = _awaitable(plans.incidents.alarm)
     patch_alarm = _awaitable(plans.incidents.patch_alarm)
-    _teach = _awaitable(plans.incidents._teach)
+
+    fit = _awaitable(plans.fitting.fit)
+    _fit = _awaitable(plans.fitting._fit)
+    local = _awaitable(plans.local.local)
+    _report = _awaitable(plans.local._report)
 
     train = _awaitable(plans.batches.train)
     infer = _awaitable(plans.batches.infer)

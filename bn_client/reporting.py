@@ -9,10 +9,12 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from bn_client.clients import Client
 from bn_client.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from bn_client.clients import Client
 
 _EXIT_SECONDS = 2.0  # that an exiting process waits for all its last reports together
 
@@ -29,7 +31,7 @@ class Reporter(ABC):
     _thread: threading.Thread | None
     _starting: threading.Lock
 
-    def __init__(self, client: Client, interval: float) -> None:
+    def __init__(self, client: "Client", interval: float) -> None:
         self.last_error: Exception | None = None  # None again after a report has arrived
         self._client = client
         self._client_process = os.getpid()

@@ -12,7 +12,7 @@ import time
 import uuid
 import warnings
 from collections import OrderedDict
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
@@ -44,6 +44,7 @@ class Session:
         timeout: float | httpx.Timeout | None,
         retries: int,
         options: Mapping[str, Any],
+        another_client: Callable[..., Any],
     ):
         if retries < 0:
             raise InvalidInput("invalid_setting", f"retries must be 0 or more, got {retries}")
@@ -58,6 +59,7 @@ class Session:
         self._headers.update(_authorization(api_key))
         self._timeout = httpx.Timeout(timeout).as_dict()
         self._retries = retries
+        self.another_client = another_client  # makes a blocking one with these settings, and those it is given
         self._newest: OrderedDict[str, int] = OrderedDict()  # the least recently seen first
         self._unfitted: set[str] = set()
         self._lock = threading.Lock()

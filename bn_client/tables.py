@@ -2,13 +2,13 @@
 
 import io
 import sys
-import unicodedata
 from typing import Any
 
 import numpy as np
 
 from bn_client.arrays import is_instance
 from bn_client.errors import InvalidInput
+from bn_client.names import loosely
 
 
 def is_table(value: object) -> bool:
@@ -23,21 +23,25 @@ def is_table(value: object) -> bool:
     )
 
 
-def write(table: Any, key: str | None = None) -> bytes:
+def pyarrow() -> Any:
     try:
-        import pyarrow as pa
+        import pyarrow
     except ImportError:
-        raise ImportError("data frames travel as Arrow, which needs `pip install pyarrow`") from None
+        raise ImportError("this table is handled as Arrow, which needs `pip install pyarrow`") from None
+    return pyarrow
 
+
+def write(table: Any, key: str | None = None) -> bytes:
+    pa = pyarrow()
     if is_instance(table, "pandas", "DataFrame"):
         names = _names(table)
-        columns = [_from_pandas(column, _same_name(str(label), key)) for label, column in table.items()]
+        columns = [from_pandas(column, is_key(str(label), key)) for label, column in table.items()]
     else:
         table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
         names, columns = table.column_names, table.columns
     # The server ignores or refuses any other column by its name and type alone, so ids and text stay here.
     columns = [
-        column if _is_numeric(column.type) or _same_name(name, key) else pa.nulls(len(column), column.type)
+        column if _may_be_a_feature(column.type) or is_key(name, key) else pa.nulls(len(column), column.type)
         for name, column in zip(names, columns, strict=True)
     ]
     table, stream = pa.Table.from_arrays(columns, names), io.BytesIO()
@@ -60,29 +64,30 @@ def read(content: bytes, sent: Any) -> Any:
     return table
 
 
-def _same_name(name: str, key: str | None) -> bool:
-    """At least as loosely as the server matches, or it would get no values in the column that it takes."""
-    return key is not None and _loosely(name) == _loosely(key)
+def is_key(name: str, key: str | None) -> bool:
+    return key is not None and loosely(name) == loosely(key)
 
 
-def _loosely(name: str) -> list[str]:
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name.lstrip("'")).casefold()).split()
+def plain_type(kind: Any) -> Any:
+    """Return the type of a dictionary's values, or any other type itself."""
+    return kind.value_type if pyarrow().types.is_dictionary(kind) else kind
 
 
-def _is_numeric(kind: Any) -> bool:
-    from pyarrow import types
+def is_numeric(kind: Any) -> bool:
+    types, plain = pyarrow().types, plain_type(kind)
+    return bool(types.is_floating(plain) or types.is_integer(plain) or types.is_decimal(plain))
 
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    return bool(types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind))
+
+def _may_be_a_feature(kind: Any) -> bool:
+    return is_numeric(kind) or bool(pyarrow().types.is_boolean(plain_type(kind)))
 
 
 def _names(frame: Any) -> list[str]:
     return [str(label) for label in frame.columns]
 
 
-def _from_pandas(column: Any, is_key: bool) -> Any:
-    import pyarrow as pa
-
+def from_pandas(column: Any, holds_keys: bool = False) -> Any:
+    pa = pyarrow()
     if is_instance(column.dtype, "pandas", "SparseDtype"):
         column = column.sparse.to_dense()
     if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:
@@ -90,7 +95,7 @@ def _from_pandas(column: Any, is_key: bool) -> Any:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # mixed objects, which matter only if the layer wants the column
-        return pa.array(_keys_as_text(column), pa.string()) if is_key else pa.nulls(len(column), pa.string())
+        return pa.array(_keys_as_text(column), pa.string()) if holds_keys else pa.nulls(len(column), pa.string())
 
 
 def _keys_as_text(column: Any) -> list[str | None]:
@@ -109,7 +114,7 @@ def restore_keys(answer: Any, sent: Any, key: str) -> None:
     """pandas' keys may have travelled as text."""
     if is_instance(sent, "pandas", "DataFrame"):
         for label, column in sent.items():
-            if _same_name(str(label), key):
+            if is_key(str(label), key):
                 answer[label] = column.array
 
 

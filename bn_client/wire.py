@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 from numpy.lib import format as npy_format
 
-from bn_client import tables
+from bn_client import records, tables
 from bn_client.arrays import BFLOAT16, Array, like, to_array
 
 NPY = "application/x-npy"
@@ -49,9 +49,12 @@ def json_body(document: Mapping[str, Any]) -> Body:
     return Body("application/json", json.dumps(document, default=_plain, separators=(",", ":")).encode())
 
 
-def batch_body(batch: Any) -> Body:
+def batch_body(batch: Any, key: str | None = None) -> Body:
+    """`key` names the column that holds the rows' keys, if there is one."""
     if tables.is_table(batch):
-        return Body(ARROW, tables.write(batch))
+        return Body(ARROW, tables.write(batch, key))
+    if records.are_records(batch):
+        return json_body(records.document(batch, key))
     array = to_array(batch, "the batch")
     if array.dtype == BFLOAT16:  # which npy cannot name
         return tensors_body({"data": array})
@@ -63,6 +66,9 @@ def batch_body(batch: Any) -> Body:
 def read_batch(response: httpx.Response, sent: Any) -> Any:
     """The output, as the kind of thing that was sent."""
     media_type, content = response.headers["content-type"], response.content
+    if records.are_records(sent):
+        rows = response.json()["data"]
+        return rows[0] if isinstance(sent, Mapping) else rows
     if media_type == ARROW:
         return tables.read(content, sent)
     if media_type == SAFETENSORS:

@@ -42,7 +42,9 @@ def warm_up(normalizer: Normalizer) -> None:
         profile.summary.to_bytes()
     batch_shift(layer, profile.moments)
     measure(Sketch.of(profile))
-    GroupedRows[int](2, 0).add([0], np.zeros(1, np.intp), np.zeros((1, 2)))
+    grouped = GroupedRows[int](2, 0)
+    grouped.add([0], np.zeros(1, np.intp), np.zeros((1, 2)))
+    grouped.absorb([0], grouped.finished())
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     compare(Evidence(reference, [Traffic.of_shards(profile, layer.yardstick)]))
 

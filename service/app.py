@@ -37,6 +37,7 @@ from service.routes import (
     snapshots,
     state,
     streams,
+    tables,
     tensors,
 )
 from service.runtime import Runtime
@@ -50,6 +51,7 @@ ROUTERS = [
         layers,
         tensors,
         moments,
+        tables,
         state,
         snapshots,
         drift,

@@ -8,7 +8,7 @@ import httpx
 
 from bn_client.documents import Alarm, Incident
 from bn_client.session import Plan, Session, segment
-from bn_client.wire import Body, json_body
+from bn_client.wire import json_body
 
 _UNCHANGED: Any = object()  # None is a value: it ends a pause
 
@@ -69,13 +69,6 @@ def patch_alarm(
     path = _alarm_path(name, model)
     response = yield from session.send("PATCH", path, json_body(changes), {}, writes=True)
     return (yield from _with_all_feeds(session, path, response))
-
-
-def _teach(session: Session, name: str, history: Body) -> Plan[dict[str, Any]]:
-    """Teach a layer's alarm a history, given as the route's tensors."""
-    response = yield from session.write("POST", name, "alarm/history", history, {})
-    lessons: dict[str, Any] = response.json()
-    return lessons
 
 
 def _with_all_feeds(session: Session, path: str, first_page: httpx.Response) -> Plan[Alarm]:

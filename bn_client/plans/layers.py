@@ -66,7 +66,7 @@ def delete(session: Session, name: str, force: bool = False, *, if_version: int 
 def reset(
     session: Session, name: str, *, if_version: int | None = None, idempotency_key: str | None = None
 ) -> Plan[LayerInfo]:
-    """Set statistics and counters back to their start. γ and β stay."""
+    """Set statistics and counters back to their start. γ, β and the baseline stay: `fit(replace=True)` starts over."""
     response = yield from session.update("POST", name, "reset", None, idempotency_key, if_version=if_version)
     return LayerInfo.read(response.json())
 

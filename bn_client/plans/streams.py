@@ -1,13 +1,13 @@
 """Streams' positions, and tables whose rows each take their own key's statistics."""
 
-from numbers import Integral
-
 from bn_client import tables
 from bn_client.documents import Offsets
 from bn_client.errors import InvalidInput, NotFound
+from bn_client.names import column_name
 from bn_client.plans.batches import Batch, Extra, offsets_query
+from bn_client.records import are_records
 from bn_client.session import Plan, Session, new_key, segment, version_of
-from bn_client.wire import ARROW, Body, read_batch
+from bn_client.wire import Body, batch_body, read_batch
 
 
 def streams(session: Session, name: str) -> Plan[dict[str, int]]:
@@ -36,7 +36,7 @@ def observe_by(
     idempotency_key: str | None = None,
 ) -> Plan[int]:
     """Each value of the column `key` learns from its rows, and the layer `name` from all. Gives that one's version."""
-    key = _column_name(key)
+    key = column_name(key, "key")
     query, once = {"key": key, "extra": extra, **offsets_query(offsets)}, idempotency_key or new_key()
     return version_of((yield from session.at_newest("POST", name, "observe", _body(table, key), query, once, "models")))
 
@@ -55,7 +55,7 @@ def infer_by(
     record: bool | None = None,
 ) -> Plan[Batch]:
     """Normalize each row with its key's statistics, or with those of `name` for a key that has seen too few values."""
-    key = _column_name(key)
+    key = column_name(key, "key")
     query = {"key": key, "snapshot": snapshot, "min_count": min_count, "clip": clip, "extra": extra}
     query |= {"source": source, "record": record}
     response = yield from session.at_newest("POST", name, "infer", _body(table, key), query, None, "models")
@@ -64,19 +64,9 @@ def infer_by(
     return output
 
 
-def _column_name(key: object) -> str:
-    """pandas' labels may be numbers, and travel as text."""
-    if isinstance(key, bool) or not isinstance(key, str | Integral):
-        raise InvalidInput(
-            "invalid_value",
-            f"key is the name of one column, got a {type(key).__name__}; to group by several, join them into one",
-        )
-    return str(key)
-
-
 def _body(table: object, key: str) -> Body:
-    if not tables.is_table(table):
+    if not (tables.is_table(table) or are_records(table)):
         raise InvalidInput(
-            "invalid_value", f"with a key, give a data frame or an Arrow table; got {type(table).__name__}"
+            "invalid_value", f"with a key, give a data frame, an Arrow table or records; got {type(table).__name__}"
         )
-    return Body(ARROW, tables.write(table, key))
+    return batch_body(table, key)

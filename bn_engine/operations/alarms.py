@@ -1,10 +1,10 @@
 """A layer's or a whole model's alarm: its settings, its feeds, and teaching it a history."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bn_engine.alarm_settings import AlarmSettings, channel_indices, check_step
@@ -13,14 +13,15 @@ from bn_engine.catalog import pins
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import check_name
+from bn_engine.config import LayerConfig, check_name
 from bn_engine.core import Core
 from bn_engine.errors import Conflict, Forbidden, InvalidInput, NotFound, Unavailable
 from bn_engine.layer import Layer
 from bn_engine.monitor.alarm import replay
+from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.measures import OF_MANY_ROWS
 from bn_engine.monitor.alarm.replay import History, Lessons
-from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId
+from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
 from bn_engine.monitor.alarm.verdict import reasons_of, spoilt_statistics
 from bn_engine.monitor.live import saving, subjects
@@ -28,6 +29,7 @@ from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.sketch import Served, Sketch
 from bn_engine.names import within
 from bn_engine.operations import models
+from bn_engine.operations.model_writes import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head
@@ -82,7 +84,9 @@ def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> 
         watched = _watched(name, models.require_any(name, members) if as_model else [drafts[name].head], as_model)
         if watched[0].place and not as_model:
             raise _belongs_to_a_model(watched[0])
-        settings = replace(watched[0].alarm, **changes, step_is_set=watched[0].alarm.step_is_set or "step" in changes)
+        settings = dataclasses.replace(
+            watched[0].alarm, **changes, step_is_set=watched[0].alarm.step_is_set or "step" in changes
+        )
         if settings.muted and watched[0].place:
             raise InvalidInput("invalid_value", "a whole model is judged by its layers together, so it has no `muted`")
         channel_indices(pins.current(watched[0]).config, settings.muted)
@@ -91,50 +95,56 @@ def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> 
     return Write([name], apply, model=name if as_model else None, compound=True)
 
 
-def teach(core: Core, layer: Layer, history: History, step: int, as_admin: bool) -> Write[Lessons]:
-    """Learn what is usual from a history, beside what has been learnt already. The long part is done here."""
+def lessons_of(core: Core, name: str, config: LayerConfig, history: History, step: int, as_admin: bool) -> Lessons:
+    """Work out what a history teaches a layer, which need not exist yet. This is the long part of `teach`."""
     check_step(step)
     replay.check_span(history, step)
-    [head] = core.cache.heads_of([layer.name])
-    _require_teachable(head, step, as_admin)
-    subject = subjects.subject_of(core.cache, [head._replace(alarm=replace(head.alarm, step=step))])
-    lessons = replay.lessons_of(subject, history)
+    head = core.cache.heads.get(name)
+    if head and head.layer:
+        _require_teachable(head, step, as_admin)
+    return replay.lessons_of(Subject(name, "", AlarmSettings(step), [(name, config)]), history)
 
-    def apply(drafts: Mapping[str, Draft]) -> Lessons:
-        draft = drafts[layer.name]
-        if draft.layer.first_version != layer.first_version:
-            raise Conflict("config_conflict", f"layer {layer.name!r} was recreated meanwhile; send it again")
-        _require_teachable(draft.head, step, as_admin)
-        _apply_settings(core, [draft], replace(draft.head.alarm, step=step, step_is_set=True))
-        with changing(core, draft.ledger.session, [draft.head], list(lessons.by_feed)) as timeline:
-            _require_room_for_keys(draft.ledger.session, layer.name, lessons)
-            for identity, lesson in lessons.by_feed.items():
-                timeline.teach(identity, lesson)
-        return lessons
 
-    return Write([layer.name], apply, compound=True)
+def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, as_admin: bool) -> None:
+    """Within a write, set the step and add to what is usual. With `replace`, the values learnt before are forgotten.
+
+    Sources are left alone, since a file says nothing of them.
+    """
+    name, session = draft.head.name, draft.ledger.session
+    _require_teachable(draft.head, step, as_admin)
+    _apply_settings(core, [draft], dataclasses.replace(draft.head.alarm, step=step, step_is_set=True))
+    stored = [FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)] if replace else []
+    outdated = [feed for feed in stored if feed.kind != "source"]
+    with changing(core, session, [draft.head], list({*lessons.by_feed, *outdated})) as timeline:
+        _require_room_for_keys(session, name, lessons)
+        timeline.unlearn(outdated, int(core.clock.now()))
+        for identity, lesson in lessons.by_feed.items():
+            timeline.teach(identity, lesson)
 
 
 def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | None:
-    """Judge some rows as one step of the whole feed, and return each channel's reasons. None if that is unknown."""
+    """Judge some rows as one step of the whole feed, and return each channel's reasons. None if that is unknown.
+
+    For a key's layer, the key's feed in its table stands in.
+    """
     watched = subjects.heads_of(core.cache, layer.name)
     if not watched or watched[0].place or pins.current(watched[0]).first_version != layer.first_version:
         return None
     subject = subjects.subject_of(core.cache, watched)
-    whole = None
-    if core.cache.in_touch:  # drift needs no store, so a comparison is still answered while that is away
-        with suppress(Unavailable), core.database.reading() as session:
-            alarm = alarms.read(session, layer.name)
-            if alarm and alarm.identity == subject.identity:
-                whole = saving.load(session, core.database.reading, subject, [WHOLE]).feeds.get(WHOLE)
-    if whole is None or whole.is_learning:
+    feed = _learnt_feed(core, subject, WHOLE)
+    table, _, label = layer.name.rpartition(".")
+    of_table = subjects.heads_of(core.cache, table) if table and feed is None else []
+    if of_table and is_key_of(of_table[0], watched[0]):
+        subject = subjects.subject_of(core.cache, of_table)
+        feed = _learnt_feed(core, subject, FeedId("key", label))
+    if feed is None:
         return None
     sketch = Sketch.of(profile, Served([layer.version], layer.yardstick))
-    values = whole.judge_values(subject, 0, None, sketch, whole)
+    values = feed.judge_values(subject, 0, None, sketch, feed)
     if sketch.rows < TUNING.measuring.fewest_rows:  # a step would wait for more, since so few show no distribution
         values.excess[[*OF_MANY_ROWS]] = 0
     found = reasons_of(values)
-    spoilt = whole.state.trusted and spoilt_statistics(subject, sketch, whole.state.trusted.statistics)
+    spoilt = feed.state.trusted and spoilt_statistics(subject, sketch, feed.state.trusted.statistics)
     found = {"statistics": spoilt.by > 0, **found} if spoilt else found
     flags = {reason: (own & ~subject.muted).tolist() for reason, own in found.items()}
     return [[reason for reason, own in flags.items() if own[channel]] for channel in range(len(subject.watched))]
@@ -154,6 +164,16 @@ def changing(core: Core, session: Session, watched: Sequence[Head], only: Sequen
     timeline = saving.load(session, lambda: nullcontext(session), subject, only)
     yield timeline
     Changes.of(core.cache, timeline).store(session)
+
+
+def _learnt_feed(core: Core, subject: Subject, identity: FeedId) -> Feed | None:
+    if core.cache.in_touch:  # drift needs no store, so a comparison is still answered while that is away
+        with suppress(Unavailable), core.database.reading() as session:
+            alarm = alarms.read(session, subject.name)
+            if alarm and alarm.identity == subject.identity:
+                feed = saving.load(session, core.database.reading, subject, [identity]).feeds.get(identity)
+                return None if feed is None or feed.is_learning else feed
+    return None
 
 
 def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings) -> list[Head]:

@@ -96,10 +96,10 @@ class KeyedUpdate:
         return outcome
 
 
-def layers_of(core: Core, model: str, grouping: Grouping, snapshot: str | None) -> tuple[Layer, list[Layer | None]]:
+def layers_of(core: Core, model: str, keys: Sequence[str], snapshot: str | None) -> tuple[Layer, list[Layer | None]]:
     """The model's own layer and each key's, at one moment. A key has none if it is unknown, or came after the tag."""
     while True:  # again only if the tag moves, and its version goes, between the two reads
-        heads = core.cache.heads_of([model, *grouping.names])
+        heads = core.cache.heads_of([model, *keys])
         own = pins.current(heads[0])
         if snapshot is None:
             return own, [head.layer for head in heads[1:]]
@@ -115,7 +115,7 @@ def layers_of(core: Core, model: str, grouping: Grouping, snapshot: str | None) 
         tagged = [(pins.current(head), head.tags[snapshot].version) for head in holding]
         if found := core.cache.at_versions(tagged):
             by_name = {layer.name: layer for layer in found}
-            return found[0], [by_name.get(name) for name in grouping.names]
+            return found[0], [by_name.get(name) for name in keys]
         core.cache.refresh([model])
 
 

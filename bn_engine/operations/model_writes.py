@@ -75,7 +75,7 @@ def rollback(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOu
         models.holding(model, models.require_any(model, members), tag)
         own = drafts[model].head
         for head in members:
-            if tag in head.tags or (tag in own.tags and _is_key_of(own, head)):
+            if tag in head.tags or (tag in own.tags and is_key_of(own, head)):
                 change = back if tag in head.tags else writes.resetting
                 with naming(head.name):
                     writes.update(head.name, change, conditions.once).apply(drafts)
@@ -131,7 +131,7 @@ def on_model(
     return Write([own_name, model, *names], apply, once.key, model=model, compound=True)
 
 
-def _is_key_of(own: Head, head: Head) -> bool:
+def is_key_of(own: Head, head: Head) -> bool:
     """Nothing marks a key's layer, but it lies directly under the model's own, and has that one's channels."""
     if own.place or not (own.layer and head.layer) or head.name.rpartition(".")[0] != own.name:
         return False

@@ -1,4 +1,4 @@
-"""The alarm of a layer or of a whole model: its settings, its feeds, and teaching it a history."""
+"""The alarm of a layer or of a whole model: its settings and its feeds."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr
 
 from bn_engine.alarm_settings import LONGEST_LEARNING, LONGEST_STEP, SHORTEST_STEP
 from bn_engine.config import MAX_FEATURES, StrictSchema
-from bn_engine.monitor.alarm.documents import feed_fields, lessons_document
+from bn_engine.monitor.alarm.documents import feed_fields
 from bn_engine.operations import alarms
 from bn_engine.store.layers import Head
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -18,7 +18,6 @@ from service.http.call import CurrentCall
 from service.http.routing import serves
 from service.reply import Reply
 from service.routes.documents import LINE_BYTES, moment
-from service.routes.history_body import HISTORY, read_history
 from service.routes.queries import LayerName, LayerQuery, ModelName, Time
 
 router = APIRouter(prefix="/v1", tags=["incidents"])
@@ -82,25 +81,6 @@ class AlarmDocument(BaseModel):
     next: str | None = Field(description="Pass it as `after` for the next page of feeds; null on the last.")
 
 
-class SetAsideChannel(BaseModel):
-    index: int
-    name: str | None
-    reasons: list[str]
-
-
-class SetAside(BaseModel):
-    start: datetime
-    key: str | None
-    channels: list[SetAsideChannel]
-
-
-class HistoryLessons(BaseModel):
-    steps: int = Field(description="Those that had rows.")
-    feeds: int = Field(description="Those that have learnt: the whole feed, and each key with enough steps.")
-    set_aside: list[SetAside] = Field(description="The history's own faults; 1,000 at most.")
-    too_short: list[str] = Field(description="The keys that are left to learn live; 1,000 at most.")
-
-
 Patch = Annotated[AlarmPatch, Body(examples=[{"step": 3600}])]
 
 
@@ -139,19 +119,6 @@ async def patch_model_alarm(engine: CurrentEngine, model: ModelName, patch: Patc
     """Change the settings of a whole model's alarm."""
     watched = await engine.commit(alarms.patch(engine, model, patch.changes(), as_model=True))
     return await _reply(engine, model, watched, PageQuery())
-
-
-@router.post("/layers/{name}/alarm/history", response_model=HistoryLessons, openapi_extra=HISTORY)
-@serves(Access.WRITE, direct=True, audited=True)
-async def teach_alarm(
-    call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[LayerQuery, Query()]
-) -> Reply:
-    """Set the step, and learn what is usual from a history. Changing a step that was set needs `admin`."""
-    layer = await engine.layer(name, min_version=query.min_version)
-    call.heavy = True
-    history, step = await call.compute(read_history, call, layer)
-    write = await call.compute(alarms.teach, engine, layer, history, step, call.grant.scope is Access.ADMIN)
-    return Reply.json(lessons_document(await engine.commit(write), layer.config))
 
 
 async def _reply(engine: AsyncEngine, name: str, watched: Sequence[Head], query: PageQuery) -> Reply:

@@ -85,9 +85,9 @@ async def infer_by_key(
     heads = [] if query.snapshot is None else engine.cache.heads_of(grouping.names)
     if all(engine.cache.peek(head.name, pin) for head in heads if query.snapshot in head.tags):
         call.heavy |= query.snapshot is not None  # should the tag move just now, it reads the store after all
-        own, layers = await call.compute(keyed.layers_of, engine, model, grouping, query.snapshot)
+        own, layers = await call.compute(keyed.layers_of, engine, model, grouping.names, query.snapshot)
     else:
-        own, layers = await engine.look_up(keyed.layers_of, engine, model, grouping, query.snapshot)
+        own, layers = await engine.look_up(keyed.layers_of, engine, model, grouping.names, query.snapshot)
     require_same_channels(own, layer.config)
 
     def answer() -> Reply:

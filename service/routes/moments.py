@@ -106,7 +106,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
             else (entry.version is not None and "version")
         ):
             raise InvalidInput("invalid_value", f"layer {name!r}: {wrong} does not go with mode={query.mode}")
-        if entry.version is not None and (layer := await _unless_expired(engine, name, entry.version)):
+        if entry.version is not None and (layer := await unless_expired(engine, name, entry.version)):
             own_pins[name] = Pin(query.snapshot, entry.version)
         shards[layer or await engine.layer(name, pin)] = entry.parts()
     weigh(call, shards)
@@ -121,7 +121,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     return Reply.json({"versions": update.finish(outcomes)})
 
 
-async def _unless_expired(engine: AsyncEngine, name: str, version: int) -> Layer | None:
+async def unless_expired(engine: AsyncEngine, name: str, version: int) -> Layer | None:
     try:
         return await engine.layer(name, engine.cache.lasting(name, Pin(version=version)))
     except NotFound as error:

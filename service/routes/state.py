@@ -116,7 +116,7 @@ async def reset(
     query: Annotated[WriteQuery, Query()],
     body: NoFields | None = None,
 ) -> Reply:
-    """Set statistics and counters back to their start. γ and β stay."""
+    """Set statistics and counters back to their start. γ, β and the baseline stay: `fit?replace=true` starts over."""
     return await apply_change(call, engine, name, writes.resetting, query)
 
 

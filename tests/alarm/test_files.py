@@ -136,7 +136,6 @@ def test_a_fit_with_time_leaves_no_learning_to_wait_for(run, server, http):
     )
     status, output = run("fit", layer.name, history, *BY_DAY, "--by", "shop", "--json", *url)
     usual = json.loads(output)["usual"]
-    fits_the_document(http, "/v1/layers/{name}/alarm/history", "post", usual)
     assert (status, usual["steps"], usual["feeds"]) == (0, 24, 4)
     assert {(each["start"], each["channels"][0]["name"]) for each in usual["set_aside"]} == {
         ("2013-03-05T00:00:00Z", "price")
@@ -167,22 +166,30 @@ def test_changing_a_step_that_was_set_needs_admin(run, tmp_path, monkeypatch):
         assert (versions, ok(layer.get("alarm")).json()["step"]) == ([1, 2, 2, 3], 43_200)
 
 
+def head(**changes):
+    table = {"config": {"num_features": 1}, "whole": {"count": 160, "mean": [0], "var": [1]}, "step": 60} | changes
+    return {"table": np.frombuffer(json.dumps(table).encode(), np.uint8)}
+
+
 GOOD_HISTORY = {
-    "step": np.array([60]),
+    **head(),
     "start": 60 * np.arange(8),
     "key": np.full(8, -1),
     "rows": np.full(8, 20),
     "moments": np.tile([[20.0], [0.0], [20.0]], (8, 1, 1)),
     "sampled": np.full(8, 20),
     "sample": np.resize([-1.0, 1.0], (160, 1)),
-    "keys": np.frombuffer(b"[]", np.uint8),
 }
 
 
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"step": np.array([1])},
+        head(step=1),
+        head(step=None),
+        head(whole={"count": 160, "mean": [0, 0], "var": [1, 1]}),
+        {"table": np.zeros(3)},
+        {"start": np.full(8, -1)},
         {"start": 61 * np.arange(8)},
         {"start": np.zeros(8, int)},
         {"start": 60.0 * np.arange(8)},
@@ -193,13 +200,19 @@ GOOD_HISTORY = {
         {"moments": np.full((8, 3, 1), np.nan)},
         {"moments": np.zeros((8, 3, 2))},
         {"sample": np.full((160, 1), np.inf)},
-        {"keys": np.frombuffer(b"[1]", np.uint8)},
+        head(keys=[1]),
+        head(keys=["a", "a"]),
         {"more": np.zeros(1)},
     ],
     ids=lambda wrong: next(iter(wrong)),
 )
-def test_a_wrong_history_is_refused(new_layer, wrong):
+def test_a_wrong_table_is_refused(http, new_layer, wrong):
     layer = new_layer(1)
-    refused(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY | wrong), SAFETENSORS), 422)
-    assert ok(layer.get("alarm")).json()["step"] == 300
-    ok(layer.post("alarm/history", safetensors.numpy.save(GOOD_HISTORY), SAFETENSORS))
+    refused(layer.post("fit", safetensors.numpy.save(GOOD_HISTORY | wrong), SAFETENSORS), 422)
+    assert (ok(layer.get("alarm")).json()["step"], layer.document()["version"]) == (300, 0)
+    fitted = ok(layer.post("fit", safetensors.numpy.save(GOOD_HISTORY), SAFETENSORS)).json()
+    fits_the_document(http, "/v1/layers/{name}/fit", "post", fitted)
+    assert fitted["usual"]["steps"] == 8
+    assert "no steps" in refused(layer.post("traffic", safetensors.numpy.save(GOOD_HISTORY), SAFETENSORS), 422)
+    counted = ok(layer.post("traffic", safetensors.numpy.save(head(step=None)), SAFETENSORS)).json()
+    fits_the_document(http, "/v1/layers/{name}/traffic", "post", counted)

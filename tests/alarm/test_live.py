@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from bn_cli.table_history import history_of
+from bn_client.summaries.measuring import Keys, Measuring
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.alarm_settings import DAY, HOUR, AlarmSettings
 from bn_engine.batch import Batch
@@ -27,7 +29,7 @@ def brief(world):
 def infer_by_key(engine, name, keys, rows):
     distinct, codes = np.unique(keys, return_inverse=True)
     grouping = keyed.Grouping.of(name, distinct.tolist(), codes)
-    own, layers = keyed.layers_of(engine, name, grouping, None)
+    own, layers = keyed.layers_of(engine, name, grouping.names, None)
     keyed.infer(engine, own, layers, Batch(rows, own.config), grouping, 30, Series())
 
 
@@ -59,12 +61,11 @@ def test_a_backtest_and_a_live_replay_of_the_same_rows_give_the_same_incidents(a
             world.engine.recorder.flush()
         world.skip(60)
 
-    builder = replay.HistoryBuilder(2, 60)
+    measuring = Measuring(seed=0)
     for number, (keys, rows) in enumerate(steps):
-        distinct, codes = np.unique(keys, return_inverse=True)
-        labels = [name[2:] for name in keyed.Grouping.of("a", distinct.tolist(), codes).names]
-        builder.add(np.full(len(rows), first + 60 * number), rows, labels, codes)
-    history, subject = builder.finished(), Subject("a", "", AlarmSettings(60, 900), [("a", layer.config)])
+        measuring.add(rows, np.full(len(rows), first + 60 * number), Keys.of([str(key) for key in keys]))
+    history = history_of(measuring.finished(), 60)
+    subject = Subject("a", "", AlarmSettings(60, 900), [("a", layer.config)])
     timeline, _ = replay.taught(subject, history, first + 900)
     for step in replay.steps_of(history, 60, first + 900):
         timeline.advance(step)

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import socket
 
 import joblib
 import numpy as np
@@ -10,16 +11,19 @@ import torch
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.validation import validate_data
 
-from bn_client import Client, Conflict, InvalidInput
-from bn_client.sklearn import RemoteScaler, publish
+from bn_client import Client, Conflict, InvalidInput, Unreachable
+from bn_client.sklearn import LocalScaler, RemoteScaler, publish
 from bn_client.torch import download, load
 from tests.support.api import unique_name
+from tests.support.programs import eventually
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +114,90 @@ class OfAnyWidth(RemoteScaler):
         return RemoteScaler(name, self.url)._call(operation, rows, **options)
 
 
+class LocalOfAnyWidth(LocalScaler):
+    def fit(self, X, y=None):
+        width, name = validate_data(self, X, ensure_all_finite="allow-nan").shape[1], self.name
+        with Client(self.url) as client:
+            self.name = client.create(f"{name}-{width}", width, missing="skip", scaling="standard").name
+        try:
+            return super().fit(X, y)
+        finally:
+            self.name = name
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_scikit_learns_own_checks(server):
-    results = check_estimator(OfAnyWidth(unique_name(), server.url), on_fail=None)
+@pytest.mark.parametrize("kind", [OfAnyWidth, LocalOfAnyWidth])
+def test_scikit_learns_own_checks(server, kind):
+    results = check_estimator(kind(unique_name(), server.url), on_fail=None)
     assert [(x["check_name"], x["exception"]) for x in results if x["status"] == "failed"] == []
     assert {x["check_name"] for x in results if x["status"] != "passed"} <= {"check_array_api_input"}
+
+
+def test_a_fitted_pipeline_keeps_its_answers_wherever_the_tag_moves(client, server, frame):
+    name, table = unique_name(), frame.assign(other=1.0)
+    client.fit(name, frame, snapshot="prod", variance="biased")
+    local = LocalScaler(name, server.url, "prod")
+    columns = ColumnTransformer([("scaled", local, ["big", "flat", "tiny"])], verbose_feature_names_out=False)
+    expected = StandardScaler().set_output(transform="pandas").fit_transform(frame[["big", "flat", "tiny"]])
+    pd.testing.assert_frame_equal(clone(columns).set_output(transform="pandas").fit_transform(table), expected)
+    np.testing.assert_allclose(local.fit(frame).inverse_transform(local.fit_transform(frame)), frame, rtol=1e-9)
+    pipeline = make_pipeline(columns, Ridge()).fit(table, frame.big)
+    client.fit(name, frame * 3, replace=True, snapshot="prod")
+    deployed = pickle.loads(pickle.dumps(pipeline))
+    scaler = deployed[0].named_transformers_["scaled"].set_params(source="oslo")
+    np.testing.assert_allclose(deployed.predict(table), Ridge().fit(expected, frame.big).predict(expected))
+    scaler.layer_.close()
+    assert (scaler.layer_.version, client.drift(name).samples, client.drift(name, source="oslo").samples) == (1, 90, 90)
+
+
+def test_joblibs_workers_report_too(client, server, frame):
+    name = unique_name()
+    client.fit(name, frame)
+    scaler = LocalScaler(name, server.url).fit(frame)
+    joblib.Parallel(2)(joblib.delayed(scaler.transform)(frame) for _ in range(3))
+    eventually(lambda: client.drift(name).samples == 270)
+
+
+@pytest.mark.parametrize("kind", [LocalScaler, RemoteScaler])
+def test_columns_are_never_swapped_in_silence(client, server, kind):
+    name, frame = unique_name(), pd.DataFrame({10: [1.0, 3.0], 20: [100.0, 300.0]})
+    client.fit(name, frame, variance="biased")
+    scaler = kind(name, server.url).fit(frame[[20, 10]])
+    rows = pd.DataFrame({10: [3.0], 20: [100.0]})
+    assert scaler.transform(rows).tolist() == scaler.transform(rows[[20, 10]]).tolist() == [[-1, 1]]
+    with pytest.warns(UserWarning, match="no names, so they are taken for '10', '20'"):
+        make_pipeline(SimpleImputer(), kind(name, server.url)).fit(frame[[20, 10]])
+
+
+@pytest.mark.parametrize("kind", [LocalScaler, RemoteScaler])
+def test_booleans_are_scaled_as_by_the_scaler_that_was_fitted_on_them(client, server, kind):
+    name, frame = unique_name(), pd.get_dummies(pd.DataFrame({"x": [1.0, 2, 4], "city": list("aab")}))
+    scaler = StandardScaler().fit(frame)
+    publish(scaler, client, name)
+    np.testing.assert_allclose(client.infer(name, frame), scaler.transform(frame))
+    np.testing.assert_allclose(kind(name, server.url).fit_transform(frame), scaler.transform(frame))
+
+
+@pytest.mark.parametrize("options", [{"with_mean": False}, {"with_std": False}])
+def test_a_layer_that_only_centres_or_scales_refuses_to_learn_but_can_be_published_again(client, frame, options):
+    name = unique_name()
+    for rows in (frame, frame * 2):
+        scaler = StandardScaler(**options).fit(rows)
+        publish(scaler, client, name)
+        with pytest.raises(Conflict, match="frozen"):
+            client.observe(name, frame)
+        np.testing.assert_allclose(client.infer(name, frame), scaler.transform(frame), rtol=1e-9)
+
+
+def test_a_timeout_ends_the_only_attempt(client, server, frame):
+    name = unique_name()
+    client.fit(name, frame)
+    scaler = RemoteScaler(name, server.url, timeout=30).fit(frame)
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        scaler.set_params(url=f"http://127.0.0.1:{hung.getsockname()[1]}", timeout=0.2)
+        with pytest.raises(Unreachable, match="in time"):
+            scaler.transform(frame)
+        hung.setblocking(False)
+        hung.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            hung.accept()

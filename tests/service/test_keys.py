@@ -27,9 +27,9 @@ WRITE = {
     ("put", MODEL),
     ("post", f"{MODEL}/observe"),
     ("put", f"{MODEL}/snapshots/{{tag}}"),
-    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step", "alarm/history")),
+    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step", "fit")),
 }
-READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare")}
+READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare", "traffic")}
 READ |= {("post", f"{MODEL}/{route}") for route in ("compare", "infer")}
 
 

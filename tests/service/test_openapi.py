@@ -19,7 +19,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
     new_layer(3, name="features")
     for template, methods in document["paths"].items():
         for method, operation in methods.items():
-            if "{id}" in template or template.endswith("/alarm/history"):
+            if "{id}" in template or template.endswith(("/fit", "/traffic")):
                 continue  # they need an incident or a file, and tests/alarm holds their answers against the document
             keyed = "by_key" in operation["operationId"]
             layer = new_layer(feature_names=["a", "b", "c"], missing="skip") if keyed else new_layer(3)

@@ -146,5 +146,5 @@ def test_keys_never_take_pooled_or_stale_statistics_in_silence(run, name, http, 
     assert f"delete {name} --model" in run("fit", rows, *by, fails=True)
     assert f"delete {name} --model" in run("fit", rows, notes=True)
     with pytest.raises(SystemExit):
-        run("compare", rows, *by)
+        run("baseline", rows, *by)
     assert "NAME.KEY" in capsys.readouterr().err

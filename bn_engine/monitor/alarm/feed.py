@@ -147,6 +147,13 @@ class Feed:
                 state.rhythm.scale(state.lacking.seen / state.lacking.usual)
             state.lacking = None
 
+    def unlearn(self) -> None:
+        """Forget all that is known of the values, and keep what is known of the volume."""
+        state = self.state
+        state.knowledge, self.memory.blocks = Knowledge(), []
+        state.shown = state.half_accepted = None
+        state.from_file = False
+
     def _finish_accepting(self, subject: Subject, moment: Moment, values: Values, accepted: Flags) -> None:
         """The step after a fault's first is the one that shows its whole size."""
         knowledge, shown = self.state.knowledge, accepted & values.unusual

@@ -13,13 +13,12 @@ from bn_engine.monitor.alarm.knowledge import Knowledge, Lesson
 from bn_engine.monitor.alarm.measures import measure
 from bn_engine.monitor.alarm.subject import WHOLE, FeedId, Subject
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Step, Timeline
-from bn_engine.monitor.record.grouped_rows import GroupedRows, Groups
+from bn_engine.monitor.record.grouped_rows import Groups
 from bn_engine.monitor.sketch import Part, Sketch
 from bn_engine.tuning import TUNING
 
 NO_KEY = -1
 MOST_STEPS = 1_000_000  # from a history's first row to its last
-MOST_VALUES = 1 << 22  # in the samples of all steps, unless that leaves a step under 32 rows; and as many for keys
 _MOST_CELLS = 1 << 22  # steps × keys × channels
 
 
@@ -60,33 +59,6 @@ class Lessons(NamedTuple):
     steps: int  # of the whole feed that had rows
     by_feed: dict[FeedId, Lesson]
     too_short: list[FeedId]  # the keys that are left to learn from live traffic
-
-
-class HistoryBuilder:
-    """Takes a table's rows in any order, in memory that grows with its steps and keys but not with its rows."""
-
-    def __init__(self, channels: int, step: int) -> None:
-        self._channels, self._step = channels, step
-        self._whole = GroupedRows[int](channels, MOST_VALUES)
-        self._by_key = GroupedRows[tuple[int, int]](channels, MOST_VALUES)
-        self._labels: dict[str, int] = {}
-
-    def add(self, times: Array, rows: Array, labels: Sequence[str] = (), codes: Array | None = None) -> None:
-        """Add rows [n, C] with their times in seconds. With keys, each row's code is its key's place in `labels`."""
-        starts, in_step = np.unique(times // self._step * self._step, return_inverse=True)
-        self._whole.add(starts.tolist(), in_step, rows)
-        if codes is not None and len(labels):
-            places = [self._labels.setdefault(label, len(self._labels)) for label in labels]
-            pairs, in_pair = np.unique(in_step * len(labels) + codes, return_inverse=True)
-            groups = [(int(starts[pair // len(labels)]), places[pair % len(labels)]) for pair in pairs.tolist()]
-            self._by_key.add(groups, in_pair, rows)
-        check_size(len(self._whole.places) + len(self._by_key.places), len(self._labels), self._channels)
-
-    def finished(self) -> History:
-        pairs = np.array([*((start, NO_KEY) for start in self._whole.places), *self._by_key.places], np.int64)
-        groups = self._whole.finished().followed_by(self._by_key.finished())
-        starts, keys = pairs.reshape(-1, 2).T
-        return History(starts.copy(), keys.copy(), list(self._labels), groups)
 
 
 def check_size(groups: int, keys: int, channels: int) -> None:
@@ -147,13 +119,6 @@ def steps_of(history: History, step: int, since: int) -> Iterator[Step]:
         keys = ((group, int(history.keys[group])) for group in by_start.get(start, ()))
         parts = [Part(history.sketch(group), key=None if key == NO_KEY else history.labels[key]) for group, key in keys]
         yield Step(start, parts, complete=start < last)
-
-
-def require_enough(history: History) -> None:
-    """Refuse a history that is too short to learn from, without measuring it."""
-    groups = history.groups_by_key(np.inf).get(NO_KEY, [])
-    if len(list(_joined(history, groups))) < TUNING.learning.fewest_file_steps:
-        raise _too_short(history, groups)
 
 
 def _joined(history: History, groups: Sequence[int]) -> Iterator[list[int]]:

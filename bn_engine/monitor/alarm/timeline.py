@@ -79,6 +79,15 @@ class Timeline:
         feed.state.from_file = True
         self.changed.add(identity)
 
+    def unlearn(self, identities: Iterable[FeedId], now: int) -> None:
+        """Let these feeds forget what they know of values, and end their incidents. They keep their rhythm."""
+        for feed in filter(None, map(self.feeds.get, identities)):
+            if feed.state.incident:
+                feed.state.incident.end = max(now, feed.state.incident.start)
+                self._record(feed, feed.state.incident)
+            feed.unlearn()
+            self.changed.add(feed.id)
+
     def teach_volume(self, identity: FeedId, rows_by_start: Mapping[int, int], end: int) -> None:
         """Teach a feed its volume from a history of all its traffic, up to the step that starts at `end`."""
         state, length = self._feed(identity).state, self.subject.settings.step

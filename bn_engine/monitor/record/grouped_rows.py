@@ -1,16 +1,16 @@
 """Rows that belong to many groups, such as keys or steps: each group's moments, and a uniform sample of its rows."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from bn_engine.arrays import Array, Floats
+from bn_engine.arrays import Array, Flags, Floats
 from bn_engine.baseline import Profile
 from bn_engine.jit import per_value
-from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
+from bn_engine.moments import COUNT, MEAN, SQUARES, Moments, merge_into
 from bn_engine.summary import MOST_CHANNELS, Summary
 
 Group = TypeVar("Group", bound=Hashable)
@@ -32,8 +32,9 @@ class Groups:
     def _ends(self) -> Array:
         return self.sampled.cumsum()
 
-    def followed_by(self, others: "Groups") -> "Groups":
-        return Groups(*(np.concatenate([getattr(self, x.name), getattr(others, x.name)]) for x in fields(self)))
+    def only(self, chosen: Flags) -> "Groups":
+        sample = self.sample[np.repeat(chosen, self.sampled)]
+        return Groups(self.rows[chosen], self.moments[chosen], self.sampled[chosen], sample)
 
     def profile(self, group: int) -> Profile:
         rows, table, end = int(self.rows[group]), self.moments[group], self._ends[group]
@@ -63,18 +64,20 @@ class GroupedRows(Generic[Group]):
 
     def add(self, groups: Sequence[Group], codes: Array, rows: Array) -> None:
         """Add rows [n, C]. Each row's code is its group's place in `groups`."""
-        known = self.places
-        places = np.array([known.setdefault(group, len(known)) for group in groups], np.intp)[codes]
-        self._grow(len(known))
+        places = self._places_of(groups)[codes]
         rows = np.ascontiguousarray(rows, np.float64)
         _add_rows(self._rows, self._moments, places, rows)
-        if self._most_rows:
-            lots = self._random.random(len(rows))
-            drawn = lots < self._highest_lots[places]
-            self._sample.append((places[drawn], lots[drawn], rows[drawn]))
-            self._sampled += len(self._sample[-1][0]) + 1  # each piece costs memory too
-            if self._sampled > self._thin_at:
-                self._thin()
+        self._offer(places, self._random.random(len(rows)), rows)
+
+    def absorb(self, groups: Sequence[Group], measured: Groups) -> None:
+        """Add groups that were measured elsewhere. A sample of a tenth stands for the rows with lots under a tenth."""
+        places = self._places_of(groups)
+        np.add.at(self._rows, places, measured.rows)
+        _add_moments(self._moments, places, np.ascontiguousarray(measured.moments))
+        shares = measured.sampled / measured.rows
+        np.minimum.at(self._highest_lots, places, shares)
+        lots = self._random.random(len(measured.sample)) * np.repeat(shares, measured.sampled)
+        self._offer(np.repeat(places, measured.sampled), lots, measured.sample)
 
     def finished(self) -> Groups:
         """Return the groups, in the order of `places`."""
@@ -82,6 +85,20 @@ class GroupedRows(Generic[Group]):
         [(places, _, sample)] = self._sample
         count = len(self.places)
         return Groups(self._rows[:count], self._moments[:count], np.bincount(places, minlength=count), sample)
+
+    def _places_of(self, groups: Sequence[Group]) -> Array:
+        known = self.places
+        places = np.array([known.setdefault(group, len(known)) for group in groups], np.intp)
+        self._grow(len(known))
+        return places
+
+    def _offer(self, places: Array, lots: Floats, rows: Floats) -> None:
+        if self._most_rows:
+            drawn = lots < self._highest_lots[places]
+            self._sample.append((places[drawn], lots[drawn], rows[drawn]))
+            self._sampled += len(self._sample[-1][0]) + 1  # each piece costs memory too
+            if self._sampled > self._thin_at:
+                self._thin()
 
     def _grow(self, groups: int) -> None:
         if groups > len(self._rows):
@@ -92,6 +109,8 @@ class GroupedRows(Generic[Group]):
 
     def _thin(self) -> None:
         places, lots, rows = (np.concatenate(pieces) for pieces in zip(*self._sample, strict=True))
+        drawn = lots < self._highest_lots[places]
+        places, lots, rows = places[drawn], lots[drawn], rows[drawn]
         sizes = np.bincount(places, minlength=len(self._rows))
         while self._room > _FEWEST_ROWS_A_GROUP and np.minimum(sizes, self._room).sum() > self._most_rows:
             self._room //= 2
@@ -118,3 +137,9 @@ def _add_rows(counts: Array, moments: Floats, places: Array, rows: Floats) -> No
                 gap = value - table[MEAN, c]
                 table[MEAN, c] += gap / table[COUNT, c]
                 table[SQUARES, c] += gap * (value - table[MEAN, c])
+
+
+@per_value
+def _add_moments(moments: Floats, places: Array, parts: Floats) -> None:
+    for i in range(len(parts)):
+        merge_into(moments[places[i]], parts[i])

@@ -18,7 +18,7 @@ from bn_engine.layer import Layer
 from bn_engine.monitor.packing import Packing
 from bn_engine.monitor.record.crowds import Crowds
 from bn_engine.monitor.record.gathering import Gathering
-from bn_engine.monitor.record.grouped_rows import GroupedRows
+from bn_engine.monitor.record.grouped_rows import GroupedRows, Groups
 from bn_engine.monitor.record.series import OTHER_PINS, OTHER_SOURCES
 from bn_engine.monitor.record.traffic import Series
 from bn_engine.monitor.sketch import Part, Served, Sketch, compacted
@@ -74,6 +74,10 @@ class _Keys:
         if self._deferred_values >= _KEY_VALUES_DEFERRED:
             self._catch_up()
 
+    def add_groups(self, names: Sequence[str], layers: Sequence[Layer | None], tag: str | None, groups: Groups) -> None:
+        self._served.update((layer.name, (layer, tag)) for layer in layers if layer)
+        self._grouped.absorb(self._admitted(names), groups)
+
     def parts(self) -> Iterator[Part]:
         self._catch_up()
         groups = self._grouped.finished()
@@ -90,13 +94,16 @@ class _Keys:
         each_names, each_codes, each_rows = zip(*self._deferred, strict=True)
         offsets = accumulate(map(len, each_names), initial=0)
         codes = np.concatenate([own + offset for own, offset in zip(each_codes, offsets, strict=False)])
-        names, known = list(chain.from_iterable(each_names)), self._grouped.places
-        if len(known) + len(names) > _MOST_KEYS:
-            strangers = [name for name in dict.fromkeys(names) if name not in known and name not in self._served]
-            left_out = set(strangers[max(_MOST_KEYS - len(known), 0) :])
-            names = [_NO_KEY if name in left_out else name for name in names]
-        self._grouped.add(names, codes, np.concatenate(each_rows))
+        self._grouped.add(self._admitted(list(chain.from_iterable(each_names))), codes, np.concatenate(each_rows))
         self._deferred, self._deferred_values = [], 0
+
+    def _admitted(self, names: Sequence[str]) -> Sequence[str]:
+        known = self._grouped.places
+        if len(known) + len(names) <= _MOST_KEYS:
+            return names
+        strangers = [name for name in dict.fromkeys(names) if name not in known and name not in self._served]
+        left_out = set(strangers[max(_MOST_KEYS - len(known), 0) :])
+        return [_NO_KEY if name in left_out else name for name in names]
 
 
 class _LayerStep:
@@ -171,9 +178,14 @@ class StepParts:
     ) -> None:
         """Take over a keyed table's rows. Each row's code is the place of its key's layer in `names` and `layers`."""
         with self._lock:
-            step = self._step(table, self.span_of(table.name, self._clock.now()))
-            step.keys = step.keys or _Keys(table.config.num_features)
-            step.keys.add(names, layers, tag, codes, rows)
+            self._keys_of(table).add(names, layers, tag, codes, rows)
+
+    def add_key_groups(
+        self, table: Layer, tag: str | None, names: Sequence[str], layers: Sequence[Layer | None], groups: Groups
+    ) -> None:
+        """Take over a keyed table's rows that were measured elsewhere, one group for each key."""
+        with self._lock:
+            self._keys_of(table).add_groups(names, layers, tag, groups)
 
     def due(self, now: float) -> list[Identity]:
         """Return the layers with a part whose step has ended by `now`, or that has gathered for long enough."""
@@ -240,6 +252,11 @@ class StepParts:
             steps[span] = _LayerStep(min(span.end, self._clock.now() + _GATHERING_SECONDS))
             self._first_due = min(self._first_due, steps[span].due_at)
         return steps[span]
+
+    def _keys_of(self, table: Layer) -> _Keys:
+        step = self._step(table, self.span_of(table.name, self._clock.now()))
+        step.keys = step.keys or _Keys(table.config.num_features)
+        return step.keys
 
     def _sender(self, layer: Layer, series: Series, step: _LayerStep) -> tuple[str | None, str | None]:
         """Return the source and the tag that some traffic counts under."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bn_engine.arrays import Array, Floats
-from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.columns import copy_column, is_numeric
+from bn_client.arrays import Array
+from bn_client.errors import InvalidInput
+from bn_client.tables import is_numeric
 
 _FORMS = "write the times as ISO 8601, such as 2013-04-03 or 2013-04-03T14:30:00Z, or as epoch seconds or milliseconds"
 _YEAR_LAST = re.compile(r"\d{1,2}[-/. ]\d{1,2}[-/. ]\d{2}(\d{2})?\b.*")
@@ -45,7 +45,7 @@ class TimeColumn:
         elif "string" in str(kind).partition("<")[0]:
             values = self._texts(column, row_number)
         else:
-            raise self._refusal(f"has the type {excerpt(str(kind))}; {_FORMS}")
+            raise self._refusal(f"has the type {str(kind)!r:.60}; {_FORMS}")
         if np.isnan(values).any():
             row = row_number(int(np.isnan(values).argmax()))
             raise self._refusal(f"is empty in row {row}; give every row its time, or remove the rows that have none")
@@ -63,7 +63,7 @@ class TimeColumn:
                 f"holds numbers such as {self._least:g}, which look like a spreadsheet's days; {_FORMS}"
             )
 
-    def _texts(self, column: pa.Array, row_number: Callable[[int], int]) -> Floats:
+    def _texts(self, column: pa.Array, row_number: Callable[[int], int]) -> Array:
         encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode()
         codes = _floats(encoded.indices).astype(np.intp)
         cells: list[str] = [cell.strip() for cell in encoded.dictionary.to_pylist()]
@@ -77,11 +77,11 @@ class TimeColumn:
                     "which could have the day or the month first" if _YEAR_LAST.fullmatch(cell) else "which is no time"
                 )
                 row = row_number(int((codes == place).argmax()))
-                raise self._refusal(f"has {excerpt(cell)} in row {row}, {doubt}; {_FORMS}") from None
+                raise self._refusal(f"has {cell!r:.60} in row {row}, {doubt}; {_FORMS}") from None
         values[is_number] = self._epochs(values[is_number])
         return values[codes]
 
-    def _epochs(self, numbers: Floats) -> Floats:
+    def _epochs(self, numbers: Array) -> Array:
         present = numbers[~np.isnan(numbers)]
         if not len(present):
             return numbers
@@ -95,7 +95,15 @@ class TimeColumn:
         raise self._refusal(f"holds numbers from {span}, which are neither all seconds nor all milliseconds; {_FORMS}")
 
     def _refusal(self, fault: str) -> InvalidInput:
-        return InvalidInput("invalid_value", f"the time column {excerpt(self._name)} {fault}")
+        return InvalidInput("invalid_value", f"the time column {self._name!r:.60} {fault}")
+
+
+def step_starts(column: pa.Array | pa.ChunkedArray, name: str, step: int) -> Array:
+    """Return the start of each row's step, for a whole column."""
+    times = TimeColumn(name)
+    seconds = times.seconds(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, int)
+    times.finish()
+    return np.asarray(seconds // step * step)
 
 
 def _iso(cell: str) -> float:
@@ -105,7 +113,7 @@ def _iso(cell: str) -> float:
     return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
 
 
-def _look_like_dates(numbers: Floats) -> bool:
+def _look_like_dates(numbers: Array) -> bool:
     """Say whether the numbers all read as 20130403, or as that with the hour after it."""
     days: Any = np.where(numbers >= 1e9, numbers // 100, numbers)
     year, month, day = days // 10_000, days // 100 % 100, days % 100
@@ -113,16 +121,12 @@ def _look_like_dates(numbers: Floats) -> bool:
     return bool((is_date & ((numbers < 1e9) | (numbers % 100 <= 24))).all())
 
 
-def _floats(column: pa.Array) -> Floats:
-    values = np.empty(len(column))
-    copy_column(column, values)
-    return values
+def _floats(column: pa.Array) -> Array:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _ticks(column: pa.Array, a_second: int) -> Floats:
+def _ticks(column: pa.Array, a_second: int) -> Array:
     """Divide first: float64 would round nanoseconds across the end of a step."""
     if column.null_count:
         return _floats(column) / a_second
-    ticks = np.empty(len(column), np.int64)
-    copy_column(column, ticks)
-    return (ticks // a_second).astype(np.float64)
+    return np.asarray(column.to_numpy() // a_second, np.float64)

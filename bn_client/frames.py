@@ -1,0 +1,166 @@
+"""Reading a pandas, Polars or Arrow table in this process, column by column, and answering in its own kind."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from bn_client import tables
+from bn_client.arrays import FLOAT64, Array, float_type, is_instance
+
+Kind = Literal["number", "boolean", "empty", "other"]  # an empty column has no type, and no value
+
+_NUMPY_KINDS: dict[str, Kind] = {"f": "number", "i": "number", "u": "number", "b": "boolean"}
+
+
+class Frame(ABC):
+    """A table whose columns are known by their places."""
+
+    names: list[str]
+    rows: int
+
+    @staticmethod
+    def of(table: Any) -> "Frame":
+        return _PandasFrame(table) if is_instance(table, "pandas", "DataFrame") else _ArrowFrame(table)
+
+    @abstractmethod
+    def arrow(self, place: int) -> Any:
+        """Return a column as an Arrow array."""
+
+    @abstractmethod
+    def distinct(self, place: int) -> tuple[list[Any], Array]:
+        """Return a column's distinct cells, with None for a missing one, and each row's place among them."""
+
+    @abstractmethod
+    def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
+        """Return a table of this kind. Each column has its place here, or a new name; None keeps it as it is."""
+
+    def kind(self, place: int) -> Kind:
+        column = self.arrow(place)
+        types, plain = sys.modules["pyarrow"].types, tables.plain_type(column.type)
+        if types.is_null(plain):
+            return "empty"
+        return "boolean" if types.is_boolean(plain) else "number" if tables.is_numeric(plain) else "other"
+
+    def float_type(self, place: int) -> np.dtype[Any]:
+        """Return the type in which a column comes back once it is scaled."""
+        plain = tables.plain_type(self.arrow(place).type)
+        types = sys.modules["pyarrow"].types
+        if types.is_floating(plain):
+            return np.dtype(f"f{plain.byte_width}")
+        return float_type(np.dtype(f"i{plain.byte_width}")) if types.is_integer(plain) else FLOAT64
+
+    def values(self, channels: Mapping[int, int], width: int) -> Array:
+        """Return [rows, width] in float64, given each column's channel. What is absent or no number is NaN."""
+        by_channel = np.empty((width, self.rows))
+        by_channel[sorted(set(range(width)) - set(channels.values()))] = np.nan
+        for place, channel in channels.items():
+            by_channel[channel] = self._numbers(place)
+        return by_channel.T
+
+    def _numbers(self, place: int) -> Array:
+        if self.kind(place) in ("empty", "other"):
+            return np.full(self.rows, np.nan)
+        column = self.arrow(place)
+        column = column.cast(tables.plain_type(column.type))
+        if sys.modules["pyarrow"].types.is_decimal(column.type):
+            column = column.cast("string")  # the direct cast does not round correctly
+        return np.asarray(column.cast("float64", safe=False).to_numpy(zero_copy_only=False))
+
+
+class _PandasFrame(Frame):
+    """Columns of NumPy's own numbers need no PyArrow."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self._types = frame.dtypes.tolist()
+        self._converted: dict[int, Any] = {}
+        self.names = [str(label) for label in frame.columns]
+        self.rows = len(frame)
+
+    def arrow(self, place: int) -> Any:
+        if place not in self._converted:
+            self._converted[place] = tables.from_pandas(self._frame.iloc[:, place])
+        return self._converted[place]
+
+    def distinct(self, place: int) -> tuple[list[Any], Array]:
+        codes, cells = self._frame.iloc[:, place].factorize()
+        distinct = cells.tolist()
+        if (codes < 0).any():
+            return [None, *distinct], codes + 1
+        return distinct, codes
+
+    def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
+        frame = self._frame
+        arrays = [frame.iloc[:, place].array.copy() if values is None else values for place, values in columns.items()]
+        answer = sys.modules["pandas"].DataFrame(dict(enumerate(arrays)), index=frame.index, copy=False)
+        if list(columns) == list(range(len(self.names))):
+            answer.columns = frame.columns
+        else:
+            answer.columns = [place if isinstance(place, str) else frame.columns[place] for place in columns]
+        return answer
+
+    def kind(self, place: int) -> Kind:
+        dtype = self._types[place]
+        if self._is_plain(place):
+            return _NUMPY_KINDS[dtype.kind]
+        return "other" if dtype.kind in "mM" or dtype == "string" else super().kind(place)
+
+    def float_type(self, place: int) -> np.dtype[Any]:
+        return float_type(self._types[place]) if self._is_plain(place) else super().float_type(place)
+
+    def _numbers(self, place: int) -> Array:
+        column = self._frame.iloc[:, place]
+        if self._is_plain(place):
+            return np.asarray(column)
+        if self._types[place] == np.dtype(object):
+            return np.array([as_number(cell) for cell in column], FLOAT64)
+        return super()._numbers(place)
+
+    def _is_plain(self, place: int) -> bool:
+        return isinstance(self._types[place], np.dtype) and self._types[place].kind in _NUMPY_KINDS
+
+
+class _ArrowFrame(Frame):
+    def __init__(self, table: Any) -> None:
+        self._pyarrow = tables.pyarrow()
+        self._given = table
+        self._table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
+        self.names = self._table.column_names
+        self.rows = self._table.num_rows
+
+    def arrow(self, place: int) -> Any:
+        return self._table.column(place)
+
+    def distinct(self, place: int) -> tuple[list[Any], Array]:
+        column = self.arrow(place)
+        column = column.cast(tables.plain_type(column.type))
+        whole = column.combine_chunks() if isinstance(column, self._pyarrow.ChunkedArray) else column
+        encoded = whole.dictionary_encode(null_encoding="encode")
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
+
+    def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
+        arrays = [
+            self.arrow(int(place)) if values is None else self._pyarrow.array(values, mask=np.isnan(values))
+            for place, values in columns.items()
+        ]
+        names = [place if isinstance(place, str) else self.names[place] for place in columns]
+        table = type(self._table).from_arrays(arrays, names)
+        return table if self._given is self._table else sys.modules["polars"].from_arrow(table)
+
+
+def is_number(cell: object) -> bool:
+    return isinstance(cell, Real | Decimal | np.bool_)
+
+
+def as_number(cell: Any) -> float:
+    """Return a cell as a float, or NaN if it is no number."""
+    try:
+        return float(cell) if is_number(cell) else math.nan
+    except OverflowError:
+        return math.inf

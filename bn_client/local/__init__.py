@@ -1,0 +1,1 @@
+"""A layer that scales in the caller's process, and reports its traffic in the background."""

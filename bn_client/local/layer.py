@@ -1,0 +1,130 @@
+"""`LocalLayer`, which `client.local` returns."""
+
+import copy
+import re
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from bn_client.arrays import Array
+from bn_client.errors import InvalidInput
+from bn_client.local.rows import Reader
+from bn_client.local.scaling import Scaling
+from bn_client.local.traffic import Traffic
+
+if TYPE_CHECKING:
+    from bn_client.clients import Client
+
+_SOURCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+
+
+class LocalLayer:
+    """One version of a layer, which scales in this process and never waits for the service to do so.
+
+    Its traffic is reported in the background. Threads may share it, and it goes on working after a fork. A pickle
+    holds its statistics but no API key, which is taken from BN_API_KEY where it is unpickled.
+    """
+
+    def __init__(self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None) -> None:
+        if source is not None and not (isinstance(source, str) and _SOURCE.fullmatch(source)):
+            rule = "1 to 200 letters, digits, '.', '_' or '-', and starts with a letter or digit"
+            raise InvalidInput("invalid_name", f"a source is {rule}; got {source!r:.60}")
+        self.name = scaling.name
+        self.version = scaling.version
+        self._client = client
+        self._scaling = scaling
+        self._snapshot = snapshot
+        self._source = source
+        self._unfitted = scaling.unfitted  # until `infer` has warned of them
+        self._readers = {
+            None: Reader(scaling),
+            "error": Reader(scaling),
+            "ignore": Reader(scaling, ignore_extra=True),
+        }
+        self._lenient_reader = Reader(scaling, lenient=True)
+        takes_matrices = scaling.by is None and scaling.config["axis"] in (1, -1)
+        self._plain_row = (scaling.config["num_features"],) if takes_matrices else None
+        self._traffic = Traffic(client, scaling, snapshot, source)
+        weakref.finalize(self, self._traffic.close, 0).atexit = False  # its thread must not outlive it
+
+    @property
+    def rows_dropped(self) -> int:
+        """The rows, in this process, whose report the service has not confirmed."""
+        return self._traffic.rows_dropped
+
+    @property
+    def last_error(self) -> Exception | None:
+        """Why the latest report failed, or None if it arrived."""
+        return self._traffic.last_error
+
+    def infer(self, rows: Any, *, record: bool = True, extra: Literal["error", "ignore"] | None = None) -> Any:
+        """Return what the server's `infer` would, for one record, a list of them, an array or a frame."""
+        if extra not in self._readers:
+            raise InvalidInput("invalid_value", f'extra is "error" or "ignore", got {extra!r:.60}')
+        if type(rows) is np.ndarray and rows.shape[1:] == self._plain_row and rows.dtype.char in "df":
+            return self._infer_matrix(rows, record)
+        if self._unfitted:
+            self._warn_of_unfitted()
+        values, samples, dtype, keys, answer = self._readers[extra].read(rows)
+        places = keys and np.array([*map(self._scaling.place_of, keys.labels)], np.intp)[keys.codes]
+        output = answer(self._scaling.apply(values, dtype, places))
+        if record:
+            self._traffic.add(values, samples, keys)
+        return output
+
+    def record(self, rows: object) -> None:
+        """Count rows as traffic, without scaling them. What is no finite number counts as missing.
+
+        Columns that the layer lacks are left out. A layer with one channel also takes a vector, or one number.
+        """
+        values, samples, _, keys, _ = self._lenient_reader.read(rows)
+        self._traffic.add(values, samples, keys)
+
+    def flush(self) -> bool:
+        """Report now, and wait a few seconds at most for the answer. False if the report was dropped."""
+        return self._traffic.flush()
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Stop reporting, and wait up to `timeout` seconds for the last report. `infer` goes on answering."""
+        self._traffic.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"LocalLayer({self.name!r}, version={self.version})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._client, self._scaling, self._snapshot, self._source)
+
+    def __copy__(self) -> Self:
+        return type(self)(copy.deepcopy(self._client), self._scaling, self._snapshot, self._source)
+
+    def __deepcopy__(self, _: dict[int, Any]) -> Self:
+        return copy.copy(self)
+
+    def _infer_matrix(self, rows: Array, record: bool) -> Array:
+        """Scale floats [n, C], which need no reading."""
+        if self._unfitted:
+            self._warn_of_unfitted()
+        output = self._scaling.apply(rows, rows.dtype)
+        if record:
+            self._traffic.add(rows, len(rows))
+        return output
+
+    def _channels_of(self, columns: Sequence[str] | None, width: int) -> list[int] | None:
+        """Return the channel of each of a matrix's columns, or None if they are in the layer's order."""
+        reader = self._readers[None]
+        channels = reader.by_position(width) if columns is None else reader.by_name(columns)
+        return None if list(channels.values()) == list(range(reader.width)) else list(channels.values())
+
+    def _warn_of_unfitted(self) -> None:
+        channels, self._unfitted = self._unfitted, 0
+        message = f"layer {self.name!r} has seen no data for {channels} of its channels, so those are not scaled"
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,227 @@
+"""What a local layer is given, as rows [n, C] in the layer's order, and the way back to the caller's own form."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bn_client import names
+from bn_client.arrays import FLOAT64, Array, float_type, is_instance, like, to_array
+from bn_client.errors import InvalidInput
+from bn_client.frames import Frame, as_number, is_number
+from bn_client.local.scaling import Scaling
+from bn_client.records import Record, are_records, listed_records
+from bn_client.summaries.measuring import Keys
+from bn_client.tables import is_table
+
+_PLAIN_CELLS = frozenset({int, float, bool, type(None)})
+_MOST_LAYOUTS = 64  # records nearly always repeat their fields
+_HIGHEST_RANK = 8
+
+
+class Rows(NamedTuple):
+    values: Array  # [n, C]
+    samples: int  # fewer than n where a sample has many values of each channel, as an image has
+    dtype: np.dtype[Any]  # of the output
+    keys: Keys | None
+    answer: Callable[[Array], Any]  # turns the output [n, C] into what the caller gave
+
+
+class _Layout(NamedTuple):
+    channels: dict[int, int]  # by the place of each column that is a feature
+    key: int | None  # the place of the key's column
+    is_in_order: bool  # every channel is there, in the layer's order, and nothing else
+
+
+class Reader:
+    """Reads rows for one layer.
+
+    A `lenient` one is for rows that are only recorded: what is no number is missing, other columns are left out, and a
+    row without a usable key has none.
+    """
+
+    def __init__(self, scaling: Scaling, *, lenient: bool = False, ignore_extra: bool = False) -> None:
+        self._scaling = scaling
+        self._features: list[str] | None = scaling.config["feature_names"]
+        self.width: int = scaling.config["num_features"]
+        self._lenient = lenient
+        self._ignore_extra = ignore_extra or lenient
+        self._layout_of = lru_cache(_MOST_LAYOUTS)(self._layout)
+
+    def read(self, rows: Any) -> Rows:
+        if type(rows) is dict or are_records(rows):
+            return self._records(rows)
+        if self.width == 1 and self._lenient and is_instance(rows, "pandas", "Series"):
+            rows = rows.to_numpy()
+        if is_table(rows):
+            return self._frame(Frame.of(rows))
+        if self._scaling.by is not None:
+            raise InvalidInput("invalid_value", f"with by=, give records or a data frame; got {type(rows).__name__}")
+        return self._array(rows)
+
+    def by_position(self, columns: int) -> dict[int, int]:
+        if columns != self.width:
+            rule = "without names, columns go by position"
+            raise InvalidInput("shape_mismatch", f"expected {self.width} columns, got {columns}; {rule}")
+        return {place: place for place in range(self.width)}
+
+    def by_name(self, header: Sequence[str]) -> dict[int, int]:
+        """Return each feature's channel, by the place of its column."""
+        features = self._features or ()
+        channels = names.match(features, header)
+        if header and not channels:
+            raise names.mismatch(f"expected the columns {names.listed(features)}; got {names.listed(header)}")
+        present = set(channels.values())
+        absent = [feature for channel, feature in enumerate(features) if channel not in present]
+        extra = [column for place, column in enumerate(header) if place not in channels]
+        if extra and not self._ignore_extra:
+            lacks = f", and lacks {names.listed(absent)}" if absent else ""
+            remedy = 'extra="ignore" leaves such columns out'
+            raise names.mismatch(f"the table has {names.listed(extra)}, which the layer does not{lacks}; {remedy}")
+        if absent and self._scaling.config["missing"] != "skip" and not self._lenient:
+            remedy = "only a layer with missing: 'skip' accepts absent columns"
+            raise names.mismatch(f"the table lacks {names.listed(absent)}; {remedy}")
+        return channels
+
+    def _array(self, given: Any) -> Rows:
+        array = self._numbers(given)
+        if self.width == 1 and self._lenient and array.ndim < 2:  # one prediction for each row
+            return Rows(array.reshape(-1, 1), array.size, FLOAT64, None, np.ravel)
+        axis = self._channel_axis(array.shape)
+        channels_last = np.moveaxis(array, axis, -1)
+
+        def answer(output: Array) -> Any:
+            return like(given, np.ascontiguousarray(np.moveaxis(output.reshape(channels_last.shape), -1, axis)))
+
+        samples = 1 if array.ndim == 1 else array.shape[0 if axis else 1]
+        return Rows(channels_last.reshape(-1, self.width), samples, float_type(array.dtype), None, answer)
+
+    def _numbers(self, given: Any) -> Array:
+        try:
+            return to_array(given, "the batch")
+        except InvalidInput:
+            cells = np.array(given, object)
+            if not (self._lenient or all(cell is None or is_number(cell) for cell in cells.flat)):
+                raise
+            return np.array([as_number(cell) for cell in cells.flat], FLOAT64).reshape(cells.shape)
+
+    def _channel_axis(self, shape: tuple[int, ...]) -> int:
+        rank = len(shape)
+        axis: int = -1 if rank == 1 else self._scaling.config["axis"]
+        if not (1 <= rank <= _HIGHEST_RANK and -rank <= axis < rank and shape[axis] == self.width):
+            where = "in a single sample" if rank < 2 else f"on axis {axis}"
+            raise InvalidInput("shape_mismatch", f"expected {self.width} channels {where}, got shape {list(shape)}")
+        return axis % rank
+
+    def _records(self, given: Record | Sequence[Record]) -> Rows:
+        if self._features is None:
+            raise names.mismatch("these are records, but the layer has no feature_names to match; give an array")
+        records = listed_records(given)
+        rows, keys, orders = [], [], {}
+        for row, record in enumerate(records):
+            fields, cells = tuple(record), list(record.values())
+            layout = orders[fields] = self._layout_of(fields)
+            if layout.key is not None:
+                keys.append(self._key(cells[layout.key]))
+            elif self._scaling.by is not None:
+                keys.append(None)
+            if not layout.is_in_order:
+                cells = _by_channel(cells, layout.channels, self.width)
+            rows.append(cells if _PLAIN_CELLS.issuperset(map(type, cells)) else self._converted(cells, row))
+        try:
+            values = np.array(rows, FLOAT64)
+        except OverflowError:
+            values = np.array([[as_number(cell) for cell in cells] for cells in rows])
+        answer = partial(self._as_records, given, orders)
+        return Rows(values, len(rows), FLOAT64, Keys.of(keys) if keys else None, answer)
+
+    def _converted(self, cells: Sequence[Any], row: int) -> list[float]:
+        for channel, cell in enumerate(cells):
+            if not (self._lenient or cell is None or is_number(cell)):
+                place = f"row {row}, {self._scaling.describe(channel)}"
+                raise InvalidInput("invalid_value", f"{place} must be a number, a boolean or None, got {cell!r:.60}")
+        return [as_number(cell) for cell in cells]
+
+    def _as_records(self, given: Any, orders: Mapping[tuple[Any, ...], _Layout], output: Array) -> Any:
+        """Every record has the fields in the order and spelling in which they first came, and then the absent ones."""
+        rows = output.tolist()
+        if math.isnan(sum(map(sum, rows))):
+            rows = [[None if math.isnan(cell) else cell for cell in cells] for cells in rows]
+        first_fields, first = next(iter(orders.items()))
+        if first.is_in_order:
+            answers = [dict(zip(first_fields, cells, strict=True)) for cells in rows]
+        else:
+            spelt: dict[int, Any] = {}
+            for fields, layout in orders.items():
+                for place, channel in layout.channels.items():
+                    spelt.setdefault(channel, fields[place])
+            for channel, feature in enumerate(self._features or ()):
+                spelt.setdefault(channel, feature)
+            answers = [{field: cells[channel] for channel, field in spelt.items()} for cells in rows]
+        if first.key is not None:
+            for place, record in enumerate(listed_records(given)):
+                fields = tuple(record)
+                key = record[fields[orders[fields].key or 0]]
+                answers[place] = {first_fields[first.key]: key, **answers[place]}
+        return answers if isinstance(given, list | tuple) else answers[0]
+
+    def _frame(self, frame: Frame) -> Rows:
+        layout = self._layout_of(tuple(frame.names))
+        for place in () if self._lenient else layout.channels:
+            if frame.kind(place) == "other":
+                raise InvalidInput("unsupported_dtype", f"column {frame.names[place]!r} must hold numbers or booleans")
+        keys = None
+        if layout.key is not None:
+            cells, codes = frame.distinct(layout.key)
+            keys = Keys.of([self._key(cell) for cell in cells], codes)
+        values = frame.values(layout.channels, self.width)
+        return Rows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
+
+    @np.errstate(over="ignore")
+    def _as_frame(self, frame: Frame, layout: _Layout, output: Array) -> Any:
+        columns: dict[int | str, Array | None] = {}
+        types = {place: frame.float_type(place) for place in layout.channels}
+        for place in range(len(frame.names)):
+            if place in layout.channels:
+                column = columns[place] = output[:, layout.channels[place]].astype(types[place], copy=False)
+                if types[place] != FLOAT64 and np.isinf(column).any():
+                    detail = f"the output in column {frame.names[place]!r} would overflow {types[place].name}"
+                    raise InvalidInput("non_finite_result", detail)
+            elif place == layout.key:
+                columns[place] = None
+        present = set(layout.channels.values())
+        for channel, feature in enumerate(self._features or ()):
+            if channel not in present:
+                columns[feature] = output[:, channel].astype(np.result_type(*set(types.values())))
+        return frame.answer(columns)
+
+    def _key(self, cell: object) -> str | None:
+        try:
+            key = names.key_text(cell, self._scaling.by or "")
+            self._scaling.place_of(key)
+        except InvalidInput:
+            if self._lenient:
+                return None
+            raise
+        return key
+
+    def _layout(self, fields: tuple[Any, ...]) -> _Layout:
+        header, by = [str(field) for field in fields], self._scaling.by
+        key = None
+        if by is not None and (not self._lenient or names.match([by], header)):
+            key = names.find(header, by, "key")
+        places = [place for place in range(len(header)) if place != key]
+        others = [header[place] for place in places]
+        matched = self.by_position(len(others)) if self._features is None else self.by_name(others)
+        channels = {places[index]: channel for index, channel in matched.items()}
+        in_order = len(header) == len(channels) == self.width and all(a == b for a, b in channels.items())
+        return _Layout(channels, key, in_order)
+
+
+def _by_channel(cells: Sequence[Any], channels: Mapping[int, int], width: int) -> list[Any]:
+    ordered = [None] * width
+    for place, channel in channels.items():
+        ordered[channel] = cells[place]
+    return ordered

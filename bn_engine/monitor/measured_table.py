@@ -1,0 +1,44 @@
+"""A table that was measured elsewhere: as a whole, by key, and by step."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.arrays import Array
+from bn_engine.config import LayerConfig
+from bn_engine.monitor.alarm.replay import History
+from bn_engine.monitor.record.grouped_rows import Groups
+from bn_engine.names import key_layer
+from bn_engine.shards import Shard
+
+ANY_TIME = -1  # the start of a group that holds all of a key's rows. No step starts then
+
+
+class ByKey(NamedTuple):
+    names: list[str]  # of the keys' layers
+    groups: Groups
+
+
+class MeasuredTable(NamedTuple):
+    config: LayerConfig  # of the layer that it was measured for
+    whole: Shard
+    by_key: ByKey | None = None
+    history: History | None = None
+    step: int | None = None  # the history's
+
+
+def split_groups(table: str, keys: Sequence[str], tensors: Mapping[str, Array]) -> tuple[ByKey | None, History | None]:
+    """Return the groups of whole keys, and those of steps. The tensors are those of a request, and are sound."""
+    if not tensors:
+        return None, None
+    names, starts, places = [key_layer(table, key) for key in keys], tensors["start"], tensors["key"]
+    groups = Groups(tensors["rows"], tensors["moments"], tensors["sampled"], tensors["sample"])
+    dated = np.not_equal(starts, ANY_TIME)
+    by_key = history = None
+    if not dated.all():
+        by_key = ByKey([names[place] for place in places[~dated].tolist()], groups.only(~dated))
+    if dated.any():
+        labels = [name.rpartition(".")[2] for name in names]
+        history = History(starts[dated], places[dated], labels, groups.only(dated))
+    return by_key, history

@@ -1,0 +1,144 @@
+"""Fitting a layer to a whole table: its statistics, its baseline, its keys, what is usual and a tag, in one commit."""
+
+from collections.abc import Sequence
+from dataclasses import replace as replaced
+
+from bn_engine.averaging import fold
+from bn_engine.baseline import FEWEST_ROWS, Profile
+from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.writer import Write
+from bn_engine.config import check_name, check_tag
+from bn_engine.core import Core
+from bn_engine.errors import Conflict, Forbidden, naming
+from bn_engine.layer import Layer
+from bn_engine.monitor.measured_table import MeasuredTable
+from bn_engine.monitor.score import batch_shift
+from bn_engine.operations import alarms, baselines, writes
+from bn_engine.operations.changes import Change, Described
+from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.model_writes import Drafts, ModelConditions, ModelOutcome, is_key_of, on_model, tag_layer
+from bn_engine.shards import merge_shards, require_enough
+from bn_engine.store.layers import Head
+
+
+class TableFit:
+    """Commit `write`, then `finish`. The long work is done when this is made, outside the transaction."""
+
+    def __init__(
+        self,
+        core: Core,
+        name: str,
+        table: MeasuredTable,
+        once: Conditions,
+        *,
+        replace: bool = False,
+        tag: str | None = None,
+        as_admin: bool = True,
+    ) -> None:
+        """With `replace` it forgets all else. Moving a tag, or changing a step that was set, needs `as_admin`."""
+        check_name(name)
+        if tag is not None:
+            check_tag(tag)
+        self._core, self._name, self._table, self._once = core, name, table, once
+        self._replace, self._tag, self._as_admin = replace, tag, as_admin
+        self._profiles = {name: merge_shards(table.config, [table.whole])}
+        if table.by_key:
+            keys, groups = table.by_key
+            # A key without a value has nothing to teach, and the table's own layer serves it.
+            self._profiles |= {key: groups.profile(at) for at, key in enumerate(keys) if groups.moments[at].any()}
+        for layer, profile in self._profiles.items():
+            with naming(layer):
+                require_enough(table.config, profile.moments)
+        self.lessons = None
+        if table.history and table.step:
+            self.lessons = alarms.lessons_of(core, name, table.config, table.history, table.step, as_admin)
+
+    @property
+    def write(self) -> Write[ModelOutcome]:
+        return on_model(self._name, self._apply, ModelConditions(once=self._once), self._profiles.keys())
+
+    def finish(self, outcome: ModelOutcome) -> Layer:
+        """Return the version that the table's own layer made."""
+        layer = next(layer for layer in outcome.layers if layer.name == self._name)
+        if not outcome.replayed:
+            self._core.on_rows(layer, "train", self._profiles[self._name].samples)
+        return layer
+
+    @property
+    def keys(self) -> int:
+        return len(self._profiles) - 1
+
+    def _apply(self, drafts: Drafts, members: list[Head]) -> bool:
+        own = drafts[self._name]
+        is_new = own.head.layer is None
+        if is_new and members and self._table.by_key and not self._replace:
+            raise Conflict(
+                "config_conflict",
+                f"there is no layer {self._name!r}, but there are layers under it, such as {members[0].name!r}, "
+                "which its keys would add to; replace them, or delete the model first",
+            )
+        if own.head.place and self._table.by_key:
+            raise Conflict("model_conflict", f"layer {self._name!r} is part of a whole model, so it can have no keys")
+        self._create_layers(drafts)
+        for name, profile in self._profiles.items():
+            self._update(drafts, name, _replacing(profile) if self._replace else _adding(profile))
+        other_keys = [head for head in members if head.name not in self._profiles and is_key_of(own.head, head)]
+        for head in other_keys if self._replace else ():
+            if drafts[head.name].layer.state.count.any() or drafts[head.name].layer.baseline:
+                self._update(drafts, head.name, _forgetting)
+        if self.lessons and self._table.step:
+            alarms.teach(self._core, own, self.lessons, self._table.step, self._replace, self._as_admin)
+        if self._tag is not None:
+            is_keyed = bool(other_keys or self._table.by_key)
+            others = [head.name for head in members if is_keyed and head.name not in self._profiles]
+            self._tag_all(drafts, [*self._profiles, *others], self._tag)
+        return is_new
+
+    def _create_layers(self, drafts: Drafts) -> None:
+        own, config = drafts[self._name], self._table.config
+        new = [name for name in self._profiles if drafts[name].head.layer is None]
+        if new:
+            own.ledger.require_room(len(new))
+        for name in new:
+            drafts[name].create(own.head.layer.config if own.head.layer else config)
+        for name in self._profiles:
+            if not drafts[name].layer.config.reads_batches_like(config):
+                remedy = "fit it again" if name == self._name else "delete it"
+                raise Conflict("config_conflict", f"layer {name!r} has other channels than the table; {remedy}")
+
+    def _update(self, drafts: Drafts, name: str, change: Change) -> None:
+        with naming(name):
+            writes.update(name, change, self._once if name == self._name else Conditions()).apply(drafts)
+
+    def _tag_all(self, drafts: Drafts, names: Sequence[str], tag: str) -> None:
+        for name in names:
+            held = drafts[name].head.tags.get(tag)
+            if held and held.version != drafts[name].head.version and not self._as_admin:
+                raise Forbidden("insufficient_scope", f"moving the snapshot {tag!r} needs a key with the scope admin")
+            tag_layer(drafts, name, tag, replace=True)
+
+
+def _adding(profile: Profile) -> Change:
+    """Too few rows for a baseline only update the statistics."""
+
+    def learn(draft: Draft) -> Layer:
+        return writes.folding(draft.layer.config, profile.moments)(draft)
+
+    return Described(baselines.extending(learn, profile) if profile.samples >= FEWEST_ROWS else learn, "moments", {})
+
+
+def _replacing(profile: Profile) -> Change:
+    def change(draft: Draft) -> Layer:
+        earlier = draft.layer
+        # A moving average would keep nine tenths of its starting values.
+        pooling = earlier.config.model_copy(update={"averaging": "exact"})
+        state = fold(pooling, earlier.state.reset(), profile.moments)
+        layer = earlier.next(state, batch_shift=batch_shift(earlier, profile.moments))
+        if profile.samples < FEWEST_ROWS:
+            return replaced(layer, baseline=None)
+        return baselines.with_baseline(layer, profile, layer.yardstick, "the table")
+
+    return Described(change, "moments", {})
+
+
+_forgetting: Change = Described(lambda draft: replaced(writes.resetting(draft), baseline=None), "reset", {})

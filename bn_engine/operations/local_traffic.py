@@ -1,0 +1,30 @@
+"""Counting a table's rows that were scaled elsewhere, by a version that was fetched some time ago."""
+
+from contextlib import suppress
+
+from bn_engine.core import Core
+from bn_engine.errors import Conflict, InvalidInput, NotFound
+from bn_engine.layer import Layer, Pin
+from bn_engine.monitor.measured_table import ByKey, MeasuredTable
+from bn_engine.operations import inference, keyed
+
+
+def record(core: Core, layer: Layer, pin: Pin, source: str | None, table: MeasuredTable) -> None:
+    """Count the table as the traffic of `layer`, and of each of its keys. It may read the store."""
+    if not layer.config.reads_batches_like(table.config):
+        raise Conflict("config_conflict", f"layer {layer.name!r} now has other channels; fetch it again")
+    if table.history:
+        raise InvalidInput("invalid_value", "traffic is dated on arrival, so it has no steps")
+    inference.watch(core, {layer: [table.whole]}, pin, source)
+    if table.by_key:
+        names, groups = table.by_key
+        core.recorder.steps.add_key_groups(layer, pin.snapshot, names, _served(core, layer, pin, table.by_key), groups)
+
+
+def _served(core: Core, layer: Layer, pin: Pin, by_key: ByKey) -> list[Layer | None]:
+    """Return the keys' versions that served. They are known while the table's own layer has not moved on."""
+    with suppress(NotFound):
+        own, layers = keyed.layers_of(core, layer.name, by_key.names, pin.snapshot)
+        if own.version == layer.version:
+            return [key if key and key.config.reads_batches_like(own.config) else None for key in layers]
+    return [None] * len(by_key.names)
