@@ -114,6 +114,12 @@ class _PandasFrame(Frame):
     def float_type(self, place: int) -> np.dtype[Any]:
         return float_type(self._types[place]) if self._is_plain(place) else super().float_type(place)
 
+    def values(self, channels: Mapping[int, int], width: int) -> Array:
+        if list(channels.values()) == list(range(width)) and all(self._is_plain(place) for place in channels):
+            chosen = self._frame if list(channels) == list(range(len(self.names))) else self._frame.iloc[:, [*channels]]
+            return np.asarray(chosen.to_numpy(FLOAT64))  # often without a copy
+        return super().values(channels, width)
+
     def _numbers(self, place: int) -> Array:
         column = self._frame.iloc[:, place]
         if self._is_plain(place):

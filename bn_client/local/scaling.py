@@ -1,20 +1,20 @@
 """One version of a layer, or of a keyed table, as the numbers that scale with it."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bn_client import names
 from bn_client.arrays import FLOAT64, Array
+from bn_client.blocks import VALUES_A_BLOCK, blocks
 from bn_client.documents import LayerInfo
 from bn_client.errors import Conflict, InvalidInput
 
 _DEFINING = ("num_features", "feature_names", "axis", "missing")  # a layer that agrees on these reads rows alike
-_VALUES_A_BLOCK = 1 << 15  # the input, the output and the coefficients then stay in the cache through all passes
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Scaling:
         unfitted = (layer.count == 0) & (layer.running_mean == 0) & (layer.running_var == 1)
         return cls(layer.name, layer.version, config, np.array([own, *tables]), by, places, int(unfitted.sum()))
 
-    @cached_property
+    @functools.cached_property
     def _own(self) -> tuple[Array, Array, Array | None]:
         """The layer's own coefficients, each as [1, C], which spares one row a broadcast. Most have no shift."""
         center, scale, shift = self.coefficients[0, :, np.newaxis]
@@ -59,20 +59,24 @@ class Scaling:
     @np.errstate(all="ignore")
     def apply(self, rows: Array, dtype: np.dtype[Any] = FLOAT64, places: Array | None = None) -> Array:
         """Return rows [n, C] scaled in float64 and rounded to `dtype`. `places` picks each row's coefficients."""
-        center, scale, shift = self._own
-        if rows.size <= _VALUES_A_BLOCK and places is None:
-            return self._checked(rows, _scaled(rows, center, scale, shift).astype(dtype, copy=False), 0)
-        output = np.empty_like(rows, dtype)
-        step = max(_VALUES_A_BLOCK // rows.shape[1], 1)
-        for first in range(0, len(rows), step):
-            block = slice(first, first + step)
-            if places is not None:
-                center, scale, shift = self.coefficients[places[block]].transpose(1, 0, 2)
-            scaled = _scaled(rows[block], center, scale, shift, output[block] if dtype == FLOAT64 else None)
-            if dtype != FLOAT64:
-                output[block] = scaled
-            self._checked(rows[block], output[block], first)
-        return output
+        if rows.size <= VALUES_A_BLOCK:
+            coefficients: Any = self._own if places is None else self.coefficients[places].swapaxes(0, 1)
+            return self._checked(rows, _scaled(rows, coefficients).astype(dtype, copy=False))
+        output, is_sound = np.empty_like(rows, dtype), True
+        tiled = functools.cache(self._tiled)
+        for block in blocks(rows):
+            if places is None:
+                coefficients = [x if x is None else x[block.columns] for x in tiled(block.abreast)]
+            else:
+                of_rows = self.coefficients[places[block.rows], :, block.columns].swapaxes(0, 1)
+                coefficients = of_rows.reshape(3, *block.of(rows).shape)
+            scaled = block.of(output)
+            if dtype == FLOAT64:
+                _scaled(block.of(rows), coefficients, scaled)
+            else:
+                scaled[...] = _scaled(block.of(rows), coefficients)
+            is_sound = is_sound and self._is_surely_sound(scaled)
+        return output if is_sound else self._checked(rows, output)
 
     @np.errstate(all="ignore")
     def undo(self, rows: Array) -> Array:
@@ -80,15 +84,29 @@ class Scaling:
         if not scale.all():
             channel = self.describe(int((scale == 0).argmax()))
             raise InvalidInput("not_invertible", f"the weight of {channel} is 0, so its input is lost")
-        return self._checked(rows, _scaled(rows, shift, 1 / scale, center).astype(rows.dtype, copy=False), 0)
+        return self._checked(rows, _scaled(rows, (shift, 1 / scale, center)).astype(rows.dtype, copy=False))
 
     def describe(self, channel: int) -> str:
         features = self.config["feature_names"]
         return f"channel {channel} ({features[channel]!r})" if features else f"channel {channel}"
 
-    def _checked(self, rows: Array, output: Array, first_row: int) -> Array:
+    def _tiled(self, times: int) -> list[Array | None]:
+        return [each if each is None else np.tile(each[0], times) for each in self._own]
+
+    @functools.cached_property
+    def _nan_means_missing(self) -> bool:
+        """Whether NaN in the output can only be a missing value that the layer skips, and never 0 × ∞."""
+        scales = self.coefficients[:, 1]
+        return bool(self.config["missing"] == "skip" and scales.all() and np.isfinite(scales).all())
+
+    def _is_surely_sound(self, output: Array) -> bool:
+        if self._nan_means_missing:
+            return not np.count_nonzero(np.isinf(output))
+        return bool(np.count_nonzero(np.isfinite(output)) == output.size)
+
+    def _checked(self, rows: Array, output: Array) -> Array:
         """Return the output, unless the server would refuse these rows."""
-        if math.isfinite(_total(output, None)):
+        if self._is_surely_sound(output):
             return output
         wrong = ~np.isfinite(output)
         if self.config["missing"] == "skip":
@@ -96,7 +114,7 @@ class Scaling:
         if not wrong.any():
             return output
         row, channel = np.argwhere(wrong)[0].tolist()
-        value, place = float(rows[row, channel]), f"row {first_row + row}, {self.describe(channel)}"
+        value, place = float(rows[row, channel]), f"row {row}, {self.describe(channel)}"
         if math.isfinite(value):
             raise InvalidInput("non_finite_result", f"the output at {place} would overflow {output.dtype.name}")
         if math.isinf(value):
@@ -105,10 +123,8 @@ class Scaling:
         raise InvalidInput("non_finite_input", f"data must be finite, got a missing value at {place}; {remedy}")
 
 
-_total: Callable[[Array, None], float] = np.add.reduce  # `sum`, without the wrapper that costs one row a microsecond
-
-
-def _scaled(rows: Array, center: Array, scale: Array, shift: Array | None, out: Array | None = None) -> Array:
+def _scaled(rows: Array, coefficients: Sequence[Any], out: Array | None = None) -> Array:
+    center, scale, shift = coefficients
     scaled: Array = np.subtract(rows, center, out)
     scaled *= scale
     if shift is not None:

@@ -37,13 +37,14 @@ class Groups:
     room: int  # the most rows in one group's sample
 
     @classmethod
-    def whole(cls, values: Array, lots: Array, room: int, below: float = 1.0) -> "Groups":
+    def whole(cls, values: Array, random: np.random.Generator, room: int, below: float = 1.0) -> "Groups":
         """Return rows [n, C] as one group. Lots from `below` on are known to lose against other parts' lots."""
-        room = affordable(np.array([len(values)]), room, values.shape[1])
-        kept = _lowest(lots, room, below)
         rows, table = np.array([len(values)]), moments.of_rows(values)[np.newaxis]
-        sample = values[kept].astype(np.float64, copy=False)
-        return cls(np.array([ANY]), np.array([ANY]), (), rows, table, np.array([len(kept)]), sample, lots[kept], room)
+        room = affordable(rows, room, values.shape[1])
+        lots = _draw_lowest(random, len(values), min(room, len(values)))
+        lots = lots[lots < below]
+        sample = values[random.choice(len(values), len(lots), replace=False)].astype(np.float64, copy=False)
+        return cls(np.array([ANY]), np.array([ANY]), (), rows, table, np.array([len(lots)]), sample, lots, room)
 
     @classmethod
     def of(cls, values: Array, lots: Array, room: int, starts: Array, keys: Array, labels: Sequence[str]) -> "Groups":
@@ -143,12 +144,15 @@ def _ranks(sizes: Array) -> Array:
     return np.arange(len(firsts)) - firsts
 
 
-def _lowest(lots: Array, room: int, below: float = 1.0) -> Array:
+def _draw_lowest(random: np.random.Generator, rows: int, count: int) -> Array:
+    """Return the lowest of so many rows' lots without drawing the others: the gaps between them are exponential."""
+    sums = random.standard_exponential(count).cumsum()
+    return np.asarray(sums / (sums[-1:].sum() + random.standard_gamma(rows + 1 - count)))
+
+
+def _lowest(lots: Array, room: int) -> Array:
     """Return the places of the lowest lots, in ascending order of place."""
-    candidates = np.flatnonzero(lots < below)
-    if len(candidates) <= room:
-        return candidates
-    return np.sort(candidates[np.argpartition(lots[candidates], room)[:room]])
+    return np.arange(len(lots)) if len(lots) <= room else np.sort(np.argpartition(lots, room)[:room])
 
 
 def affordable(rows: Array, room: int, channels: int) -> int:

@@ -59,12 +59,14 @@ class Measuring:
 
     def measure(self, values: Array, starts: Array | None = None, keys: Keys | None = None) -> Measured:
         """Do the work of `add` that changes nothing, so threads may do it at once. Its result is for `absorb` alone."""
-        lots, room = self._random.random(len(values)), self._rooms.group
         ceiling = self._piles["whole"].ceiling if self._piles else 1.0
-        parts: dict[Split, Groups] = {"whole": Groups.whole(values, lots, self._rooms.whole, ceiling)}
-        if starts is not None and len(values):
+        parts: dict[Split, Groups] = {"whole": Groups.whole(values, self._random, self._rooms.whole, ceiling)}
+        if not len(values) or (starts is None and keys is None):
+            return parts
+        lots, room = self._random.random(len(values)), self._rooms.group
+        if starts is not None:
             parts["steps"] = Groups.of(values, lots, room, starts, np.full(len(values), ANY), ())
-        if keys and keys.labels and len(values):
+        if keys and keys.labels:
             keyed = slice(None) if keys.codes.min() > ANY else keys.codes > ANY
             values, lots, codes = values[keyed], lots[keyed], keys.codes[keyed]
             parts["keys"] = Groups.of(values, lots, room, np.full(len(values), ANY), codes, keys.labels)

@@ -3,20 +3,22 @@
 import numpy as np
 
 from bn_client.arrays import Array
+from bn_client.blocks import blocks
 
 COUNT, MEAN, SQUARES = range(3)
-
-_VALUES_A_BLOCK = 1 << 16  # half a megabyte, which stays in the cache through all its passes
-_FEWEST_ROWS_A_BLOCK = 64  # so that a wide table's blocks are much larger than their moments
 
 
 @np.errstate(all="ignore")
 def of_rows(values: Array) -> Array:
     """Return [3, C] for rows [n, C]."""
-    rows, width = values.shape
-    step = max(_VALUES_A_BLOCK // max(width, 1), _FEWEST_ROWS_A_BLOCK)
-    blocks = np.array([_of_block(values[start : start + step]) for start in range(0, max(rows, 1), step)])
-    return np.asarray(blocks[0] if len(blocks) == 1 else pooled(blocks, np.array([len(blocks)]))[0])
+    by_first_row: dict[int, Array] = {}
+    for block in blocks(values):
+        table = _of_block(block.of(values)).reshape(3, block.abreast, -1).swapaxes(0, 1)
+        if block.rows.start not in by_first_row:
+            by_first_row[block.rows.start] = np.empty((block.abreast, 3, values.shape[1]))
+        by_first_row[block.rows.start][:, :, block.columns] = table
+    parts = np.concatenate([np.zeros((1, 3, values.shape[1])), *by_first_row.values()])
+    return np.asarray(pooled(parts, np.array([len(parts)]))[0])
 
 
 @np.errstate(all="ignore")
@@ -33,19 +35,21 @@ def pooled(parts: Array, sizes: Array) -> Array:
 
 
 def _of_block(rows: Array) -> Array:
-    gaps = np.array(rows.T, np.float64, order="C")
-    count, total = np.full(len(gaps), float(len(rows))), gaps.sum(axis=1)
-    missing = np.isnan(gaps) if np.isnan(total).any() else None
-    if missing is not None:
-        np.putmask(gaps, missing, 0)
-        count -= np.count_nonzero(missing, axis=1)
-        total = gaps.sum(axis=1)
-    rough = total / np.maximum(count, 1)
-    gaps -= rough[:, np.newaxis]
-    if missing is not None:
-        np.putmask(gaps, missing, 0)
-    offset = gaps.sum(axis=1) / np.maximum(count, 1)
-    return _corrected(count, rough, offset, np.einsum("cn,cn->c", gaps, gaps))
+    """Measure from each column's first value. Raw squares would cancel to noise where the mean dwarfs the spread."""
+    origin = rows[0].astype(np.float64)
+    unknown = np.flatnonzero(np.isnan(origin))
+    if len(unknown):
+        origin[unknown] = np.nan_to_num(np.fmax.reduce(rows[:, unknown], axis=0), posinf=np.inf, neginf=-np.inf)
+    gaps = rows - origin
+    count = np.full(len(origin), float(len(rows)))
+    flat = gaps.ravel("K")  # the same memory, by row or by column
+    missing = np.flatnonzero(np.isnan(flat))
+    if len(missing):
+        flat[missing] = 0
+        columns = missing % len(origin) if gaps.flags.c_contiguous else missing // len(rows)
+        count -= np.bincount(columns, minlength=len(origin))
+    offset = np.einsum("nc->c", gaps) / np.maximum(count, 1)
+    return _corrected(count, origin, offset, np.einsum("nc,nc->c", gaps, gaps))
 
 
 def _pooled_runs(count: Array, mean: Array, squares: Array | float, sizes: Array) -> Array:
@@ -59,5 +63,5 @@ def _pooled_runs(count: Array, mean: Array, squares: Array | float, sizes: Array
 
 
 def _corrected(count: Array, rough: Array, offset: Array, squares: Array) -> Array:
-    """Take the rounding of the first pass out again, given the mean gap to its mean, and the squares of the gaps."""
+    """Return the moments, given a rough mean, the values' mean gap to it, and the sum of those gaps' squares."""
     return np.stack([count, rough + offset, np.maximum(squares - count * offset * offset, 0)], axis=-2)

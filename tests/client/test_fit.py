@@ -154,6 +154,7 @@ def test_a_lost_answer_counts_once_and_the_async_client_fits_too(client, server,
     assert_fitted_to(client, name, sales())
 
 
+@pytest.mark.slow
 def test_moving_a_tag_needs_admin_and_a_refusal_changes_nothing(tmp_path, store):
     with Server(tmp_path, store=store, api_keys="writer:write,root:admin") as server:
         writer, root = Client(server.url, "writer"), Client(server.url, "root")

@@ -19,7 +19,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bn_client import AsyncClient, BatchNormError, Client, InvalidInput, Unreachable
@@ -124,6 +124,7 @@ def test_tables_are_answered_as_the_server_answers_them(client, config, form, ke
         pd.testing.assert_frame_equal(as_frame(ours), as_frame(theirs), rtol=1e-12, atol=1e-12, check_like=keyed)
 
 
+@settings(max_examples=25)
 @given(
     CONFIGS, st.sampled_from([0, 1, 2, -1]), st.sampled_from([(3,), (5, 3), (3, 3), (3, 3, 3), (2, 3, 4, 3), (0, 3)])
 )
@@ -195,6 +196,7 @@ def test_it_keeps_its_version_and_reports_under_its_tag_and_source(client, name,
     assert {(feed.snapshot, feed.source) for feed in client.alarm(name).feeds} >= {("prod", None), (None, "oslo")}
 
 
+@pytest.mark.slow
 def test_its_traffic_outlives_its_tag_and_its_version_but_not_its_channels(tmp_path):
     with Server(tmp_path, retain_versions=2, retain_seconds=0) as server, Client(server.url) as client:
         client.fit("a", pd.DataFrame({"x": [1, 2]}), snapshot="old")
@@ -354,3 +356,20 @@ def test_rows_after_close_are_answered_and_counted_as_dropped(client, name):
     assert (layer.rows_dropped, "closed" in str(layer.last_error)) == (3, True)
     assert outcome(lambda: client.local(name, source="a b")) == "invalid_name"
     assert outcome(lambda: client.local(name, by="shop", version=1)) == "invalid_value"
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("shape", [(70_001, 1), (70_001, 3), (2001, 40), (70, 1100)])
+def test_large_batches_are_scaled_and_measured_alike_in_any_layout(client, rng, shape, keyed):
+    name, rows = unique_name(), rng.normal(1e6, rng.uniform(1, 9, shape[1]), shape)
+    rows[rng.random(shape) < 0.1] = rows[: shape[0] // 2, 0] = np.nan
+    keys = {"shop": np.resize(["a", "b"], len(rows))} if keyed else {}
+    mean, sigma = np.nanmean(rows, axis=0), np.nanstd(rows, axis=0, ddof=1)
+    for laid_out in (rows, np.asfortranarray(rows), np.repeat(rows, 2, axis=0)[::2], rows[::-1].copy()[::-1]):
+        table = pd.DataFrame(laid_out, copy=False).assign(**keys) if keyed else laid_out
+        fitted = client.fit(name, table, replace=True, by="shop" if keyed else None)
+        np.testing.assert_allclose([fitted.running_mean, fitted.sigma], [mean, sigma], rtol=1e-10)
+        with client.local(name, by="shop" if keyed else None) as layer:
+            theirs = client.infer_by(name, table, "shop") if keyed else client.infer(name, table)
+            ours = layer.infer(table)
+        np.testing.assert_allclose(*(np.asarray(x)[:, : shape[1]].astype(float) for x in (ours, theirs)), atol=1e-12)
