@@ -34,6 +34,7 @@ _USUAL_KEY = "state_dict"
 _DEEPEST_NESTING = 3
 _ONE_WAY = "the JSON and npz exports cannot be imported again, and .safetensors can"
 _WRAPPERS = ("module.", "_orig_mod.")  # DataParallel's and torch.compile's
+_AVERAGED = "n_averaged"  # the one key of SWA's AveragedModel that is not under `module.`
 # What training scripts save beside the weights. None of it is needed, so none of it is built.
 _BYSTANDERS = [
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
@@ -213,7 +214,7 @@ def _state_dicts(value: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[st
 
 def _unwrapped(state_dict: StateDict) -> StateDict:
     """A wrapper's prefix is on every key. On only some, it is the name of one of the model's own modules."""
-    state_dict = {key: value for key, value in state_dict.items() if isinstance(key, str)}
+    state_dict = {key: value for key, value in state_dict.items() if isinstance(key, str) and key != _AVERAGED}
     while wrapper := next((w for w in _WRAPPERS if all(key.startswith(w) for key in state_dict)), None):
         state_dict = {key.removeprefix(wrapper): value for key, value in state_dict.items()}
     return state_dict

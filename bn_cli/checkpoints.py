@@ -21,6 +21,7 @@ _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 # The processor time that reading may take: many times what a sound file needs, so that only an endless loop meets it.
 _BASE_SECONDS = 60
 _BYTES_PER_SECOND = 1 << 20
+_MOST_NAMED = 3
 
 
 class _Contents(NamedTuple):
@@ -28,6 +29,7 @@ class _Contents(NamedTuple):
     origin: str  # words on where their settings came from
     in_order: bool = True
     note: str | None = None
+    repeats: dict[str, str] | None = None  # modules' further names, each with the first
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -82,16 +84,18 @@ def _import(arguments: argparse.Namespace) -> None:
     from bn_client.torch.state_dicts import send
 
     with reading(arguments.checkpoint, "cannot be read"):
-        uploads, origin, in_order, note = _read_confined(arguments) if sys.platform == "linux" else _read(arguments)
+        contents = _read_confined(arguments) if sys.platform == "linux" else _read(arguments)
+    uploads, origin, in_order, note, repeats = contents
     with (
         connect(arguments) as client,
         warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
     ):
         earlier = {layer.name for layer in client.layers(f"{arguments.prefix}.")}
-        layers = send(client, arguments.prefix, uploads, in_order=in_order)
+        layers = send(client, arguments.prefix, uploads, in_order=in_order, repeats=repeats)
     for text in filter(None, [note, *(str(warning.message) for warning in caught)]):
         print_note(text)
-    if others := earlier - {layer.name for layer in layers}:
+    others = earlier - {layer.name for layer in layers} - {f"{arguments.prefix}.{path}" for path in repeats or ()}
+    if others:
         print_note(f"not in the file, and so unchanged: {counted(len(others), 'layer')}, such as {min(others)}")
     if arguments.json:
         print_json([{"name": x.name, "version": x.version, "num_features": len(x.running_mean)} for x in layers])
@@ -159,8 +163,8 @@ def _read(arguments: argparse.Namespace) -> _Contents:
     from bn_cli.checkpoint_files import read_state_dict
     from bn_cli.keras_files import is_keras, keras_uploads
     from bn_cli.onnx_files import KEEP_BATCHNORM, OnnxModel, is_onnx
-    from bn_client.torch.entries import batchnorm_paths, has_own_order
-    from bn_client.torch.state_dicts import Upload
+    from bn_client.torch.entries import has_own_order, second_names
+    from bn_client.torch.state_dicts import uploads_of
 
     path, prefix, given = arguments.checkpoint, arguments.prefix, vars(arguments)
     if (keras := is_keras(path)) or is_onnx(path):
@@ -177,16 +181,19 @@ def _read(arguments: argparse.Namespace) -> _Contents:
         return _Contents(model.uploads(prefix), origin, note=note if model.folded() else None)
     key, state_dict = read_state_dict(path, arguments.key)
     eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
-    uploads = [Upload.of(state_dict, prefix, each, eps, momentum) for each in batchnorm_paths(state_dict)]
+    uploads = uploads_of(state_dict, prefix, eps, momentum)
     origin = f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
-    return _Contents(uploads, origin, has_own_order(state_dict))
+    repeats = second_names(state_dict)
+    same = ", ".join(f"{path!r} is {first!r}" for path, first in list(repeats.items())[:_MOST_NAMED])
+    note = f"a module with several names is one layer, under the first: {same}"
+    return _Contents(uploads, origin, has_own_order(state_dict), note if repeats else None, repeats)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from bn_cli.checkpoint_files import reading, state_dict_bytes
     from bn_cli.onnx_files import OnnxModel, onnx_bytes
     from bn_cli.plain_files import json_bytes, npz_bytes
-    from bn_client.torch.entries import relative
+    from bn_client.layer_names import relative
     from bn_client.torch.state_dicts import as_state_dict, fetch
 
     prefix, output, suffix = arguments.prefix, arguments.output, arguments.output.suffix.lower()

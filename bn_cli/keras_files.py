@@ -15,7 +15,7 @@ import torch
 from bn_cli.checkpoint_files import check_vector, checked_archive, reading
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
-from bn_client.torch.entries import dotted
+from bn_client.layer_names import dotted
 from bn_client.torch.state_dicts import Upload
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"

@@ -15,7 +15,8 @@ from bn_cli.display import counted
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
 from bn_client import LayerInfo
-from bn_client.torch.entries import dotted, equivalent_entries, own_eps, relative
+from bn_client.layer_names import dotted, relative
+from bn_client.torch.entries import equivalent_entries, own_eps
 from bn_client.torch.state_dicts import Upload, narrowed
 
 _FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, after the data

@@ -9,7 +9,7 @@ import numpy as np
 
 from bn_cli.failure import Failure
 from bn_client import LayerInfo
-from bn_client.torch.entries import dotted, relative
+from bn_client.layer_names import dotted, relative
 
 
 def json_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:

@@ -63,6 +63,7 @@ class LayerInfo(_Document):
     created_at: datetime
     updated_at: datetime
     sigma: Vector | None = None  # what each channel is divided by, under `scaling: "standard"`
+    fingerprint: str | None = None  # of the weights that its statistics were published with
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,9 +214,10 @@ class ModelDrift(_Document):
     samples: int
     score: float | None
     drifted: bool
-    kind: str | None  # "input", "content" or None
+    kind: str | None  # "input", "content", "statistics" or None
     layers: list[ModelLayerDrift]
     sources: list[ModelSourceDrift]
+    severe: bool = True  # for the kind "input", whether adapting is worth a try. An older server knew no milder one
 
     _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
 

@@ -28,6 +28,7 @@ class Layer:
     baseline: Baseline | None = None
     kind: str | None = None  # the operation that made it; None if that was before format 2
     by: str | None = None  # the label of the API key behind that
+    fingerprint: str | None = None  # of the weights that the statistics were published with; only clients read it
 
     @classmethod
     def new(cls, name: str, config: LayerConfig, version: int = 0) -> Self:
@@ -45,12 +46,25 @@ class Layer:
             time.time(),
             self.batch_shift if batch_shift is None else batch_shift,
             self.baseline,
+            fingerprint=self.fingerprint,
         )
 
     def signed(self, now: float, kind: str, by: str | None) -> "Layer":
         created_at = now if self.version == self.first_version else self.created_at
-        identity = self.name, self.version, self.first_version
-        return Layer(*identity, self.config, self.state, created_at, now, self.batch_shift, self.baseline, kind, by)
+        return Layer(
+            self.name,
+            self.version,
+            self.first_version,
+            self.config,
+            self.state,
+            created_at,
+            now,
+            self.batch_shift,
+            self.baseline,
+            kind,
+            by,
+            self.fingerprint,
+        )
 
     @cached_property
     def transform(self) -> Transform:

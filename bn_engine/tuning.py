@@ -92,6 +92,26 @@ class Models:
     """The share of a layer's channels that are its leading ones."""
     fewest_leading: int = 3
     """The leading channels of a narrow layer, so that one odd channel does not decide."""
+    slight_shift: float = 0.2
+    """The least shift of the deep median that counts, however many inputs show it. Upside-down photos give 0.35."""
+    colour_shift: float = 0.8
+    """The least score of the first layers' leading channels that counts. Swapping red and blue gives 1.1 or more."""
+    colour_lead: float = 2.8
+    """That score is this many times the deep median for a fault of colour, where photos of food gave up to 2.6,"""
+    colour_lead_within: float = 6.0
+    """or this many times those layers' own median, where food gave up to 5.5."""
+    median_chance: float = 0.9
+    """Clean photos keep the deep median below this many σ, times √(1/inputs + 1/baseline's). They gave up to 0.82."""
+    leading_chance: float = 2.2
+    """Chance takes the first layers' leading channels up to this many times as far."""
+    many_values_a_row: float = 16.0
+    """Those figures hold from this many values of a channel for each input, which is a map of 4 × 4."""
+    few_values_power: float = 0.25
+    """With fewer, inputs differ more, and chance grows by this power of the lack. For one value it doubles."""
+    fewest_layers: int = 10
+    """A slight shift counts only in a network of so many layers,"""
+    fewest_deep_channels: int = 256
+    """and of so many channels in its last fifth. The figures were measured on nothing smaller."""
 
 
 @dataclass(frozen=True)

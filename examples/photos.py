@@ -12,8 +12,9 @@ import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-_MEAN, _STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-_SIZE = (224, 224)
+MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
+STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
+_SIZE = 224
 _CHANCE = np.random.default_rng(0)
 
 
@@ -34,19 +35,19 @@ def pretrained(name: str) -> nn.Module:
     return model.eval()
 
 
-def read_photos(folder: Path) -> list[Image.Image]:
+def read_photos(folder: Path, size: int = _SIZE) -> list[Image.Image]:
     """By file name, each cropped to its middle."""
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpeg", ".jpg", ".png"))
-    return [ImageOps.fit(Image.open(path).convert("RGB"), _SIZE, bleed=1 / 16) for path in paths]
+    return [ImageOps.fit(Image.open(path).convert("RGB"), (size, size), bleed=1 / 16) for path in paths]
 
 
 def as_batch(photos: list[Image.Image]) -> Tensor:
     pixels = torch.from_numpy(np.array(photos)).permute(0, 3, 1, 2)
-    return pixels.div(255).sub(_MEAN).div(_STD)
+    return pixels.div(255).sub(MEAN).div(STD)
 
 
 def _noise(photo: Image.Image) -> Image.Image:
-    noisy = np.asarray(photo) + _CHANCE.normal(0, 30, (*_SIZE, 3))
+    noisy = np.asarray(photo) + _CHANCE.normal(0, 30, (photo.height, photo.width, 3))
     return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
 
 
@@ -58,9 +59,9 @@ def _jpeg(photo: Image.Image) -> Image.Image:
 SPOILERS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "contrast": lambda photo: ImageEnhance.Contrast(photo).enhance(0.15),
     "noise": _noise,
-    "blur": lambda photo: photo.filter(ImageFilter.GaussianBlur(2.5)),
-    "haze": lambda photo: Image.blend(photo, Image.new("RGB", _SIZE, (220, 220, 220)), 0.75),
+    "blur": lambda photo: photo.filter(ImageFilter.GaussianBlur(2.5 * photo.width / _SIZE)),
+    "haze": lambda photo: Image.blend(photo, Image.new("RGB", photo.size, (220, 220, 220)), 0.75),
     "darkness": lambda photo: ImageEnhance.Brightness(photo).enhance(0.12),
     "jpeg": _jpeg,
-    "pixelation": lambda photo: photo.resize((56, 56), Image.Resampling.BOX).resize(_SIZE, Image.Resampling.NEAREST),
+    "pixelation": lambda photo: photo.reduce(4).resize(photo.size, Image.Resampling.NEAREST),
 }

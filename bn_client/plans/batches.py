@@ -210,12 +210,17 @@ def model_moments(
     source: str | None = None,
     baseline: bool | Collection[str] = False,
     versions: Mapping[str, int] | None = None,
+    unmeasured: int = 0,
 ) -> Plan[dict[str, int]]:
-    """`moments` for several layers in one call: all, or none. With `mode="infer"`, `versions` are those that served."""
+    """`moments` for several layers in one call: all, or none.
+
+    With `mode="infer"`, `versions` are those that served, and `unmeasured` counts the rows that a sample left out.
+    """
     served: dict[str, dict[str, Any]] = {name: {"version": version} for name, version in (versions or {}).items()}
     if not isinstance(baseline, bool):  # for the layers named
         served, baseline = served | {name: {"baseline": True} for name in baseline}, False
-    body = json_body({"layers": {name: shards_document(x) | served.get(name, {}) for name, x in layers.items()}})
+    entries = {name: shards_document(shards) | served.get(name, {}) for name, shards in layers.items()}
+    body = json_body({"layers": entries, **({"unmeasured": unmeasured} if unmeasured else {})})
     key = new_key() if idempotency_key is None else idempotency_key
     query = {"mode": mode, "snapshot": snapshot, "source": source, "baseline": baseline or None}
     response = yield from session.send("POST", "/v1/moments", body, query, key, writes=mode == "train")

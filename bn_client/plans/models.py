@@ -45,7 +45,7 @@ def put_model(
     if_match: str | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[ModelInfo]:
-    """Create or overwrite layers. Each is a mapping of `name`, `config`, `state` and perhaps `baseline`, its shards."""
+    """Create or overwrite layers. Each maps `name`, `config`, `state`, and perhaps `baseline` and `fingerprint`."""
     entries = [
         {**layer, "baseline": None if layer.get("baseline") is None else shards_document(layer["baseline"])}
         for layer in layers

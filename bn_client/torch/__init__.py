@@ -1,6 +1,8 @@
 """PyTorch models and the service. This is the only part of the client that imports torch."""
 
 from bn_client.torch.adapting import Adaptation, adapt
+from bn_client.torch.diagnosing import diagnose
+from bn_client.torch.diagnosis.examination import Diagnosis
 from bn_client.torch.following import Follower, follow
 from bn_client.torch.models import load, publish
 from bn_client.torch.remote import RemoteBatchNorm, without_writing
@@ -9,10 +11,12 @@ from bn_client.torch.watching import Watcher, watch
 
 __all__ = [
     "Adaptation",
+    "Diagnosis",
     "Follower",
     "RemoteBatchNorm",
     "Watcher",
     "adapt",
+    "diagnose",
     "download",
     "follow",
     "load",

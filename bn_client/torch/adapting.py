@@ -3,16 +3,21 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bn_client import Client, InvalidInput, LayerInfo, ModelDrift
-from bn_client.torch.entries import layer_name
-from bn_client.torch.models import entries_for, fitting, publish_modules
-from bn_client.torch.modules import BatchNorm, batchnorm_modules, statistics_of
-from bn_client.torch.passes import Tallies, each_batch, not_traffic, run
+from bn_client.layer_names import layer_name
+from bn_client.torch.diagnosis import variety
+from bn_client.torch.diagnosis.examination import FEWEST_INPUTS, Examination, scenes_in_words
+from bn_client.torch.diagnosis.fit import fetch_normals
+from bn_client.torch.diagnosis.image_bugs import IMAGENET_MEAN, IMAGENET_STD, Numbers
+from bn_client.torch.diagnosis.sample import Sample
+from bn_client.torch.models import check_weights, fitting, publish_modules, statistics_for
+from bn_client.torch.modules import BatchNorm, batchnorm_modules, statistics_of, thaw_compiled_code
+from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
 from bn_client.torch.state_dicts import fetch
 
 # Replacing the statistics outright gains less on average, and costs a ResNet-18 up to 9 points where this costs 2.
@@ -20,6 +25,8 @@ _TRAFFIC_SHARE = 0.5
 # Where adapting cost a ResNet-50 7 to 18 points, its deep layers had moved by at most 0.13 σ, and came no closer.
 # In 17 other cases, on three ResNets, they came at least 16% closer.
 _SLIGHT_SHIFT, _CLOSER = 0.25, 0.9
+_MOST_DEAD_SHARE = 0.1  # of the frame. Plain backdrops give photos up to 0.05, and 4:3 within a square has 0.25
+_LET_LABELS_DECIDE = "give validate= to decide by a score"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,14 @@ class Adaptation:
     reason: str
     drift: ModelDrift  # the verdict on the batches, under the source's statistics
     layers: list[LayerInfo] = field(default_factory=list)  # those published
+
+
+class _Estimate(NamedTuple):
+    statistics: dict[str, Tensor]  # adapted
+    as_trained: Tallies  # the layers' inputs under the source's statistics,
+    as_adapted: Tallies  # and under the adapted ones
+    sample: Sample
+    ran: dict[str, nn.Module]
 
 
 def adapt(
@@ -39,44 +54,49 @@ def adapt(
     snapshot: str | None = None,
     save_as: str | None = None,
     validate: Callable[[nn.Module], float] | None = None,
+    mean: Numbers = IMAGENET_MEAN,
+    std: Numbers = IMAGENET_STD,
 ) -> Adaptation:
-    """If the batches' input has shifted from the baseline of the model `prefix`, adapt `model` to them.
+    """Adapt `model` to unlabelled batches whose input has shifted from the baseline of the model `prefix`.
 
+    It declines, and says why, wherever that is known to do harm or a bug can be mended instead. `mean` and `std` are
+    as for `diagnose`. `validate` scores a model, higher for better, and then that score alone decides.
     With `save_as`, publish the result under that name, with the batches as its baseline and with the same tag.
-    `validate` scores a model, higher for better, and then the adaptation is kept only if it scores higher.
     """
     if save_as is not None:
         _check_target(prefix, save_as)
     every_module = batchnorm_modules(model)
     source = fitting(every_module, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))
+    check_weights(model, prefix, source)
     modules = {path: every_module[path] for path in source}
+    trained = {path: statistics_for(module, source[path]) for path, module in modules.items()}
     kept = {path: statistics_of(module) for path, module in modules.items()}
     try:
-        adapted, as_trained, as_adapted = _estimate(model, modules, source, batches)
-        drift = client.compare_model(prefix, as_trained.shards(), snapshot=snapshot)
-        if objection := _objection(drift, has_validation=validate is not None):
-            return _declined(objection, drift, client, save_as)
-        if not validate and (depth := _deep_shift(drift)) < _SLIGHT_SHIFT:
-            after = _deep_shift(client.compare_model(prefix, as_adapted.shards(), snapshot=snapshot))
-            if after > _CLOSER * depth:
-                objection = (
-                    f"the model bears this shift: its deep layers are {depth:.2f} σ from their baseline, and would be "
-                    f"{after:.2f} σ adapted; give validate= to decide by a score"
-                )
-                return _declined(objection, drift, client, save_as)
+        estimate = _estimate(model, modules, trained, batches)
+        drift = client.compare_model(prefix, estimate.as_trained.shards(), snapshot=snapshot)
         reason = f"the statistics moved half way to those of {drift.samples} inputs"
         if validate:
-            before, after = (_score(model, modules, each, validate) for each in (kept, adapted))
-            if not after > before:
-                return _declined(f"it scored {after:g} adapted, and {before:g} as it was", drift, client, save_as)
+            before, after = (_score(model, modules, each, validate) for each in (kept, estimate.statistics))
+            objection = None if after > before else f"it scored {after:g} adapted, and {before:g} as it was"
             reason += f", and its score from {before:g} to {after:g}"
-        _set(modules, adapted)
-        baselines = as_adapted.shards()
-        layers = publish_modules(every_module, client, save_as, snapshot, baselines) if save_as else []
-        kept = adapted
+        elif drift.against != "baseline":
+            objection = f"{prefix!r} has no baseline to tell a shift by; publish it with baseline=, or give validate="
+        else:
+            _set(modules, trained)
+            with not_traffic(model):
+                examination = Examination(model, modules, fetch_normals(client, source, snapshot), estimate.sample)
+                objection = _objection_to_inputs(examination, mean, std)
+            objection = objection or _objection_to_verdict(drift) or _borne(drift, estimate, client, snapshot)
+        if objection:
+            return _declined(objection, drift, client, save_as)
+        _set(modules, estimate.statistics)
+        baselines = estimate.as_adapted.shards()
+        layers = publish_modules(model, client, save_as, snapshot, baselines, estimate.ran) if save_as else []
+        kept = estimate.statistics
         return Adaptation(True, reason, drift, layers)
     finally:
         _set(modules, kept)
+        thaw_compiled_code()
 
 
 def _declined(reason: str, drift: ModelDrift, client: Client, save_as: str | None) -> Adaptation:
@@ -97,40 +117,75 @@ def _check_target(prefix: str, save_as: str) -> None:
 
 
 def _estimate(
-    model: nn.Module, modules: Mapping[str, BatchNorm], source: Mapping[str, LayerInfo], batches: Iterable[Any]
-) -> tuple[dict[str, Tensor], Tallies, Tallies]:
-    """The adapted statistics, and the layers' inputs without and with them. It reads each batch once and keeps none."""
-    trained = {}
-    for path, module in modules.items():
-        entries = entries_for(module, source[path])
-        trained[path] = torch.stack([entries["running_mean"], entries["running_var"]]).to(module.running_mean.device)
-    adapted, as_trained, as_adapted = dict(trained), Tallies(), Tallies()
+    model: nn.Module, modules: Mapping[str, BatchNorm], trained: Mapping[str, Tensor], batches: Iterable[Any]
+) -> _Estimate:
+    """Work out the adapted statistics. It reads each batch once, and keeps only a sample."""
+    adapted, as_trained, as_adapted, sample = dict(trained), Tallies(), Tallies(), Sample()
 
     def adapt_layer(path: str, x: Tensor) -> None:
         """Just before the layer runs, so that those after it see adapted inputs. All at once, they would ruin it."""
         as_adapted.add(path, x)
-        if tally := as_adapted.get(path):
+        tally = as_adapted.get(path)
+        if tally:
             seen = torch.stack([tally.mean, tally.squares / tally.values.clamp(min=1)])
             adapted[path] = trained[path].lerp(seen, _TRAFFIC_SHARE)
             _set(modules, {path: adapted[path]})
 
-    with not_traffic(model):
+    with not_traffic(model), order_of_running(model) as ran:
         for batch in each_batch(batches):
+            sample.add(batch)
             _set(modules, trained)
             run(model, modules, batch, as_trained.add)
             run(model, modules, batch, adapt_layer)
-    return adapted, as_trained, as_adapted
+    return _Estimate(adapted, as_trained, as_adapted, sample, ran)
 
 
-def _objection(drift: ModelDrift, has_validation: bool) -> str | None:
-    if drift.against != "baseline":
-        advice = "publish it with baseline=, or give validate="
-        return None if has_validation else f"{drift.name!r} has no baseline to tell a shift by; {advice}"
+def _objection_to_inputs(examination: Examination, mean: Numbers, std: Numbers) -> str | None:
+    """Say why these inputs are nothing to adapt to, whatever their verdict."""
+    rows, inputs = examination.fit.rows, examination.inputs
+    if rows < FEWEST_INPUTS:
+        return f"{rows} inputs are too few to stand for a distribution; give 64 or more"
+    found = examination.diagnosis(mean, std)
+    if found.cause not in (None, "unknown"):
+        return f"diagnose names the bug {found.cause!r}, and mending that is better than adapting. {found.explanation}"
+    faults, scenes = [], examination.few_scenes()
+    if scenes is not None:
+        faults.append(
+            f"the inputs are too alike to stand for a distribution: {rows} of them show {scenes_in_words(scenes)}, "
+            "as from a fixed camera"
+        )
+    dead = variety.dead_share(inputs)
+    if found.cause and dead > _MOST_DEAD_SHARE:
+        faults.append(f"{dead:.0%} of the frame shows nothing new, as under bars or a cover")
+    if found.cause and variety.is_grey(inputs):
+        faults.append("the images are grey")
+    return f"{', and '.join(faults)}. Adapting to that does harm; {_LET_LABELS_DECIDE}" if faults else None
+
+
+def _objection_to_verdict(drift: ModelDrift) -> str | None:
+    if drift.kind == "statistics":
+        return f"the statistics of {drift.name!r} are at fault, and not the input; roll them back"
     if drift.kind == "content":
-        return "only the deep layers moved, as they do for another subject, and adapting to that does harm"
+        return "mainly the deep layers moved, as they do for another subject, and adapting to that does harm"
     if drift.kind is None:
         return f"the input has not shifted, as far as {drift.samples} inputs can show"
+    if not drift.severe:
+        return f"the input has shifted only mildly, or only in some of the batches; {_LET_LABELS_DECIDE}"
     return None
+
+
+def _borne(drift: ModelDrift, estimate: _Estimate, client: Client, snapshot: str | None) -> str | None:
+    """Object if the deep layers have hardly moved, and adapting would bring them no closer."""
+    depth = _deep_shift(drift)
+    if depth >= _SLIGHT_SHIFT:
+        return None
+    after = _deep_shift(client.compare_model(drift.name, estimate.as_adapted.shards(), snapshot=snapshot))
+    if after <= _CLOSER * depth:
+        return None
+    return (
+        f"the model bears this shift: its deep layers are {depth:.2f} σ from their baseline, and would be "
+        f"{after:.2f} σ adapted; {_LET_LABELS_DECIDE}"
+    )
 
 
 def _deep_shift(drift: ModelDrift) -> float:
@@ -146,6 +201,7 @@ def _score(
     validate: Callable[[nn.Module], float],
 ) -> float:
     _set(modules, statistics)
+    thaw_compiled_code()
     with not_traffic(model):
         return float(validate(model))
 

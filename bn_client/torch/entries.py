@@ -1,7 +1,6 @@
 """The BatchNorm entries of a state dict, held to the service's rules before any of them is sent."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,46 +8,40 @@ import torch
 from torch import Tensor
 
 from bn_client import Conflict, InvalidInput, LayerInfo
+from bn_client.layer_names import dotted
 
 STATISTICS = ("running_mean", "running_var")
 PARAMETERS = ("weight", "bias")
 COUNTER = "num_batches_tracked"
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_OTHER_NAMES = {"weight": ("gamma", "scale"), "bias": ("beta", "shift")}  # in BatchNorm modules that are not torch's
 _MAX_FEATURES = 65_536
 _MAX_COUNT = 2**53
 _NEGLIGIBLE_EPS = 1e-37  # just above the least that float32 holds
 
 
-def dotted(*parts: str) -> str:
-    """A path of which any part may be empty, as that of a model's root is."""
-    return ".".join(filter(None, parts))
-
-
 def uncompiled(path: str) -> str:
-    """Without the steps that `torch.compile`'s wrappers add."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
-
-
-def relative(prefix: str, name: str) -> str:
-    return name[len(prefix) + 1 :]
-
-
-def layer_name(prefix: str, path: str) -> str:
-    name = dotted(prefix, path)
-    if not prefix or not NAME.fullmatch(name):
-        raise InvalidInput(
-            "invalid_name",
-            f"the prefix {prefix[:200]!r} and the module {path[:200]!r} make no layer name, which is 1 to 200 "
-            "letters, digits, '.', '_' or '-', and starts with a letter or digit",
-        )
-    return name
+    """Without the steps that the wrappers of `torch.compile`, activation checkpointing and FSDP add."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPED)
 
 
 def batchnorm_paths(state_dict: Mapping[str, object]) -> list[str]:
     """The modules that have a running statistic, in the state dict's order."""
     keys = (key.rpartition(".") for key in state_dict if isinstance(key, str))
     return list(dict.fromkeys(path for path, _, field in keys if field in STATISTICS))
+
+
+def second_names(state_dict: Mapping[str, object]) -> dict[str, str]:
+    """Return the paths under which a module comes again, each with the path under which it came first."""
+    first_paths: dict[tuple[object, ...], str] = {}
+    repeats = {}
+    for path in batchnorm_paths(state_dict):
+        entries = (state_dict.get(dotted(path, field)) for field in STATISTICS + PARAMETERS)
+        first = first_paths.setdefault(tuple(map(_place_in_memory, entries)), path)
+        if first != path:
+            repeats[path] = first
+    return repeats
 
 
 def has_own_order(state_dict: Mapping[str, object]) -> bool:
@@ -65,9 +58,12 @@ def read_state(state_dict: Mapping[str, object], path: str) -> dict[str, Any]:
     """One module's entries as the fields of a layer's state."""
     vectors = {
         field: _vector(dotted(path, field), state_dict.get(dotted(path, field)), signed=field != "running_var")
-        for field in STATISTICS + PARAMETERS
-        if field in STATISTICS or dotted(path, field) in state_dict
+        for field in STATISTICS
     }
+    for field in PARAMETERS:
+        parameter = _parameter(state_dict, path, field)
+        if parameter is not None:
+            vectors[field] = parameter
     mean = vectors["running_mean"]
     for field, vector in vectors.items():
         if vector.shape != mean.shape:
@@ -114,6 +110,35 @@ def check_settings(name: str, eps: float, momentum: float | None) -> None:
         raise InvalidInput("invalid_value", f"layer {name!r}: eps must be finite and above 0, got {eps}")
     if momentum is not None and not 0 <= momentum <= 1:
         raise InvalidInput("invalid_value", f"layer {name!r}: momentum must be from 0 to 1, got {momentum}")
+
+
+def _parameter(state_dict: Mapping[str, object], path: str, field: str) -> Tensor | None:
+    """Return γ or β as it takes effect, or None if the module has none. One that cannot be worked out is refused."""
+    key = dotted(path, field)
+    if key in state_dict:
+        return _vector(key, state_dict[key], signed=True)
+    if f"{key}_orig" in state_dict and f"{key}_mask" in state_dict:
+        whole, mask = (_vector(key + end, state_dict[key + end], signed=True) for end in ("_orig", "_mask"))
+        if whole.shape == mask.shape:
+            return whole * mask
+    derived = (f"{key}_", dotted(path, "parametrizations", field) + ".")
+    renamed = [dotted(path, name) for name in _OTHER_NAMES[field]]
+    for other in state_dict:
+        if isinstance(other, str) and other.startswith(derived):
+            raise InvalidInput(
+                "invalid_value",
+                f"{key!r} is computed from {other!r} by code that a state dict lacks; "
+                "store the model itself, with bn_client.torch.publish",
+            )
+        if other in renamed:
+            raise InvalidInput("invalid_value", f"{other!r} would be lost; rename it to {key!r}")
+    return None
+
+
+def _place_in_memory(entry: object) -> object:
+    if isinstance(entry, Tensor) and entry.layout == torch.strided and not torch.nn.parameter.is_lazy(entry):
+        return entry.device, entry.data_ptr() or id(entry), entry.shape, entry.stride()
+    return id(entry)
 
 
 def _vector(key: str, value: object, *, signed: bool) -> Tensor:

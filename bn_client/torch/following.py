@@ -8,11 +8,11 @@ from typing import Any, Self
 from torch import nn
 
 from bn_client import Client, InvalidInput, ModelInfo
+from bn_client.layer_names import relative
 from bn_client.reporting import check_interval
-from bn_client.torch.entries import relative
 from bn_client.torch.hooks import Hook
-from bn_client.torch.models import assign, fitting
-from bn_client.torch.modules import batchnorm_modules, is_compiled
+from bn_client.torch.models import assign, check_weights, fitting
+from bn_client.torch.modules import batchnorm_modules, is_compiled, refuse_torchscript
 from bn_client.torch.passes import purpose
 
 logger = logging.getLogger("bn_client.torch")
@@ -59,12 +59,17 @@ class _Gate:
 class Follower:
     """What `follow` returns. Nothing that goes wrong after the first load reaches the model; it is logged."""
 
-    def __init__(self, model: nn.Module, client: Client, prefix: str, snapshot: str | None, interval: float) -> None:
+    def __init__(
+        self, model: nn.Module, client: Client, prefix: str, snapshot: str | None, interval: float, strict: bool = False
+    ) -> None:
+        self._model, self._strict = model, strict
         self.updates = 0  # since the first load
         self.last_error: Exception | None = None  # None again once the service answers
         self._modules, self._client, self._prefix, self._snapshot = batchnorm_modules(model), client, prefix, snapshot
         self._known: ModelInfo = client.get_model(prefix, snapshot=snapshot, partial=True)
-        assign(self._modules, fitting(self._modules, prefix, snapshot, self._known.layers))
+        layers = fitting(self._modules, prefix, snapshot, self._known.layers)
+        check_weights(model, prefix, layers, strict)
+        assign(self._modules, layers)
         self._gate, self._closing = _Gate(), threading.Event()
         self._hooks = self._guard(model, model, "model")
         if not is_compiled(model):  # for callers that go round the model's own hooks, as `model.forward(x)` does
@@ -107,6 +112,9 @@ class Follower:
         if latest is self._known:
             return
         layers = fitting(self._modules, self._prefix, self._snapshot, latest.layers)
+        mismatch = check_weights(self._model, self._prefix, layers, self._strict)
+        if mismatch:  # Python shows a warning only once, and this can happen at each promotion
+            logger.warning("follow: %s", mismatch)
 
         def change() -> None:
             if not self._closing.is_set():
@@ -118,12 +126,22 @@ class Follower:
 
 
 def follow(
-    model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, interval: float = 1.0
+    model: nn.Module,
+    client: Client,
+    prefix: str,
+    *,
+    snapshot: str | None = None,
+    interval: float = 1.0,
+    strict: bool = False,
 ) -> Follower:
-    """`load`, and then again whenever the tag has moved, between two forward passes. It asks every `interval` s."""
+    """`load`, and then again whenever the tag has moved, between two forward passes. It asks every `interval` s.
+
+    With `strict`, statistics that were published with other weights are refused, at the start and later.
+    """
     check_interval(interval)
+    refuse_torchscript(model)
     if model._compiled_call_impl:
         raise InvalidInput(
             "invalid_value", "after model.compile(), a pass's start cannot be seen; follow torch.compile(model) instead"
         )
-    return Follower(model, client, prefix, snapshot, interval)
+    return Follower(model, client, prefix, snapshot, interval, strict)

@@ -8,10 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import Client, Conflict, LayerInfo, NotFound, Shard
-from bn_client.torch.entries import COUNTER, equivalent_entries, layer_name, own_eps, relative
-from bn_client.torch.modules import BatchNorm, batchnorm_modules, is_frozen, note_held
-from bn_client.torch.passes import Tallies, each_batch, not_traffic, run
+from bn_client.layer_names import dotted, layer_name, relative
+from bn_client.torch.entries import COUNTER, PARAMETERS, equivalent_entries, own_eps
+from bn_client.torch.modules import (
+    BatchNorm,
+    batchnorm_modules,
+    entries_in_effect,
+    is_frozen,
+    named_modules,
+    note_held,
+    other_paths,
+    thaw_compiled_code,
+)
+from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
 from bn_client.torch.state_dicts import Upload, fetch, send
+from bn_client.torch.weights import fingerprints, first_other_weight
 
 _USUAL_EPS, _USUAL_MOMENTUM = 1e-5, 0.1  # for a frozen module, which may name neither
 
@@ -26,39 +37,65 @@ def publish(
     modules, tallies = batchnorm_modules(model), Tallies()
     for path in modules:
         layer_name(prefix, path)
-    if baseline is not None:
-        with not_traffic(model):
-            for batch in each_batch(baseline):
-                run(model, modules, batch, tallies.add)
-    return publish_modules(modules, client, prefix, snapshot, {} if baseline is None else tallies.shards())
+    if baseline is None:
+        return publish_modules(model, client, prefix, snapshot, {}, named_modules(model))
+    with not_traffic(model), order_of_running(model) as ran:
+        for batch in each_batch(baseline):
+            run(model, modules, batch, tallies.add)
+    return publish_modules(model, client, prefix, snapshot, tallies.shards(), ran)
 
 
 def publish_modules(
-    modules: Mapping[str, BatchNorm],
+    model: nn.Module,
     client: Client,
     prefix: str,
     snapshot: str | None,
     baselines: Mapping[str, list[Shard]],
+    in_order: Mapping[str, nn.Module],
 ) -> list[LayerInfo]:
-    """Those with a baseline come first, in its order, which is the one that they ran in."""
-    uploads = []
+    """Store the model's BatchNorm layers. `in_order` has its modules of any kind, as far as known as they run."""
+    modules, uploads = batchnorm_modules(model), []
+    marks = fingerprints(in_order, modules)
     for path in dict.fromkeys([*baselines, *modules]):
         module = modules[path]
-        entries = module.state_dict(prefix=f"{path}." if path else "")
+        entries = {dotted(path, field): value for field, value in entries_in_effect(module).items()}
         settings = getattr(module, "eps", _USUAL_EPS), getattr(module, "momentum", _USUAL_MOMENTUM)
-        uploads.append(Upload.of(entries, prefix, path, *settings)._replace(baseline=baselines.get(path)))
-    layers = {relative(prefix, layer.name): layer for layer in send(client, prefix, uploads, snapshot)}
+        upload = Upload.of(entries, prefix, path, *settings)
+        uploads.append(upload._replace(baseline=baselines.get(path), fingerprint=marks.get(path)))
+    stored = send(client, prefix, uploads, snapshot, repeats=other_paths(model, modules))
+    layers = {relative(prefix, layer.name): layer for layer in stored}
     for path, module in modules.items():
         note_held(module, layers[path])
     return [layers[path] for path in modules]
 
 
-def load(model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None) -> list[LayerInfo]:
-    """Set each BatchNorm of a model, with its eps and momentum, from its layer at one moment: all of them, or none."""
+def load(
+    model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, strict: bool = False
+) -> list[LayerInfo]:
+    """Set each BatchNorm of a model, with its eps and momentum, from its layer at one moment: all of them, or none.
+
+    It warns of statistics that were published with other weights than the model's, and with `strict` refuses them.
+    """
     modules = batchnorm_modules(model)
     layers = fitting(modules, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))
+    check_weights(model, prefix, layers, strict)
     assign(modules, layers)
     return [*layers.values()]
+
+
+def check_weights(model: nn.Module, prefix: str, layers: Mapping[str, LayerInfo], strict: bool = False) -> str | None:
+    """Warn, or if `strict` raise, where the layers were published with other weights. Returns the warning."""
+    weight = first_other_weight(named_modules(model), layers.values())
+    if weight is None:
+        return None
+    mismatch = (
+        f"the statistics of {prefix!r} were published with other weights than this model's, such as {weight!r}; "
+        "load the checkpoint that they belong to, or publish this model"
+    )
+    if strict:
+        raise Conflict("config_conflict", mismatch)
+    warnings.warn(mismatch, stacklevel=3)
+    return mismatch
 
 
 def fitting(
@@ -83,17 +120,29 @@ def fitting(
 def assign(modules: Mapping[str, BatchNorm], layers: Mapping[str, LayerInfo]) -> None:
     for path, layer in layers.items():
         module = modules[path]
-        module.load_state_dict(entries_for(module, layer), strict=False)
+        entries = entries_for(module, layer)
+        for field in (field for field in PARAMETERS if field in entries and _is_pruned(module, field)):
+            is_kept = getattr(module, f"{field}_mask").cpu() != 0
+            whole = getattr(module, f"{field}_orig").detach().cpu()
+            entries[f"{field}_orig"] = entries[field].where(is_kept, whole)
+        module.load_state_dict(entries, strict=False)
         for field, value in (("eps", own_eps(layer)), ("momentum", layer.config["momentum"])):
             if hasattr(module, field):
                 setattr(module, field, value)
         if getattr(module, "num_features", None) == 0:  # it was lazy
             module.num_features = layer.config["num_features"]
         note_held(module, layer)
+    thaw_compiled_code()
 
 
 def entries_for(module: BatchNorm, layer: LayerInfo) -> dict[str, Tensor]:
     return equivalent_entries(layer, own_eps(layer) if hasattr(module, "eps") else _USUAL_EPS)
+
+
+def statistics_for(module: BatchNorm, layer: LayerInfo) -> Tensor:
+    """Return the mean and the variance that the module would get from the layer, [2, C], on the module's device."""
+    entries = entries_for(module, layer)
+    return torch.stack([entries["running_mean"], entries["running_var"]]).to(module.running_mean.device)
 
 
 def _require_fit(path: str, module: BatchNorm, layer: LayerInfo) -> None:
@@ -118,3 +167,18 @@ def _require_fit(path: str, module: BatchNorm, layer: LayerInfo) -> None:
             raise refuse(f"its {field} overflows {target.dtype}")
         elif field == "running_var" and layer.sigma is not None and held.min() < torch.finfo(target.dtype).tiny:
             raise refuse(f"its variance is too small for {target.dtype}")
+        elif field in PARAMETERS and not _can_take(module, field, held):
+            raise refuse(f"the module's {field} is pruned or parametrized, and cannot take the layer's values")
+
+
+def _can_take(module: BatchNorm, field: str, values: Tensor) -> bool:
+    """A γ or β that the module computes cannot be set, so it must be the layer's already."""
+    if field in module._parameters or field in module._buffers:
+        return True
+    if _is_pruned(module, field):
+        return not values[getattr(module, f"{field}_mask").cpu() == 0].any()
+    return torch.allclose(entries_in_effect(module)[field].detach().cpu(), values)
+
+
+def _is_pruned(module: BatchNorm, field: str) -> bool:
+    return hasattr(module, f"{field}_orig") and hasattr(module, f"{field}_mask")

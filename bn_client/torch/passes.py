@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import InvalidInput, Shard
-from bn_client.torch.modules import BatchNorm, without_replication
+from bn_client.torch.modules import BatchNorm, named_modules, refuse_torchscript, unwrapped
 from bn_client.torch.tally import Measure, Tally
 
 OnInput = Callable[[str, Tensor], None]
@@ -43,6 +43,7 @@ class Tallies(dict[str, Tally]):
 @contextmanager
 def not_traffic(model: nn.Module) -> Iterator[None]:
     """In eval mode and without gradients, unseen by watchers. Every module gets its own mode back."""
+    refuse_torchscript(model)
     modes, was_measuring = {module: module.training for module in model.modules()}, purpose.measuring
     purpose.measuring = True
     try:
@@ -53,6 +54,22 @@ def not_traffic(model: nn.Module) -> Iterator[None]:
         purpose.measuring = was_measuring
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def order_of_running(model: nn.Module) -> Iterator[dict[str, nn.Module]]:
+    """Yield a dict that fills with the model's modules, by path, in the order in which they first run."""
+    ran: dict[str, nn.Module] = {}
+
+    def hook(path: str, module: nn.Module, _: object) -> None:
+        if purpose.measuring:
+            ran.setdefault(path, module)
+
+    with ExitStack() as stack:
+        for path, module in named_modules(model).items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(partial(hook, path)))
+        yield ran
 
 
 def run(model: nn.Module, modules: Mapping[str, BatchNorm], batch: Any, on_input: OnInput) -> None:
@@ -69,9 +86,9 @@ def run(model: nn.Module, modules: Mapping[str, BatchNorm], batch: Any, on_input
         for path, module in modules.items():
             stack.enter_context(module.register_forward_pre_hook(partial(hook, path), with_kwargs=True))
         if isinstance(batch, Mapping):
-            without_replication(model)(**{key: _moved(value, like) for key, value in batch.items()})
+            unwrapped(model)(**{key: _moved(value, like) for key, value in batch.items()})
         else:  # a DataLoader gives the input first, and then its labels
-            without_replication(model)(_moved(batch[0] if isinstance(batch, list | tuple) else batch, like))
+            unwrapped(model)(_moved(batch[0] if isinstance(batch, list | tuple) else batch, like))
 
 
 def each_batch(batches: Iterable[Any]) -> Iterable[Any]:

@@ -41,7 +41,8 @@ def refuse_update_bn(name: str) -> None:
         if frame.f_code.co_name == "update_bn" and frame.f_globals.get("__name__") == "torch.optim.swa_utils":
             raise TypeError(
                 f"update_bn cannot re-estimate the remote layer {name!r}; "
-                "call its reset_running_stats() and run the batches in train mode, or average local modules"
+                "run it on a twin of the model that has nn.BatchNorm in that place, and then "
+                "model.load_state_dict(twin.state_dict())"
             )
 
 

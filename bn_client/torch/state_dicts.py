@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from bn_client import Client, Conflict, InvalidInput, LayerInfo, NotFound, Shard
+from bn_client.layer_names import dotted, layer_name, relative
 from bn_client.torch.entries import (
     batchnorm_paths,
     check_settings,
-    dotted,
     equivalent_entries,
     has_own_order,
-    layer_name,
     read_state,
-    relative,
+    second_names,
     uncompiled,
 )
 
@@ -29,6 +28,7 @@ class Upload(NamedTuple):
     config: dict[str, Any]
     state: dict[str, Any]
     baseline: list[Shard] | None = None
+    fingerprint: str | None = None
 
     @classmethod
     def of(
@@ -53,11 +53,17 @@ def upload(
 
     A state dict holds neither `eps` nor `momentum`, so all its layers get the ones given here.
     """
-    paths = batchnorm_paths(state_dict)
-    if not paths:
+    uploads = uploads_of(state_dict, prefix, eps, momentum)
+    if not uploads:
         raise InvalidInput("invalid_value", "found no BatchNorm layer: no key ends in running_mean or running_var")
-    uploads = [Upload.of(state_dict, prefix, path, eps, momentum) for path in paths]
-    return send(client, prefix, uploads, in_order=has_own_order(state_dict))
+    return send(client, prefix, uploads, in_order=has_own_order(state_dict), repeats=second_names(state_dict))
+
+
+def uploads_of(state_dict: Mapping[str, object], prefix: str, eps: float, momentum: float | None) -> list[Upload]:
+    """Return one upload for each BatchNorm module, however many names it has."""
+    repeats = second_names(state_dict)
+    checked = {path: Upload.of(state_dict, prefix, path, eps, momentum) for path in batchnorm_paths(state_dict)}
+    return [item for path, item in checked.items() if path not in repeats]
 
 
 def download(client: Client, prefix: str, snapshot: str | None = None) -> dict[str, Tensor]:
@@ -94,13 +100,29 @@ def fetch(client: Client, prefix: str, snapshot: str | None, *, partial: bool = 
 
 
 def send(
-    client: Client, prefix: str, uploads: Sequence[Upload], snapshot: str | None = None, *, in_order: bool = True
+    client: Client,
+    prefix: str,
+    uploads: Sequence[Upload],
+    snapshot: str | None = None,
+    *,
+    in_order: bool = True,
+    repeats: Mapping[str, str] | None = None,
 ) -> list[LayerInfo]:
-    """Put the model whole, and return these layers of it. Unless they are `in_order`, a model keeps its own."""
-    layers = [item._asdict() for item in (uploads if in_order else sorted(uploads, key=_by_name_and_number))]
+    """Put the model whole, and return these layers of it. Unless they are `in_order`, a model keeps its own.
+
+    `repeats` are modules' further names, each with the first. One that is a layer already gets the same values.
+    """
+    ordered = list(uploads) if in_order else sorted(uploads, key=_by_name_and_number)
+    layers = [_entry(item) for item in ordered + _stored_repeats(client, prefix, uploads, repeats or {})]
     known = None if in_order else next((x for x in client.models(prefix) if x.name == prefix and x.whole), None)
     try:
         model = client.put_model(prefix, layers, snapshot=snapshot, replace=True, ordered=known is None)
+    except InvalidInput as error:
+        if "fingerprint" not in error.detail or not any(item.fingerprint for item in uploads):
+            raise
+        warnings.warn(f"the layers are stored without a fingerprint, which this server refuses: {error}", stacklevel=3)
+        plain = [item._replace(fingerprint=None) for item in uploads]
+        return send(client, prefix, plain, snapshot, in_order=in_order, repeats=repeats)
     except Conflict as error:
         if error.code != "model_conflict" or snapshot is not None or any(item.baseline for item in uploads):
             raise
@@ -116,6 +138,18 @@ def send(
             )
     stored = {relative(prefix, layer.name): layer for layer in model.layers}
     return [stored[item.name] for item in uploads]
+
+
+def _entry(item: Upload) -> dict[str, Any]:
+    return {field: value for field, value in item._asdict().items() if value is not None}
+
+
+def _stored_repeats(client: Client, prefix: str, uploads: Sequence[Upload], repeats: Mapping[str, str]) -> list[Upload]:
+    """Left as it is, such a layer would be exported too, and would overwrite the module's new values."""
+    stored = {relative(prefix, layer.name) for layer in client.layers(f"{prefix}.")} if repeats else set()
+    by_name = {item.name: item for item in uploads}
+    pairs = ((uncompiled(path), uncompiled(first)) for path, first in repeats.items())
+    return [by_name[first]._replace(name=path) for path, first in pairs if path in stored]
 
 
 def _by_name_and_number(item: Upload) -> str:

@@ -40,6 +40,7 @@ class Sketch:
     points: Packed | None = None  # [C, k], as a `Summary` has them
     batches: int = 1
     served: Served | None = None
+    unmeasured: int = 0  # further rows, which their sender's sample left out
 
     @classmethod
     def of(cls, profile: Profile, served: Served | None = None) -> "Sketch":
@@ -63,7 +64,8 @@ class Sketch:
         whole = cls.of(profile, served)
         of_means = (Moments(part.table[[COUNT, MEAN, BETWEEN]]) for part in parts)
         whole.table[BETWEEN] = Moments.merged(of_means, channels).table[-1]
-        return replace(whole, batches=sum(part.batches for part in parts))
+        batches = sum(part.batches for part in parts)
+        return replace(whole, batches=batches, unmeasured=sum(part.unmeasured for part in parts))
 
     @classmethod
     def side_by_side(cls, layers: Sequence["Sketch | None"], widths: Sequence[int]) -> "Sketch":
@@ -82,7 +84,8 @@ class Sketch:
         present = [layer for layer in layers if layer]
         rows = max(layer.rows for layer in present)
         batches = min(layer.batches for layer in present)
-        return cls(rows, table, None, batches, Served(versions, statistics, tag))
+        unmeasured = max(layer.unmeasured for layer in present)
+        return cls(rows, table, None, batches, Served(versions, statistics, tag), unmeasured)
 
     @property
     def moments(self) -> Moments:

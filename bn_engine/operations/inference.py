@@ -47,15 +47,19 @@ def watch(
     pin: Pin = CURRENT,
     source: str | None = None,
     own_pins: Mapping[str, Pin] | None = None,
+    unmeasured: int = 0,
 ) -> dict[Layer, int]:
-    """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows."""
+    """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows.
+
+    `unmeasured` are further rows that the sender's sample left out. They count for its volume alone.
+    """
     check_source(source)
     merged = {}
     for layer, shards in traffic.items():
         with naming(layer.name):
             merged[layer] = merge_shards(layer.config, shards)
     for layer, profile in merged.items():
-        core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile)
+        core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile, unmeasured)
         core.on_rows(layer, "infer", profile.samples)
     return {layer: profile.samples for layer, profile in merged.items()}
 

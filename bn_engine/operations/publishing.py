@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace as replaced
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -30,6 +31,7 @@ class Part(NamedTuple):
     config: LayerConfig
     state: Mapping[str, ArrayLike | None]
     baseline: Sequence[Shard] | None = None
+    fingerprint: str | None = None  # of the weights before it; without one, the layer loses the one that it has
 
 
 def put(
@@ -100,6 +102,7 @@ def _overwriting(name: str, part: Part, as_admin: bool) -> writes.Change:
         if config != layer.config and not as_admin:
             raise _needs_admin(f"changing the settings of layer {name!r}")
         layer = layer.next(layer.state.imported(config, part.state), config=config)
+        layer = replaced(layer, fingerprint=part.fingerprint)
         return baselines.with_baseline(layer, profile, layer.yardstick, "the shards") if profile else layer
 
     return Described(change, "import", {}, despite_frozen=True)  # a layer that is created frozen takes its state

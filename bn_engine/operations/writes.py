@@ -171,7 +171,12 @@ def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Cha
 
 
 def importing(fields: Mapping[str, ArrayLike | None]) -> Change:
-    return Described(lambda d: d.layer.next(d.layer.state.imported(d.layer.config, fields)), "import", fields)
+    def change(draft: Draft) -> Layer:
+        layer = draft.layer.next(draft.layer.state.imported(draft.layer.config, fields))
+        has_other_statistics = {"running_mean", "running_var"} <= fields.keys()
+        return replaced(layer, fingerprint=None) if has_other_statistics else layer
+
+    return Described(change, "import", fields)
 
 
 resetting: Change = Described(lambda draft: draft.layer.next(draft.layer.state.reset()), "reset", {})
@@ -184,7 +189,8 @@ def rolling_back(target: Pin) -> Change:
     def change(draft: Draft) -> Layer:
         earlier = draft.read(target)
         config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
-        return replaced(draft.layer.next(earlier.state, config=config), baseline=earlier.baseline)
+        layer = draft.layer.next(earlier.state, config=config)
+        return replaced(layer, baseline=earlier.baseline, fingerprint=earlier.fingerprint)
 
     return Described(change, f"rollback {target.snapshot} {target.version}", {})
 

@@ -17,7 +17,7 @@ from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
 _COLUMNS = (
     "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
-    "baseline, kind, author"
+    "baseline, kind, author, fingerprint"
 )
 _MOVING = ("revision", "version", "oldest_version", "model", "place", "alarm")  # what any commit can change in a head
 _UPDATE_HEAD = f"UPDATE bn_layers SET {', '.join(f'{column} = ?' for column in _MOVING)} WHERE name = ?"
@@ -193,7 +193,7 @@ def delete_layers(session: Session, names: Sequence[str], now: float) -> None:
 
 
 def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
-    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(14)})"
+    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(15)})"
     session.run_many(sql, [(layer.name, *_to_row(layer)) for layer in layers])
     for layer in layers:
         if layer.baseline and layer.baseline.taken_at == layer.version:
@@ -205,7 +205,7 @@ def delete_versions_before(session: Session, name: str, version: int) -> None:
 
 
 def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) -> None:
-    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(16)})"
+    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(17)})"
     session.run(sql, (layer.name, tag, tagged_at, *_to_row(layer)))
 
 
@@ -234,12 +234,13 @@ def _to_row(layer: Layer) -> Sequence[object]:
         layer.baseline and layer.baseline.taken_at,
         layer.kind,
         layer.by,
+        layer.fingerprint,
     )
 
 
 def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
     version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row[:10]
-    taken_at, kind, by = row[10:]
+    taken_at, kind, by, fingerprint = row[10:]
     if not isinstance(blob, bytes) or xxhash.xxh3_64_digest(blob) != checksum:
         raise _corrupt(sibling.name, version)
     settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
@@ -262,6 +263,7 @@ def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
         baseline,
         kind,
         by,
+        fingerprint,
     )
 
 

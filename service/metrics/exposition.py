@@ -133,9 +133,9 @@ class Scrape:
             "1 if a whole model's traffic has drifted in this way. Absent without traffic.",
             ["model", "kind"],
             [
-                ([report.name, kind or "other"], report.verdict.drifted and report.verdict.kind == kind)
+                ([report.name, label], report.verdict.drifted and report.verdict.kind in kinds)
                 for report in whole
-                for kind in ("input", "content", None)
+                for label, kinds in (("input", ["input"]), ("content", ["content"]), ("other", ["statistics", None]))
             ],
         )
         every_source = [([x.name, source], verdict.drifted) for x in whole for source, verdict in x.sources.items()]

@@ -41,6 +41,9 @@ class LayerDocument(StateDocument):
     sigma: list[float] | None = Field(
         default=None, description="Only under `standard` scaling: each channel's divisor."
     )
+    fingerprint: str | None = Field(
+        default=None, description="Only if it was published with one: it identifies the weights before this layer."
+    )
     created_at: datetime
     updated_at: datetime
 
@@ -56,6 +59,7 @@ def layer_document(layer: Layer) -> dict[str, Any]:
         "config": layer.config.model_dump(),
         **layer.state.fields(layer.config),
         **({"sigma": layer.yardstick[1]} if layer.config.scaling == "standard" else {}),
+        **({"fingerprint": layer.fingerprint} if layer.fingerprint else {}),
         "created_at": moment(layer.created_at),
         "updated_at": moment(layer.updated_at),
     }

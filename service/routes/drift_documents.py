@@ -109,7 +109,11 @@ class ModelVerdict(BaseModel):
     samples: int
     score: float | None = Field(description="The mean of the layers' scores; null without traffic.")
     drifted: bool
-    kind: Kind | None = Field(description="`input` if the early layers moved, `content` if only the deep ones did.")
+    kind: Kind | None = Field(
+        description="`input` if the early layers moved, `content` if mainly the deep ones did, and `statistics` if "
+        "the trouble begins at a layer whose statistics are wrong."
+    )
+    severe: bool = Field(description="Whether the input has moved far enough for adapting to be worth a try.")
 
 
 class ModelLine(ModelVerdict):

@@ -29,6 +29,7 @@ router = APIRouter(prefix="/v1/models", tags=["models"])
 
 _IF_MATCH = {"name": "If-Match", "in": "header", "description": "412 unless the model has this ETag."}
 _CONDITIONAL = {"parameters": [*IDEMPOTENT["parameters"], _IF_MATCH | {"schema": {"type": "string"}}]}
+_LONGEST_FINGERPRINT = 1 << 16  # room for the 300 tensors of a transformer that ends in one BatchNorm
 _EXAMPLE = {"layers": [{"name": "bn1", "config": {"num_features": 2}, "state": {"running_mean": [0.5, 2.0]}}]}
 
 
@@ -37,6 +38,13 @@ class ModelLayer(StrictSchema):
     config: LayerConfig
     state: StateChanges = StateChanges()
     baseline: Shards | None = None
+    fingerprint: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=_LONGEST_FINGERPRINT,
+        pattern=r"^[ -~]+$",
+        description="Any printable ASCII that identifies the weights before this layer. Later versions inherit it.",
+    )
 
     @model_validator(mode="wrap")
     @classmethod
@@ -50,7 +58,8 @@ class ModelLayer(StrictSchema):
 
     def part(self) -> publishing.Part:
         state = {field: value for field, value in self.state if field in self.state.model_fields_set}
-        return publishing.Part(self.name, self.config, state, self.baseline.parts() if self.baseline else None)
+        baseline = self.baseline.parts() if self.baseline else None
+        return publishing.Part(self.name, self.config, state, baseline, self.fingerprint)
 
 
 class WholeModel(StrictSchema):

@@ -25,6 +25,8 @@ from service.routes.shards import SHARDS_EXAMPLE, Shards
 
 router = APIRouter(prefix="/v1", tags=["moments"])
 
+_MOST_UNMEASURED = 1 << 40  # so that a step's sum of them stays exact as a float
+
 
 class LayerShards(Shards):
     baseline: bool = Field(default=False, strict=True, description="As `?baseline=true`, for this layer alone.")
@@ -36,6 +38,13 @@ class LayerShards(Shards):
 
 class ModelShards(StrictSchema):
     layers: dict[str, LayerShards] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    unmeasured: int = Field(
+        default=0,
+        ge=0,
+        le=_MOST_UNMEASURED,
+        strict=True,
+        description="With `mode=infer`: further rows that were served but not measured. They count for `volume` alone.",
+    )
 
 
 class ModelVersions(BaseModel):
@@ -97,6 +106,8 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     body = await call.compute(read_document, call, ModelShards)
     for name in body.layers:
         call.grant.require(name)
+    if body.unmeasured and query.mode == "train":
+        raise InvalidInput("invalid_value", "unmeasured does not go with mode=train")
     pin, shards, own_pins = Pin(query.snapshot), {}, {}
     for name, entry in body.layers.items():
         layer = None
@@ -111,7 +122,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
         shards[layer or await engine.layer(name, pin)] = entry.parts()
     weigh(call, shards)
     if query.mode == "infer":
-        await call.compute(inference.watch, engine, shards, pin, query.source, own_pins)
+        await call.compute(inference.watch, engine, shards, pin, query.source, own_pins, body.unmeasured)
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
     into_baseline = {name for name, entry in body.layers.items() if query.baseline or entry.baseline}
     update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), into_baseline)

@@ -75,7 +75,7 @@ class Feed:
 
     def judge(self, subject: Subject, moment: Moment, sketch: Sketch | None, whole: "Feed") -> Verdict:
         state = self.state
-        verdict = Verdict(sketch.rows if sketch else 0)
+        verdict = Verdict(sketch.rows + sketch.unmeasured if sketch else 0)
         if sketch:
             self._take(moment, sketch)
         if state.knows_volume and self._counts_rows(moment):

@@ -65,7 +65,7 @@ class Drift:
         """Return what a model's verdict needs of all the traffic, or of one source's."""
         judged = source or self
         threshold = self.layer.config.drift_threshold
-        return Reading.of(judged.samples, judged.channels, threshold, has_baseline=self.baseline is not None)
+        return Reading.of(judged.samples, judged.channels, threshold, self.baseline)
 
 
 def judge_pins(

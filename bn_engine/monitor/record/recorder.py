@@ -82,7 +82,7 @@ class Recorder:
             gathering.traffic.add(measured.moments, survey, yardstick, cells, samples, now)
             gathering.sample.add(picked, share, cells)
 
-    def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
+    def record_shards(self, layer: Layer, series: Series, profile: Profile, unmeasured: int = 0) -> None:
         """Count traffic that was served elsewhere. Its pin may name both a tag and the version that served."""
         traffic = Traffic.of_shards(profile, self.yardstick(layer))
         traffic.served_at = self.clock.now()
@@ -90,7 +90,7 @@ class Recorder:
             traffic.summary = Summary.merged([traffic.summary], TIERS[0].points, CHANCE.random())
         with self._lock:
             self._pile_up((layer.name, layer.first_version), series, traffic)
-        self.steps.add_shards(layer, series, profile)
+        self.steps.add_shards(layer, series, profile, unmeasured)
 
     def yardstick(self, layer: Layer) -> Floats:
         """Return the mean and σ by which a value is wild."""

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -160,12 +161,12 @@ class StepParts:
                     gathering.sample.make_room(_FEWEST_ROWS_SAMPLED)
                     step.rows[sender] = gathering
 
-    def add_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
+    def add_shards(self, layer: Layer, series: Series, profile: Profile, unmeasured: int) -> None:
         profile = profile if self._takes_points(layer) else profile._replace(summary=None)
         with self._lock:
             step = self._step(layer, self.span_of(layer.name, self._clock.now()))
             sender = self._sender(layer, series, step)
-            step.add_sketch(sender, Sketch.of(profile, _served(layer, sender[1])))
+            step.add_sketch(sender, replace(Sketch.of(profile, _served(layer, sender[1])), unmeasured=unmeasured))
 
     def add_keys(
         self,

@@ -1,0 +1,1 @@
+"""How well the tools for whole models do, on pretrained networks and real photos."""

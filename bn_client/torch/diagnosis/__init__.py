@@ -1,0 +1,1 @@
+"""Naming a preprocessing bug, by trying each repair on the inputs and seeing whether the statistics return."""
