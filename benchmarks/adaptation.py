@@ -1,85 +1,79 @@
-"""Top-1 accuracy of pretrained models on spoiled photos: as trained, with replaced statistics, and after `adapt`."""
+"""Top-1 accuracy of pretrained models: as trained, adapted without any guard, and after `adapt`."""
 
 import argparse
 import copy
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import count
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.servers import service
-from bn_client import Client
-from bn_client.torch import adapt, publish
-from examples.photos import SPOILERS, as_batch, pretrained, read_photos
+from benchmarks.models.footage import BUGS, FRAMINGS, SUBJECTS, classes_of, video
+from benchmarks.models.setting import BATCH, Setting, accuracy, parser_for, settings
+from bn_client.torch import adapt
+from examples.photos import SPOILERS
 
-MODELS = ["timm/resnet18.tv_in1k", "timm/resnet18.a1_in1k"]
-SUBJECTS = {  # ranges of ImageNet's classes
-    "dogs": [(151, 268)],
-    "birds": [(7, 24), (80, 100), (127, 146)],
-    "reptiles": [(25, 68)],
-    "sea life": [(0, 6), (107, 125), (389, 397)],
-    "wild carnivores": [(269, 299)],
-    "food": [(924, 969)],
-}
-_BASELINE_PHOTOS = 300
+_SCENES = (1, 4, 16)
+_MOST_OF_A_SUBJECT = 64
 
 
-def batches(photos: list[Image.Image], size: int = 16) -> list[Tensor]:
-    return [*as_batch(photos).split(size)]
+class Case(NamedTuple):
+    name: str
+    unlabelled: Tensor
+    tests: Tensor
+    classes: list[int]
 
 
-@torch.no_grad()
-def accuracy(model: nn.Module, photos: list[Image.Image], labels: list[int]) -> float:
-    guesses = torch.cat([model(batch).argmax(1) for batch in batches(photos)])
-    return 100 * float((guesses == torch.tensor(labels)).float().mean())
+def cases(setting: Setting, inputs: int, tests: int) -> Iterator[Case]:
+    seen, tested = setting.held_out[:inputs], setting.held_out[-tests:]
+    for name, spoil in (SPOILERS | FRAMINGS).items():
+        yield Case(name, setting.batch(seen, spoil), setting.batch(tested, spoil), tested)
+    clean = setting.batch(tested)
+    yield Case("clean", setting.batch(seen), clean, tested)
+    for name in ("black", "frozen"):  # tested once the camera is mended
+        yield Case(name, BUGS[name][1](setting.batch(seen)), clean, tested)
+    known = [index for index, guess in zip(tested, setting.model(clean).argmax(1), strict=True) if guess == index]
+    for scenes in _SCENES:
+        each = inputs // scenes
+        footage = [
+            torch.cat([video(setting.photos[index], each, setting.chance) for index in known[:scenes]])
+            for _ in range(2)
+        ]
+        yield Case(f"scenes: {scenes}", footage[0], footage[1], np.repeat(known[:scenes], each).tolist())
+    for subject in SUBJECTS:
+        classes = classes_of(subject)[:_MOST_OF_A_SUBJECT]
+        yield Case(subject, setting.batch(classes), setting.batch(classes), classes)
 
 
-def replaced(model: nn.Module, photos: list[Image.Image]) -> nn.Module:
-    twin = copy.deepcopy(model)
-    torch.optim.swa_utils.update_bn(batches(photos, 64), twin)
-    return twin
-
-
-def measure(name: str, photos: list[Image.Image], client: Client, arguments: argparse.Namespace) -> None:
-    order = np.random.default_rng(0).permutation(len(photos)).tolist()
-    baseline, rest = order[:_BASELINE_PHOTOS], order[_BASELINE_PHOTOS:]
-    unlabelled, labelled = rest[: arguments.images], rest[-arguments.tests :]
-    model, prefix = pretrained(name), name.rpartition("/")[2].replace(".", "-")
-    publish(model, client, prefix, baseline=batches([photos[index] for index in baseline]))
-    cases = {kind: (spoil, unlabelled, labelled) for kind, spoil in {**SPOILERS, "clean": Image.Image.copy}.items()}
-    for subject, ranges in SUBJECTS.items():
-        classes = [index for first, last in ranges for index in range(first, last + 1)]
-        cases[subject] = (Image.Image.copy, classes, classes)
-    print(f"\n| {name} | as trained | replaced | `adapt` | verdict | layers flagged |\n|---|--:|--:|--:|---|--:|")
-    spoiled = []
-    for case, (spoil, seen, tested) in cases.items():
-        traffic, tests = ([spoil(photos[index]) for index in part] for part in (seen, tested))
-        result = adapt(ours := copy.deepcopy(model), batches(traffic, arguments.batch_size), client, prefix)
-        scores = [accuracy(each, tests, tested) for each in (model, replaced(model, traffic))]
-        scores.append(accuracy(ours, tests, tested) if result.adapted else scores[0])
-        spoiled += [scores] * (case in SPOILERS)
-        flagged = sum(layer.drifted for layer in result.drift.layers)
-        verdict = f"{result.drift.kind}{', declined' * (result.drift.kind == 'input' and not result.adapted)}"
-        print(f"| {case} | {' | '.join(f'{x:.1f}' for x in scores)} | {verdict} | {flagged} |", flush=True)
-    print(f"| mean of the spoiled | {' | '.join(f'{fmean(x):.1f}' for x in zip(*spoiled, strict=True))} | | |")
+def measure(setting: Setting, arguments: argparse.Namespace) -> None:
+    print(f"\n| {setting.name} | as trained | unguarded | `adapt` | verdict | declined because |")
+    print("|---|--:|--:|--:|---|---|")
+    spoiled, rising = [], count()
+    for case in cases(setting, arguments.images, arguments.tests):
+        batches, ours = case.unlabelled.split(arguments.batch_size), copy.deepcopy(setting.model)
+        result = adapt(ours, batches, setting.client, setting.prefix)
+        if not result.adapted:  # a score that always rises overrules every guard
+            adapt(ours, batches, setting.client, setting.prefix, validate=lambda _: next(rising))
+        before, unguarded = (accuracy(each, case.tests, case.classes) for each in (setting.model, ours))
+        scores = [before, unguarded, unguarded if result.adapted else before]
+        spoiled += [scores] * (case.name in SPOILERS)
+        verdict = f"{result.drift.kind}{', severe' * result.drift.severe}"
+        reason = "" if result.adapted else result.reason[:60]
+        print(f"| {case.name} | {' | '.join(f'{x:.1f}' for x in scores)} | {verdict} | {reason} |", flush=True)
+    print(f"| mean of the corruptions | {' | '.join(f'{fmean(x):.1f}' for x in zip(*spoiled, strict=True))} | | |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="A folder with one photo of each ImageNet class, in class order.")
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser = parser_for(__doc__)
     parser.add_argument("--images", type=int, default=64, help="The unlabelled photos to adapt on.")
-    parser.add_argument("--tests", type=int, default=300, help="The photos to measure accuracy on.")
-    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--tests", type=int, default=128, help="The photos to measure accuracy on.")
+    parser.add_argument("--batch-size", type=int, default=BATCH)
     arguments = parser.parse_args()
-    if len(photos := read_photos(arguments.photos)) != 1000:
-        parser.error(f"expected 1000 photos, one a class; found {len(photos)}")
-    with service() as server, Client(f"http://127.0.0.1:{server.port}") as client:
-        for name in arguments.models:
-            measure(name, photos, client, arguments)
+    for setting in settings(arguments):
+        measure(setting, arguments)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from bn_cli.failure import Failure
 from bn_cli.output_file import whole_output, writing
 
 if TYPE_CHECKING:
+    from bn_client import LayerInfo
     from bn_client.torch.state_dicts import Upload
 
 _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
@@ -81,6 +82,8 @@ def momentum(text: str) -> float | None:
 
 def _import(arguments: argparse.Namespace) -> None:
     from bn_cli.checkpoint_files import reading
+    from bn_cli.onnx_files import is_onnx
+    from bn_client.layer_names import relative
     from bn_client.torch.state_dicts import send
 
     with reading(arguments.checkpoint, "cannot be read"):
@@ -91,8 +94,13 @@ def _import(arguments: argparse.Namespace) -> None:
         warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
     ):
         earlier = {layer.name for layer in client.layers(f"{arguments.prefix}.")}
-        layers = send(client, arguments.prefix, uploads, in_order=in_order, repeats=repeats)
-    for text in filter(None, [note, *(str(warning.message) for warning in caught)]):
+        has_own_layer = any(layer.name == arguments.prefix for layer in client.layers(arguments.prefix))
+        existing = {relative(arguments.prefix, name) for name in earlier} | ({""} if has_own_layer else set())
+        # A layer's variance is fixed, and one that came from a checkpoint must still take its model's ONNX file.
+        flexible = existing if is_onnx(arguments.checkpoint) else set()
+        sent = [_with_any_variance(item) if item.name in flexible else item for item in uploads]
+        layers = send(client, arguments.prefix, sent, in_order=in_order, repeats=repeats)
+    for text in filter(None, [note, _other_variance(uploads, layers), *(str(warning.message) for warning in caught)]):
         print_note(text)
     others = earlier - {layer.name for layer in layers} - {f"{arguments.prefix}.{path}" for path in repeats or ()}
     if others:
@@ -103,6 +111,22 @@ def _import(arguments: argparse.Namespace) -> None:
     rows = [[x.name, x.version, len(x.running_mean), x.num_batches_tracked] for x in layers]
     print_table(["name", "version", "channels", "batches"], rows, text_columns={"name"})
     print_line(f"Imported {counted(len(layers), 'layer')} from {arguments.checkpoint}{origin}.")
+
+
+def _with_any_variance(item: "Upload") -> "Upload":
+    return item._replace(config={field: value for field, value in item.config.items() if field != "variance"})
+
+
+def _other_variance(uploads: list["Upload"], layers: list["LayerInfo"]) -> str | None:
+    """Return a note on the layers that would train otherwise than their file's framework does."""
+    pairs = zip(uploads, layers, strict=True)
+    names = [x.name for item, x in pairs if item.config.get("variance") not in (None, x.config["variance"])]
+    if not names:
+        return None
+    return (
+        f"ONNX trains with the biased variance, which {counted(len(names), 'existing layer')}, such as {names[0]}, "
+        "will not. Inference is the same; to train alike, import under a new prefix"
+    )
 
 
 def _read_confined(arguments: argparse.Namespace) -> _Contents:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -17,6 +18,7 @@ from bn_cli.extras import optional
 from bn_cli.failure import Failure
 from bn_client.layer_names import dotted
 from bn_client.torch.state_dicts import Upload
+from bn_engine.config import MAX_FEATURES
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
 
@@ -35,10 +37,12 @@ def keras_uploads(path: Path, prefix: str) -> list[Upload]:
         layers = [*_batchnorms(json.loads(archive.read(_CONFIG)), "", "")]
         # HDF5 seeks a lot, and each seek backwards in a zip member would read it again from its start.
         with h5py.File(io.BytesIO(archive.read(_WEIGHTS))) as weights:
-            if hidden := [*_unlisted(weights, {group for _, group, _ in layers})]:
+            hidden = next(_unlisted(weights, {group for _, group, _ in layers}), None)
+            if hidden:
                 raise Failure(
-                    f"{path} has a BatchNormalization within a custom layer ({hidden[0]}), "
-                    "and does not record its epsilon and axis; export the model to ONNX"
+                    f"{path} has a BatchNormalization within a custom layer ({hidden}), and does not record its "
+                    "epsilon and axis. Gather all the model's BatchNormalization layers in a list, save them with "
+                    "keras.Sequential(layers).save(FILE), and import that file"
                 )
             uploads = [_upload(path, prefix, name, weights[group]["vars"], config) for name, group, config in layers]
     if not uploads:
@@ -63,14 +67,28 @@ def _batchnorms(entry: dict[str, Any], name: str, group: str) -> Iterator[tuple[
 
 
 def _unlisted(weights: Any, listed: set[str]) -> Iterator[str]:
-    """The groups that hold four equally long vectors, as a BatchNormalization does."""
+    """Yield the groups that hold what a BatchNormalization does, and that the config does not list as one."""
     paths: list[str] = []
     weights.visit(paths.append)
     for path in paths:
         if path.endswith("/vars") and f"/{path}".removesuffix("/vars") not in listed and "optimizer" not in path:
-            shapes = [getattr(each, "shape", ()) for each in weights[path].values()]
-            if len(shapes) == 4 and len(set(shapes)) == 1 and len(shapes[0]) == 1:
-                yield path.removesuffix("/vars")
+            name = weights[path].attrs.get("name", "")
+            if _holds_statistics(f"{path} {name}", list(weights[path].values())):
+                yield f"{name!r} at {path.removesuffix('/vars')}" if name else path.removesuffix("/vars")
+
+
+def _holds_statistics(names: str, variables: list[Any]) -> bool:
+    """A BatchNormalization has equally long vectors: its mean and variance, after whichever of γ and β it has.
+
+    Other normalizations have two as well. Their second is β, which unlike a variance is hardly ever all positive.
+    """
+    shapes: set[tuple[int, ...]] = {getattr(each, "shape", ()) for each in variables}
+    if len(variables) < 2 or len(shapes) != 1 or len(min(shapes)) != 1:
+        return False
+    if len(variables) > 2 or "batch_norm" in names:
+        return True
+    is_other_norm = re.search("(layer|group|instance)_?norm", names) or min(shapes)[0] > MAX_FEATURES
+    return not is_other_norm and not variables[1].external and bool((_values(variables[1]) > 0).all())
 
 
 def _upload(path: Path, prefix: str, name: str, variables: Any, config: dict[str, Any]) -> Upload:
@@ -87,8 +105,18 @@ def _upload(path: Path, prefix: str, name: str, variables: Any, config: dict[str
 
 
 def _vector(path: Path, key: str, dataset: Any) -> torch.Tensor:
-    check_vector(path, key, dataset.shape, floats=dataset.dtype.kind == "f")
+    check_vector(path, key, dataset.shape, floats=dataset.dtype.kind == "f" or _is_bfloat16(dataset))
     # HDF5 would make up zeros for them, or read them from any other file that this one names.
     if dataset.external or not dataset.id.get_storage_size():
         raise ValueError(f"the values of {key!r} are not in the file")
-    return torch.tensor(np.asarray(dataset, np.float64))
+    return torch.tensor(_values(dataset))
+
+
+def _values(dataset: Any) -> np.typing.NDArray[np.float64]:
+    values = np.asarray(dataset)
+    return (values.view(ml_dtypes.bfloat16) if _is_bfloat16(dataset) else values).astype(np.float64)
+
+
+def _is_bfloat16(dataset: Any) -> bool:
+    """HDF5 has no such type, so Keras stores pairs of bytes and names it in an attribute."""
+    return bool(dataset.dtype == np.dtype("V2") and dataset.attrs.get("dtype") == "bfloat16")

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,8 @@ from bn_client.torch.state_dicts import Upload, narrowed
 
 _FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, after the data
 _OPERATOR = "BatchNormalization"
-_FLOATS = ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")  # the types that the operator takes
+_FLOATS = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"}  # the types that the operator takes
 _OPSET, _IR_VERSION = 15, 8  # old enough for runtimes in the field
-# What torch's two exporters, and ONNX Runtime, call the tensors of a convolution that has swallowed its BatchNorm.
-_FOLDED_TENSOR = re.compile(r"onnx::Conv_\d+|.*\.weight_bias|ConvBnFusion_.*")
 KEEP_BATCHNORM = "export it from PyTorch with do_constant_folding=False, or under dynamo with optimize=False"
 
 
@@ -38,17 +36,18 @@ def is_onnx(path: Path) -> bool:
 class OnnxModel:
     def __init__(self, path: Path) -> None:
         self._onnx, self._path = optional("onnx", "onnx"), path
+        self._graphs = optional("bn_client.onnx.graph", "onnx")
         self._folder = path.absolute().parent  # of external data
         self._digests: dict[str, str] = {}
         with reading(path, "cannot be read as ONNX"):
             self._model = self._onnx.load(path, format="protobuf", load_external_data=False)
-            self._constants = self._find_constants()
+            self._constants = self._graphs.find_constants(self._model.graph)
             self._nodes = self._find_layers()
 
     def folded(self) -> int:
         """How many convolutions show that a BatchNorm was folded into them. Folding may also leave no trace."""
         convolutions = (node for node in self._model.graph.node if "Conv" in node.op_type)
-        return sum(any(map(_FOLDED_TENSOR.fullmatch, node.input[1:])) for node in convolutions)
+        return sum(self._graphs.shows_folding(node.input[1:]) for node in convolutions)
 
     def uploads(self, prefix: str) -> list[Upload]:
         found = []
@@ -56,11 +55,8 @@ class OnnxModel:
             entries = {
                 dotted(path, field): self._vector(name) for field, name in zip(_FIELDS, node.input[1:], strict=True)
             }
-            settings = {"epsilon": 1e-5, "momentum": 0.9} | {each.name: _decimal(each.f) for each in node.attribute}
-            # ONNX's momentum weights the old state.
-            found.append(
-                Upload.of(entries, prefix, path, settings["epsilon"], round(1 - settings["momentum"], 9), axis=1)
-            )
+            eps, momentum = self._graphs.settings_of(node)
+            found.append(Upload.of(entries, prefix, path, eps, momentum, axis=1, variance="biased"))  # as ONNX trains
         return found
 
     def with_statistics(self, prefix: str, layers: Sequence[LayerInfo], partial: bool) -> tuple[bytes, list[str]]:
@@ -104,10 +100,11 @@ class OnnxModel:
     def _set_input(self, nodes: list[Any], place: int, label: str, values: np.typing.NDArray[Any]) -> None:
         """In place, so that the file imports under the same names again, unless other nodes read that tensor too."""
         graph, name = self._model.graph, nodes[0].input[place]
-        readers = sum([*node.input].count(name) for node in _all_nodes(graph.node))
+        readers = sum([*node.input].count(name) for node in self._graphs.all_nodes(graph.node))
         own = next((tensor for tensor in graph.initializer if tensor.name == name), None)
         alias = next((node for node in graph.node if name in node.output), None)
-        if readers > len(nodes):
+        is_cast = alias is not None and alias.op_type.startswith("Cast")  # its name would not tell the layer's
+        if readers > len(nodes) or is_cast or any(node.input[place] != name for node in nodes):
             taken = self._constants.keys() | {output for node in graph.node for output in node.output}
             name = next(free for count in range(len(taken) + 1) if (free := label + "_" * count) not in taken)
             for node in nodes:
@@ -116,59 +113,38 @@ class OnnxModel:
             graph.initializer.remove(own)
         else:
             graph.node.remove(alias)
-        self._constants[name] = self._onnx.numpy_helper.from_array(values, name)
-        graph.initializer.append(self._constants[name])
-
-    def _find_constants(self) -> dict[str, Any]:
-        constants = {tensor.name: tensor for tensor in self._model.graph.initializer}
-        for index, node in enumerate(self._model.graph.node):
-            if (node.op_type == "Identity" and not node.input) or (node.op_type == "Constant" and not node.output):
-                raise ValueError(f"the {node.op_type} node {node.name or index!r} lacks its input or output")
-            if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
-                constants[node.output[0]] = node.attribute[0].t
-            elif node.op_type == "Identity" and node.input[0] in constants:  # how exporters share equal tensors
-                constants[node.output[0]] = constants[node.input[0]]
-        return constants
+        tensor = self._onnx.numpy_helper.from_array(values, name)
+        self._constants[name] = self._graphs.Constant(tensor, (name,))
+        graph.initializer.append(tensor)
 
     def _find_layers(self) -> dict[str, list[Any]]:
-        """A module that runs twice is two nodes and one layer."""
         graph = self._model.graph
-        nodes = [node for node in graph.node if node.op_type == _OPERATOR]
-        everywhere = [*_all_nodes([*graph.node, *(node for each in self._model.functions for node in each.node)])]
-        if sum(node.op_type == _OPERATOR for node in everywhere) > len(nodes):
+        functions = (node for each in self._model.functions for node in each.node)
+        everywhere = list(self._graphs.all_nodes([*graph.node, *functions]))
+        layers: dict[str, list[Any]] = self._graphs.batchnorm_nodes(graph, self._constants)
+        if sum(node.op_type == _OPERATOR for node in everywhere) > sum(map(len, layers.values())):
             raise Failure(f"{self._path} has {_OPERATOR} within a function, branch or loop, which cannot be read")
-        if not nodes:
-            folded = (
-                ": its BatchNorm layers, if it had any, were folded into its convolutions, and their statistics are "
-                f"gone. Import the checkpoint instead, or {KEEP_BATCHNORM}"
-            )
-            has_convolutions = any("Conv" in node.op_type or node.op_type == "Gemm" for node in everywhere)
-            raise Failure(f"{self._path} has no {_OPERATOR} node{folded if has_convolutions else ''}")
-        layers: dict[str, list[Any]] = {}
-        for index, node in enumerate(nodes):
-            if len(node.input) != 5:
-                raise ValueError(f"the node {node.name or index!r} has {counted(len(node.input), 'input')}, not 5")
+        if not layers:
+            raise Failure(f"{self._path} has no {_OPERATOR} node{_where_it_went({x.op_type for x in everywhere})}")
+        for path, (node, *_) in layers.items():
             if not self._constants.keys() >= {*node.input[1:]}:
-                raise Failure(f"{self._path}: the node {node.name or index!r} has statistics that are not constants")
-            by_tensor = re.fullmatch(r"(?:(.+)\.)?running_mean_*", node.input[3])
-            path = _as_path((by_tensor[1] or "") if by_tensor else node.name or f"bn{index}")
-            if path in layers and layers[path][0].input[1:] != node.input[1:]:
-                path = f"{path}-{index}"
-            layers.setdefault(path, []).append(node)
+                raise Failure(f"{self._path}: the node {node.name or path!r} has statistics that are not constants")
         return layers
 
     def _vector(self, name: str) -> torch.Tensor:
         return torch.tensor(self._array(name).astype(np.float64))
 
     def _array(self, name: str) -> Any:
-        tensor = self._constants[name]
+        tensor, _, casts = self._constants[name]
         with reading(self._path, f"has a damaged tensor, {name!r}"):
-            kind = self._onnx.TensorProto.DataType.Name(tensor.data_type)
-            check_vector(self._path, name, tensor.dims, floats=kind in _FLOATS)
+            kinds = {self._onnx.TensorProto.DataType.Name(each) for each in (tensor.data_type, *casts)}
+            check_vector(self._path, name, tensor.dims, floats=kinds <= _FLOATS)
             external = {entry.key: entry.value for entry in tensor.external_data}
             array = self._onnx.numpy_helper.to_array(tensor, str(self._folder))  # refuses a location outside the folder
             if "checksum" in external and self._onnx.external_data_helper.uses_external_data(tensor):
                 self._check_digest(external["location"], external["checksum"])
+            for cast in casts:
+                array = array.astype(self._onnx.helper.tensor_dtype_to_np_dtype(cast))
             return array
 
     def _check_digest(self, location: str, expected: str) -> None:
@@ -210,18 +186,14 @@ def _inputs(layer: LayerInfo) -> dict[str, torch.Tensor]:
     return {field: entries[field] for field in _FIELDS}
 
 
-def _all_nodes(nodes: Sequence[Any]) -> Iterator[Any]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from _all_nodes(graph.node)
-
-
-def _as_path(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "_", name.strip("/").replace("/", ".").removesuffix(f".{_OPERATOR}"))
-
-
-def _decimal(value: float) -> float:
-    """Attributes are float32, so 1e-5 arrives as 9.99999974e-6."""
-    return float(str(np.float32(value)))
+def _where_it_went(operators: set[str]) -> str:
+    """Return what may have become of a graph's BatchNorm layers, and how to get them."""
+    causes = []
+    if any("Conv" in operator or operator == "Gemm" for operator in operators):
+        causes.append(
+            "its BatchNorm layers, if it had any, were folded into its convolutions, and their statistics are gone. "
+            f"Import the checkpoint instead, or {KEEP_BATCHNORM}"
+        )
+    if {"Sub", "Mul"} <= operators:
+        causes.append("Keras writes BatchNorm as Sub, Mul and Add: import its .keras file instead")
+    return f": {'. '.join(causes)}. To only watch it, use bn_client.onnx" if causes else ""

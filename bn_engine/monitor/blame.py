@@ -51,6 +51,8 @@ def mending(cache: Cache, subject: Subject, incident: Incident, trusted: Served)
         if all((misfit(good, each) > TUNING.blame.spoiling_misfit).any() for each in serving):
             last = _last_good(cache, layer, good, served.versions[depth], trusted.versions[depth], served.tag)
             versions[layer] = last.version if last else None
+    if versions and subject.is_model:
+        versions = _changed_with_them(cache, subject, served, trusted) | versions
     return Mending(served.tag, versions)
 
 
@@ -77,10 +79,28 @@ def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
     return Advice(f"Look for a changed unit, swapped columns or another population around {utc(start)}.")
 
 
+def _changed_with_them(cache: Cache, subject: Subject, served: Served, trusted: Served) -> dict[str, int | None]:
+    """Return the version that last served well for each of a model's layers that has changed since.
+
+    An import that spoils some layers changes the others too, if by less. Left in, those would keep the model wrong.
+    """
+    versions: dict[str, int | None] = {}
+    for (name, _), good, bad in zip(subject.layers, trusted.versions, served.versions, strict=True):
+        if 0 <= good != bad >= 0:
+            with suppress(NotFound):
+                earlier = cache.get(name, cache.lasting(name, Pin(version=good)))
+                serving = cache.get(name, Pin(served.tag))
+                if not np.array_equal(earlier.transform.table, serving.transform.table):
+                    versions[name] = good
+    return versions
+
+
 def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advice]:
     reasons, channels = incident.details["present_reasons"], incident.details["channels"]
     is_model = bool(cache.whole_model(incident.name))
     yield first_look(reasons, incident.starts_at, is_model)
+    if is_model and not {"silent", "volume"} >= {*reasons}:
+        yield _diagnosing(incident)
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
     yield Advice(f"{case}, accept the incident.", f"bnserve accept {incident.id}")
     if len(channels) == 1 and not is_model:
@@ -89,6 +109,14 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
         command = f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}"
         scope = "" if incident.kind == "whole" else f" That holds for every {incident.kind}."
         yield Advice(f"If this channel always moves, as an id or a clock does, mute it.{scope}", command)
+
+
+def _diagnosing(incident: StoredIncident) -> Advice:
+    """It needs the model and its inputs, which only the caller has, so there is no command to paste."""
+    inputs = f"64 inputs from {incident.label}" if incident.kind == "source" else "64 of its inputs"
+    pin = f', snapshot="{incident.label}"' if incident.kind == "tag" else ""
+    call = f'bn_client.torch.diagnose(model, batches, client, "{incident.name}"{pin})'
+    return Advice(f"To have the bug named, run {call} on {inputs}. It changes nothing.")
 
 
 def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:

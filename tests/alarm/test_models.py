@@ -45,16 +45,17 @@ class Site:
         ]
         self.world.engine.commit(publishing.put("m", parts, ModelConditions(), tag=tag, replace=True))
 
-    def send(self, **faults):
+    def send(self, frames_measured=16, **faults):
         for camera in CAMERAS * 2:
             frames = self.scenes[camera] + 0.05 * torch.randn(16, 3, 12, 12, generator=self.random)
             x = faults.get(camera, lambda x: x)(frames * (1 + 0.02 * torch.randn(16, 1, 1, 1, generator=self.random)))
+            x = x[:frames_measured]
             shards = {}
             for name, module in self.network.named_children():
                 if f"m.{name}" in self.layers:
                     shards[self.world.engine.layer(f"m.{name}", Pin("prod"))] = [shard_of(x)]
                 x = module(x).detach()
-            self.world.engine.watch(shards, Pin("prod"), camera)
+            self.world.engine.watch(shards, Pin("prod"), camera, unmeasured=16 - len(x))
 
     def run(self, steps, **faults):
         return self.world.run(steps, lambda: self.send(**faults))
@@ -85,6 +86,8 @@ def test_one_cameras_fault_opens_one_incident_that_names_it(site, world, fault):
         "NaN": (lambda x: x * torch.nan, "missing"),
     }[fault]
     start = site.run(2, cam2=spoil)
+    advice = " ".join(each.text for each in blame.advice(world.engine.cache, *world.incidents()))
+    assert 'diagnose(model, batches, client, "m") on 64 inputs from cam2' in advice and "adapt" not in advice
     end = site.run(3)
     [incident] = world.incidents()
     assert (incident.name, incident.label, incident.starts_at, incident.ends_at) == ("m", "cam2", start, end)
@@ -102,6 +105,11 @@ def test_bad_statistics_are_not_blamed_on_the_cameras_whose_later_layers_they_sh
     assert [each.command for each in blame.advice(world.engine.cache, incident)] == [
         "bnserve snapshot m prod --from good --replace --model"
     ]
+
+
+def test_rows_that_a_sample_leaves_out_still_count_as_volume(site, world):
+    site.run(8, frames_measured=4)
+    assert not any("volume" in each.details["reasons"] for each in world.incidents())
 
 
 def test_the_layers_have_no_alarm_of_their_own_and_the_model_keeps_its_settings(site, world):

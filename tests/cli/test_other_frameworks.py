@@ -9,6 +9,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 from torch import nn
 
 from bn_cli import main
@@ -119,16 +121,65 @@ def test_keras_layers_infer_and_train_as_keras_does(run, client, keras, prefix, 
             np.testing.assert_allclose(call(f"{prefix}.{name}", x), layer(x, training=training).detach(), atol=1e-5)
 
 
-def test_keras_layers_that_the_file_does_not_describe_are_not_skipped(run, keras, tmp_path):
+@pytest.mark.filterwarnings("ignore:You are saving a model that has not yet been built")
+@pytest.mark.parametrize("settings", [{}, {"scale": False}, {"scale": False, "center": False}])
+def test_keras_layers_that_the_file_does_not_describe_are_refused_with_advice_that_works(
+    run, client, keras, prefix, tmp_path, settings
+):
     class Block(keras.layers.Layer):
         def build(self, shape):
-            self.norm = keras.layers.BatchNormalization()
+            self.other = keras.layers.LayerNormalization(name="a")
+            self.own = keras.layers.BatchNormalization(name="within", epsilon=0.25, **settings)
 
         def call(self, x):
-            return self.norm(x)
+            return self.own(self.other(x))
 
-    keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization(), Block()]).save(tmp_path / "m.keras")
-    assert "custom layer" in run("import", tmp_path / "m.keras", fails=True)
+    outer, block, path = keras.layers.BatchNormalization(name="outer"), Block(), tmp_path / "m.keras"
+    keras.Sequential([keras.Input((4,)), outer, block]).save(path)
+    message = run("import", path, fails=True)
+    assert "custom layer ('within'" in message and "keras.Sequential(layers).save(FILE)" in message
+    block.own.moving_mean.assign([1, 2, 3, 4])
+    keras.Sequential([outer, block.own]).save(path)
+    assert "Imported 2 layers" in run("import", path)
+    layer = client.get(f"{prefix}.within")
+    assert (layer.running_mean.tolist(), layer.config["eps"]) == ([1, 2, 3, 4], 0.25)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_keras_layers_in_half_precision(run, client, keras, prefix, tmp_path, dtype):
+    norm = keras.layers.BatchNormalization(name="bn", dtype=dtype)
+    model = keras.Sequential([keras.Input((2,)), norm])
+    norm.moving_mean.assign([1.5, -3])
+    model.save(tmp_path / "m.keras")
+    run("import", tmp_path / "m.keras")
+    assert client.get(f"{prefix}.bn").running_mean.tolist() == [1.5, -3]
+
+
+@pytest.mark.parametrize("in_float32", [[], ["BatchNormalization"]], ids=["all in half", "behind casts"])
+def test_onnx_in_half_precision_comes_in_and_goes_back(run, client, prefix, tmp_path, in_float32):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Tanh(), nn.BatchNorm1d(2))
+    model(x := torch.randn(8, 2) + 1)
+    path, options = exported(model, tmp_path / "m.onnx", x), {"keep_io_types": True, "force_fp16_initializers": True}
+    half = convert_float_to_float16(onnx.load(path), op_block_list=in_float32, **options)
+    OnnxModel.graph_topological_sort(half.graph)
+    onnx.save(half, path)
+    run("import", path)
+    assert client.get(f"{prefix}.0").running_mean.tolist() == model[0].running_mean.half().tolist()
+    client.put_state(f"{prefix}.2", running_mean=[1, 2])
+    run("export", "--into", path, "-o", changed := tmp_path / "changed.onnx")
+    expected = client.infer(f"{prefix}.2", client.infer(f"{prefix}.0", x).tanh())
+    np.testing.assert_allclose(run_onnx(changed, x=x.numpy())[0], expected, atol=0.02)
+    assert [layer["name"] for layer in json.loads(run("import", changed, "--json"))] == [f"{prefix}.{n}" for n in "02"]
+
+
+def test_an_onnx_layer_trains_with_the_biased_variance_unless_it_exists_with_the_other(run, client, prefix, tmp_path):
+    path = exported(nn.Sequential(nn.BatchNorm1d(1)), tmp_path / "m.onnx", torch.ones(2, 1))
+    run("import", path)
+    client.train(f"{prefix}.0", [[0.0], [2.0]])
+    assert client.get(f"{prefix}.0").running_var == pytest.approx([1])
+    client.delete(f"{prefix}.0")
+    client.create(f"{prefix}.0", 1)
+    run("import", path, notes=["biased variance"])
 
 
 def test_a_missing_library_is_named(run, client, prefix, tmp_path, monkeypatch):

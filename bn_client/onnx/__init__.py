@@ -1,0 +1,11 @@
+"""ONNX models and the service. It needs the extra `onnx`, which is onnx and onnxruntime, and no torch."""
+
+from importlib.util import find_spec
+
+if find_spec("onnx") is None:
+    raise ImportError("bn_client.onnx needs onnx and onnxruntime: install the extra `onnx`", name="onnx")
+
+from bn_client.onnx.publishing import publish
+from bn_client.onnx.watching import WatchedSession, watch
+
+__all__ = ["WatchedSession", "publish", "watch"]

@@ -1,0 +1,72 @@
+"""Storing an ONNX model's points as the layers of a whole model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bn_client.clients import Client
+from bn_client.documents import LayerInfo
+from bn_client.errors import InvalidInput
+from bn_client.layer_names import layer_name, relative
+from bn_client.onnx.meter import Feed, Meter, Moments
+from bn_client.onnx.points import Model, title
+
+_FOLDED_EPS = 1e-8  # a folded output has been scaled by γ, so the usual ε would hide the channels with a small one
+
+
+def publish(
+    model: Model,
+    client: Client,
+    prefix: str,
+    *,
+    snapshot: str | None = None,
+    baseline: Iterable[Feed] | None = None,
+    **session: Any,
+) -> list[LayerInfo]:
+    """Store each point where the model has or had a BatchNorm as a layer under `prefix`: all, or none.
+
+    `baseline` is feeds of normal inputs, each as `InferenceSession.run` takes one. `snapshot` sets or moves that tag.
+    Further keywords, such as `providers`, go to the session. The layers are for watching: the model stays as it is.
+    """
+    meter = Meter(model, session.pop("sess_options", None), **session)
+    for point in meter.points:
+        layer_name(prefix, point.path)
+    moments = {} if baseline is None else _measure(meter, baseline)
+    layers = {}
+    for point in meter.points:
+        seen = moments.get(point.path)
+        layer = meter.batchnorms.get(point.path) or (seen and _standing_in(seen))
+        if not layer:
+            raise InvalidInput(
+                "invalid_value",
+                f"{title(model)} no longer has the statistics of {point.path!r}, so only a baseline can say what is "
+                "normal there; give baseline=, some hundred normal inputs",
+            )
+        layers[point.path] = {"name": point.path, **layer, "baseline": seen and [seen.shard()]}
+    stored = client.put_model(prefix, layers.values(), snapshot=snapshot, replace=True).layers
+    return [layer for layer in stored if relative(prefix, layer.name) in layers]
+
+
+def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Moments]:
+    moments: dict[str, Moments] = {}
+    for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
+        if not isinstance(feed, Mapping):
+            raise InvalidInput("invalid_value", f"a feed maps the inputs' names to arrays; got a {type(feed).__name__}")
+        try:
+            measured = meter.measure(feed)
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            raise InvalidInput("invalid_value", f"the model refuses a feed of the baseline: {error}") from None
+        for path, batch in measured.items():
+            if batch.skipped_rows:
+                raise InvalidInput("non_finite_input", f"a feed gave the layer {path!r} an input that is not finite")
+            moments[path] = batch.merged(moments.get(path))
+    if not moments:
+        raise InvalidInput("empty_batch", "the baseline has no inputs; an iterator may be used up")
+    return moments
+
+
+def _standing_in(seen: Moments) -> dict[str, Any]:
+    """Return a layer for a point whose statistics are gone. The baseline's moments take their place."""
+    return {
+        "config": {"num_features": len(seen.mean), "affine": False, "eps": _FOLDED_EPS},
+        "state": {"running_mean": seen.mean, "running_var": seen.squares / seen.values},
+    }

@@ -1,0 +1,263 @@
+"""Serving an ONNX model, and reporting a sample of its traffic."""
+
+import logging
+import random
+import threading
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto
+
+from bn_client.clients import Client
+from bn_client.errors import InvalidInput
+from bn_client.layer_names import check_source, layer_name
+from bn_client.onnx.meter import Feed, Meter, Moments, runtime
+from bn_client.onnx.points import Model
+from bn_client.reporting import check_interval
+from bn_client.watching import ModelWatcher, Seen
+
+_TIME_SHARE = 0.08  # of the time spent serving that measuring may take. Copies and reports add a few percent
+_FIRST_COST = 3.0  # of measuring a batch, in times its serving, until that has been timed
+_COST_MEMORY = 0.9  # the weight of the earlier timings, at each new one
+_MOST_BYTES = 128 << 20  # of the feeds that wait to be measured, and again of the spare ones
+_ROWS_FOR_A_VERDICT = 512  # which is what the slightest bugs need
+_SPARE_SECONDS = 60.0  # older traffic would be dated too wrongly
+_MOST_SOURCES = 10_000  # whose turns are remembered; ten times what the service keeps apart
+
+
+class _Batch(NamedTuple):
+    source: str | None
+    feed: Feed
+    rows: int
+    size: int  # in bytes
+    seconds: float  # that serving it took
+    served_at: float
+
+
+@dataclass(slots=True)
+class _Turn:
+    """Each source is sampled apart, or cameras that take turns could always be passed over."""
+
+    due: float = 0  # its next batch is measured once this has risen to 0
+    rows: int = 0  # that it has sent
+
+
+class _Queue:
+    """Batches within a bound on their bytes. The oldest make way."""
+
+    def __init__(self) -> None:
+        self._batches: deque[_Batch] = deque()
+        self._size = 0
+
+    def add(self, batch: _Batch) -> list[_Batch]:
+        """Add a batch, and return those that had to go."""
+        self._batches.append(batch)
+        self._size += batch.size
+        dropped = []
+        while self._size > _MOST_BYTES and len(self._batches) > 1:
+            dropped.append(self._batches.popleft())
+            self._size -= dropped[-1].size
+        return dropped
+
+    def take(self, served_before: float = np.inf) -> list[_Batch]:
+        taken = []
+        while self._batches and self._batches[0].served_at < served_before:
+            taken.append(self._batches.popleft())
+            self._size -= taken[-1].size
+        return taken
+
+
+class WatchedSession(ModelWatcher):
+    """What `watch` returns: an `onnxruntime.InferenceSession`, and a watcher of what its `run` is given.
+
+    Nothing that goes wrong in watching reaches the caller; it is counted and logged.
+    """
+
+    _logger = logging.getLogger("bn_client.onnx")
+    _measured: dict[tuple[str | None, str], Moments]  # by source and layer
+
+    def __init__(
+        self,
+        session: Any,
+        meter: Meter,
+        client: Client,
+        *,
+        prefix: str,
+        snapshot: str | None,
+        interval: float,
+        source: str | None,
+        sample: float | None,
+    ) -> None:
+        self._session, self._meter, self._sample = session, meter, sample
+        self._names = {point.path: layer_name(prefix, point.path) for point in meter.points}
+        layers = list(self._names.values())
+        super().__init__(client, layers, prefix=prefix, snapshot=snapshot, interval=interval, source=source)
+        self._cost = _FIRST_COST
+        self._chance = random.Random(0)
+        self._forget()
+        self._begin()
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> Any:
+        """Run the model as it is, and keep a copy of the feed if its turn has come."""
+        start = time.perf_counter()
+        outputs = self._session.run(output_names, input_feed, run_options)
+        if not self._closing.is_set():
+            try:
+                self._offer(input_feed, time.perf_counter() - start)
+                self._start()
+            except Exception as error:
+                self._note(error)
+        return outputs
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name.startswith("run_"):
+            warnings.warn(f"{name} is not watched; only run is", stacklevel=2)
+        return getattr(self._session, name)
+
+    def flush(self) -> bool:
+        """Measure what waits, and the batches that were kept for a short job, and report. False if that was dropped."""
+        self._take_in_spare()
+        return super().flush()
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Measure as `flush` does, and wait up to `timeout` seconds for the last report. The session serves on."""
+        if timeout > 0 and not self._closing.is_set():
+            self._take_in_spare()
+            self._measure_waiting()
+        with self._gathering:
+            self._spare.take()
+        super().close(timeout)
+
+    def _tick(self) -> None:
+        with self._gathering:
+            self._spare.take(time.monotonic() - _SPARE_SECONDS)
+        super().flush()
+
+    def _offer(self, feed: Feed, seconds: float) -> None:
+        source, rows = self._source.get(), _rows_of(feed)
+        with self._gathering:
+            if len(self._turns) >= _MOST_SOURCES:
+                self._turns.clear()
+            turn = self._turns.get(source) or self._turns.setdefault(source, _Turn())
+            is_due = turn.due >= 0 or self._sample == 1
+            is_spare = self._sample is None and turn.rows < _ROWS_FOR_A_VERDICT
+            turn.rows += rows
+            turn.due += self._sample or _TIME_SHARE / self._cost
+            if is_due:  # at uneven gaps, or a fault in every other batch could go unseen
+                turn.due -= self._chance.uniform(0.5, 1.5)
+            else:
+                self._unmeasured[source] += rows
+        if is_due or is_spare:
+            copies = {name: _copied(value) for name, value in feed.items()}
+            size = sum(getattr(value, "nbytes", 0) for value in copies.values())
+            batch = _Batch(source, copies, rows, size, seconds, time.monotonic())
+            with self._gathering:
+                if not is_due:
+                    self._spare.add(batch)
+                    return
+                overflow = self._waiting.add(batch)
+            if self._sample:  # a share that was asked for is kept, whatever it costs
+                self._measure(overflow)
+            else:
+                self._leave_unmeasured(overflow)
+
+    def _leave_unmeasured(self, batches: list[_Batch]) -> None:
+        with self._gathering:
+            for batch in batches:
+                self._unmeasured[batch.source] += batch.rows
+
+    def _take_in_spare(self) -> None:
+        with self._gathering:
+            spare = self._spare.take()
+            for batch in spare:
+                self._unmeasured[batch.source] = max(self._unmeasured[batch.source] - batch.rows, 0)
+        self._measure(spare)
+
+    def _measure_waiting(self) -> None:
+        with self._measuring:  # so that a report waits for the batches that another thread has taken
+            with self._gathering:
+                waiting = self._waiting.take()
+            self._measure(waiting)
+
+    def _measure(self, batches: list[_Batch]) -> None:
+        for batch in batches:
+            start = time.perf_counter()
+            try:
+                measured = self._meter.measure(batch.feed)
+            except Exception as error:
+                self._note(error)
+                continue
+            cost = (time.perf_counter() - start) / max(batch.seconds, 1e-9)
+            with self._gathering:
+                self._cost = _COST_MEMORY * self._cost + (1 - _COST_MEMORY) * cost
+                for path, moments in measured.items():
+                    key = batch.source, self._names[path]
+                    self._measured[key] = moments.merged(self._measured.get(key))
+
+    def _take(self) -> tuple[list[Seen], dict[str | None, int]]:
+        """A source's unmeasured rows wait for its next measured batch."""
+        self._measure_waiting()
+        with self._gathering:
+            measured, self._measured = self._measured, {}
+            unmeasured = {source: self._unmeasured.pop(source, 0) for source in {source for source, _ in measured}}
+        seen = [Seen(source, layer, None, x.shard(), x.skipped_rows) for (source, layer), x in measured.items()]
+        return seen, unmeasured
+
+    def _forget(self) -> None:
+        self._turns: dict[str | None, _Turn] = {}
+        self._waiting = _Queue()
+        self._spare = _Queue()  # a new source's batches that were passed over; a short job has them measured at its end
+        self._measured = {}
+        self._unmeasured: Counter[str | None] = Counter()
+        self._measuring = threading.Lock()
+
+
+def watch(
+    model: Model,
+    client: Client,
+    prefix: str,
+    *,
+    snapshot: str | None = None,
+    interval: float = 1.0,
+    source: str | None = None,
+    sample: float | None = None,
+    **session: Any,
+) -> WatchedSession:
+    """Return a session for the model that reports its layers' inputs, as the traffic of the model `prefix`.
+
+    A thread measures as many batches as fit into a small share of the time that serving takes, and reports them
+    every `interval` seconds. `sample` sets the share of the batches instead: 1 measures all, whatever that costs.
+    Further keywords, such as `providers` and `sess_options`, go to `onnxruntime.InferenceSession`.
+    """
+    check_interval(interval)
+    check_source(source)
+    if sample is not None and not 0 < sample <= 1:
+        raise InvalidInput("invalid_value", f"sample must be above 0 and at most 1, got {sample}")
+    options = session.pop("sess_options", None)
+    meter = Meter(model, options, **session)  # first, so that files which the options name describe the served graph
+    served = model.SerializeToString() if isinstance(model, ModelProto) else model
+    plain = runtime().InferenceSession(served, options, **session)
+    return WatchedSession(
+        plain, meter, client, prefix=prefix, snapshot=snapshot, interval=interval, source=source, sample=sample
+    )
+
+
+def _rows_of(feed: Feed) -> int:
+    """Return the length of the largest array, or 1 if there is none."""
+    largest = max((x for x in feed.values() if isinstance(x, np.ndarray) and x.ndim), key=np.size, default=None)
+    return 1 if largest is None else len(largest)
+
+
+def _copied(value: Any) -> Any:
+    """The caller may fill the same array again. Lists stay lists, which the runtime converts to the input's type."""
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    array = value.numpy() if hasattr(value, "numpy") else value
+    return array.copy() if isinstance(array, np.ndarray) else array
