@@ -44,7 +44,7 @@ def test_the_readmes_requests_give_its_answer_also_after_kill_9_and_the_manual_g
             assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("[[0. 0.")
 
 
-@pytest.mark.parametrize("page", ["docs/drift.md", "docs/streams.md"])
+@pytest.mark.parametrize("page", ["docs/drift.md", "docs/local.md", "docs/streams.md"])
 def test_a_page_prints_what_it_shows(server, page):
     [code], [shown] = blocks(page, "python"), blocks(page, "text")
     command = [sys.executable, "-c", code.replace(":8000", f":{server.port}")]

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import psutil
 
 from tests.durability.forked import ForkedServer
+from tests.durability.watched_feed import WatchedFeed
 from tests.durability.writers import RetryingWriters
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
@@ -36,7 +37,7 @@ def freeze(what, seconds):
 def soak(title, survivor, others, faults, hangs, kills, writes):
     """The survivor is never killed, so that its memory shows a leak. The longest hang outlasts every timeout."""
     start, memory, done = time.monotonic(), [], Counter()
-    with RetryingWriters([survivor, *others], trainers=96, allowed=0) as writers:
+    with WatchedFeed(survivor) as feed, RetryingWriters([survivor, *others], trainers=96, allowed=0) as writers:
 
         def amid_writes(count):
             """Half of them come before the fault, and the rest are left to run into it."""
@@ -57,10 +58,12 @@ def soak(title, survivor, others, faults, hangs, kills, writes):
                 print(f"{title}: {kill + 1} kills, {len(writers.versions):,} writes", file=sys.stderr)
             memory.append(psutil.Process(survivor.process.pid).memory_info().rss >> 20)
         writers.finish_and_check()
+        strays = feed.finish_and_check()
     quarters = [memory[len(memory) * quarter // 4 - 1] for quarter in (1, 2, 3, 4)]
     print(
         f"{title}: {len(writers.versions):,} writes, {writers.replays} of them answered by a replay; {writers.done}; "
         f"{dict(done)}; none lost, doubled or torn; the survivor's MiB after each quarter {quarters}; "
+        f"{len(feed.faults)} faults in a feed, each with one incident; other incidents: {strays}; "
         f"{time.monotonic() - start:.0f} s",
         flush=True,
     )
