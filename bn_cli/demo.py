@@ -1,9 +1,10 @@
-"""`bnserve demo`: a delivery service's traffic, in which a unit changes, a column goes and a camera fogs up."""
+"""`bnserve demo`: a delivery service's traffic, in which a unit changes, a camera fogs up, and more."""
 
 import argparse
 import math
 import time
 from collections.abc import Collection
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
@@ -13,8 +14,9 @@ from bn_cli.failure import Failure
 if TYPE_CHECKING:
     import numpy as np
 
+    from bn_cli.demo_doorcam import Doorcam
     from bn_client import Client
-    from bn_client.documents import ChannelDrift, Drift, Incident, ModelDrift, Shard
+    from bn_client.documents import ChannelDrift, Drift, Incident, ModelDrift
 
     Batch = np.typing.NDArray[np.float64]
 
@@ -32,10 +34,9 @@ _BASELINE_ROWS = 4096
 _STEP_SECONDS, _DAY_SECONDS, _LEARNING_SECONDS = 2, 10, 20
 _PAUSE_SECONDS = 365 * 86_400  # afterwards, or every feed would be silent
 
-_CAMERAS, _FOGGED_CAMERA = [f"cam{number}" for number in range(1, 7)], "cam4"
-_NETWORK = {f"block{1 + depth // 2}.bn{1 + depth % 2}": 8 * (1 + depth // 2) for depth in range(8)}  # in forward order
-_FRAMES = 32  # that a camera sends, twice a second
-_FOG_FADES = 0.75  # from one layer to the next
+_BLOCK_WIDTHS = (8, 16, 24, 32)  # of the network
+_FOGGED_CAMERA = "cam4"
+_FIRST_IMPORT_SECONDS = 5  # the bad import comes no sooner, so that good statistics have served for a step
 
 # A feature is a method of NumPy's generator, and its parameters.
 _Features = dict[str, tuple[str, float, float]]
@@ -67,10 +68,11 @@ _ORDERS: _Features = {
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "demo",
-        help="stream traffic that breaks in three ways",
+        help="stream traffic that breaks in four ways",
         description="Stream traffic to the layers PREFIX.deliveries, PREFIX.hidden, PREFIX.kitchens, PREFIX.orders and "
         "PREFIX.streets, and to the model PREFIX.doorcam. The streets have days and nights, which open no incident. "
         "Then one feature changes its unit, one column goes missing and one camera fogs up, which each open one. "
+        "At twice that time, a bad import spoils the model's statistics; pasting that incident's advice mends it. "
         "Layers that an earlier demo left are replaced.",
     )
     add_connection_flags(parser)
@@ -98,8 +100,10 @@ def _demo(arguments: argparse.Namespace) -> None:
             flush=True,
         )
         print(f"Streaming for {arguments.duration:g} s; the shift comes after {arguments.shift_after:g} s.", flush=True)
+        shift_tick = math.ceil(arguments.shift_after * _TICKS_A_SECOND)
         try:
-            _stream(city, math.ceil(arguments.shift_after * _TICKS_A_SECOND), int(arguments.duration * _TICKS_A_SECOND))
+            with city.doorcam.deployed():
+                _stream(city, shift_tick, int(arguments.duration * _TICKS_A_SECOND))
         finally:
             city.set_alarms(paused_until=time.time() + _PAUSE_SECONDS)
         for name, verdict in city.verdicts():
@@ -120,9 +124,12 @@ def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
         if tick == shift_tick:
             say(f"An app update starts to send {_SHIFTED_FEATURE} in miles an hour.")
             say(f"A broken join leaves {_LOST_COLUMN} empty, and {_FOGGED_CAMERA} fogs up.")
+        if tick == max(2 * shift_tick, _FIRST_IMPORT_SECONDS * _TICKS_A_SECOND):
+            say(f"Someone imports a bad checkpoint into {city.doorcam.name}.")
+            city.doorcam.import_badly()
         city.serve(tick / _TICKS_A_SECOND, broken=tick >= shift_tick)
         if tick % 2 == 0:
-            city.doorcam.serve(broken=tick >= shift_tick)
+            city.doorcam.serve(fogged=_FOGGED_CAMERA if tick >= shift_tick else None)
         if (tick + 1) % _TICKS_A_SECOND == 0:
             city.train()
             for name, verdict in city.verdicts(leaving_out=noticed):
@@ -136,6 +143,8 @@ def _stream(city: "_City", shift_tick: int, ticks: int) -> None:
                 if incident.id not in noticed:
                     noticed.add(incident.id)
                     say(f"Incident {incident.id}: {incident.summary}")
+                    if incident.kind == "statistics" and incident.advice:
+                        say(f"{incident.advice[0].text} {incident.advice[0].command or ''}")
         time.sleep(max(0, due - time.monotonic()))
 
 
@@ -163,45 +172,6 @@ def _of_model(drift: "ModelDrift") -> _Verdict:
     return _Verdict(drift.drifted, f"{'drifted' if drift.drifted else 'steady'} over {drift.samples:,} frames")
 
 
-class _Doorcam:
-    """A network behind several cameras. It runs elsewhere, so only its layers' shards arrive, as from `watch`."""
-
-    def __init__(self, client: "Client", name: str, random: "np.random.Generator") -> None:
-        self.client, self.name, self._random = client, name, random
-        self.configs = {f"{name}.{path}": {"num_features": width} for path, width in _NETWORK.items()}
-        self._usual = {path: (random.normal(0, 1, n), random.uniform(0.5, 2, n)) for path, n in _NETWORK.items()}
-        self._fog = {  # in σ
-            path: random.choice([-1, 1], width) * random.uniform(1.4, 2.2, width) * _FOG_FADES**depth
-            for depth, (path, width) in enumerate(_NETWORK.items())
-        }
-
-    def publish(self) -> None:
-        layers = [
-            {
-                "name": path,
-                "config": {"num_features": len(mean)},
-                "state": {"running_mean": mean, "running_var": sigma**2},
-                "baseline": [self._shard(path, 256, fogged=False) for _ in range(8)],
-            }
-            for path, (mean, sigma) in self._usual.items()
-        ]
-        self.client.put_model(self.name, layers, snapshot="prod")
-
-    def serve(self, *, broken: bool) -> None:
-        for camera in _CAMERAS:
-            fogged = broken and camera == _FOGGED_CAMERA
-            shards = {f"{self.name}.{path}": [self._shard(path, _FRAMES, fogged=fogged)] for path in _NETWORK}
-            self.client.model_moments(shards, mode="infer", snapshot="prod", source=camera)
-
-    def _shard(self, path: str, frames: int, *, fogged: bool) -> "Shard":
-        from bn_client.documents import Shard
-
-        mean, sigma = self._usual[path]
-        values = self._random.normal(mean + fogged * self._fog[path] * sigma, sigma, (frames, len(mean)))
-        values.sort(axis=0)
-        return Shard(frames, values.mean(axis=0), values.var(axis=0), points=values.T.tolist())
-
-
 class _City:
     """Seeded data for four tables, a layer inside a network that is still learning, and a whole model."""
 
@@ -221,7 +191,14 @@ class _City:
         self._random = np.random.default_rng(0)
         self._hidden_mean = self._random.normal(0, 1, _HIDDEN_CHANNELS)
         self._hidden_sigma = self._random.uniform(0.5, 2, _HIDDEN_CHANNELS)
-        self.doorcam = _Doorcam(client, f"{prefix}.doorcam", self._random)
+        self._model = f"{prefix}.doorcam"
+
+    @cached_property
+    def doorcam(self) -> "Doorcam":
+        """It is made at its first use, so that a demo that cannot start says so before torch has loaded."""
+        from bn_cli.demo_doorcam import Doorcam
+
+        return Doorcam(self.client, self._model, _BLOCK_WIDTHS)
 
     def set_up(self) -> None:
         import numpy as np
@@ -286,7 +263,9 @@ class _City:
 
     def _left_behind(self) -> list[str]:
         """The layers of an earlier run. One that only shares a name is someone's data, and stops the demo."""
-        own, model = self.configs | self.doorcam.configs, self.doorcam.name
+        own, model = dict(self.configs), self._model
+        for block, width in enumerate(_BLOCK_WIDTHS, 1):
+            own |= {f"{model}.block{block}.{norm}": {"num_features": width} for norm in ("bn1", "bn2")}
         found = [name for name in self.configs if any(x.name == name for x in self.client.layers(name))]
         found += [x.name for x in self.client.layers(model) if f"{x.name}.".startswith(f"{model}.")]
         for name in found:

@@ -16,7 +16,8 @@ from bn_client.torch import publish
 from examples.photos import as_batch, pretrained, read_photos
 
 # The thresholds were set on resnet18.tv_in1k, mobilenetv3_small_100.lamb_in1k and regnety_002.pycls_in1k, with
-# spoiled photos of the even classes. So these models, and the odd classes, are what is reported.
+# spoiled photos of the even classes. So these models, and the odd classes, are what is reported. Only the test for
+# "too alike" has also seen resnet18.a1_in1k.
 MODELS = ["timm/resnet18.a1_in1k", "timm/mobilenetv3_large_100.ra_in1k", "timm/efficientnet_b0.ra_in1k"]
 BATCH = 16
 _BASELINE_PHOTOS = 256

@@ -44,6 +44,14 @@ def test_a_unit_a_column_and_a_camera_go_wrong_and_a_second_run_starts_afresh(se
     assert "drifted" not in second.stdout
 
 
+@pytest.mark.slow
+def test_the_bad_import_is_blamed_on_the_statistics(server):
+    prefix = unique_name("demo")
+    done = demo(server, prefix, 0, 14)
+    assert "the statistics of channel" in done.stdout, done.stdout + done.stderr
+    assert f"bnserve rollback {prefix}.doorcam prod --model" in done.stdout
+
+
 def test_a_write_key_is_enough_for_the_first_run(tmp_path):
     with Server(tmp_path, api_keys="writer:write") as server:
         done = bnserve("demo", "--shift-after", 0.5, "--duration", 2, url=server.url, api_key="writer")

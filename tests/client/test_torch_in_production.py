@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._inductor.config
+from functorch.compile import make_boxed_func
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.optim import swa_utils
@@ -217,17 +219,30 @@ def test_a_layer_that_never_runs_and_a_model_without_batchnorm_are_named(client,
     assert client.drift(f"{prefix}-embeddings").samples == 9
 
 
+def inductor_without_code(graph, inputs):
+    """Inductor up to the C++ compiler, which would take a minute."""
+    from torch._inductor.compile_fx import compile_fx
+
+    def interpret(frozen, *_, **__):
+        return make_boxed_func(frozen.forward)
+
+    return compile_fx(graph, inputs, inner_compile=interpret)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_update_reaches_a_model_that_inductor_has_frozen(client, prefix):
     model, x = nn.Sequential(nn.BatchNorm1d(4)).eval(), torch.randn(5, 4)
     publish(model, client, prefix)
-    compiled = torch.compile(model, options={"freezing": True})
-    with torch.no_grad(), follow(compiled, client, prefix, interval=0.02) as follower:
+    compiled = torch.compile(model, backend=inductor_without_code)
+    freezing = torch._inductor.config.patch(freezing=True)
+    with freezing, torch.no_grad(), follow(compiled, client, prefix, interval=0.02) as follower:
         before = compiled(x)
-        client.put_state(f"{prefix}.0", running_mean=[3] * 4)
+        model[0].running_var.add_(1)
+        assert torch.equal(compiled(x), before)  # so they are frozen indeed
+        client.put_state(f"{prefix}.0", running_var=[4] * 4)
         eventually(lambda: follower.updates)
-        torch.testing.assert_close(compiled(x), before - 3, atol=1e-4, rtol=0)
+        torch.testing.assert_close(compiled(x), before / 2, atol=1e-4, rtol=0)
 
 
 def test_the_advice_for_update_bn_gives_its_statistics(client, prefix):

@@ -22,7 +22,7 @@ FEWEST_INPUTS = 16  # with fewer, their own noise cannot be told
 _LEAST_GAIN = 0.05  # in standard errors. A repair must also gain this much, where clean samples hardly differ
 _GAIN_DEVIATIONS = 0.7  # of clean samples' misfit. The gain is measured on the same inputs, so it is less noisy
 _MOSTLY_MENDED = 0.6  # a scaling that leaves this share of the score is kept while a second bug is looked for
-_SCENES_AN_INPUT = 0.6  # varied photos gave at least 0.75, however spoiled, and 16 scenes in 64 frames at most 0.5
+_SCENES_AN_INPUT = 0.6  # varied photos gave at least 0.85, however spoiled, and 16 scenes in 64 frames at most 0.4
 _ENOUGH_SCENES = 48  # however often each one comes
 
 
