@@ -132,6 +132,8 @@ class Client(_Base[httpx.Client]):
 
     incidents = _blocking(plans.incidents.incidents)
     incident = _blocking(plans.incidents.incident)
+    evidence = _blocking(plans.incidents.evidence)
+    alarms = _blocking(plans.incidents.alarms)
     accept = _blocking(plans.incidents.accept)
     alarm = _blocking(plans.incidents.alarm)
     patch_alarm = _blocking(plans.incidents.patch_alarm)
@@ -205,6 +207,8 @@ class AsyncClient(_Base[httpx.AsyncClient]):
 
     incidents = _awaitable(plans.incidents.incidents)
     incident = _awaitable(plans.incidents.incident)
+    evidence = _awaitable(plans.incidents.evidence)
+    alarms = _awaitable(plans.incidents.alarms)
     accept = _awaitable(plans.incidents.accept)
     alarm = _awaitable(plans.incidents.alarm)
     patch_alarm = _awaitable(plans.incidents.patch_alarm)

@@ -93,6 +93,7 @@ class VersionSummary(_Document):
     batch_shift: float | None
     kind: str | None = None  # the operation that made it, such as "train" or "rollback"
     by: str | None = None  # the label of the API key
+    restored: int | None = None  # the version that a rollback brought back
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,6 +280,20 @@ class Incident(_Document):
     note: str | None
 
     _lists: ClassVar = {"channels": IncidentChannel, "advice": Advice}
+
+
+@dataclass(frozen=True, eq=False)
+class AlarmSummary(_Document):
+    name: str
+    watches: str  # "layer", "table" or "model"
+    layers: list[str]  # a whole model's, or those of a table's keys
+    state: str  # "paused", or else the whole feed's
+    step: int
+    learning: int
+    muted: list[str | int]
+    paused_until: datetime | None
+    feeds: dict[str, int]  # by their state
+    open: int  # incidents
 
 
 class Offsets(NamedTuple):

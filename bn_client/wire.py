@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import AsyncIterator, Iterator, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import httpx
@@ -115,3 +116,8 @@ def _plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise TypeError(f"expected numbers, text or lists of them, got {type(value).__name__}")
     return value.tolist()
+
+
+def time_parameter(time: datetime | float | None) -> str | float | None:
+    """Return a time as the server takes it. A number is seconds since 1970."""
+    return time.isoformat() if isinstance(time, datetime) else time

@@ -29,6 +29,7 @@ class Layer:
     kind: str | None = None  # the operation that made it; None if that was before format 2
     by: str | None = None  # the label of the API key behind that
     fingerprint: str | None = None  # of the weights that the statistics were published with; only clients read it
+    restored: int | None = None  # the version that a rollback brings back. Only the list of versions reads it again
 
     @classmethod
     def new(cls, name: str, config: LayerConfig, version: int = 0) -> Self:
@@ -64,6 +65,7 @@ class Layer:
             kind,
             by,
             self.fingerprint,
+            self.restored,
         )
 
     @cached_property

@@ -1,13 +1,14 @@
 """Baselines, and how traffic compares with them."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from bn_client.documents import Baseline, Drift, Shard
 from bn_client.errors import InvalidInput
 from bn_client.plans.batches import Extra, shards_document
 from bn_client.session import Plan, Session
-from bn_client.wire import Body, batch_body, json_body
+from bn_client.wire import Body, batch_body, json_body, time_parameter
 
 
 def drift(
@@ -18,9 +19,11 @@ def drift(
     snapshot: str | None = None,
     version: int | None = None,
     source: str | None = None,
+    until: datetime | float | None = None,
 ) -> Plan[Drift]:
-    """How far the last `window` seconds of inference traffic, or one source's, lie from normal."""
-    response = yield from session.read(name, "drift", window=window, snapshot=snapshot, version=version, source=source)
+    """How far `window` seconds of inference traffic, or one source's, lie from normal. They end now, or at `until`."""
+    traffic = {"window": window, "source": source, "until": time_parameter(until)}
+    response = yield from session.read(name, "drift", None, snapshot=snapshot, version=version, **traffic)
     return Drift.read(response.json())
 
 

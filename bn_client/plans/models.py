@@ -1,6 +1,7 @@
 """Models: all the layers under one name. Each call is one transaction."""
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 import httpx
@@ -8,7 +9,7 @@ import httpx
 from bn_client.documents import ModelDrift, ModelInfo, ModelSnapshot, ModelSummary, Shard
 from bn_client.plans.batches import shards_document
 from bn_client.session import Plan, Session, new_key, segment
-from bn_client.wire import json_body
+from bn_client.wire import json_body, time_parameter
 
 
 def models(session: Session, prefix: str = "") -> Plan[list[ModelSummary]]:
@@ -100,10 +101,16 @@ def rollback_model(
 
 
 def model_drift(
-    session: Session, name: str, window: int | None = None, *, snapshot: str | None = None, source: str | None = None
+    session: Session,
+    name: str,
+    window: int | None = None,
+    *,
+    snapshot: str | None = None,
+    source: str | None = None,
+    until: datetime | float | None = None,
 ) -> Plan[ModelDrift]:
-    """One verdict on the last `window` seconds of a model's traffic, or of one source's."""
-    query = {"window": window, "snapshot": snapshot, "source": source}
+    """One verdict on `window` seconds of a model's traffic, or of one source's. They end now, or at `until`."""
+    query = {"window": window, "snapshot": snapshot, "source": source, "until": time_parameter(until)}
     return ModelDrift.read((yield from session.send("GET", _path(name, "drift"), None, query)).json())
 
 

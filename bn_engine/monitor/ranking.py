@@ -39,7 +39,9 @@ class Ranked(NamedTuple):
     sources: dict[str, Reading]
     channel_score: float  # of `channel`, which may well be less than `score`; NaN if it had no values
     channel_reasons: list[str]
+    channel_strength: float
     maybe_earlier: bool
+    latest_misfit: float | None
 
     @classmethod
     def of(cls, drift: Drift) -> "Ranked":
@@ -59,7 +61,9 @@ class Ranked(NamedTuple):
             {source: drift.reading(verdict) for source, verdict in drift.sources.items()},
             float(channels.score[culprit]),
             channels.reasons_of(culprit) if drifted else [],
+            float(channels.drifted_strength[culprit]) if drifted else 0.0,
             drift.maybe_earlier,
+            drift.latest_misfit,
         )
 
 

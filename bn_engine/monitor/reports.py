@@ -39,19 +39,32 @@ class Reports:
         self._cache = cache
         self._recorder = recorder
 
-    def drift(self, name: str, window: float = DEFAULT_WINDOW, pin: Pin = CURRENT, source: str | None = None) -> Drift:
+    def drift(
+        self,
+        name: str,
+        window: float = DEFAULT_WINDOW,
+        pin: Pin = CURRENT,
+        source: str | None = None,
+        until: float | None = None,
+    ) -> Drift:
+        """Report on the traffic of `window` seconds, up to `until` or else up to now."""
         layer = self._cache.get(name)
-        with self._window(layer, window, source) as stored:
+        with self._window(layer, window, source, until) as stored:
             [report] = assess([Window.of(Versions(self._cache, layer, pin), stored)])
         self._blindness.require_sight(report.drifted)
         return report
 
     def drifts(
-        self, layers: Iterable[Layer], window: float, pin: Pin = CURRENT, source: str | None = None
+        self,
+        layers: Iterable[Layer],
+        window: float,
+        pin: Pin = CURRENT,
+        source: str | None = None,
+        until: float | None = None,
     ) -> Iterator[Drift]:
         """Yield each layer's report on the traffic that has been flushed. The layers are taken a few at a time."""
         remaining = iter(layers)
-        while some := self._next_drifts(remaining, window, pin, source):
+        while some := self._next_drifts(remaining, window, pin, source, until):
             yield from some
 
     def history(
@@ -61,9 +74,10 @@ class Reports:
         pin: Pin = CURRENT,
         source: str | None = None,
         channels: list[int] | None = None,
+        until: float | None = None,
     ) -> History:
         layer = self._cache.get(name)
-        with self._window(layer, window, source) as stored:
+        with self._window(layer, window, source, until) as stored:
             report = history(Window.of(Versions(self._cache, layer, pin), stored), window, channels)
         self._blindness.require_sight(report.drift.drifted)
         return report
@@ -100,12 +114,14 @@ class Reports:
         with self._database.reading() as session:
             return bucket_rows.marks(session, [layer.name for layer in layers], self._recorder.clock.now() - window)
 
-    def _next_drifts(self, layers: Iterator[Layer], window: float, pin: Pin, source: str | None) -> list[Drift]:
+    def _next_drifts(
+        self, layers: Iterator[Layer], window: float, pin: Pin, source: str | None, until: float | None
+    ) -> list[Drift]:
         """Assess as many of the layers as fit in memory together."""
         windows, load = [], 0.0
         with self._database.reading() as session:
             for layer in layers:
-                stored, channels = self._read(session, layer, window, source), layer.config.num_features
+                stored, channels = self._read(session, layer, window, source, until), layer.config.num_features
                 windows.append(Window.of(Versions(self._cache, layer, pin), stored))
                 width = len(windows[-1].by_pin) * channels + len(stored)  # dating takes a channel for each bucket
                 load += width / _CHANNELS_TOGETHER + len(stored) / bucket_rows.rows_at_once(channels)
@@ -114,15 +130,20 @@ class Reports:
             return assess(windows)
 
     @contextmanager
-    def _window(self, layer: Layer, window: float, source: str | None) -> Iterator[list[Stretch]]:
+    def _window(
+        self, layer: Layer, window: float, source: str | None, until: float | None = None
+    ) -> Iterator[list[Stretch]]:
         self.flush([layer])
         with self._database.reading() as session:
-            yield self._read(session, layer, window, source)
+            yield self._read(session, layer, window, source, until)
 
-    def _read(self, session: Session, layer: Layer, window: float, source: str | None) -> list[Stretch]:
+    def _read(
+        self, session: Session, layer: Layer, window: float, source: str | None, until: float | None
+    ) -> list[Stretch]:
         if source not in (None, OTHER_SOURCES):
             check_name(source, "source")
-        stored = bucket_rows.read(session, layer, self._recorder.clock.now() - window)
+        end = self._recorder.clock.now() if until is None else until
+        stored = bucket_rows.read(session, layer, end - window, until)
         if source is not None:
             names = within_limits(stretch for stretch in stored if stretch.samples)
             own = {series for series, name in names.items() if source in (series.source, name.source)}

@@ -13,6 +13,7 @@ from bn_engine.layer import Layer
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.scaling import padding
 from bn_engine.state import RUNNING_MEAN, RUNNING_VAR
+from bn_engine.tuning import TUNING
 
 _LARGEST = sys.float_info.max
 
@@ -30,6 +31,15 @@ def misfit(values: Floats, statistics: Floats) -> Floats:
     """Return the score of some values against some statistics. Each is given as a mean and a σ."""
     mean_shift = (values[0] - statistics[0]) / statistics[1]
     return np.asarray(score(mean_shift, values[1] / statistics[1]))
+
+
+def spoilage(values: Floats, statistics: Floats, trusted: Floats, rows: int) -> Floats:
+    """Return by how many σ some statistics fit these values worse than the trusted ones do, or 0 unless clearly."""
+    least = TUNING.blame.spoiling_misfit
+    worse = misfit(values, statistics) - misfit(values, trusted)
+    has_moved = misfit(trusted, statistics) > least
+    is_spoilt = has_moved & (worse > least + TUNING.blame.spoiling_errors / np.sqrt(rows))
+    return np.where(is_spoilt, worse, 0)
 
 
 def batch_shift(layer: Layer, batch: Moments) -> float:

@@ -42,6 +42,12 @@ def read(core: Core, incident: str, visible: str = "") -> StoredIncident:
         return _require(session, incident, visible)
 
 
+def evidence(core: Core, incident: str, visible: str = "") -> str:
+    """Return what one incident's pictures are drawn from, as JSON."""
+    with core.database.reading() as session:
+        return incidents.evidence(session, _require(session, incident, visible).id)
+
+
 def accept(core: Core, found: StoredIncident, note: str | None) -> Write[StoredIncident]:
     """End an open incident, and make what it showed usual. Of one that has ended, only store the note."""
     core.cache.refresh([found.name])

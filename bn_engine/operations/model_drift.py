@@ -31,10 +31,12 @@ class ModelDrift(NamedTuple):
         return cls(name, whole, judge([entry.reading for entry in layers], whole), layers, sources)
 
 
-def drift(core: Core, model: str, window: float, snapshot: str | None, source: str | None) -> ModelDrift:
+def drift(
+    core: Core, model: str, window: float, snapshot: str | None, source: str | None, until: float | None = None
+) -> ModelDrift:
     members = _members(core, model, snapshot)
     core.reports.flush(layers := [head.layer for head in members if head.layer])
-    ranked = [*map(Ranked.of, core.reports.drifts(layers, window, Pin(snapshot), source))]
+    ranked = [*map(Ranked.of, core.reports.drifts(layers, window, Pin(snapshot), source, until))]
     report = ModelDrift.of(model, _is_whole(model, members), ranked)
     core.blindness.require_sight(report.verdict.drifted)
     return report

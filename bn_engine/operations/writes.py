@@ -190,7 +190,7 @@ def rolling_back(target: Pin) -> Change:
         earlier = draft.read(target)
         config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
         layer = draft.layer.next(earlier.state, config=config)
-        return replaced(layer, baseline=earlier.baseline, fingerprint=earlier.fingerprint)
+        return replaced(layer, baseline=earlier.baseline, fingerprint=earlier.fingerprint, restored=earlier.version)
 
     return Described(change, f"rollback {target.snapshot} {target.version}", {})
 

@@ -13,6 +13,7 @@ from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
 LONGEST_WAIT_SECONDS = 900  # until an alarm is due again. Within a longer step, its parts are then merged
 
+_FEED_TABLES = ("bn_feeds", "bn_memories", "bn_trails")
 _FEED = "name = ? AND kind = ? AND label = ?"
 
 
@@ -77,14 +78,14 @@ def update(session: Session, alarm: Alarm) -> bool:
 
 def forget(session: Session, names: Sequence[str], now: float) -> None:
     """Delete these alarms with all that they have learnt, and end their incidents."""
-    for table in ("bn_alarms", "bn_parts", "bn_feeds", "bn_memories"):
+    for table in ("bn_alarms", "bn_parts", *_FEED_TABLES):
         list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
     incidents.end_all(session, names, now)
 
 
 def forget_feeds(session: Session, name: str, now: float) -> None:
     """Delete the feeds of an alarm that the caller has locked, and end their incidents."""
-    for table in ("bn_feeds", "bn_memories"):
+    for table in _FEED_TABLES:
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
     incidents.end_all(session, [name], now)
 
@@ -92,7 +93,7 @@ def forget_feeds(session: Session, name: str, now: float) -> None:
 def forget_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:
     """Delete one feed from each of these alarms, and end its incident."""
     list(run_for_each(session, "UPDATE bn_alarms SET revision = ? WHERE name IN ({})", names, [new_id()]))
-    for table in ("bn_feeds", "bn_memories"):
+    for table in _FEED_TABLES:
         sql = f"DELETE FROM {table} WHERE kind = ? AND label = ? AND name IN ({{}})"
         list(run_for_each(session, sql, names, [kind, label]))
     incidents.end_of_feed(session, names, kind, label, now)
@@ -141,6 +142,17 @@ def memory(session: Session, name: str, kind: str, label: str) -> bytes | None:
     return bytes(rows[0][0]) if rows else None
 
 
+def footprints(session: Session, name: str, kind: str, label: str) -> list[bytes]:
+    rows = session.run(f"SELECT footprint FROM bn_trails WHERE {_FEED}", [name, kind, label])
+    return [bytes(footprint) for (footprint,) in rows]
+
+
+def feed_counts(session: Session, first: str, last: str) -> list[Row]:
+    """Count the feeds of the alarms between two names. Each row has a name, a kind, a state and their number."""
+    sql = "SELECT name, kind, state, COUNT(*) FROM bn_feeds WHERE name >= ? AND name <= ? GROUP BY name, kind, state"
+    return session.run(sql, [first, last])
+
+
 def write_feeds(session: Session, rows: Sequence[tuple[str, str, str, str, bytes]]) -> None:
     session.run_many(
         "INSERT INTO bn_feeds VALUES (?, ?, ?, ?, ?) ON CONFLICT (name, kind, label) "
@@ -157,6 +169,14 @@ def write_memories(session: Session, rows: Sequence[tuple[str, str, str, bytes]]
     )
 
 
+def write_footprints(session: Session, rows: Sequence[tuple[str, str, str, int, bytes]]) -> None:
+    session.run_many(
+        "INSERT INTO bn_trails VALUES (?, ?, ?, ?, ?) ON CONFLICT (name, kind, label, slot) "
+        "DO UPDATE SET footprint = excluded.footprint",
+        rows,
+    )
+
+
 def delete_feeds(session: Session, name: str, feeds: Sequence[tuple[str, str]]) -> None:
-    for table in ("bn_feeds", "bn_memories"):
+    for table in _FEED_TABLES:
         session.run_many(f"DELETE FROM {table} WHERE {_FEED}", [(name, *each) for each in feeds])

@@ -24,6 +24,7 @@ _TABLES = (
     "bn_parts",
     "bn_feeds",
     "bn_memories",
+    "bn_trails",
     "bn_incidents",
 )  # not bn_runs: the time until a copy is served from is downtime
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB

@@ -10,6 +10,7 @@ _END = (
     "UPDATE bn_incidents SET state = 'ended', ends_at = CASE WHEN starts_at > ? THEN starts_at ELSE ? END "
     "WHERE ends_at IS NULL"
 )
+_COLUMNS = "id, name, kind, label, state, starts_at, ends_at, details, accepted_by, note"  # all but the evidence
 _LAST_CHARACTER = "\x7f"  # it sorts after any that a name can have
 
 
@@ -38,24 +39,36 @@ class Filter(NamedTuple):
     since: float | None = None
     until: float | None = None
     after: tuple[int, str] | None = None  # the start and id of the last one on the page before
+    name: str | None = None
+    key_label: str | None = None  # the last part of a key's layer name
 
 
-def write(session: Session, incidents: Sequence[StoredIncident]) -> None:
-    """Store new incidents, and the latest news of those that are still open."""
+def write(session: Session, incidents: Sequence[tuple[StoredIncident, dict[str, Any]]]) -> None:
+    """Store new incidents with their evidence, and the latest news of those that are still open."""
     session.run_many(
-        "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT (id) DO UPDATE SET "
-        "state = excluded.state, ends_at = excluded.ends_at, details = excluded.details "
+        "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?) ON CONFLICT (id) DO UPDATE SET "
+        "state = excluded.state, ends_at = excluded.ends_at, details = excluded.details, evidence = excluded.evidence "
         "WHERE bn_incidents.ends_at IS NULL",
         [
-            (*each[:6], None if each.ends_at is None else float(each.ends_at), json.dumps(each.details))
-            for each in incidents
+            (
+                *each[:6],
+                None if each.ends_at is None else float(each.ends_at),
+                json.dumps(each.details),
+                json.dumps(evidence, separators=(",", ":")),
+            )
+            for each, evidence in incidents
         ],
     )
 
 
 def read(session: Session, incident: str) -> StoredIncident | None:
-    rows = session.run("SELECT * FROM bn_incidents WHERE id = ?", [incident])
+    rows = session.run(f"SELECT {_COLUMNS} FROM bn_incidents WHERE id = ?", [incident])
     return StoredIncident.of(rows[0]) if rows else None
+
+
+def evidence(session: Session, incident: str) -> str:
+    """Return the evidence of an incident that exists, as JSON."""
+    return str(session.run("SELECT evidence FROM bn_incidents WHERE id = ?", [incident])[0][0])
 
 
 def search(session: Session, wanted: Filter, limit: int) -> list[StoredIncident]:
@@ -66,6 +79,10 @@ def search(session: Session, wanted: Filter, limit: int) -> list[StoredIncident]
     if wanted.visible:  # the prefix `m.` also covers the name `m`
         bounds = [wanted.visible, wanted.visible + _LAST_CHARACTER, wanted.visible.removesuffix(".")]
         conditions.append(("((name >= ? AND name < ?) OR name = ?)", bounds))
+    if wanted.name is not None:
+        conditions.append(("name = ?", [wanted.name]))
+    if wanted.key_label is not None:
+        conditions.append(("kind = 'key' AND label = ?", [wanted.key_label]))
     if wanted.open_only:
         conditions.append(("ends_at IS NULL", []))
     if wanted.since is not None:
@@ -76,7 +93,7 @@ def search(session: Session, wanted: Filter, limit: int) -> list[StoredIncident]
         conditions.append(("(starts_at, id) < (?, ?)", list(wanted.after)))
     where = " AND ".join(sql for sql, _ in conditions) or "1 = 1"
     values = [value for _, own in conditions for value in own]
-    sql = f"SELECT * FROM bn_incidents WHERE {where} ORDER BY starts_at DESC, id DESC LIMIT ?"
+    sql = f"SELECT {_COLUMNS} FROM bn_incidents WHERE {where} ORDER BY starts_at DESC, id DESC LIMIT ?"
     return [StoredIncident.of(row) for row in session.run(sql, [*values, limit])]
 
 

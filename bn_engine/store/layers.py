@@ -35,6 +35,7 @@ class VersionSummary(NamedTuple):
     batch_shift: float | None
     kind: str | None
     by: str | None
+    restored: int | None
 
 
 class Place(NamedTuple):
@@ -144,7 +145,7 @@ def list_versions(session: Session, name: str, limit: int, below: int) -> list[V
         # A version that learnt from no batch only carries an earlier one's score, for the metrics.
         "SELECT version, updated_at, num_batches_tracked, "
         "CASE WHEN kind IS NULL OR kind IN ('train', 'observe', 'moments') THEN batch_shift END, "
-        "kind, author FROM bn_versions "
+        "kind, author, restored FROM bn_versions "
         "WHERE name = ? AND version < ? ORDER BY version DESC LIMIT ?",
         [name, below, limit],
     )
@@ -193,8 +194,8 @@ def delete_layers(session: Session, names: Sequence[str], now: float) -> None:
 
 
 def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
-    sql = f"INSERT INTO bn_versions (name, {_COLUMNS}) VALUES ({placeholders(15)})"
-    session.run_many(sql, [(layer.name, *_to_row(layer)) for layer in layers])
+    sql = f"INSERT INTO bn_versions (name, restored, {_COLUMNS}) VALUES ({placeholders(16)})"
+    session.run_many(sql, [(layer.name, layer.restored, *_to_row(layer)) for layer in layers])
     for layer in layers:
         if layer.baseline and layer.baseline.taken_at == layer.version:
             baselines.insert(session, layer.name, layer.baseline)

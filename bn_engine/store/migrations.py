@@ -93,6 +93,8 @@ MIGRATIONS: list[list[str]] = [
         # Of the weights that a model's statistics were published with.
         *(f"ALTER TABLE {table} ADD COLUMN fingerprint TEXT" for table in ("bn_versions", "bn_snapshots")),
         "ALTER TABLE bn_baselines ADD COLUMN strata {blob}",
+        # The version that a rollback brought back.
+        "ALTER TABLE bn_versions ADD COLUMN restored BIGINT",
         "CREATE INDEX bn_versions_of_rollbacks ON bn_versions (name, baseline) WHERE kind = 'rollback'",
         # What is left of the rows of deleted layers. See `floors.py`.
         "CREATE TABLE bn_floors (slot BIGINT PRIMARY KEY, height BIGINT NOT NULL)",
@@ -132,6 +134,14 @@ MIGRATIONS: list[list[str]] = [
             label {name} NOT NULL,
             blocks {blob} NOT NULL,
             PRIMARY KEY (name, kind, label))""",
+        # A feed's latest usual steps, one a row, so that a step writes only its own.
+        """CREATE TABLE bn_trails (
+            name {name} NOT NULL,
+            kind {name} NOT NULL,
+            label {name} NOT NULL,
+            slot INTEGER NOT NULL,
+            footprint {blob} NOT NULL,
+            PRIMARY KEY (name, kind, label, slot))""",
         """CREATE TABLE bn_incidents (
             id {name} PRIMARY KEY,
             name {name} NOT NULL,
@@ -142,8 +152,10 @@ MIGRATIONS: list[list[str]] = [
             ends_at DOUBLE PRECISION,
             details TEXT NOT NULL,
             accepted_by TEXT,
-            note TEXT)""",
+            note TEXT,
+            evidence TEXT NOT NULL)""",
         "CREATE INDEX bn_incidents_by_start ON bn_incidents (starts_at, id)",
+        "CREATE INDEX bn_incidents_by_name ON bn_incidents (name, starts_at)",
         "CREATE INDEX bn_incidents_by_end ON bn_incidents (ends_at, name)",
         # Each unbroken run of a process, and how far it has stored its traffic.
         """CREATE TABLE bn_runs (

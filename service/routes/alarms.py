@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Body, Query
 from pydantic import BaseModel, Field, StrictInt, StrictStr
 
-from bn_engine.alarm_settings import LONGEST_LEARNING, LONGEST_STEP, SHORTEST_STEP
-from bn_engine.config import MAX_FEATURES, StrictSchema
+from bn_engine.alarm_settings import LONGEST_LEARNING, LONGEST_STEP, SHORTEST_STEP, AlarmSettings
+from bn_engine.config import MAX_FEATURES, NAME_PATTERN, StrictSchema
 from bn_engine.monitor.alarm.documents import feed_fields
-from bn_engine.operations import alarms
+from bn_engine.monitor.blindness import TASKS, Task
+from bn_engine.operations import alarm_list, alarms
+from bn_engine.operations.alarm_list import AlarmLine, State, Watched
 from bn_engine.store.layers import Head
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
@@ -34,6 +36,12 @@ class PageQuery(StrictSchema):
 
 class LayerPageQuery(PageQuery, LayerQuery):
     pass
+
+
+class AlarmListQuery(StrictSchema):
+    of: str | None = Field(
+        default=None, pattern=f"^{NAME_PATTERN}$", description="Only those that have this name, or this layer."
+    )
 
 
 class AlarmPatch(StrictSchema):
@@ -72,16 +80,52 @@ class FeedState(Feed):
     state: Literal["learning", "watching"]
 
 
-class AlarmDocument(BaseModel):
+class AlarmSettingsDocument(BaseModel):
     step: int
     learning: int
     muted: list[str | int]
     paused_until: datetime | None
+
+
+class AlarmDocument(AlarmSettingsDocument):
     feeds: list[FeedState] = Field(description="The whole feed first, then the tags, the sources and the keys.")
     next: str | None = Field(description="Pass it as `after` for the next page of feeds; null on the last.")
 
 
+class FeedCounts(BaseModel):
+    learning: int
+    watching: int
+
+
+class AlarmSummary(AlarmSettingsDocument):
+    name: str
+    watches: Watched = Field(description="A layer, a keyed table or a whole model.")
+    layers: list[str] = Field(description="A whole model's layers in their order, or those of a table's keys.")
+    state: State = Field(description="`paused`, or else that of the whole feed.")
+    feeds: FeedCounts = Field(description="Those whose first step has been judged.")
+    open: int = Field(description="How many of its incidents are open.")
+
+
+class AlarmList(BaseModel):
+    alarms: list[AlarmSummary] = Field(description="By name.")
+    blind: list[Task] = Field(description="The tasks at which this server's monitor fails, so that it misses faults.")
+
+
 Patch = Annotated[AlarmPatch, Body(examples=[{"step": 3600}])]
+
+
+@router.get("/alarms", response_model=AlarmList)
+@serves(Access.READ, heeds_prefix=True)
+async def list_alarms(call: CurrentCall, engine: CurrentEngine, query: Annotated[AlarmListQuery, Query()]) -> Reply:
+    """Every alarm in one line: what it watches, whether it is learning or paused, and its open incidents."""
+    call.reserve(engine.cache.layer_count * LINE_BYTES)
+
+    def answer() -> Reply:
+        lines = alarm_list.lines(engine, call.grant.prefix, query.of)
+        blind = [task for task in TASKS if engine.blindness.why(task)]  # the cause may name another team's layer
+        return Reply.json({"alarms": [_summary(line) for line in lines], "blind": blind})
+
+    return await engine.report(engine.cache.layer_count, answer)
 
 
 @router.get("/layers/{name}/alarm", response_model=AlarmDocument)
@@ -125,14 +169,26 @@ async def _reply(engine: AsyncEngine, name: str, watched: Sequence[Head], query:
     page = alarms.FeedPage([], None)
     if watched[0].watched_as == name:
         page = await engine.look_up(alarms.feeds, engine, watched, query.limit, query.after)
-    settings = watched[0].alarm
-    return Reply.json(
-        {
-            "step": settings.step,
-            "learning": settings.learning,
-            "muted": settings.muted,
-            "paused_until": None if settings.paused_until is None else moment(settings.paused_until),
-            "feeds": [{**feed_fields(*feed), "state": state} for feed, state in page.feeds],
-            "next": page.next,
-        }
-    )
+    feeds = [{**feed_fields(*feed), "state": state} for feed, state in page.feeds]
+    return Reply.json({**_settings_fields(watched[0].alarm), "feeds": feeds, "next": page.next})
+
+
+def _summary(line: AlarmLine) -> dict[str, Any]:
+    return {
+        "name": line.name,
+        "watches": line.watches,
+        "layers": line.layers,
+        "state": line.state,
+        **_settings_fields(line.settings),
+        "feeds": {state: line.feeds[state] for state in ("learning", "watching")},
+        "open": line.open,
+    }
+
+
+def _settings_fields(settings: AlarmSettings) -> dict[str, Any]:
+    return {
+        "step": settings.step,
+        "learning": settings.learning,
+        "muted": settings.muted,
+        "paused_until": None if settings.paused_until is None else moment(settings.paused_until),
+    }

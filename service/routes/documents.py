@@ -44,6 +44,7 @@ class LayerDocument(StateDocument):
     fingerprint: str | None = Field(
         default=None, description="Only if it was published with one: it identifies the weights before this layer."
     )
+    baseline_version: int | None = Field(default=None, description="Only with a baseline: the version that took it.")
     created_at: datetime
     updated_at: datetime
 
@@ -60,6 +61,7 @@ def layer_document(layer: Layer) -> dict[str, Any]:
         **layer.state.fields(layer.config),
         **({"sigma": layer.yardstick[1]} if layer.config.scaling == "standard" else {}),
         **({"fingerprint": layer.fingerprint} if layer.fingerprint else {}),
+        **({"baseline_version": layer.baseline.taken_at} if layer.baseline else {}),
         "created_at": moment(layer.created_at),
         "updated_at": moment(layer.updated_at),
     }

@@ -35,7 +35,7 @@ from service.routes.drift_documents import (
     model_line,
     ranking_line,
 )
-from service.routes.queries import LayerName, ReadQuery
+from service.routes.queries import LayerName, ReadQuery, Time
 from service.runtime import Runtime
 
 router = APIRouter(prefix="/v1", tags=["drift"])
@@ -50,7 +50,19 @@ class WindowQuery(StrictSchema):
     window: int = Field(default=DEFAULT_WINDOW, ge=1, le=LONGEST_WINDOW, description="Seconds to look back.")
 
 
-class DriftQuery(ReadQuery, WindowQuery):
+class RangeQuery(WindowQuery):
+    until: Time | None = Field(default=None, description="When the window ends. By default, now.")
+
+    @property
+    def end(self) -> float | None:
+        return None if self.until is None else self.until.timestamp()
+
+    def reach(self, now: float) -> float:
+        """Return how many seconds ago the window starts."""
+        return self.window + (0 if self.end is None else max(now - self.end, 0))
+
+
+class DriftQuery(ReadQuery, RangeQuery):
     source: str | None = Field(default=None, description="Only this source's traffic.")
     pinned_to: str | None = Field(
         default=None,
@@ -147,8 +159,8 @@ async def drift(
     """The window's inference traffic against the baseline, or without one against the statistics that serve it."""
     layer = call.uses(await engine.layer(name, query.pin, query.min_version))
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL)
-    work = partial(engine.reports.drift, name, query.window, query.asked, query.source)
-    report = await engine.report_on([layer], query.window, work)
+    work = partial(engine.reports.drift, name, query.window, query.asked, query.source, query.end)
+    report = await engine.report_on([layer], query.reach(engine.clock.now()), work)
     call.version = report.reference.version
     return await engine.report(layer.config.num_features, lambda: Reply.json(drift_document(report, query.window)))
 
@@ -164,8 +176,8 @@ async def history(
     if channels and max(channels) >= layer.config.num_features:
         raise InvalidInput("invalid_query", f"channels run to {layer.config.num_features - 1}, got {max(channels)}")
     call.reserve(layer.config.num_features * BYTES_PER_CHANNEL + _HISTORY_BYTES)
-    work = partial(engine.reports.history, name, query.window, query.asked, query.source, channels)
-    report = await engine.report_on([layer], query.window, work)
+    work = partial(engine.reports.history, name, query.window, query.asked, query.source, channels, query.end)
+    report = await engine.report_on([layer], query.reach(engine.clock.now()), work)
     call.version = report.drift.reference.version
     retained = await engine.look_up(listing.versions, engine, name, _VERSIONS_LISTED)
     shifts = {summary.version: summary.batch_shift for summary in retained}

@@ -40,6 +40,7 @@ class ChannelDrift(Channel):
     distance: float | None = Field(description="Between the two distributions, 0 to 1; null where it is not known.")
     drifted: bool
     reasons: list[str] = Field(description=f"Why it is drifted: any of {', '.join(REASONS)}.")
+    strength: float = Field(description="Its largest change, in multiples of the least that counts; 0 unless drifted.")
 
 
 class PartDrift(BaseModel):
@@ -62,6 +63,12 @@ class Dated(BaseModel):
     maybe_earlier: bool = Field(description="Nothing in the window came before `since`, so a longer one may tell more.")
 
 
+class Promotable(BaseModel):
+    latest_misfit: float | None = Field(
+        description="By how many σ the latest version fits the pinned traffic worse than its own; null unless clearly."
+    )
+
+
 class WorstChannel(Channel):
     """The most drifted one, or else the one with the largest score."""
 
@@ -69,7 +76,7 @@ class WorstChannel(Channel):
     reasons: list[str]
 
 
-class DriftDocument(Dated):
+class DriftDocument(Dated, Promotable):
     """The top-level fields describe the worst drifted pin that has a tenth of the rows, or else the busiest."""
 
     window: int = Field(description="0 for `compare`.")
@@ -94,13 +101,14 @@ class ComparisonDocument(DriftDocument):
     unusual: bool | None = Field(description="As one step of the whole feed; null while that feed is learning.")
 
 
-class LayerDrift(Dated):
+class LayerDrift(Dated, Promotable):
     name: str
     samples: int
     score: float = Field(description="The largest of its channels'.")
     threshold: float
     drifted: bool
     worst_channel: WorstChannel
+    strength: float = Field(description="The worst channel's.")
     reasons: list[str]
     drifted_sources: list[str]
 
@@ -170,7 +178,7 @@ class ExplanationDocument(Dated):
 
 
 class HistoryPoint(BaseModel):
-    """The lists follow `channels`, and `band_scores` follows `bands`."""
+    """The lists follow `channels`, and those named `band_` follow `bands`."""
 
     time: datetime = Field(description="The start of the step.")
     span: tuple[datetime, datetime] = Field(description="The part of the step that had traffic or writes.")
@@ -184,6 +192,7 @@ class HistoryPoint(BaseModel):
     mean: list[float | None]
     var: list[float | None]
     band_scores: list[float | None] = Field(description="The worst score in each band of channels.")
+    band_strengths: list[float] = Field(description="The greatest `strength` in each band; 0 where none is drifted.")
 
 
 class HistoryDocument(BaseModel):
@@ -200,6 +209,7 @@ class HistoryDocument(BaseModel):
 def drift_document(report: Drift, window: int) -> dict[str, Any]:
     columns = {field: getattr(report.channels, field).tolist() for field in _NUMBERS}
     columns["reasons"] = [report.channels.reasons_of(c) if yes else [] for c, yes in enumerate(columns["drifted"])]
+    columns["strength"] = report.channels.drifted_strength.tolist()
     config, worst = report.layer.config, report.channels.culprit
     return {
         "window": window,
@@ -211,6 +221,7 @@ def drift_document(report: Drift, window: int) -> dict[str, Any]:
         "drifted": report.drifted,
         **dating(report),
         "worst_channel": _worst_channel(report.layer, worst, columns["score"][worst], columns["reasons"][worst]),
+        "latest_misfit": report.latest_misfit,
         "channels": [
             {"index": index, "name": config.feature_name(index), **dict(zip(columns, row, strict=True))}
             for index, row in enumerate(zip(*columns.values(), strict=True))
@@ -238,6 +249,8 @@ def ranking_line(entry: Ranked) -> dict[str, Any]:
         "drifted": entry.drifted,
         **dating(entry),
         "worst_channel": _worst_channel(entry.layer, entry.channel, entry.channel_score, entry.channel_reasons),
+        "strength": entry.channel_strength,
+        "latest_misfit": entry.latest_misfit,
         "reasons": [*entry.reasons],
         "drifted_sources": [source for source, reading in entry.sources.items() if reading.drifted],
     }
@@ -279,6 +292,7 @@ def history_document(report: History, window: int, now: float, shifts: Mapping[i
                 "mean": point.channels.mean,
                 "var": point.channels.var,
                 "band_scores": point.band_scores,
+                "band_strengths": point.band_strengths,
             }
             for point in report.points
         ],

@@ -18,8 +18,8 @@ from service.http.routing import serves
 from service.openapi import json_request
 from service.reply import Reply
 from service.routes.documents import LINE_BYTES, read_document
-from service.routes.drift import WindowQuery
-from service.routes.drift_documents import BYTES_PER_CHANNEL, Dated, ModelVerdict, dating
+from service.routes.drift import RangeQuery
+from service.routes.drift_documents import BYTES_PER_CHANNEL, Dated, ModelVerdict, Promotable, dating
 from service.routes.queries import ModelName
 from service.routes.shards import SHARDS_EXAMPLE, Shards
 
@@ -30,7 +30,7 @@ class SnapshotQuery(StrictSchema):
     snapshot: str | None = Field(default=None, description="Hold all traffic against the versions of this tag.")
 
 
-class ModelDriftQuery(SnapshotQuery, WindowQuery):
+class ModelDriftQuery(SnapshotQuery, RangeQuery):
     source: str | None = Field(default=None, description="Only this source's traffic.")
 
 
@@ -44,7 +44,7 @@ class ModelSourceDrift(ModelVerdict):
     source: str
 
 
-class ModelLayerDrift(Dated):
+class ModelLayerDrift(Dated, Promotable):
     name: str
     samples: int
     score: float | None = Field(description="Its median channel's; null without traffic.")
@@ -66,8 +66,8 @@ async def model_drift(
     call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ModelDriftQuery, Query()]
 ) -> Reply:
     """Whether the window's traffic has moved, and whether that is the input or the content."""
-    work = partial(reports.drift, engine, model, query.window, query.snapshot, query.source)
-    report = await engine.report_on(_reserve(call, engine, model), query.window, work)
+    work = partial(reports.drift, engine, model, query.window, query.snapshot, query.source, query.end)
+    report = await engine.report_on(_reserve(call, engine, model), query.reach(engine.clock.now()), work)
     return Reply.json(_document(report, query.window))
 
 
@@ -109,6 +109,7 @@ def _document(report: ModelDrift, window: int) -> dict[str, Any]:
                 "drifted": entry.drifted,
                 "reasons": [*entry.reasons],
                 **dating(entry),
+                "latest_misfit": entry.latest_misfit,
             }
             for entry in report.layers
         ],

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import RedirectResponse
 
 from bn_engine.errors import excerpt
 from service.errors import RequestError
@@ -28,13 +29,27 @@ async def openapi(request: Request) -> Reply:
 @serves(Access.OPEN)
 async def docs() -> Response:
     return get_swagger_ui_html(
-        openapi_url="openapi.json",
+        openapi_url="docs/openapi.json",
         title="batchnorm-service API",
         swagger_js_url="docs/swagger-ui-bundle.js",
         swagger_css_url="docs/swagger-ui.css",
         swagger_favicon_url="static/icon.svg",
         swagger_ui_parameters={"validatorUrl": None},  # or it would send the document's address to swagger.io
     )
+
+
+@router.get("/docs/")
+@serves(Access.OPEN)
+async def docs_with_a_slash() -> Response:
+    return RedirectResponse("../docs")  # relative, so that it keeps a proxy's path prefix
+
+
+@router.get("/docs/openapi.json")
+@serves(Access.OPEN)
+async def openapi_for_docs(request: Request) -> Reply:
+    """With a relative server, so that Swagger UI's calls keep a proxy's path prefix. Generators cannot take one."""
+    document = await request.app.state.runtime.engine.report(0, request.app.openapi)
+    return Reply.json(document | {"servers": [{"url": ".."}]})
 
 
 @router.get("/docs/{file}")

@@ -69,6 +69,7 @@ class VersionSummary(Origin):
     updated_at: datetime
     num_batches_tracked: int
     batch_shift: float | None = Field(description="The drift score of the batch that made it, if one did.")
+    restored: int | None = Field(description="The version that it brought back, if it is a rollback.")
 
 
 class VersionList(BaseModel):

@@ -189,7 +189,9 @@ def test_baselines_rollbacks_tags_and_other_settings_end_none(troubled, rng):
 def test_a_recreated_layer_learns_afresh_and_its_incidents_have_new_ids(troubled, rng):
     world = troubled
     world.engine.commit(writes.delete("a"))
-    assert [world.count(table) for table in ("bn_alarms", "bn_feeds", "bn_memories", "bn_parts")] == [0] * 4
+    assert [world.count(table) for table in ("bn_alarms", "bn_feeds", "bn_memories", "bn_trails", "bn_parts")] == [
+        0
+    ] * 5
     world.engine.create("a", num_features=2)
     assert alarms.heads(world.engine, "a", False)[0].alarm == AlarmSettings()
     world.patch(step=60, learning=600)
@@ -272,6 +274,7 @@ def test_what_a_feed_stores_stays_within_its_bounds(world, rng):
         world.run(24 * days, lambda: world.engine.infer("a", rng.normal(size=(100, channels))))
         assert 0 < largest("bn_memories", "blocks") <= 20_000 + memory_a_channel * channels
         assert 0 < largest("bn_feeds", "record") <= 6_000 + 1_300 * channels
+        assert world.count("bn_trails") * largest("bn_trails", "footprint") <= 24_000 + 7_200 * channels
     assert (world.count("bn_parts"), world.incidents()) == (0, [])
 
 

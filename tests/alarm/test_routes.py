@@ -241,3 +241,19 @@ def test_the_alarm_command_mutes_unmutes_and_pauses(client, run):
     assert "paused    no" in run("alarm", "commanded")
     assert "'a' is not muted" in run("alarm", "commanded", "--unmute", "a", status=1)
     assert "there is no channel 'z'" in run("alarm", "commanded", "--mute", "z", status=1)
+
+
+def test_evidence_and_the_list_of_alarms_fit_their_schemas_and_heed_a_prefix(past, client):
+    [shop] = client.incidents(name="shops", key="Zürich/1")
+    assert client.incidents(name="shops", key="Oslo") == client.incidents(name="shop") == []
+    refused(past.http.get("/v1/incidents?key=Oslo"), 422, "invalid_query")
+    components = ok(past.http.get("/openapi.json")).json()["components"]
+    evidence, lines = client.evidence(shop.id), ok(past.http.get("/v1/alarms")).json()
+    for schema, document in (("EvidenceDocument", evidence), ("AlarmList", lines)):
+        jsonschema_rs.validate({"$ref": f"#/components/schemas/{schema}", "components": components}, document)
+    assert [channel["key"] for channel in evidence["channels"]] == ["Zürich/1"]
+    [table] = client.alarms(of="shops")
+    assert (table.watches, table.feeds) == ("table", {"learning": 0, "watching": 3})
+    assert table.open == len(client.incidents(name="shops", open=True))
+    refused(past.http.get(f"/v1/incidents/{shop.id}/evidence", headers=key("team")), 404, "incident_not_found")
+    assert [line["name"] for line in past.http.get("/v1/alarms", headers=key("team")).json()["alarms"]] == ["team.late"]

@@ -1,5 +1,6 @@
 """A store of each format, as the release that introduced it wrote one, opens whole."""
 
+import json
 import sqlite3
 import subprocess
 import sys
@@ -70,6 +71,10 @@ def assert_the_alarm_is_whole(engine):
     [incident] = incidents.search(engine, Filter(), 10)
     assert timeline.feeds["whole", ""].state.incident.id(subject) == incident.id
     assert (incident.state, incident.details["reasons"]) == ("open", ["mean"])
+    [course] = timeline.feeds["whole", ""].state.incident.evidence.courses
+    [pictured] = json.loads(incidents.evidence(engine, incident.id))["channels"]
+    assert (len(course.steps), pictured["before"]["mean"] < 110 < pictured["during"]["mean"]) == (14, True)
+    assert len(timeline.feeds["source", "cam"].trail.latest(24)) == 12
 
     def unusual(mean):
         rows = Batch(np.random.default_rng(0).normal([mean, 5], [10, 1], (200, 2)), head.layer.config)

@@ -13,6 +13,7 @@ from bn_engine.monitor.alarm.knowledge import Knowledge
 from bn_engine.monitor.alarm.limits import Limits, from_baseline, from_usual
 from bn_engine.monitor.alarm.measures import Measures, measure
 from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.alarm.trail import LONGEST, Footprint, Trail
 from bn_engine.monitor.alarm.verdict import VOLUME, Values, Verdict, judged, measures_in, spoilt_statistics
 from bn_engine.monitor.alarm.volume import Rhythm, Shortfall
 from bn_engine.monitor.packing import Packed
@@ -54,15 +55,20 @@ class FeedState:
     half_accepted: Packed | None = None  # the measures that were accepted after one step, which may be half broken
     incident: Incident | None = None
     last_incident: float = -math.inf  # its start. A later one starts later, so that ids never repeat
+    footprints: int = 0  # that it has left in its trail
+    counts: Packed | None = None  # the rows of its latest steps, as `Evidence` has them
 
 
 class Feed:
     """For each step, call `judge`, and then `conclude` with the topics that are this feed's to answer for."""
 
-    def __init__(self, identity: FeedId, state: FeedState | None = None, memory: Memory | None = None) -> None:
+    def __init__(
+        self, identity: FeedId, state: FeedState | None = None, memory: Memory | None = None, trail: Trail | None = None
+    ) -> None:
         self.id = identity
         self.state = state or FeedState()
         self.memory = memory or Memory()
+        self.trail = trail or Trail()
 
     @property
     def is_learning(self) -> bool:
@@ -101,6 +107,17 @@ class Feed:
         limits = self._limits(subject, measures, now, whole)
         accepted = self.state.knowledge.accepted
         return judged(subject, start, sketch, measures, limits.including(accepted) if limits and accepted else limits)
+
+    def leave_trail(self, subject: Subject, moment: Moment, verdict: Verdict, topics: Flags) -> None:
+        """Keep a step's number of rows and, if nothing in it is unusual, its footprint."""
+        state, step = self.state, subject.settings.step
+        is_counted = state.knows_volume and self._counts_rows(moment)
+        usual_rows = state.rhythm.usual_rows(moment.start, step) if is_counted else np.nan
+        count = [moment.start, verdict.rows, usual_rows, verdict.shortfall is not None]
+        state.counts = np.vstack([count] if state.counts is None else [state.counts[-LONGEST:], count])
+        if verdict.values and not topics.any():
+            self.trail.added.append(Footprint.of(state.footprints, subject, verdict.values, moment.start + step))
+            state.footprints += 1
 
     def conclude(self, subject: Subject, moment: Moment, verdict: Verdict, topics: Flags) -> None:
         """Learn from the step, if nothing in it is unusual and no incident is open.

@@ -10,8 +10,9 @@ import xxhash
 
 from bn_engine.arrays import Flags
 from bn_engine.monitor.alarm import measures as rows
+from bn_engine.monitor.alarm.evidence import Evidence
 from bn_engine.monitor.alarm.limits import Limits, typical_width
-from bn_engine.monitor.alarm.measures import NAMES, SIGMAS_A_WIDTH, share_of
+from bn_engine.monitor.alarm.measures import NAMES, SERVED_MEAN, SERVED_SIGMA, SIGMAS_A_WIDTH, share_of
 from bn_engine.monitor.alarm.subject import FeedId, Subject
 from bn_engine.monitor.alarm.verdict import (
     GAPS,
@@ -31,8 +32,6 @@ from bn_engine.monitor.sketch import Served
 from bn_engine.tuning import TUNING
 
 ModelKind = Literal["input", "content", "statistics"]
-
-SERVED_MEAN, SERVED_SIGMA = "served_mean", "served_sigma"  # the measures of the reason `statistics`
 
 _MOST_CHANNELS = 100  # that an incident lists
 _STEPS_SEEN = 15  # whose median is a fault's size, so that a step that is partly healthy does not dilute it
@@ -96,6 +95,7 @@ class Incident:
     unseen_for: Packed | None = None  # the judged steps since each topic last showed
     calm_steps: int = 0
     calm_since: int | None = None
+    evidence: Evidence | None = None
 
     def id(self, subject: Subject) -> str:
         """The same incident has the same id on every replica, so it cannot be stored twice."""

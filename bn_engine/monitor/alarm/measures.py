@@ -44,6 +44,7 @@ NAMES = (
     "high_tail",
     "decimals",
 )
+SERVED_MEAN, SERVED_SIGMA = "served_mean", "served_sigma"  # the measures of the reason `statistics`
 SHARES = slice(MISSING, ZEROS + 1)
 LEVELS = slice(LOW, MEAN + 1)
 SPREADS = slice(WIDTH, SIGMA + 1)
@@ -81,6 +82,13 @@ def angle(share: float | Floats) -> Floats:
 def share_of(angles: float | Floats) -> Floats:
     """Undo `angle`."""
     return np.asarray(np.sin(np.clip(angles, 0, math.pi / 2)) ** 2)
+
+
+def in_plain_units(table: Floats) -> Floats:
+    """Return a table of measures with its shares from 0 to 1, in place of their angles."""
+    plain = table.copy()
+    plain[SHARES] = share_of(table[SHARES])
+    return plain
 
 
 @np.errstate(all="ignore")

@@ -77,5 +77,10 @@ class Subject:
         index = channel - sum(self.widths[:depth])
         return layer, index, config.feature_name(index)
 
+    def place_among_watched(self, channel: int) -> int | None:
+        """Return where a channel stands in the tables of measures, or None if its values are not measured."""
+        place = int(np.searchsorted(self.watched, channel))
+        return place if place < len(self.watched) and self.watched[place] == channel else None
+
     def watched_part(self, sketch: Sketch) -> Sketch:
         return sketch.channels(self.watched) if self.is_model else sketch

@@ -13,11 +13,13 @@ import numpy as np
 from bn_engine.alarm_settings import DAY
 from bn_engine.arrays import Flags
 from bn_engine.monitor.alarm.attribution import Attribution, Standing, attribute
+from bn_engine.monitor.alarm.evidence import FOLLOWED, Course, Evidence, with_step
 from bn_engine.monitor.alarm.feed import Feed, Moment
 from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.knowledge import Lesson
 from bn_engine.monitor.alarm.measures import MISSING
 from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.alarm.trail import trail_length
 from bn_engine.monitor.alarm.verdict import GAPS, VALUES, VOLUME, Verdict, no_topics
 from bn_engine.monitor.sketch import Part, Sketch
 
@@ -66,6 +68,9 @@ class Timeline:
         for identity, verdict in verdicts.items():
             feed = self.feeds[identity]
             self._open_or_extend(feed, moment, verdicts, attribution)
+            feed.leave_trail(subject, moment, verdict, topics[identity])
+            if feed.state.incident:
+                self._gather_evidence(feed, feed.state.incident, moment, verdicts)
             feed.conclude(subject, moment, verdict, topics[identity])
             if identity not in attribution.own:
                 self._calm_down(feed, moment, verdict)
@@ -231,6 +236,29 @@ class Timeline:
                 feed.state.incident.witness = None if identity == feed.id else identity
                 self._record(feed, feed.state.incident)
                 own = own & ~topics
+
+    def _gather_evidence(
+        self, feed: Feed, incident: Incident, moment: Moment, verdicts: Mapping[FeedId, Verdict]
+    ) -> None:
+        """Add a step to the incident's pictures, and begin a course for each of the worst channels that has none."""
+        counts = feed.state.counts
+        assert counts is not None
+        if incident.evidence is None:
+            incident.evidence = Evidence(counts)
+        else:
+            incident.evidence.counts = with_step(incident.evidence.counts, counts[-1])
+        evidence, shown_by = incident.evidence, incident.witness or feed.id
+        worst = [fault.channel for fault in incident.faults[:FOLLOWED]]
+        new = [channel for channel in worst if not evidence.follows(channel)]
+        values = verdicts[shown_by].values if shown_by in verdicts else None
+        if new and values:
+            footprints = self.feeds[shown_by].trail.latest(trail_length(self.subject, shown_by))
+            earlier = [footprint for footprint in footprints if footprint.start < values.start]
+            for channel in new:
+                evidence.add(Course.begun(self.subject, shown_by, channel, values, earlier, incident.start), worst)
+        for course in evidence.courses:
+            if course.feed in verdicts:
+                course.extend(self.subject, verdicts[course.feed], moment.start + self.subject.settings.step)
 
     def _calm_down(self, feed: Feed, moment: Moment, verdict: Verdict) -> None:
         """Count a step towards the end of the feed's incident, if it was judged in all that the incident is about."""

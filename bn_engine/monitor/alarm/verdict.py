@@ -11,7 +11,7 @@ from bn_engine.monitor.alarm.limits import Limits
 from bn_engine.monitor.alarm.measures import Measures, angle
 from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.alarm.volume import Shortfall
-from bn_engine.monitor.score import misfit
+from bn_engine.monitor.score import spoilage
 from bn_engine.monitor.sketch import Served, Sketch
 from bn_engine.tuning import TUNING
 
@@ -96,13 +96,10 @@ def spoilt_statistics(subject: Subject, sketch: Sketch, trusted: Floats) -> Spoi
     if served is None or np.array_equal(served.statistics, trusted):
         return None
     live = sketch.mean_and_sigma()
-    least = TUNING.blame.spoiling_misfit
-    worse = misfit(live, served.statistics) - misfit(live, trusted)
-    has_moved = misfit(trusted, served.statistics) > least
-    is_spoilt = has_moved & (worse > least + TUNING.blame.spoiling_errors / np.sqrt(sketch.rows))
+    worse = spoilage(live, served.statistics, trusted, sketch.rows)
     if not subject.is_model:
-        is_spoilt &= ~subject.muted
-    return Spoilt(np.where(is_spoilt, worse, 0), live, served) if is_spoilt.any() else None
+        worse[subject.muted] = 0
+    return Spoilt(worse, live, served) if worse.any() else None
 
 
 def reasons_of(values: Values) -> dict[str, Flags]:

@@ -94,6 +94,10 @@ class Rhythm:
             return Shortfall(start - self.silence, 0, 0, silent=True)
         return None
 
+    def usual_rows(self, start: int, step: int) -> float:
+        """Return the rows that the step at this time should have."""
+        return self._floors_around(start, step)[_SHIFTS.index(0)]
+
     def count_silence(self, step: int, rows: int, learn: bool) -> None:
         """Note whether a step was empty. With `learn`, a pause that it ends was a usual one."""
         if rows and self.silence and learn:

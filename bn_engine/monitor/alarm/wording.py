@@ -4,7 +4,8 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from bn_engine.monitor.alarm.incident import SERVED_MEAN, SERVED_SIGMA, Fault, Incident
+from bn_engine.monitor.alarm.incident import Fault, Incident
+from bn_engine.monitor.alarm.measures import SERVED_MEAN, SERVED_SIGMA
 from bn_engine.monitor.alarm.subject import FeedId, Subject
 from bn_engine.monitor.alarm.verdict import VOLUME
 from bn_engine.monitor.alarm.volume import Shortfall
@@ -64,8 +65,8 @@ def _channel_document(subject: Subject, fault: Fault) -> dict[str, Any]:
         "name": name,
         "reasons": fault.reasons,
         "measure": fault.measure,
-        "seen": _finite(fault.seen),
-        "usual": [_finite(fault.low), _finite(fault.high)],
+        "seen": finite(fault.seen),
+        "usual": [finite(fault.low), finite(fault.high)],
     }
 
 
@@ -204,5 +205,6 @@ def _number(value: float, apart_by: float = math.inf, digits: int = 3) -> str:
     return f"{rounded:,.{_MOST_DIGITS}g}"
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
+    """Return a number as JSON can hold it."""
     return value if math.isfinite(value) else None

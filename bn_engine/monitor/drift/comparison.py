@@ -40,6 +40,11 @@ class Comparison:
         return np.asarray(self.reasons.any(axis=0))
 
     @property
+    def drifted_strength(self) -> Floats:
+        """The strength of the channels that have drifted, and 0 for the others."""
+        return np.where(self.drifted, np.fmin(self.strength, _LARGEST), 0)
+
+    @property
     def worst_score(self) -> float | None:
         worst = float(np.fmax.reduce(self.score))
         return None if math.isnan(worst) else worst

@@ -35,6 +35,7 @@ class Point(NamedTuple):
     statistics: Floats  # this and `channels` are of the followed channels alone
     channels: Comparison
     band_scores: Floats
+    band_strengths: Floats  # of the drifted channels
 
 
 class History(NamedTuple):
@@ -89,6 +90,7 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
             statistics=statistics[:, channels],
             channels=compared.part(channels),
             band_scores=np.fmax.reduceat(compared.score, bands),
+            band_strengths=np.fmax.reduceat(compared.drifted_strength, bands),
         )
 
 

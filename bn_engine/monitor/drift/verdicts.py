@@ -1,8 +1,11 @@
 """What a drift report says: the verdict on each pin and source, and the one that stands for the layer."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from bn_engine.baseline import Baseline
 from bn_engine.layer import CURRENT, Layer, Pin
@@ -12,6 +15,7 @@ from bn_engine.monitor.drift.evidence import Evidence
 from bn_engine.monitor.drift.model_verdict import Reading
 from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.record.series import OTHER_PINS
+from bn_engine.monitor.score import spoilage
 from bn_engine.tuning import TUNING
 
 
@@ -60,6 +64,19 @@ class Drift:
     @property
     def drifted(self) -> bool:
         return self.channels.any_drifted
+
+    @property
+    @np.errstate(all="ignore")
+    def latest_misfit(self) -> float | None:
+        """By how many σ the latest version fits the pinned traffic worse than its own does, if clearly worse.
+
+        That is the incident which a promotion would open.
+        """
+        if self.reference.version == self.layer.version or not self.samples:
+            return None
+        live = np.array([self.channels.mean, np.sqrt(self.channels.var)])
+        worse = float(spoilage(live, self.layer.yardstick, self.reference.yardstick, self.samples).max())
+        return min(worse, sys.float_info.max) or None
 
     def reading(self, source: Verdict | None = None) -> Reading:
         """Return what a model's verdict needs of all the traffic, or of one source's."""

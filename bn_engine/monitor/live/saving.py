@@ -1,9 +1,9 @@
 """A timeline's feeds and incidents, from the store and back into it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bn_engine.catalog.cache import Cache
 from bn_engine.monitor import blame
@@ -13,6 +13,7 @@ from bn_engine.monitor.alarm.feed import Feed, FeedState
 from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.subject import FeedId, Subject
 from bn_engine.monitor.alarm.timeline import Timeline
+from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
 from bn_engine.monitor.packing import Packing
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
@@ -20,7 +21,7 @@ from bn_engine.store.incidents import StoredIncident
 
 Reading = Callable[[], AbstractContextManager[Session]]
 
-_STATES, _BLOCKS = Packing(FeedState), Packing(Block)
+_STATES, _BLOCKS, _FOOTPRINTS = Packing(FeedState), Packing(Block), Packing(Footprint)
 
 
 class Changes(NamedTuple):
@@ -29,8 +30,9 @@ class Changes(NamedTuple):
     name: str
     feeds: list[tuple[str, str, str, str, bytes]]
     memories: list[tuple[str, str, str, bytes]]
+    footprints: list[tuple[str, str, str, int, bytes]]
     forgotten: list[FeedId]
-    incidents: list[StoredIncident]
+    incidents: list[tuple[StoredIncident, dict[str, Any]]]  # each with its evidence
 
     @classmethod
     def of(cls, cache: Cache, timeline: Timeline) -> "Changes":
@@ -40,13 +42,17 @@ class Changes(NamedTuple):
             name,
             [(name, *feed.id, _state_of(feed), _STATES.pack([feed.state])) for feed in kept],
             [(name, *feed.id, _BLOCKS.pack(feed.memory.blocks)) for feed in kept if feed.memory.is_read],
+            [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
             [identity for identity in timeline.changed if identity not in timeline.feeds],
-            [_with_mending(cache, timeline, incident) for incident in timeline.incidents.values()],
+            [
+                (_with_mending(cache, timeline, incident), documents.evidence_document(timeline.subject, incident))
+                for incident in timeline.incidents.values()
+            ],
         )
 
     @property
     def size(self) -> int:
-        return sum(len(row[-1]) for rows in (self.feeds, self.memories) for row in rows)
+        return sum(len(row[-1]) for rows in (self.feeds, self.memories, self.footprints) for row in rows)
 
     def store(self, session: Session) -> None:
         """The caller holds the alarm's lock."""
@@ -54,6 +60,8 @@ class Changes(NamedTuple):
             alarms.write_feeds(session, self.feeds)
         if self.memories:
             alarms.write_memories(session, self.memories)
+        if self.footprints:
+            alarms.write_footprints(session, self.footprints)
         if self.forgotten:
             alarms.delete_feeds(session, self.name, self.forgotten)
         if self.incidents:
@@ -71,7 +79,8 @@ def load(session: Session, reading: Reading, subject: Subject, only: Iterable[Fe
         if record is not None:
             identity = FeedId(kind, label)
             memory = Memory(partial(_read_blocks, reading, subject.name, identity))
-            feeds.append(Feed(identity, _STATES.unpack(record)[0], memory))
+            trail = Trail(partial(_read_footprints, reading, subject.name, identity))
+            feeds.append(Feed(identity, _STATES.unpack(record)[0], memory, trail))
     return Timeline(subject, feeds)
 
 
@@ -86,6 +95,19 @@ def _read_blocks(reading: Reading, name: str, identity: FeedId) -> list[Block]:
     with reading() as session:
         blocks = alarms.memory(session, name, *identity)
     return [] if blocks is None else _BLOCKS.unpack(blocks)
+
+
+def _read_footprints(reading: Reading, name: str, identity: FeedId) -> list[Footprint]:
+    with reading() as session:
+        records = alarms.footprints(session, name, *identity)
+    return [_FOOTPRINTS.unpack(record)[0] for record in records]
+
+
+def _footprint_rows(subject: Subject, feed: Feed) -> Iterator[tuple[str, str, str, int, bytes]]:
+    """Each new footprint takes the slot of the oldest, so a trail never grows and needs no tidying."""
+    length = trail_length(subject, feed.id)
+    for footprint in list(feed.trail.added)[-length:]:
+        yield subject.name, feed.id.kind, feed.id.label, footprint.number % length, _FOOTPRINTS.pack([footprint])
 
 
 def _state_of(feed: Feed) -> str:

@@ -1,5 +1,6 @@
 """Time buckets as rows. Rows only add up, so processes append theirs without waiting for each other."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -86,13 +87,17 @@ def insert(session: Session, buckets: Iterable[Bucket]) -> None:
     session.run_many(sql, map(_to_row, buckets))
 
 
-def read(session: Session, layer: Layer, since: float) -> list[Stretch]:
-    """Return the layer's buckets that reach past `since`, oldest first. They last as long as the session.
+def read(session: Session, layer: Layer, since: float, until: float | None = None) -> list[Stretch]:
+    """Return the layer's buckets that reach past `since` and start before `until`, oldest first.
 
-    If they are too large to hold together, each fetches its arrays anew for every use.
+    They last as long as the session. If they are too large to hold together, each fetches its arrays anew for
+    every use.
     """
     where = "FROM bn_buckets WHERE name = ? AND ends_at > ? AND first_version = ?"
     parameters, most = [layer.name, int(since), layer.first_version], rows_at_once(layer.config.num_features)
+    if until is not None:
+        where += " AND starts_at < ?"
+        parameters.append(math.ceil(until))
     stretches = [*map(Stretch, session.run(f"SELECT {_FACTS}, {_ARRAYS} {where} LIMIT ?", [*parameters, most]))]
     if len(stretches) == most:
         rows = session.run(f"SELECT {_FACTS}, CAST({session.row_id} AS TEXT) {where}", parameters)

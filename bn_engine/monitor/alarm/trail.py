@@ -1,0 +1,58 @@
+"""A feed's latest steps, kept so that an incident can show what came before it. No verdict rests on them."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.alarm.verdict import Values
+from bn_engine.monitor.packing import Packed
+from bn_engine.monitor.sketch import Sketch
+
+LONGEST = 24  # steps: a day of hourly ones
+_LONGEST_OF_A_KEY = 12  # a table can have ten thousand keys
+_SHORTEST = 4
+_CHANNEL_STEPS = 8192  # a wide layer's trail is shorter, so that it takes 2.5 MB at most up to 2,048 channels
+_POINTS = 16  # of each step. Those of all the steps together make a histogram
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, so the steps' points cover all ranks between them
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What is kept of one usual step."""
+
+    number: int  # counts the feed's footprints
+    start: int
+    end: int
+    measures: Packed  # [measures, watched channels]
+    sketch: Sketch  # of the watched channels, with few points
+    served: Packed | None  # the mean and the divisor that served it, [2, C]
+
+    @classmethod
+    def of(cls, number: int, subject: Subject, values: Values, end: int) -> "Footprint":
+        sketch = replace(subject.watched_part(values.sketch), served=None)
+        if sketch.points is not None:
+            ranks = (np.arange(_POINTS) + number * _GOLDEN_RATIO % 1) / _POINTS
+            sketch = replace(sketch, points=sketch.points[:, (ranks * sketch.points.shape[1]).astype(np.intp)])
+        served = values.sketch.served.statistics if values.sketch.served else None
+        return cls(number, values.start, end, values.measures.value, sketch, served)
+
+
+class Trail:
+    """A feed's footprints. The stored ones are read only when an incident opens."""
+
+    def __init__(self, read: Callable[[], list[Footprint]] = list) -> None:
+        self._read = read
+        self.added: deque[Footprint] = deque(maxlen=LONGEST)
+
+    def latest(self, steps: int) -> list[Footprint]:
+        """Return so many footprints at most, the oldest first."""
+        return sorted([*self._read(), *self.added], key=lambda footprint: footprint.number)[-steps:]
+
+
+def trail_length(subject: Subject, feed: FeedId) -> int:
+    """Return how many footprints a feed keeps."""
+    longest = _LONGEST_OF_A_KEY if feed.kind == "key" else LONGEST
+    return max(min(_CHANNEL_STEPS // len(subject.watched), longest), _SHORTEST)
