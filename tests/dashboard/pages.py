@@ -1,15 +1,22 @@
 """Finding things on the pages, and sending traffic whose figures are known exactly."""
 
+import os
 import shlex
+import subprocess
+import sys
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
+from playwright.sync_api import expect
 
 from bn_cli import main
 from tests.support.api import ok
+from tests.support.server import environment
 
+PHONE = {"width": 360, "height": 740}
 FEATURES = ["age", "income", "tenure"]
 
 
@@ -29,9 +36,53 @@ def headline(page):
     return finding(page).get_by_role("heading", level=2)
 
 
-def run_shown_command(page):
-    program, *arguments = shlex.split(finding(page).locator("pre").inner_text())
-    assert (program, main(arguments)) == ("bnserve", 0)
+def rows_of(page, title):
+    return card(page, title).locator("tbody tr")
+
+
+def status(page):
+    return page.locator(".heading .badge")
+
+
+def read_chart(page, label, *keys):
+    chart = page.get_by_role("group", name=label).first
+    for key in keys:
+        chart.press(key)
+    return chart.get_by_role("status")
+
+
+def hurry(page):
+    """Have the page refresh now, as it does when its tab comes to the front."""
+    page.evaluate("() => document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def paste(page, containing, file=None, in_a_shell=False):
+    """Run the page's command that has this text, with `file` in the place of FILE. A shell takes a second more."""
+    command = page.locator(".command pre", has_text=containing).inner_text().replace(" FILE ", f" {file} ")
+    if in_a_shell:
+        variables = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        done = subprocess.run(command, shell=True, env=variables, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+    else:
+        program, *arguments = shlex.split(command)
+        assert (program, main(arguments)) == ("bnserve", 0)
+    hurry(page)
+
+
+def expect_incidents(rows, incidents):
+    """These rows show these incidents of the API, in this order."""
+    expect(rows.locator(".sentence a")).to_have_text([incident["summary"] for incident in incidents])
+    expect(rows.locator(".badge")).to_have_text([incident["state"].title() for incident in incidents])
+    for place, incident in enumerate(incidents):
+        for time_of_day in (incident[field][11:19] for field in ("start", "end") if incident[field]):
+            expect(rows.nth(place).locator("small")).to_contain_text(time_of_day)
+
+
+def fits_its_width(page):
+    return page.evaluate(
+        """() => document.documentElement.scrollWidth <= innerWidth &&
+        [...document.querySelectorAll(".scrolls, .connection")].every((x) => x.scrollWidth <= x.clientWidth)"""
+    )
 
 
 def bell(means, rows=400):

@@ -5,13 +5,15 @@ import signal
 
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import finding
+from tests.dashboard.pages import PHONE, finding, fits_its_width, paste
 from tests.support.api import HttpLayer, ok
 from tests.support.server import Server
 
 
-def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
-    with Server(tmp_path, api_keys="viewer:read,owner:admin label=ingest") as server:
+def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatch):
+    with Server(
+        tmp_path, api_keys="viewer:read,owner:admin label=ingest", retain_versions=2, retain_seconds=0
+    ) as server:
         server.http.headers["Authorization"] = "Bearer owner"
         urls = []
         page.on("request", lambda request: urls.append(request.url))
@@ -32,16 +34,22 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
         held[0].continue_()
         expect(heading).to_have_text("No layers yet")
         expect(page.get_by_text(f"bnserve demo --url {server.url}")).to_be_visible()
+        expect(page.get_by_text("First export BN_API_KEY, with a key that has the scope admin.")).to_be_visible()
 
         layers = [{"name": f"bn{depth:02}", "config": {"num_features": 1}} for depth in range(60)]
         ok(server.http.put("/v1/models/net", json={"layers": layers}), 201)
-        HttpLayer.create(server.http, name="alone")
-        page.goto(f"{server.url}/#/layers/alone/versions")
-        expect(finding(page)).to_contain_text("Version 0: create, by ingest")
-        page.get_by_role("link", name="Overview").click()
+        layer = HttpLayer.create(server.http, name="alone")
+        ok(layer.put("snapshots/first"), 201)
+        for _ in range(3):
+            ok(layer.put("state", {"running_mean": [4]}))
+        page.goto(f"{server.url}/#/layers/alone/versions?from=0")  # it has expired, and only the tag holds it
+        expect(finding(page)).to_contain_text("Snapshot first (version 0): create, by ingest")
+        monkeypatch.setenv("BN_API_KEY", "owner")
+        paste(page, "rollback")
+        assert layer.document()["running_mean"] == [0]
+        page.set_viewport_size(PHONE)
+        page.goto(f"{server.url}/#/?model=net")
         page.reload()
-        expect(page.locator("tbody a")).to_have_text(["alone", "net", "net.bn00", "net.bn01", "net.bn02", "57 more"])
-        page.get_by_role("link", name="57 more").click()
         expect(page.get_by_text("50 of 61")).to_be_visible()
 
         # The page's requests wait for a minute, so within this test's patience only the heartbeat can tell.
@@ -49,6 +57,7 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path):
         expect(page.get_by_role("status")).to_have_text("Disconnected")
         expect(page.get_by_role("alert")).to_contain_text("the server does not answer. This is how things stood at")
         expect(page.locator("tbody tr")).to_have_count(50)
+        assert fits_its_width(page)
         os.kill(server.process.pid, signal.SIGCONT)
         expect(page.get_by_role("alert")).to_have_count(0)
 
@@ -68,3 +77,15 @@ def test_the_servers_own_explanation_is_shown(page, server):
     page.goto(server.url)
     expect(page.get_by_role("status")).to_have_text("Unavailable")
     expect(page.get_by_role("alert")).to_contain_text("the store does not answer")
+
+
+def test_a_blind_monitor_does_not_look_healthy(page, server, new_layer):
+    new_layer()
+    problem = {"code": "monitor_blind", "detail": "the disk is full"}
+    page.route("**/v1/drift?*", lambda route: route.fulfill(status=503, json=problem))
+    page.route("**/v1/alarms?*", lambda route: route.fulfill(json=route.fetch().json() | {"blind": ["storing"]}))
+    page.goto(server.url)
+    expect(page.get_by_text("The monitor is blind, since storing traffic fails.")).to_be_visible()
+    expect(page.get_by_role("heading", level=1)).not_to_have_text("No open incidents")
+    expect(page.locator("tbody tr").first).to_be_visible()
+    page.unroute_all(behavior="wait")

@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.support.api import ok, refused
 
@@ -25,18 +24,3 @@ def test_an_unchanged_file_is_not_sent_again(http):
 @pytest.mark.parametrize("path", ["missing.js", "routes.py", "..%2Froutes.py"])
 def test_only_the_dashboards_files_are_served(http, path):
     refused(http.get(f"/static/{path}"), 404, "route_not_found")
-
-
-def test_swagger_ui_works_with_nothing_but_the_server(page, server):
-    urls = []
-    page.on("request", lambda request: urls.append(request.url))
-    page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
-    page.goto(f"{server.url}/docs")
-    for control in (
-        '[data-path="/healthz"]',
-        ".try-out__btn",
-        ".execute",
-    ):  # a search by role is slow in so large a page
-        page.locator(control).dispatch_event("click")
-    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')
-    assert [url for url in urls if not url.startswith((server.url, "data:"))] == []

@@ -11,8 +11,8 @@ SHIPPED = Path(__file__).parents[2] / "deploy/compose/nginx.conf"
 
 
 @contextlib.contextmanager
-def nginx(home, servers):
-    """The shipped configuration, with these servers in the place of Docker's DNS. Gives its port."""
+def nginx(home, servers, prefix="/"):
+    """The shipped configuration, with these servers in the place of Docker's DNS, under a path. Gives its port."""
     program, port = require_program("nginx", f"{os.environ['PATH']}:/usr/sbin"), free_port()
     site = re.sub(r" +resolver .*\n", "", SHIPPED.read_text()).replace("listen 8000", f"listen 127.0.0.1:{port}")
     site = re.sub(
@@ -20,6 +20,8 @@ def nginx(home, servers):
         lambda found: " ".join(f"server 127.0.0.1:{server.port}{found[1]}" for server in servers),
         site,
     )
+    if prefix != "/":
+        site = re.sub(r"(proxy_pass \S+);", r"\1/;", site.replace("location / ", f"location {prefix} "))
     folders = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     main = "daemon off; master_process off; pid nginx.pid; events {}"
     (home / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders}\n{site} }}")

@@ -2,6 +2,7 @@
 
 const KEY_ITEM = "batchnorm-service key";
 const PATIENCE_MS = 60_000; // for a large report; a server that hangs is noticed by `isAlive` long before
+const LONGEST_PAGE = 1000; // the server sets memory aside for a full one
 
 /** A refusal by the server, or no answer at all (status 0). */
 export class ApiError extends Error {
@@ -18,9 +19,9 @@ export const apiKey = {
   forget: () => sessionStorage.removeItem(KEY_ITEM),
 };
 
-/** Parameters that are null are left out. */
+/** Parameters without a value are left out. */
 export async function get(path, query, signal) {
-  const given = Object.entries(query).filter(([, value]) => value !== null);
+  const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined);
   let response, body;
   try {
     response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, {
@@ -36,15 +37,21 @@ export async function get(path, query, signal) {
   return body;
 }
 
-/** Every page of `layers` or `models`. */
-export async function list(noun, query, signal) {
+/** The `field` of every page of a list. */
+export async function list(path, field, query, signal) {
   const found = [];
   for (let after = ""; after !== null;) {
-    const page = await get(noun, { ...query, limit: 10_000, after }, signal);
-    found.push(...page[noun]);
+    const page = await get(path, { ...query, limit: LONGEST_PAGE, after }, signal);
+    found.push(...page[field]);
     after = page.next;
   }
   return found;
+}
+
+/** A blind monitor gives no verdict on drift. The rest of the page must still show. */
+export function unlessBlind(error) {
+  if (error.code === "monitor_blind") return null;
+  throw error;
 }
 
 /** Reads the parts of one layer or model: `read("/drift", {window})`. */

@@ -1,6 +1,7 @@
 // A chart's frame: it follows its width, and reads out the place under the pointer or the arrow keys.
 
 import { html, svg, update } from "./dom.js";
+import { card, named } from "./parts.js";
 
 const MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const TIP_GAP = 14;
@@ -12,7 +13,7 @@ const nearest = (positions, target) =>
  * `show` takes a function from the width to a sentence, if there is nothing to draw, or else to a drawing:
  * {height, shapes, xs, ys, inspect(column, row) -> {mark, title, facts, choose?}}, where the cursor stops at xs and ys.
  */
-export function chart(label) {
+function chart(label) {
   const [picture, overlay] = [html("div"), svg("svg", { class: "overlay", "aria-hidden": true })];
   const tip = html("div", { class: "tip", role: "status", hidden: true });
   const attributes = { class: "chart", role: "group", tabindex: 0, "aria-label": `${label}. Arrow keys read values.` };
@@ -42,7 +43,9 @@ export function chart(label) {
     const [column, row] = cell(cursor);
     const { mark, title, facts } = drawing.inspect(column, row);
     update(overlay, mark);
-    const lines = Object.entries(facts).map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
+    const lines = Object.entries(facts)
+      .filter(([, value]) => value)
+      .map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
     update(tip, html("strong", {}, title), html("dl", {}, lines));
     const x = drawing.xs[column];
     const left = x > element.clientWidth / 2 ? x - TIP_GAP - tip.offsetWidth : x + TIP_GAP;
@@ -82,3 +85,18 @@ export function chart(label) {
     },
   };
 }
+
+/** A chart in a card. `show` takes {title, remark, legend}, and what a chart's own `show` takes. */
+export function plot(label) {
+  const [heading, keys, frame] = [html("h2"), html("p", { class: "legend" }), chart(label)];
+  return {
+    element: card(heading, keys, frame.element),
+    show({ title, remark = null, legend = null }, draw) {
+      update(heading, named(title), remark && html("small", {}, remark));
+      update(keys, legend);
+      frame.show(draw);
+    },
+  };
+}
+
+export const legendKey = (kind, text) => html("span", { class: `key ${kind}` }, text);

@@ -2,50 +2,31 @@
 
 import { apiKey } from "./api.js";
 import { html, update } from "./dom.js";
+import { note } from "./parts.js";
 
 const SERVER = new URL(".", location.href).href.slice(0, -1);
 
 /** One word for a POSIX shell. */
 const quoted = (word) => (/^[\w./:=@,-]+$/.test(word) ? word : `'${String(word).replaceAll("'", "'\\''")}'`);
 
-const block = (text) =>
-  html("div", { class: "command" }, html("pre", {}, text), html("button", { type: "button", "data-copy": "" }, "Copy"));
+const block = (text) => [
+  html("div", { class: "command" }, html("pre", {}, text), html("button", { type: "button", "data-copy": "" }, "Copy")),
+  apiKey.get() && note("First export BN_API_KEY, with a key that has the scope admin."),
+];
 
-export const bnserve = (...words) => block(["bnserve", ...words, "--url", SERVER].map(quoted).join(" "));
-
-/** `target` is a tag or a version. Traffic that is pinned to a tag is served by that, so the tag must move instead. */
-export function rollBack(layer, target, tag = null) {
-  if (!tag) return bnserve("rollback", layer, target);
-  return bnserve("snapshot", layer, tag, typeof target === "number" ? "--version" : "--from", target, "--replace");
+/** Points the server's own advice at this server. It may chain commands, but only those without quoted words. */
+export function atThisServer(command) {
+  const chain = command.includes("'") ? [command] : command.split(" && ");
+  return block(chain.map((each) => `${each} --url ${quoted(SERVER)}`).join(" && "));
 }
+
+export const bnserve = (...words) => atThisServer(["bnserve", ...words].map(quoted).join(" "));
 
 export function baselineFromTraffic(layer, window) {
   const key = apiKey.get() ? ' -H "Authorization: Bearer $BN_API_KEY"' : "";
   const url = quoted(`${SERVER}/v1/layers/${layer}/baseline`);
   return block(`curl -X PUT ${url}${key} -H 'Content-Type: application/json' -d '{"window": ${window}}'`);
 }
-
-/** A call of `bn_client.torch`. A JSON string is a Python string, too. */
-function torchCall(name, leading, model, keywords) {
-  const given = Object.entries(keywords).filter(([, value]) => value);
-  const all = [
-    ...leading,
-    `Client(${JSON.stringify(SERVER)})`,
-    JSON.stringify(model),
-    ...given.map((x) => x.join("=")),
-  ];
-  return block(`from bn_client import Client\nfrom bn_client.torch import ${name}\n\n${name}(${all.join(", ")})`);
-}
-
-export function adapt(model, tag, source) {
-  const copy = `${model}-${source ?? "adapted"}`.slice(0, 200);
-  return torchCall("adapt", ["model", "batches"], model, {
-    snapshot: tag && JSON.stringify(tag),
-    save_as: JSON.stringify(copy),
-  });
-}
-
-export const publishBaseline = (model) => torchCall("publish", ["model"], model, { baseline: "clean_batches" });
 
 document.addEventListener("click", async ({ target }) => {
   if (!target.matches("[data-copy]")) return;

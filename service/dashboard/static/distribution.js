@@ -1,7 +1,8 @@
-// One channel's live values over its baseline's, as shares of all rows. So missing values take their share away.
+// One channel's values over those that it is compared with, as shares of all rows. So missing values take their share away.
 
 import { polyline, rectangle, roundTicks, scale, tickMark, valueAxis } from "./axes.js";
-import { html, svg } from "./dom.js";
+import { legendKey } from "./chart.js";
+import { svg } from "./dom.js";
 import * as format from "./format.js";
 
 const [HEIGHT, TOP, BOTTOM] = [250, 4, 226];
@@ -9,15 +10,11 @@ const BINS = 28;
 const TRIMMED = 0.02; // of the values at each end; far ones among them go into the outermost bins
 const MISSING_WIDTH = 84;
 
-/** Without a baseline, the statistics stand in for it. */
-const usualOf = ({ baseline, statistics }) => baseline ?? { ...statistics, missing_rate: null, quantiles: null };
-const usualName = ({ baseline }) => (baseline ? "Baseline" : "Statistics");
-
-export function distributionLegend({ change }) {
-  const key = (kind, name, { quantiles, mean }) =>
-    html("span", { class: `key ${kind}` }, name, !quantiles && mean !== null && " (bell curve from mean and σ)");
-  return [key("baseline", usualName(change).toLowerCase(), usualOf(change)), key("live", "live", change.live)];
-}
+/** Each side is {name, kind, mean, var, missing_rate, quantiles}, where `kind` is its class. */
+export const distributionLegend = (sides) =>
+  sides.map(({ name, kind, quantiles, mean }) =>
+    legendKey(kind, [name.toLowerCase(), !quantiles && mean !== null && " (bell curve from mean and σ)"]),
+  );
 
 function extent({ quantiles, mean, var: variance }) {
   if (!quantiles) return mean === null ? [] : [-3, 3].map((sigmas) => mean + sigmas * Math.sqrt(variance));
@@ -44,9 +41,7 @@ function percentages(values, edges) {
   return below.slice(1).map((share, bin) => 100 * (share - below[bin]) * (1 - (values.missing_rate ?? 0)));
 }
 
-export function distribution({ change }, width) {
-  if (!change.samples) return "No inference traffic in this window.";
-  const sides = [usualOf(change), change.live];
+export function distribution(sides, width) {
   const ends = sides.flatMap(extent);
   const [least, most] = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, 0];
   const margin = Math.max((most - least) / (BINS - 1) / 2, Math.abs(most) * 1e-9) || 1;
@@ -59,7 +54,14 @@ export function distribution({ change }, width) {
 
   // A column that is wholly missing must not flatten the curves, so those bars have a scale of their own.
   const tallest = Math.max(...heights.flat()) || 100;
-  const { y, left, shapes } = valueAxis([0, tallest * 1.08], TOP, BOTTOM, right, 0);
+  const { y, left, shapes } = valueAxis(
+    [0, tallest * 1.08],
+    TOP,
+    BOTTOM,
+    right,
+    0,
+    (tick, step) => `${format.number(tick, step)}%`,
+  );
   const x = scale(from, to, left, right);
   const outline = (bins) => [
     [left, BOTTOM],
@@ -86,7 +88,7 @@ export function distribution({ change }, width) {
       shapes,
       ticks.map((tick) => x(tick) < right - 16 && tickMark(x(tick), BOTTOM, format.number(tick, step))),
       right < width && tickMark(right + 43, BOTTOM, "missing"),
-      ["baseline", "live"].map((kind, side) =>
+      sides.map(({ kind }, side) =>
         svg(
           "g",
           { class: kind },
@@ -98,13 +100,11 @@ export function distribution({ change }, width) {
     xs,
     ys: [0],
     inspect(bin) {
-      const [usual, live] = sides.map((side, at) =>
-        format.share(bin < BINS ? heights[at][bin] / 100 : side.missing_rate),
-      );
+      const share = (side, at) => format.share(bin < BINS ? heights[at][bin] / 100 : side.missing_rate);
       return {
         mark: svg("line", { x1: xs[bin], x2: xs[bin], y1: TOP, y2: BOTTOM }),
         title: binName(edges, bin),
-        facts: { Live: live, [usualName(change)]: usual },
+        facts: Object.fromEntries(sides.map((side, at) => [side.name, share(side, at)]).reverse()),
       };
     },
   };

@@ -11,7 +11,7 @@ function filled(element, attributes, children) {
 const nodes = (children) =>
   children
     .flat(Infinity)
-    .filter((child) => child !== null && child !== undefined && child !== false)
+    .filter((child) => child !== null && child !== undefined && child !== false && child !== "")
     .map((child) => (child instanceof Node ? child : document.createTextNode(child)));
 
 export const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
@@ -31,8 +31,9 @@ export function update(parent, ...children) {
   }
 }
 
-/** Whether the pointer or the keyboard is at work in there, so that nothing should move. */
-export const inUse = (element) => element.matches(":hover, :has(:focus-visible)");
+/** Whether the pointer or the keyboard is at work in there. A touch screen goes on hovering where it was tapped. */
+export const inUse = (element) =>
+  element.matches(":has(:focus-visible)") || (matchMedia("(hover: hover)").matches && element.matches(":hover"));
 
 function patchChildren(parent, wanted) {
   const present = [...parent.childNodes];

@@ -3,15 +3,12 @@
 export const NOTHING = "–";
 
 const whole = new Intl.NumberFormat("en");
-const relative = new Intl.RelativeTimeFormat("en", { style: "narrow" });
-const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
-const dayOfYear = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" });
-const UNITS = [
-  ["day", 86400],
-  ["hour", 3600],
-  ["minute", 60],
-  ["second", 1],
-];
+const timeZone = document.documentElement.dataset.zone; // a report sets it; the dashboard has the browser's
+const timeWriter = (options) => {
+  const writer = new Intl.DateTimeFormat("en-GB", { ...options, timeZone });
+  return (time) => writer.format(new Date(time));
+};
+const UNITS = Object.entries({ d: 86400, h: 3600, min: 60, s: 1 });
 
 export const count = (value) => whole.format(value);
 export const counted = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
@@ -52,24 +49,45 @@ export const score = (value) => (value === null ? NOTHING : `${fixed(value)} σ`
 export const shift = (value) => (value === null ? NOTHING : `${value <= -0.005 ? "−" : "+"}${score(Math.abs(value))}`);
 export const ratio = (value) => (value === null ? NOTHING : `${fixed(value)}×`);
 
-export const clock = (time) => timeOfDay.format(new Date(time));
-export const day = (time) => dayOfYear.format(new Date(time));
+export const clock = timeWriter({ timeStyle: "medium" });
+export const day = timeWriter({ day: "numeric", month: "short" });
+export const month = timeWriter({ month: "short", year: "numeric" });
+export const date = timeWriter({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
+export const zone = (time) => timeWriter({ hour: "numeric", timeZoneName: "short" })(time).replace(/^\d+ /, "");
 
-/** The time of day, with the date unless that is today. */
-export const moment = (time) => (day(time) === day(Date.now()) ? clock(time) : `${day(time)}, ${clock(time)}`);
-export const span = ([from, to]) => `${moment(from)} – ${day(from) === day(to) ? clock(to) : moment(to)}`;
+/** The milliseconds by which the clocks are behind UTC at that time. */
+export const zoneOffset = (time) => (timeZone ? 0 : new Date(time).getTimezoneOffset() * 60_000);
 
-export function ago(time) {
-  const seconds = (Date.now() - new Date(time)) / 1000;
-  if (seconds < 2) return "just now";
-  const [unit, length] = UNITS.find(([, length]) => seconds >= length);
-  return relative.format(-Math.floor(seconds / length), unit);
+/** The time of day, with the date unless that is today. A report is read on another day, so it always has the date. */
+export const moment = (time) =>
+  !timeZone && date(time) === date(Date.now()) ? clock(time) : `${date(time).replace(",", "")}, ${clock(time)}`;
+export const span = ([from, to]) => `${moment(from)} – ${date(from) === date(to) ? clock(to) : moment(to)}`;
+
+/** In its two largest units: "2 h 5 min". */
+export function duration(seconds) {
+  let rest = Math.max(0, Math.floor(seconds));
+  const parts = UNITS.map(([unit, length]) => {
+    const number = Math.floor(rest / length);
+    rest -= number * length;
+    return number && `${count(number)} ${unit}`;
+  });
+  const first = parts.findIndex(Boolean);
+  return first < 0
+    ? "0 s"
+    : parts
+        .slice(first, first + 2)
+        .filter(Boolean)
+        .join(" ");
 }
+
+export const elapsed = (from, to = Date.now()) => duration((new Date(to) - new Date(from)) / 1000);
 
 export const channelName = ({ index, name }) => name ?? `channel ${index}`;
 
 /** Who made a version, and how. */
-export const origin = ({ kind, by }) => `${kind ?? "unknown kind"}${by ? `, by ${by}` : ""}`;
+export const operation = ({ kind, restored = null }) =>
+  `${kind ?? NOTHING}${restored === null ? "" : ` to ${restored}`}`;
+export const origin = (version) => `${operation(version)}${version.by ? `, by ${version.by}` : ""}`;
 
 /** The names in at most `most` characters each. They keep the part that sets each apart from the one most like it. */
 export function distinct(names, most) {

@@ -3,44 +3,50 @@
 import { CHARACTER_WIDTH, rectangle, timeAxis } from "./axes.js";
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
+import { incidentMarks, placed } from "./over-time.js";
 
-const [HEIGHT, TOP, BOTTOM] = [250, 4, 226];
+const [HEIGHT, TOP, BOTTOM] = [250, 8, 226];
 const LABEL_HEIGHT = 15;
 const NARROWEST = 2; // pixels, so that one second in a day can be seen
-const LEVELS = [0, 0.5, 1, 2, 4, 8]; // where each colour starts, in multiples of the layer's threshold
+const LEVELS = [0, 1, 2, 4, 8]; // where each colour starts, in multiples of the least change that counts
+const WIDE_CHARACTER = /[\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff00-\uff60]|\p{Emoji_Presentation}/u;
 
-export const heatLegend = (threshold) => [
-  "0",
+const swatches = (...kinds) =>
   html(
     "span",
     { class: "ramp" },
-    LEVELS.map((_, level) => html("i", { class: `heat-${level}` })),
-  ),
-  `≥ ${format.number(LEVELS.at(-1) * threshold)} σ`,
-  html("span", { class: "ramp" }, html("i", { class: "absent" })),
-  "no values",
+    kinds.map((kind) => html("i", { class: kind })),
+  );
+
+export const heatLegend = () => [
+  ["steady", swatches(...LEVELS.map((_, level) => `heat-${level}`)), `${LEVELS.at(-1)}× the limit`],
+  [swatches("absent"), "no values"],
 ];
 
-export function heatMap({ drift, ranking, channel, history }, width, select) {
+export function heatMap(view, width, select) {
+  const { drift, ranking, channel, history } = view;
   if (!history.points.some((point) => point.samples)) return "No inference traffic in this window.";
   const { bands } = history;
   const rowHeight = (BOTTOM - TOP) / bands.length;
   const top = (row) => TOP + row * rowHeight;
   const names = bands.map(([first, last]) => (first === last && drift.channels[first].name) || `${first}`);
-  const labels = format.distinct(names, Math.floor(width / 3 / CHARACTER_WIDTH));
-  const left = 16 + CHARACTER_WIDTH * Math.max(...labels.map((label) => label.length));
-  const { steps, shapes } = timeAxis(history, left, width, BOTTOM);
+  const characterWidth = CHARACTER_WIDTH * (names.some((name) => WIDE_CHARACTER.test(name)) ? 2 : 1);
+  const labels = format.distinct(names, Math.floor(width / 3 / characterWidth));
+  const left = 20 + characterWidth * Math.max(...labels.map((label) => [...label].length));
+  const { x, shapes } = timeAxis(...view.during, left, width, BOTTOM);
+  const served = view.steps.filter(({ point }) => point?.samples);
+  const steps = placed(served, x).map((step) => ({ ...step, ...step.point }));
 
   // One path a colour, not one element a cell: there can be 7,680.
   const cells = new Map();
   const gap = rowHeight > 8 ? 1 : 0;
-  const outline = ({ start, end }, row) => {
+  const outline = ({ left: start, right: end }, row) => {
     const right = Math.max(left + NARROWEST, end - (end - start > 8 ? gap : 0));
     return rectangle(Math.min(start, right - NARROWEST), top(row), right, top(row + 1) - gap);
   };
-  for (const step of steps.filter((step) => step.samples)) {
+  for (const step of steps) {
     step.band_scores.forEach((score, row) => {
-      const colour = colourOf(score, step, drift.threshold);
+      const colour = colourOf(score, step.band_strengths[row]);
       cells.set(colour, (cells.get(colour) ?? "") + outline(step, row));
     });
   }
@@ -68,6 +74,7 @@ export function heatMap({ drift, ranking, channel, history }, width, select) {
         return row % every === 0 && svg("text", attributes, label);
       }),
       shapes,
+      incidentMarks(view.incidents, x),
     ],
     xs: steps.map((step) => step.middle),
     ys,
@@ -78,7 +85,8 @@ export function heatMap({ drift, ranking, channel, history }, width, select) {
         title: first === last ? format.channelName(drift.channels[first]) : `worst of channels ${first}–${last}`,
         facts: {
           Time: format.span(step.span),
-          Drift: step.samples && step.band_scores[row] === null ? "no values" : format.score(step.band_scores[row]),
+          Drifted: step.band_strengths[row] ? `${format.ratio(step.band_strengths[row])} the limit` : "no",
+          "Mean and spread": step.band_scores[row] === null ? "no values" : format.score(step.band_scores[row]),
           Rows: format.count(step.samples),
         },
         choose: () => select(ranking.find((candidate) => holds(bands[row], candidate)).index),
@@ -87,8 +95,5 @@ export function heatMap({ drift, ranking, channel, history }, width, select) {
   };
 }
 
-function colourOf(score, step, threshold) {
-  if (score === null) return "absent";
-  const level = LEVELS.findLastIndex((multiple) => score >= multiple * threshold);
-  return `heat-${level} ${LEVELS[level] >= 1 && !step.drifted ? "chance" : ""}`; // few rows score high
-}
+const colourOf = (score, strength) =>
+  score === null ? "absent" : `heat-${LEVELS.findLastIndex((multiple) => strength >= multiple)}`;

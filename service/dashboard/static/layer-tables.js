@@ -4,20 +4,26 @@ import { runningOf } from "./difference.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import { pinKey, pinName, sourceName } from "./names.js";
-import { anchor, named, placeholder, scoreBar, table, when } from "./parts.js";
+import { anchor, gauge, named, placeholder, table, when } from "./parts.js";
 import { link, linkHere } from "./route.js";
-import { badge, statusOf } from "./status.js";
+import { badge, driftOf } from "./status.js";
 
-export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed }) {
-  const select = (channel) =>
-    anchor(linkHere({ channel: channel.index }), format.channelName(channel), channel.index === followed.index);
+export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed, muted }) {
   const running = ({ index }) => runningOf(layer, index);
-  const reasons = (channel) => channel.reasons.join(", ");
+  const title = (channel) => [
+    anchor(linkHere({ channel: channel.index }), format.channelName(channel), channel.index === followed.index),
+    (muted.includes(channel.index) || muted.includes(channel.name)) && html("small", {}, "muted"),
+    html("small", { class: "unless-wide" }, `live ${format.moments(channel)}`),
+    html("small", { class: "unless-wide" }, `running ${running(channel)}`),
+  ];
+  const verdict = (channel) => [
+    badge(driftOf({ ...channel, threshold, samples })),
+    html("small", {}, channel.reasons.join(", ")),
+  ];
   return [
-    ["Channel", (channel) => [select(channel), html("small", { class: "narrow" }, reasons(channel))], "name"],
-    ["Status", (channel) => badge(statusOf({ ...channel, threshold, samples }))],
-    ["Reason", reasons, "roomy"],
-    ["Drift", (channel) => scoreBar(channel.score, channel.drifted)],
+    ["Channel", title, "name"],
+    ["Status", verdict],
+    ["Drift", gauge],
     ["Missing", (channel) => format.share(channel.missing_rate), "number roomy"],
     ["Mean shift", (channel) => format.shift(channel.mean_shift), "number wide"],
     ["Spread", (channel) => format.ratio(channel.std_ratio), "number wide"],
@@ -35,9 +41,9 @@ function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more 
       (part) => anchor(linkHere({ [key]: keyOf(part), channel: null }), nameOf(keyOf(part)), isChosen(part)),
       "name",
     ],
-    ["Status", (part) => badge(statusOf({ ...part, threshold }))],
+    ["Status", (part) => badge(driftOf({ ...part, threshold }))],
     ...more,
-    ["Drift", (part) => scoreBar(part.score, part.drifted)],
+    ["Mean and spread", gauge],
     ["Rows", (part) => format.count(part.samples), "number roomy"],
   ];
   const inOrder = parts.toSorted((a, b) => b.drifted - a.drifted || (keyOf(a) < keyOf(b) ? -1 : 1));
@@ -57,8 +63,8 @@ export function pinTable({ everything: { pins, threshold }, route }) {
 const open = (name, to, text) => anchor(link({ page: "layers/versions", name, to }), text);
 
 export const ORIGIN_COLUMNS = [
-  ["Kind", ({ kind }) => kind ?? format.NOTHING],
-  ["By", ({ by }) => named(by ?? format.NOTHING), "name brief"],
+  ["Kind", format.operation],
+  ["By", ({ by }) => named(by ?? format.NOTHING), "name brief roomy"],
   ["Batch shift", (version) => format.score(version.batch_shift), "number"],
   ["Made", (version) => when(version.updated_at), "number roomy"],
 ];

@@ -1,8 +1,8 @@
-// A card with a searchable table. It builds only its first rows, and keeps them in place while someone points at them.
+// A card with a searchable table. It builds only its first rows, and keeps their order while someone points at them.
 
 import { html, inUse, update } from "./dom.js";
 import * as format from "./format.js";
-import { card, placeholder, table } from "./parts.js";
+import { card, placeholder, slot, table } from "./parts.js";
 import { amend, currentRoute } from "./route.js";
 
 /** Those that contain the text, in their order, but exact matches first. `namesOf` gives all that a row goes by. */
@@ -19,36 +19,40 @@ export function matching(rows, text, namesOf) {
 
 export const channelNames = (channel) => [format.channelName(channel), String(channel.index)];
 
-/** `show` takes {columns, find(text) -> rows, rowClass?}. `keyOf` tells which row is which after a refresh. */
-export function listing({ title, noun, pageSize, keyOf, controls = [] }) {
+/**
+ * `show` takes {columns, find(text) -> rows, rowClass?, empty?(text), remark?}. `keyOf` tells which row is which after
+ * a refresh. `parameter` is where the address keeps the search; without one there is none.
+ */
+export function listing({ title, noun, pageSize, keyOf, controls = [], parameter = "q" }) {
   const search = html("input", { type: "search", placeholder: `Find ${noun}`, "aria-label": `Find ${noun}` });
-  const body = html("div", { class: "scrolls" });
-  const tally = html("span");
+  const [body, tally] = [slot("div", "scrolls"), slot("span")];
   const more = html("button", { type: "button" }, "Show more");
   let [limit, content, shown] = [pageSize, null, []];
 
-  /** The rows on screen stay where they are, with fresh numbers. One that has left the list keeps its last. */
-  function inPlace(rows) {
+  /** Only the order is held. A row that has gone is gone, and a new one takes the place that it is due. */
+  function inHeldOrder(rows) {
     const places = new Map(shown.map((row, place) => [keyOf(row), place]));
-    const [kept, others] = [[...shown], []];
-    for (const row of rows) {
-      if (places.has(keyOf(row))) kept[places.get(keyOf(row))] = row;
-      else if (others.length < limit) others.push(row);
-    }
-    return kept.concat(others);
+    const known = rows.filter((row) => places.has(keyOf(row)));
+    known.sort((a, b) => places.get(keyOf(a)) - places.get(keyOf(b)));
+    return rows.map((row) => (places.has(keyOf(row)) ? known.shift() : row));
   }
 
   function draw(hold = false) {
-    const rows = content.find(search.value.trim().toLowerCase());
-    shown = (hold ? inPlace(rows) : rows).slice(0, limit);
-    const held = shown.some((row, place) => row !== rows[place]);
-    update(body, shown.length ? table(content.columns, shown, content.rowClass) : placeholder(`No ${noun} match.`));
+    const text = search.value.trim().toLowerCase();
+    const rows = content.find(text);
+    shown = hold ? inHeldOrder(rows.slice(0, limit)) : rows.slice(0, limit);
+    const empty = () => placeholder(content.empty?.(text) ?? `No ${noun} match.`);
+    update(body, shown.length ? table(content.columns, shown, content.rowClass) : empty());
     more.hidden = rows.length <= limit;
     const facts = [
       !more.hidden && `${format.count(limit)} of ${format.count(rows.length)}`,
-      held && "The order is held while you are in the table.",
+      content.remark,
+      shown.some((row, place) => row !== rows[place]) && "The order is held while you are in the table.",
     ];
-    update(tally, facts.filter(Boolean).join(" · "));
+    update(
+      tally,
+      facts.filter(Boolean).map((fact, place) => [place > 0 && " · ", fact]),
+    );
   }
 
   function drawFirst(rows) {
@@ -56,19 +60,26 @@ export function listing({ title, noun, pageSize, keyOf, controls = [] }) {
     draw();
   }
 
+  search.hidden = !parameter;
   search.addEventListener("input", () => {
-    amend({ q: search.value });
+    amend({ [parameter]: search.value });
     drawFirst(pageSize);
   });
-  more.addEventListener("click", () => drawFirst(limit + pageSize));
+  more.addEventListener("click", () => {
+    const firstNew = shown.length;
+    drawFirst(limit + pageSize);
+    const row = body.querySelectorAll("tbody tr")[firstNew];
+    row.tabIndex = -1; // the button may have gone, and a row need not have a link
+    (row.querySelector("a") ?? row).focus();
+  });
   return {
     element: card(title, html("div", { class: "controls" }, controls, search), body, html("footer", {}, tally, more)),
     redraw: () => drawFirst(pageSize),
     show(newContent) {
-      const { q, window, source, pin, model, status, from, to } = currentRoute();
-      const scope = JSON.stringify([window, source, pin, model, status, from, to]);
-      const hold = scope === content?.scope && search.value === (q ?? "") && inUse(body);
-      if (search.value !== (q ?? "")) search.value = q ?? "";
+      const route = currentRoute();
+      const scope = JSON.stringify({ ...route, channel: null, status: null, [parameter]: null });
+      const hold = scope === content?.scope && inUse(body);
+      if (search.value !== (route[parameter] ?? "")) search.value = route[parameter] ?? "";
       content = { ...newContent, scope };
       draw(hold);
     },

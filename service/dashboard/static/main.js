@@ -2,11 +2,13 @@
 
 import { askForKey, connect, showLive, showLoading, showTrouble } from "./connection.js";
 import { html, update } from "./dom.js";
+import { incidentPage } from "./incident.js";
+import { incidentsPage } from "./incidents.js";
 import { layerPage } from "./layer.js";
 import { modelPage } from "./model.js";
 import { overviewPage } from "./overview.js";
 import { notice } from "./parts.js";
-import { WINDOWS, currentRoute, link, linkHere } from "./route.js";
+import { WINDOWS, currentRoute, ignoredParameters, link, linkHere } from "./route.js";
 import { snapshotsPage } from "./snapshots.js";
 import { versionsPage } from "./versions.js";
 
@@ -17,6 +19,7 @@ const LONGEST_PAUSE_MS = 15_000;
 // Each makes a page's `refresh(route, signal)`, which brings its element up to date and gives it.
 const PAGES = new Map([
   ["", overviewPage],
+  ["incidents", (id) => (id ? incidentPage(id) : incidentsPage())],
   ["layers", layerPage],
   ["layers/versions", versionsPage],
   ["models", modelPage],
@@ -26,6 +29,7 @@ const PAGES = new Map([
 const DEAD_ENDS = new Map([
   ["layer_not_found", "No such layer"],
   ["model_not_found", "No such model"],
+  ["incident_not_found", "No such incident"],
   ["route_not_found", "No such page"],
   ["invalid_name", "No such name"],
   ["invalid_query", "No such view"],
@@ -39,17 +43,18 @@ let round = new AbortController();
 let timer = null;
 
 const deadEnd = (title, detail) =>
-  notice(title, html("p", {}, detail), html("p", {}, html("a", { href: link({}) }, "See all layers.")));
+  notice(title, html("p", {}, detail), html("p", {}, html("a", { href: link({}) }, "Go to the overview.")));
 const unknownPage = () => async () => deadEnd("No such page", "The dashboard has nothing at this address.");
 
 function navigate() {
   const { page: kind, name } = currentRoute();
   if (page?.kind !== kind || page.name !== name) {
-    page = { kind, name, refresh: (PAGES.get(kind) ?? unknownPage)(name) };
-    document.title = `${name ?? "Overview"} · batchnorm-service`;
+    const lacksName = !name && !["", "incidents"].includes(kind);
+    page = { kind, name, refresh: ((!lacksName && PAGES.get(kind)) || unknownPage)(name) };
+    document.title = `${name ?? (kind || "Overview")} · batchnorm-service`;
     main.replaceChildren();
-    showLoading();
   }
+  showLoading();
   showBar();
   refresh();
 }
@@ -59,7 +64,12 @@ function showBar() {
   const choice = ([window, label]) =>
     html("a", { href: linkHere({ window }), "aria-current": window === chosen }, label);
   document.getElementById("home").href = link({});
-  update(document.getElementById("windows"), [...WINDOWS].map(choice));
+  update(document.getElementById("windows"), page.kind !== "incidents" && [...WINDOWS].map(choice));
+  const ignored = ignoredParameters().join(", ");
+  update(
+    document.getElementById("ignored"),
+    ignored.length > 0 && `This part of the address means nothing here: ${ignored}`,
+  );
 }
 
 async function refresh() {

@@ -1,112 +1,79 @@
-// One model: its verdict, how deep the drift lies, and which source it comes from.
+// One whole model: its incidents and traffic, how deep its drift lies, and which source that comes from.
 
-import { list, reader } from "./api.js";
+import { alarmFacts, alarmSection, readAlarm } from "./alarm.js";
+import { reader, unlessBlind } from "./api.js";
 import { bars } from "./bars.js";
-import { chart } from "./chart.js";
+import { plot } from "./chart.js";
 import { html, update } from "./dom.js";
 import * as format from "./format.js";
-import { lastGoodTag } from "./last-good.js";
 import { sourceTable } from "./layer-tables.js";
 import { listing, matching } from "./listing.js";
-import { layerLink, modelDiagnosis, typicalStart } from "./model-diagnosis.js";
-import { sourceName } from "./names.js";
-import {
-  anchor,
-  card,
-  chooser,
-  finding,
-  heading,
-  pair,
-  placeholder,
-  scoreBar,
-  since,
-  table,
-  tile,
-  when,
-} from "./parts.js";
-import { refusals, refusesTraffic } from "./refusals.js";
-import { WINDOWS, link, linkHere } from "./route.js";
-import { badge, statusOf, urgency } from "./status.js";
+import { anchor, card, gauge, heading, pair, placeholder, slot, stack, table, when } from "./parts.js";
+import { link, linkHere } from "./route.js";
+import { badge, driftOf, statusOf } from "./status.js";
+import { historySteps, readDrift, trafficSection } from "./traffic.js";
 
 const KIND_COLUMN = ["Kind", ({ kind }) => kind ?? format.NOTHING, "roomy"];
+const KINDS = { input: "The early layers have moved.", content: "Only the deep layers have moved." };
+
+const layerLink = ({ name }, { source, until }) => link({ page: "layers", name, source, until });
 
 export function modelPage(name) {
-  const [top, verdict, tiles] = [html("div", { class: "heading" }), html("div"), html("dl", { class: "tiles" })];
-  const source = chooser("Source", "All", (source) => location.assign(linkHere({ source })));
-  const scope = html("div", { class: "controls" }, source.element);
-  const [depthTitle, depth] = [html("h2"), chart("Drift by layer")];
-  const [sources, snapshots] = [html("div", { class: "scrolls short" }), html("div", { class: "scrolls short" })];
+  const [top, alarm, traffic, depth] = [
+    slot("div", "heading"),
+    alarmSection(),
+    trafficSection(),
+    plot("Drift by layer"),
+  ];
+  const [sources, snapshots] = [slot("div", "scrolls short"), slot("div", "scrolls short")];
   const layers = listing({ title: "Layers", noun: "layers", pageSize: 25, keyOf: (layer) => layer.name });
-  const content = html(
-    "div",
-    { class: "stack" },
-    [top, scope, verdict, tiles, card(depthTitle, null, depth.element)],
-    pair(card("Sources", null, sources), card("Snapshots", null, snapshots)),
-    layers.element,
-  );
+  const lists = pair(card("Sources", null, sources), card("Snapshots", null, snapshots));
+  const drifting = stack(traffic.element, depth.element, lists, layers.element);
+  const content = stack(top, alarm.element, drifting);
+
+  function showDrift(view) {
+    const { drift, route, history, layer } = view;
+    traffic.show({ ...view, ...historySteps(history, layer, route) }, `, at ${layer.name}`, KINDS[drift.kind]);
+    const remark = "each layer’s median channel in σ, from input to output";
+    depth.show({ title: "Drift by depth", remark }, (width) => byDepth(view, width));
+    update(sources, sourceTable(view, [KIND_COLUMN]));
+    update(snapshots, snapshotTable(name, view.snapshots));
+    const rows = drift.layers.map((layer, index) => ({ ...layer, depth: index + 1 }));
+    layers.show({ columns: layerColumns(route), find: (text) => matching(rows, text, (layer) => [layer.name]) });
+  }
 
   return async function refresh(route, signal) {
-    const view = await load(name, route, signal);
+    const read = reader("models", name, signal);
+    const [watched, { snapshots }] = await Promise.all([readAlarm(name, route, signal), read("/snapshots")]);
+    const { own, refused } = watched;
+    if (own?.watches !== "model") {
+      // Only a whole model has a verdict. The overview has those of the layers that merely share a prefix.
+      signal.throwIfAborted();
+      location.replace(own?.watches === "table" ? linkHere({ page: "layers" }) : link({ model: name }));
+      return content;
+    }
+    const { window, until } = route;
+    const readFirst = reader("layers", own.layers[0], signal);
+    const [reports, layer, history] = await Promise.all([
+      readDrift(read, route, { source: route.source }),
+      readFirst(""),
+      readFirst("/history", { window, until, source: route.source }).catch(unlessBlind),
+    ]);
     signal.throwIfAborted();
-    const { drift, everything, whole, status } = view;
-    const facts = [format.counted(drift.layers.length, "layer"), whole ? "judged as a whole" : "judged layer by layer"];
-    update(top, heading([], name, status, facts));
-    source.show(
-      everything.sources.map(({ source, drifted }) => [source, sourceName(source) + (drifted ? " (drifted)" : "")]),
-      route.source,
-    );
-    scope.hidden = source.element.hidden;
-    update(verdict, finding(modelDiagnosis(view)));
-    update(tiles, summary(view));
-    const axis = whole
-      ? "each layer’s median channel in σ, from input to output"
-      : "each layer’s median channel in σ, by name";
-    update(depthTitle, whole ? "Drift by depth" : "Drift by layer", html("small", {}, axis));
-    depth.show((width) => byDepth(view, width));
-    update(sources, sourceTable(view, [KIND_COLUMN]));
-    update(snapshots, snapshotTable(view));
-    const inOrder = whole ? view.layers : view.layers.toSorted((a, b) => urgency(a.status) - urgency(b.status));
-    layers.show({ columns: layerColumns(route), find: (text) => matching(inOrder, text, (layer) => [layer.name]) });
+    const verdicts = reports.present?.layers ?? [];
+    const unfit = verdicts.filter((each) => each.latest_misfit);
+    const view = { ...watched, ...reports, route, layer, history, snapshots, unfit };
+    const facts = [`whole model of ${format.counted(own.layers.length, "layer")}`, ...alarmFacts(own)];
+    update(top, heading([], name, badge(statusOf(own, refused, verdicts)), facts));
+    alarm.show(view);
+    drifting.hidden = !(view.drift && history);
+    if (!drifting.hidden) showDrift(view);
     return content;
   };
 }
 
-async function load(name, route, signal) {
-  const [read, { window, source }] = [reader("models", name, signal), route];
-  const [everything, own, { snapshots }, models, refused] = await Promise.all([
-    read("/drift", { window }),
-    source && read("/drift", { window, source }),
-    read("/snapshots"),
-    list("models", { prefix: name }, signal),
-    refusals(name, route.window, signal),
-  ]);
-  const drift = own ?? everything;
-  const layers = drift.layers.map((layer, index) => {
-    const status = statusOf(layer, refusesTraffic(refused.get(layer.name)) && !everything.layers[index]?.samples);
-    return { ...layer, depth: index + 1, status, refused: refused.get(layer.name) };
-  });
-  const whole = models.some((model) => model.name === name && model.whole);
-  const status = !drift.drifted && layers.some((layer) => layer.status === "refused") ? "refused" : statusOf(drift);
-  const goodTag = whole && (await lastGoodTag(layers, snapshots, { window, source }, signal));
-  return { name, route, drift, everything, layers, snapshots, goodTag, whole, status };
-}
-
-function summary({ drift, layers, everything, route, whole }) {
-  const start = drift.drifted ? typicalStart(layers) : null;
-  const drifted = (parts) => parts.filter((part) => part.drifted).length;
-  const of = (parts, noun) => [format.count(drifted(parts)), `of ${format.counted(parts.length, noun)}`];
-  return [
-    whole &&
-      tile("Kind", drift.kind ?? format.NOTHING, `${format.score(drift.score)} in a typical channel`, drift.drifted),
-    tile("Drifted layers", ...of(layers, "layer"), !whole && drift.drifted),
-    tile("Drifted sources", ...of(everything.sources, "source"), drifted(everything.sources) > 0),
-    tile("Since", start ? format.moment(start.since) : format.NOTHING, start ? since(start) : "no change"),
-    tile("Rows", format.count(drift.samples), `in the last ${WINDOWS.get(route.window)}`),
-  ];
-}
-
-function byDepth({ layers, drift, route }, width) {
-  if (!drift.samples) return "No inference traffic in this window.";
+function byDepth({ drift: { layers, samples }, route }, width) {
+  if (!samples) return "No inference traffic in this window.";
   const describe = ({ first, last, peak }) => ({
     title: layers[peak].name,
     facts: {
@@ -116,24 +83,20 @@ function byDepth({ layers, drift, route }, width) {
     },
     choose: () => location.assign(layerLink(layers[peak], route)),
   });
-  const classOf = (first, last) => layers.slice(first, last + 1).some((layer) => layer.drifted) && "drifted";
-  return bars(
-    { values: layers.map((layer) => layer.score ?? 0), height: 200, firstLabel: 1, describe, classOf },
-    width,
-  );
+  const classOf = (first, last) => layers.slice(first, last + 1).some((layer) => layer.drifted) && "selected";
+  const values = layers.map((layer) => layer.score ?? 0);
+  return bars({ values, height: 200, firstLabel: 1, describe, classOf }, width);
 }
 
 const layerColumns = (route) => [
-  ["#", (layer) => format.count(layer.depth), "number roomy"],
+  ["#", (layer) => format.count(layer.depth), "number roomy fitted"],
   ["Layer", (layer) => anchor(layerLink(layer, route), layer.name), "name"],
-  ["Status", (layer) => badge(layer.status)],
-  ["Reasons", (layer) => layer.reasons.join(", "), "roomy"],
-  ["Median channel", (layer) => scoreBar(layer.score, layer.drifted)],
-  ["Since", since, "wide"],
+  ["Status", (layer) => [badge(driftOf(layer)), html("small", {}, layer.reasons.join(", "))]],
+  ["Median channel", gauge],
   ["Rows", (layer) => format.count(layer.samples), "number wide"],
 ];
 
-function snapshotTable({ name, snapshots }) {
+function snapshotTable(name, snapshots) {
   if (!snapshots.length) return placeholder("No snapshots. bnserve snapshot NAME TAG --model keeps all its layers.");
   const columns = [
     ["Tag", ({ tag }) => anchor(link({ page: "models/snapshots", name, from: tag }), tag), "name"],

@@ -1,15 +1,12 @@
-// How layers, models and pins are named.
+// How layers, keys, sources and pins are named.
 
-export const UNPINNED = "_none";
-export const POOLED = "_other";
+const UNPINNED = "_none";
+const POOLED = "_other";
 
-/** The innermost of `models`, a Map or a Set of names, that a layer belongs to. */
-export function ownerOf(layer, models) {
-  for (let name = layer; name; name = name.slice(0, Math.max(0, name.lastIndexOf(".")))) {
-    if (models.has(name)) return name;
-  }
-  return null;
-}
+/** A key as its sender wrote it, from the name of its layer. */
+export const keyOf = (layer) => decodeURIComponent(layer.split(".").at(-1).replaceAll("_", "%"));
+
+export const isWithin = (name, model) => name === model || name.startsWith(`${model}.`);
 
 /** As the API's `pinned_to` takes it. */
 export const pinKey = ({ snapshot, version }) => snapshot ?? String(version ?? UNPINNED);

@@ -3,9 +3,9 @@
 import { html, svg, update } from "./dom.js";
 import * as format from "./format.js";
 import { link } from "./route.js";
-import { STATUSES, badge } from "./status.js";
 
 const MOST_NAMED = 5;
+const USUAL_THRESHOLD = 0.25; // in σ, so that a change of any kind gets the bar of an equally serious shift
 
 export const card = (title, aside, ...body) =>
   html(
@@ -19,6 +19,9 @@ export const pair = (...cards) => html("div", { class: "pair" }, cards);
 export const notice = (title, ...body) => html("section", { class: "card notice" }, html("h1", {}, title), body);
 export const placeholder = (...text) => html("p", { class: "placeholder" }, text);
 export const paragraph = (...text) => html("p", {}, text);
+export const callout = (tone, ...text) => html("p", { class: `callout ${tone}` }, text);
+export const slot = (tag = "div", classes = null) => html(tag, { class: classes });
+export const stack = (...children) => html("div", { class: "stack" }, children);
 export const note = (...text) => html("p", { class: "note" }, text);
 
 /** Users' text, whose direction must not spill over into ours. */
@@ -37,47 +40,48 @@ export function some(items, show) {
 }
 
 /** `trail` has a [link, text] for each page between the overview and this one. */
-export const heading = (trail, title, status, facts) => [
+export const heading = (trail, title, badge, facts) => [
   html(
     "nav",
     { "aria-label": "Breadcrumb" },
-    [[link({}), "Overview"], ...trail].map(([href, text]) => [html("a", { class: "quiet", href }, text), " / "]),
+    [[link({}), "Overview"], ...trail].map(([href, text]) => [html("a", { class: "quiet", href }, named(text)), " / "]),
   ),
   html("h1", {}, title),
-  status && badge(status),
+  badge,
   paragraph(facts.filter(Boolean).join(" · ")),
 ];
 
-/** What is wrong, beside what to do about it. */
-export const finding = ({ status, title, story, advice = null, adviceTitle = "What to do" }) =>
+/** A statement, beside what can be done about it. */
+export const finding = (title, story, advice = null) =>
   html(
     "section",
-    { class: `card finding ${STATUSES.get(status).tone}`, "aria-label": "Finding" },
+    { class: "card finding", "aria-label": "Finding" },
     html("div", {}, html("h2", {}, title), story),
-    advice && html("div", {}, html("h3", {}, adviceTitle), advice),
+    advice && html("div", {}, advice),
   );
 
-export const tile = (label, value, remark, alarming = false) =>
+export const tile = (label, value, remark) =>
   html(
     "div",
-    { class: alarming ? "tile alarming" : "tile" },
+    { class: "tile" },
     html("dt", {}, label),
     html("dd", { class: "value" }, value),
     html("dd", { class: "note" }, remark),
   );
 
 export const when = (time) =>
-  time ? html("time", { datetime: time, title: format.moment(time) }, format.ago(time)) : format.NOTHING;
+  html("time", { datetime: time, title: format.moment(time) }, `${format.elapsed(time)} ago`);
 
-export const since = (verdict) => [when(verdict?.since), verdict?.maybe_earlier && " or earlier"];
-
-/** A score with a bar that is half full at 1 σ and never overflows. */
-export function scoreBar(score, drifted) {
-  if (score === null) return format.NOTHING;
-  const length = `${Math.max(3, 100 - 100 / (1 + score)).toFixed(1)}%`;
+/** A bar that is half full at 1 σ and never overflows. A change of shape or of missing values has no size in σ. */
+export function gauge({ score, drifted = false, strength = 0, reasons = [] }) {
+  const isInSigmas = !reasons.length || reasons.some((reason) => !["shape", "missing"].includes(reason));
+  if (score === null && !strength) return format.NOTHING;
+  const size = Math.max(score ?? 0, strength * USUAL_THRESHOLD);
+  const length = `${Math.max(3, 100 - 100 / (1 + size)).toFixed(1)}%`;
   const bar = (kind, width) => svg("rect", { class: kind, width, height: 6, rx: 3 });
   const bars = svg("svg", { "aria-hidden": true }, bar("track", "100%"), bar(drifted ? "drifted" : "steady", length));
-  return html("span", { class: "score" }, bars, format.score(score));
+  const text = strength && !isInSigmas ? `${format.ratio(strength)} the limit` : format.score(score);
+  return html("span", { class: "score" }, bars, text);
 }
 
 /** Each column is [heading, a function of the row, classes]. */

@@ -11,21 +11,30 @@ export const WINDOWS = new Map([
   [2592000, "30d"],
 ]);
 const DEFAULT_WINDOW = 300;
-const TEXTS = ["source", "pin", "model", "status", "q", "from", "to"];
-const NUMBERS = ["channel", "before"];
+const TEXTS = ["source", "pin", "model", "status", "q", "key", "from", "to", "prefix", "of", "after"];
+const NUMBERS = ["channel", "before", "until", "at"]; // the last two are times, in seconds since 1970
 
-/** `page` is "", "layers", "models", "layers/versions" or "models/snapshots". What is not given is null. */
+const parts = () => location.hash.match(/^#?\/?([^/?]*)\/?([^/?]*)\/?([^?]*)\??(.*)$/).slice(1);
+
+/** `page` is the address without the name, such as "layers/versions". What is not given is null. */
 export function currentRoute() {
-  const [, noun, name, part, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^/?]*)\/?([^?]*)\??(.*)$/);
+  const [noun, name, part, query] = parts();
   const parameters = new URLSearchParams(query);
-  const whole = (key) => (/^\d{1,15}$/.test(parameters.get(key)) ? Number(parameters.get(key)) : null);
+  const whole = (key) => (/^\d{1,11}$/.test(parameters.get(key)) ? Number(parameters.get(key)) : null);
   return {
-    page: name ? [noun, part].filter(Boolean).join("/") : "",
+    page: [noun, part].filter(Boolean).join("/"),
     name: name || null,
     window: WINDOWS.has(whole("window")) ? whole("window") : DEFAULT_WINDOW,
     ...Object.fromEntries(TEXTS.map((key) => [key, parameters.get(key) || null])),
     ...Object.fromEntries(NUMBERS.map((key) => [key, whole(key)])),
   };
+}
+
+/** The parameters of the address that mean nothing, such as "window=77". */
+export function ignoredParameters() {
+  const route = currentRoute();
+  const given = [...new URLSearchParams(parts().at(-1))];
+  return given.filter(([key, value]) => value && String(route[key]) !== value).map((pair) => pair.join("="));
 }
 
 /** The time window goes along from page to page. */

@@ -1,27 +1,26 @@
 // A layer's retained versions and snapshots. One can be opened, and any two compared.
 
-import { reader } from "./api.js";
-import { rollBack } from "./commands.js";
-import { changedSettings, differences, mostChanged, runningOf } from "./difference.js";
+import { reader, unlessBlind } from "./api.js";
+import { bnserve } from "./commands.js";
+import { changeOf, changedSettings, differences, runningOf } from "./difference.js";
 import { html, inUse, update } from "./dom.js";
 import * as format from "./format.js";
 import { ORIGIN_COLUMNS, tagTable } from "./layer-tables.js";
 import { channelNames, listing, matching } from "./listing.js";
 import { pinName } from "./names.js";
-import { anchor, card, finding, heading, named, pair, paragraph, placeholder, scoreBar, table } from "./parts.js";
+import { anchor, card, finding, heading, named, pair, paragraph, placeholder, slot, stack, table } from "./parts.js";
 import { amend, link, linkHere } from "./route.js";
+import { misfitWarning } from "./status.js";
 
 const PAGE_SIZE = 15;
 const GONE = [404, 410, 422];
 
 export function versionsPage(name) {
-  const [top, verdict, paging] = [html("div", { class: "heading" }), html("div"), html("span", { class: "controls" })];
-  const [versions, snapshots] = [html("div", { class: "scrolls" }), html("div", { class: "scrolls" })];
+  const [top, verdict, paging] = [slot("div", "heading"), slot("div", "stack"), slot("span", "controls")];
+  const [versions, snapshots] = [slot("div", "scrolls"), slot("div", "scrolls")];
   const channels = listing({ title: "Channels", noun: "channels", pageSize: 10, keyOf: (channel) => channel.index });
   const form = rangeForm();
-  const content = html(
-    "div",
-    { class: "stack" },
+  const content = stack(
     [top, form.element, verdict, channels.element],
     pair(card("Versions", paging, versions), card("Snapshots", null, snapshots)),
   );
@@ -30,13 +29,18 @@ export function versionsPage(name) {
 
   return async function refresh(route, signal) {
     const read = reader("layers", name, signal);
-    const [latest, page, tags] = await Promise.all([
+    const [latest, page, tags, drift] = await Promise.all([
       read("/versions", { limit: 1 }),
       read("/versions", { limit: PAGE_SIZE, before: route.before }),
       read("/snapshots"),
+      read("/drift", { window: route.window }).catch(unlessBlind),
     ]);
     const current = latest.versions[0].version;
-    const range = { from: route.from, to: route.to ?? String(current) };
+    // A version that has expired lives on under a tag that holds it.
+    const holder = (pin) =>
+      tags.snapshots.find(({ version }) => String(version) === pin && version < page.oldest_version);
+    const [first, second] = [route.from, route.to ?? String(current)].map((pin) => holder(pin)?.tag ?? pin);
+    const range = { from: first, to: second };
     const identity = (pin) => `${pin} ${tags.snapshots.find(({ tag }) => tag === pin)?.version}`;
     const side = (pin) => pin && (opened.get(identity(pin)) ?? open(read, pin));
     const [from, to] = await Promise.all([side(range.from), side(range.to)]);
@@ -48,20 +52,17 @@ export function versionsPage(name) {
     update(top, heading([[link({ page: "layers", name }), name]], "Versions", null, [kept]));
     form.show(range, tags.snapshots);
     const problem = [from, to].find((each) => each?.problem);
-    const rows = problem ? [] : differences((from ?? to).layer, to.layer).sort(mostChanged);
-    const restorable = (each) => each && (each.layer.version >= page.oldest_version || !isNumber(each.pin));
-    const back = problem ? null : [from, to].filter((each) => restorable(each) && each.layer.version !== current)[0];
+    const rows = problem ? [] : differences((from ?? to).layer, to.layer);
+    const offers = () => [
+      promotion(name, from, to, drift?.latest_misfit && current),
+      wayBack(name, [from, to], current),
+    ];
     update(
       verdict,
-      finding(
-        problem
-          ? missing(problem)
-          : {
-              ...(from ? compared(from, to, rows) : described(to)),
-              adviceTitle: "To go back",
-              advice: undo(name, back),
-            },
-      ),
+      drift?.latest_misfit && misfitWarning(name, drift.latest_misfit),
+      problem
+        ? finding(`Cannot open ${pinName(problem.pin)}`, paragraph(`The server says: ${problem.problem}.`))
+        : finding(...(from ? compared(from, to, rows) : [nameOf(to), provenance(to)]), offers()),
     );
     channels.element.hidden = Boolean(problem);
     if (!problem)
@@ -116,12 +117,6 @@ function rangeForm() {
   };
 }
 
-const missing = ({ pin, problem }) => ({
-  status: "idle",
-  title: `Cannot open ${pinName(pin)}`,
-  story: paragraph(`The server says: ${problem}.`),
-});
-
 const nameOf = ({ pin, layer }) =>
   isNumber(pin) ? `Version ${layer.version}` : `Snapshot ${pin} (version ${layer.version})`;
 
@@ -132,50 +127,50 @@ const provenance = (side) =>
     `, at ${format.moment(side.layer.updated_at)}, after ${format.counted(side.layer.num_batches_tracked, "batch", "batches")}.`,
   );
 
-const described = (side) => ({ status: "idle", title: nameOf(side), story: provenance(side) });
-
+/** A title and its story. */
 function compared(from, to, rows) {
-  const [moved, learnt] = [rows.filter((row) => row.score > 0), rows.filter((row) => row.learnt)];
+  const changed = rows.filter((row) => row.size > 0);
   const settings = changedSettings(from.layer, to.layer);
-  const title = moved.length
-    ? [named(format.channelName(moved[0])), ` differs most, by ${format.score(moved[0].score)}`]
-    : "The statistics are the same";
+  const same = settings.length ? "Only the baseline or the settings differ" : "Nothing differs";
+  const title = changed.length ? [named(format.channelName(rows[0])), ` differs most: ${changeOf(rows[0])}`] : same;
   const facts = [
-    moved.length > 0 &&
-      `The statistics differ in ${format.count(moved.length)} of ${format.counted(rows.length, "channel")}. `,
-    learnt.length > 0 && `γ or β differ in ${format.counted(learnt.length, "channel")}. `,
-    settings.length > 0 && `Settings: ${settings.join(", ")}.`,
+    changed.length > 0 && `${format.count(changed.length)} of ${format.counted(rows.length, "channel")} differ. `,
+    settings.length > 0 && `Changed: ${settings.join(", ")}.`,
   ];
-  return { status: "idle", title, story: [provenance(from), provenance(to), paragraph(facts)] };
+  return [title, [provenance(from), provenance(to), paragraph(facts)]];
 }
 
-const undo = (name, side) =>
-  side && [paragraph(`This makes ${pinName(side.pin)} the layer’s next version:`), rollBack(name, side.pin)];
+/** Offered when the earlier side is a tag, unless the later one is the version that is known to be `unfit`. */
+function promotion(name, from, to, unfit) {
+  if (!from || isNumber(from.pin) || [from.layer.version, unfit].includes(to.layer.version)) return null;
+  return [
+    paragraph(`To promote ${pinName(to.pin)}, move the tag ${from.pin} to it:`),
+    bnserve("snapshot", name, from.pin, isNumber(to.pin) ? "--version" : "--from", to.pin, "--replace"),
+  ];
+}
+
+function wayBack(name, sides, current) {
+  const { pin } = sides.find((side) => side && side.layer.version !== current) ?? {};
+  return (
+    pin && [
+      paragraph(`To go back, make ${pinName(pin)} the next version. No tag moves:`),
+      bnserve("rollback", name, pin),
+    ]
+  );
+}
 
 function channelColumns(from, to) {
-  const both = (value) => (row) => {
-    const [then, now] = [from ?? to, to].map(({ layer }) => value(layer, row.index));
-    return then === now ? now : `${then} → ${now}`;
-  };
-  const parameter = (field) => both((layer, index) => format.number(layer[field]?.[index] ?? null));
-  const running = (side, classes) => [
-    `Mean ± σ in ${pinName(side.pin)}`,
-    (row) => runningOf(side.layer, row.index),
-    classes,
-  ];
+  const running = (side) => (row) => runningOf(side.layer, row.index);
+  const parameter = (field) => (row) => format.number(to.layer[field]?.[row.index] ?? null);
   return [
     ["Channel", (row) => named(format.channelName(row)), "name"],
-    ...(from
-      ? [
-          ["Change", (row) => scoreBar(row.score, row.score > to.layer.config.drift_threshold)],
-          running(from, "number roomy"),
-        ]
-      : []),
-    running(to, "number"),
-    ["γ", parameter("weight"), "number wide"],
-    ["β", parameter("bias"), "number wide"],
-    ["Values seen", both((layer, index) => format.count(layer.count[index])), "number wide"],
-  ];
+    from && ["Change", changeOf, "name"],
+    from && [`Mean ± σ in ${pinName(from.pin)}`, running(from), "number roomy"],
+    [`Mean ± σ in ${pinName(to.pin)}`, running(to), "number"],
+    ["γ", parameter("weight"), from ? "number wide" : "number"],
+    ["β", parameter("bias"), from ? "number wide" : "number"],
+    ["Values seen", (row) => format.count(to.layer.count[row.index]), "number wide"],
+  ].filter(Boolean);
 }
 
 /** A row opens as the later side, and its last link makes it the earlier one. */

@@ -1,0 +1,48 @@
+// The pictures that prove an incident. Its page and a backtest's report both show them.
+
+import { plot } from "./chart.js";
+import { MEASURES, course, courseLegend } from "./course.js";
+import { distribution, distributionLegend } from "./distribution.js";
+import * as format from "./format.js";
+import { pair } from "./parts.js";
+
+/** "source cam7", or null for a whole feed. */
+export function partOf(feed) {
+  const [kind, name] =
+    Object.entries({ source: feed.source, tag: feed.snapshot, key: feed.key }).find(([, name]) => name !== null) ?? [];
+  return kind ? `${kind} ${name}` : null;
+}
+
+/** A whole model's channel also needs its layer. */
+export const channelTitle = (incident, channel) =>
+  format.channelName(channel) + (incident.kind ? ` of ${channel.layer}` : "");
+
+export const isAboutVolume = ({ reasons }) => reasons.some((reason) => ["volume", "silent"].includes(reason));
+
+/** A channel's measure over time, beside its values during the incident over those before. */
+export function channelPictures() {
+  const [overTime, values] = [plot("The measure over time"), plot("The values before and during")];
+  return {
+    element: pair(overTime.element, values.element),
+    show(incident, channel) {
+      const { measure, steps, before, during } = channel;
+      const title = channelTitle(incident, channel);
+      const witness = partOf(channel) === partOf(incident) ? "" : `, for ${partOf(channel)}`;
+      overTime.show({ title, remark: MEASURES[measure] + witness, legend: courseLegend(measure) }, (width) =>
+        course({ measure, steps, incidents: [incident] }, width),
+      );
+      const sides = [
+        before && { ...before, name: "Before", kind: "baseline" },
+        during && { ...during, name: "During", kind: "unusual" },
+      ].filter(Boolean);
+      const remark = before ? "its values" : "its values; none from before were kept";
+      values.show({ title, remark, legend: distributionLegend(sides) }, (width) => distribution(sides, width));
+    },
+  };
+}
+
+export function showRows(rowsPlot, incident, steps) {
+  rowsPlot.show({ title: "Rows", remark: "in each step", legend: courseLegend("rows") }, (width) =>
+    course({ measure: "rows", steps, incidents: [incident], height: 170 }, width),
+  );
+}

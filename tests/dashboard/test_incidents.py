@@ -1,0 +1,252 @@
+"""Incidents on every page, in Chromium, held against the API while they open and end."""
+
+import re
+from datetime import datetime
+
+import pytest
+from playwright.sync_api import expect
+
+from bn_engine import Pin, writes
+from tests.alarm.test_models import Site
+from tests.dashboard.pages import (
+    PHONE,
+    card,
+    expect_incidents,
+    fits_its_width,
+    hurry,
+    paste,
+    read_chart,
+    rows_of,
+    status,
+    tile,
+)
+from tests.dashboard.stage import SHOPS, Shops, Stage, Table
+from tests.support.api import ok, unique_name
+from tests.support.server import Server
+
+HOSTILE = "<img src=x> it's && $(true)"
+CONTRAST = """() => {
+  const pixel = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (pixel.fillStyle of colours) pixel.fillRect(0, 0, 1, 1);
+    const linear = [...pixel.getImageData(0, 0, 1, 1).data].map((x) => ((x / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+  };
+  const behind = (x) => (x ? [...behind(x.parentElement), getComputedStyle(x).backgroundColor] : []);
+  return Math.min(...[...document.querySelectorAll(".badge, .callout, .connection, a, small, th")].map((x) => {
+    const ratio = luminance([getComputedStyle(x).color]) / luminance(behind(x));
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("stage")) as server, Stage(server) as stage:
+        yield stage
+
+
+@pytest.fixture
+def stage(running):
+    """Each test's layers are deleted after it, or they would fall silent in the next."""
+    yield running
+    for alarm in running.read("alarms")["alarms"]:
+        ok(running.server.http.delete(f"/v1/models/{alarm['name']}?force=true"), 204)
+
+
+@pytest.fixture
+def go(page, stage):
+    return lambda address: page.goto(f"{stage.server.url}/#/{address}")
+
+
+def heading(page):
+    return page.get_by_role("heading", level=1)
+
+
+def seconds(time):
+    return int(datetime.fromisoformat(time).timestamp())
+
+
+def number(text):
+    return float(text.replace("−", "-"))
+
+
+def test_the_overview_follows_two_faults_in_a_row_with_the_pointer_in_its_table(page, stage, go):
+    table = Table(stage).learnt()
+    go(f"?model={table.name}")
+    alarm = rows_of(page, "Layers and models").locator("td:nth-child(2)")
+    expect(heading(page)).to_have_text("No open incidents")
+    expect(alarm).to_have_text("Watching")
+    for steps, shift, answer in ((2, 40, "1 open incident"), (4, 0, "No open incidents"), (2, -15, "1 open incident")):
+        page.locator("tbody tr:visible").first.hover()
+        table.run(steps, (shift, 0))
+        hurry(page)
+        expect(heading(page)).to_have_text(answer)
+        expect(alarm).to_have_text("Incident" if shift else "Watching")
+        for title, state in (("Open incidents", "open"), ("Recently ended", "ended")):
+            expect_incidents(rows_of(page, title), [each for each in table.incidents if each["state"] == state])
+    later, earlier = table.incidents
+    assert ("fallen" in later["summary"], "risen" in earlier["summary"]) == (True, True)
+
+    # An alert's link leads to the incident of its own time, also when it fires on for the three usual steps.
+    for incident, at in ((earlier, earlier["start"]), (later, later["start"]), (earlier, earlier["end"])):
+        go(f"incidents?of={table.name}&at={seconds(at) + stage.step}")
+        expect(page).to_have_url(re.compile(f"#/incidents/{incident['id']}$"))
+        expect(heading(page)).to_have_text(incident["summary"])
+
+
+def test_an_incidents_page_proves_it_and_outlasts_its_layer(page, stage, go):
+    table = Table(stage).learnt()
+    table.run(2, (40, 0))
+    [incident] = table.incidents
+    [channel] = stage.read(f"incidents/{incident['id']}/evidence")["channels"]
+    go(f"incidents/{incident['id']}")
+    expect(status(page)).to_have_text("Open")
+    expect(tile(page, "Began").first).to_have_text(incident["start"][11:19])
+    expect(card(page, "What to do").locator("p")).to_have_text([advice["text"] for advice in incident["advice"]])
+    seen, usual = rows_of(page, "Channels").locator(".number").all_inner_texts()
+    listed = incident["channels"][0]
+    shown = [number(text) for text in (seen, *usual.split(" to "))]
+    assert shown == pytest.approx([listed["seen"], *listed["usual"]], rel=1e-3)
+    for step in channel["steps"][:-4:-1]:
+        reading = read_chart(page, "The measure over time", "ArrowLeft")
+        expect(reading.locator("strong")).to_contain_text(f"{step['start'][11:19]} \u2013 {step['end'][11:19]}")
+        assert number(reading.locator("dd").first.inner_text()) == pytest.approx(step["value"], rel=1e-3)
+    band, faulty, shade = (
+        page.locator(f".chart {x}").first.bounding_box() for x in (".usual-range", ".dots.unusual", ".shade")
+    )
+    assert faulty["y"] + faulty["height"] < band["y"] and shade["x"] < faulty["x"]
+    before, during = (page.locator(f".chart .{kind} .density").get_attribute("d") for kind in ("baseline", "unusual"))
+    assert peak_of(before) < peak_of(during)
+
+    paste(page, "accept")
+    expect(status(page)).to_have_text("Accepted")
+    table.run(4, (40, 0))
+    assert [each["state"] for each in table.incidents] == ["accepted"]
+    ok(stage.server.http.delete(f"/v1/layers/{table.name}"), 204)
+    page.reload()
+    expect(heading(page)).to_have_text(incident["summary"])
+    expect(page.locator(".chart .dots.unusual")).to_be_visible()
+    expect(page.locator("pre")).to_have_count(0)
+    go("incidents/0123456789abcdef")
+    expect(heading(page)).to_have_text("No such incident")
+
+
+def peak_of(path):
+    return min((float(y), float(x)) for x, y in re.findall(r"([\d.]+),([\d.]+)", path))[1]
+
+
+def test_channels_are_muted_one_by_one_and_a_pause_ends_whatever_their_names(page, stage, go):
+    table = Table(stage, columns=(HOSTILE, "-y")).learnt()
+    table.run(2, (90, 4))
+    page.set_viewport_size(PHONE)
+    go(f"incidents/{table.incidents[0]['id']}")
+    expect(heading(page)).to_contain_text(HOSTILE)
+    assert page.locator("main img").count() == 0 and fits_its_width(page)
+    paste(page, "--mute", in_a_shell=True)
+    expect(rows_of(page, "Channels").get_by_role("link")).to_have_text(["-y"])
+    paste(page, "--mute")
+    expect(status(page)).to_have_text("Ended")
+
+    stage.patch(table.name, paused_until=stage.now + 100 * 86_400)
+    go(f"?model={table.name}")
+    expect(rows_of(page, "Layers and models")).to_contain_text([re.compile("Pausedpaused until .* 2 channels muted")])
+    go(f"layers/{table.name}")
+    expect(page.get_by_text(f"These channels are muted, and open no incident: {HOSTILE}, -y.")).to_be_visible()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        assert page.evaluate(CONTRAST) >= 4.5
+    paste(page, "--pause")
+    expect(status(page)).to_have_text("Watching")
+
+
+@pytest.mark.parametrize("tag", [None, "prod"])
+def test_the_command_for_spoilt_statistics_mends_them_and_skips_a_rejected_candidate(page, stage, go, tag):
+    table = Table(stage, pin=Pin(tag))
+    stage.engine.commit(writes.snapshot(table.name, "prod"))
+    table.learnt()
+    for shift in (30, 800) if tag else (800,):
+        stage.engine.train(table.name, table.rows((shift, 0)))
+        stage.engine.commit(writes.snapshot(table.name, f"candidate{shift}"))
+    stage.engine.commit(writes.snapshot(table.name, "prod", replace=True))
+    table.run(2)
+    go(f"incidents/{table.incidents[0]['id']}")
+    expect(heading(page)).to_contain_text("the statistics of x are wrong")
+    expect(page.locator("pre")).to_have_count(1)
+    paste(page, "snapshot" if tag else "rollback")
+    table.run(4)
+    hurry(page)
+    expect(status(page)).to_have_text("Ended")
+    assert stage.read(f"layers/{table.name}", **({"snapshot": tag} if tag else {}))["running_mean"][0] < 101
+
+
+def test_a_table_lists_its_keys_by_their_own_names_with_the_troubled_one_first(page, stage, go):
+    shops = Shops(stage)
+    shops.run(13)
+    shops.run(2, broken="Zürich")
+    go(f"layers/{shops.name}")
+    keys = rows_of(page, "Keys")
+    expect(keys.locator("td:first-child")).to_have_text(["Zürich", "<b>Oslo</b>", "Rome", "서울"])
+    expect(keys.locator(".badge")).to_have_text(["Incident", *["Watching"] * (len(SHOPS) - 1)])
+    page.get_by_label("Find keys").fill("서")
+    keys.get_by_role("link").click()
+    expect(heading(page)).to_have_text("서울")
+    expect(card(page, "Incidents")).to_contain_text("No incidents.")
+    go("?q=zürich")
+    rows_of(page, "Layers and models").get_by_role("link", name="Zürich").click()
+    expect(status(page)).to_have_text("Incident")
+    expect_incidents(rows_of(page, "Incidents"), shops.incidents)
+    rows_of(page, "Incidents").get_by_role("link").click()
+    expect(tile(page, "Where")).to_have_text([shops.name, "key Zürich"])
+
+
+def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage, go):
+    site = Site(stage)
+    site.run(16)
+    site.run(2, cam2=lambda frames: 0.4 * frames + 0.6)
+    site.run(3)
+    site.layers["m.1"].running_mean += 2
+    site.publish("prod")
+    site.run(2)
+    spoilt, fog = stage.incidents_of("m")
+    assert [(each["source"], each["state"]) for each in (spoilt, fog)] == [(None, "open"), ("cam2", "ended")]
+    go("layers/m")
+    expect(status(page)).to_have_text("Incident")
+    expect_incidents(rows_of(page, "Incidents"), [spoilt, fog])
+    page.get_by_role("link", name=fog["summary"]).click()
+    expect(tile(page, "Ended").first).to_have_text(fog["end"][11:19])
+    expect(card(page, "What to do")).to_contain_text("Nothing. It lasted 20 min, and is over.")
+    tile(page, "Where").get_by_role("link").click()
+    expect(page.get_by_label("Source", exact=True)).to_have_value("cam2")
+    expect(card(page, "Traffic").locator(".strip")).to_be_visible()
+
+    go(f"incidents/{spoilt['id']}")
+    paste(page, "--model")
+    site.layers["m.1"].running_mean -= 2  # as a follower of the tag does
+    stage.engine.cache.catch_up()
+    site.run(4)
+    hurry(page)
+    expect(status(page)).to_have_text("Ended")
+
+
+def test_a_past_day_shows_its_silence_and_its_incident(page, stage, go):
+    table = Table(stage, unique_name("quiet")).learnt()
+    stage.run(3, lambda: None)
+    table.run(4)
+    [incident] = table.incidents
+    go(f"layers/{table.name}?window=86400")
+    expect(page.locator(".section .badge")).to_have_text("No traffic")
+    expect(card(page, "Traffic").locator(".strip")).to_be_hidden()
+    page.get_by_label("Up to").fill(f"{incident['end'][:10]}T23:59")
+    until = seconds(f"{incident['end'][:10]}T23:59Z")
+    expect(page).to_have_url(re.compile(f"until={until}"))
+    rows = stage.read(f"layers/{table.name}/drift", window=86400, until=until)["samples"]
+    expect(page.locator(".section")).to_contain_text(f"in {rows:,} rows")
+    assert rows >= 800
+    expect(card(page, "Traffic").locator(".strip")).to_be_visible()
+    page.get_by_role("link", name="Now").click()
+    expect(page.locator(".section .badge")).to_have_text("No traffic")
+
+    page.get_by_role("link", name=incident["summary"]).click()
+    reading = read_chart(page, "Rows in each step", *["ArrowLeft"] * 4)
+    expect(reading).to_contain_text("Rows0Usual200Incidentsilent")
