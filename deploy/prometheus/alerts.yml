@@ -12,6 +12,10 @@ groups:
         annotations:
           summary: "{{ $labels.name }} has an open incident"
           description: "`bnserve incidents --open --prefix {{ $labels.name }}` says what happened, and what to do."
+          # The time makes the link last: it leads to the incident that was open then.
+          link: >-
+            {{ or $externalLabels.batchnorm_url "http://127.0.0.1:8000" }}/#/incidents?of={{ $labels.name }}&at=
+            {{- query "time()" | first | value | printf "%.0f" }}
 
       # The drift alerts say that it may be time to retrain. Real traffic drifts most of the time, so they do not page.
       # Channels and reasons are not labels: they keep changing, and the alert would start over each time.
@@ -52,7 +56,7 @@ groups:
             Model {{ $labels.model }} has drifted
             {{- range printf "max by (kind) (bn_model_drifted{job=%q, model=%q}) == 1" $labels.job $labels.model | query }}:
             {{ .Labels.kind }}{{ end }}
-          description: The dashboard shows where, and what to do, at /#/models/{{ $labels.model }}
+          description: The dashboard shows where at /#/models/{{ $labels.model }}
 
       - alert: BatchNormModelSourceDrift
         expr: max by (job, model, source) (bn_model_source_drifted) == 1 unless on (job, model) bn_model_drifted == 1

@@ -6,6 +6,7 @@ evaluation_interval: 15s
 tests:
   - name: an incident is one alert for two replicas, lasts while no replica answers, and ends
     interval: 15s
+    external_labels: { batchnorm_url: https://tools.example/bn }
     input_series:
       - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="eta"}', values: 0 1 stale _ 2 0 }
       - { series: 'bn_incidents_open{job="batchnorm", instance="b", name="eta"}', values: 0 1 stale _ _ _ }
@@ -15,13 +16,28 @@ tests:
       - { eval_time: 0s, alertname: BatchNormIncident }
       - eval_time: 15s
         alertname: BatchNormIncident
-        exp_alerts: &eta
+        exp_alerts:
           - exp_labels: { job: batchnorm, name: eta, severity: critical }
             exp_annotations:
               summary: eta has an open incident
               description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
-      - { eval_time: 45s, alertname: BatchNormIncident, exp_alerts: *eta }
-      - { eval_time: 1m, alertname: BatchNormIncident, exp_alerts: *eta }
+              link: https://tools.example/bn/#/incidents?of=eta&at=15
+      - eval_time: 45s
+        alertname: BatchNormIncident
+        exp_alerts:
+          - exp_labels: { job: batchnorm, name: eta, severity: critical }
+            exp_annotations:
+              summary: eta has an open incident
+              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+              link: https://tools.example/bn/#/incidents?of=eta&at=45
+      - eval_time: 60s
+        alertname: BatchNormIncident
+        exp_alerts:
+          - exp_labels: { job: batchnorm, name: eta, severity: critical }
+            exp_annotations:
+              summary: eta has an open incident
+              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+              link: https://tools.example/bn/#/incidents?of=eta&at=60
       - { eval_time: 1m15s, alertname: BatchNormIncident }
 
   - name: drift is one alert for two replicas, names channels and reasons, survives a change of channel, and ends
@@ -220,7 +236,7 @@ tests:
           - exp_labels: {severity: info, job: batchnorm, model: net}
             exp_annotations:
               summary: "Model net has drifted: input"
-              description: The dashboard shows where, and what to do, at /#/models/net
+              description: The dashboard shows where at /#/models/net
       - eval_time: 40s
         alertname: BatchNormModelSourceDrift
         exp_alerts:

@@ -5,6 +5,7 @@ All of it goes through the real Prometheus and Alertmanager.
 
 import json
 import queue
+import re
 import subprocess
 import threading
 import time
@@ -85,6 +86,8 @@ def test_drift_pages_nobody_and_a_fault_is_notified_once_and_then_resolved(tmp_p
             [alert] = firing["alerts"]
             assert (firing["status"], alert["labels"]["alertname"]) == ("firing", "BatchNormIncident")
             assert (alert["labels"]["name"], alert["annotations"]["summary"]) == ("eta", "eta has an open incident")
+            at = re.fullmatch(r"http://127.0.0.1:8000/#/incidents\?of=eta&at=(\d+)", alert["annotations"]["link"])[1]
+            assert len(layer.incidents(since=at, until=at)) == 1
 
             feeder.make = day_and_night
             resolved = received.get(timeout=90)

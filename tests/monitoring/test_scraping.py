@@ -82,6 +82,7 @@ def test_a_lost_column_and_a_models_bad_source_show(stack):
 
 def test_two_replicas_double_nothing_that_they_share(stack):
     eventually(lambda: panel(stack, "Replicas up") == [{(): 2}])
+    eventually(lambda: panel(stack, "Open incidents") == panel(stack, "Monitor") == [{(): 0}])
     eventually(lambda: panel(stack, "Layers") == [{(): 3}] and panel(stack, "Drifted layers") == [{(): 1}])
     eventually(lambda: panel(stack, "Running variance by channel") == [{("age",): 1, ("income",): 1}])
     layer = HttpLayer(stack.replicas[0].http, "narrow")
