@@ -1,13 +1,15 @@
 """`bnserve baseline` and `bnserve compare`: a file as normal traffic, and a file against it."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from bn_cli.compare_report import compare_report
 from bn_cli.connection import connect
 from bn_cli.display import counted, print_json, print_line, print_note, print_table
 from bn_cli.failure import Failure
+from bn_cli.report_file import report_to
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import ChannelDrift, Client, Drift, NotFound
 from bn_client.names import key_layer
@@ -44,14 +46,16 @@ def baseline(arguments: argparse.Namespace) -> None:
 def compare(arguments: argparse.Namespace) -> int:
     if arguments.by and arguments.version is not None:
         raise Failure("each key has versions of its own, so --by takes --snapshot, and not --version")
-    with connect(arguments) as client:
+    with report_to(arguments.output) as write_report, connect(arguments) as client:
         survey = _survey(client, arguments)
         pin = {"snapshot": arguments.snapshot, "version": arguments.version}
         drift = client.compare(arguments.name, shards=[survey.whole], **pin)
         keys = _compare_keys(client, arguments, survey) if arguments.by else {}
-    alarming = any(each.unusual if arguments.unusual else each.drifted for each in [drift, *keys.values()] if each)
-    if not alarming:
-        _refuse_many_empty_rows(survey)
+        alarming = any(each.unusual if arguments.unusual else each.drifted for each in [drift, *keys.values()] if each)
+        if not alarming:
+            _refuse_many_empty_rows(survey)
+        if write_report:
+            write_report(compare_report(client, arguments, survey, drift, keys, _worst_first(drift, keys)))
     if arguments.json:
         print_json(_document(arguments, drift, keys))
         if _has_too_few(drift):
@@ -97,7 +101,7 @@ def _print_whole(survey: Survey, drift: Drift) -> None:
     headings += [] if drift.unusual is None else ["unusual"]
     rows = [
         (
-            channel.name or survey.labels.get(channel.index, str(channel.index)),
+            survey.title(channel.index),
             ", ".join(channel.reasons) or None,
             channel.mean,
             channel.mean_shift,
@@ -111,17 +115,22 @@ def _print_whole(survey: Survey, drift: Drift) -> None:
     ]
     print_table(headings, rows, text_columns=["column", "drifted", "unusual"])
     survey.print_left_out()
+    for sentence in _verdicts(drift):
+        print_line(sentence)
+
+
+def _verdicts(drift: Drift) -> Iterator[str]:
     if _has_too_few(drift):
-        print_line(f"{_too_few(drift.samples)}.")
+        yield f"{_too_few(drift.samples)}."
     else:
         drifted = sum(channel.drifted for channel in drift.channels)
         verdict = f"Drift in {counted(drifted, 'column')}" if drifted else "No drift"
         against = f"against the {drift.against} of version {drift.reference_version}"
-        print_line(f"{verdict}: {counted(drift.samples, 'row')} {against}.")
+        yield f"{verdict}: {counted(drift.samples, 'row')} {against}."
     if drift.unusual is not None:
         unusual = sum(bool(channel.unusual) for channel in drift.channels)
         verdict = f"unusual in {counted(unusual, 'column')}" if unusual else "usual"
-        print_line(f"As one step, it is {verdict}.")
+        yield f"As one step, it is {verdict}."
 
 
 def _print_keys(keys: Keys) -> None:
@@ -134,14 +143,30 @@ def _print_keys(keys: Keys) -> None:
     if troubled:
         print_line()
         print_table(["key", "rows", "drifted", "unusual"], troubled, text_columns=["key", "drifted", "unusual"])
+    for sentence in _verdicts_on_keys(keys):
+        print_line(sentence)
+
+
+def _verdicts_on_keys(keys: Keys) -> Iterator[str]:
+    known = {key: drift for key, drift in keys.items() if drift}
     drifted = sum(drift.drifted for drift in known.values())
-    print_line(f"Drift in {drifted:,} of {counted(len(known), 'key')}.")
+    yield f"Drift in {drifted:,} of {counted(len(known), 'key')}."
     too_few = [key for key, drift in known.items() if _has_too_few(drift)]
     if too_few:
-        print_line(f"Under {_FEWEST_ROWS} rows, which cannot tell: {listed(too_few)}.")
+        yield f"Under {_FEWEST_ROWS} rows, which cannot tell: {listed(too_few)}."
     unknown = [key for key in keys if key not in known]
     if unknown:
-        print_line(f"Without statistics of their own, and so judged only with all the rows: {listed(unknown)}.")
+        yield f"Without statistics of their own, and so judged only with all the rows: {listed(unknown)}."
+
+
+def _worst_first(drift: Drift, keys: Keys) -> list[str]:
+    """Return all the verdicts. "No drift" must not head a report on a file with other trouble."""
+    whole, by_key = list(_verdicts(drift)), list(_verdicts_on_keys(keys)) if keys else []
+    if drift.drifted:
+        return whole + by_key
+    if drift.unusual:
+        return whole[::-1] + by_key
+    return by_key + whole if any(own and own.drifted for own in keys.values()) else whole + by_key
 
 
 def _faults(channels: Iterable[ChannelDrift], field: str) -> str | None:

@@ -2,12 +2,15 @@
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from bn_cli import spans
+from bn_cli.backtest_charts import Charts
+from bn_cli.backtest_report import backtest_report
 from bn_cli.display import counted, print_json, print_line
 from bn_cli.failure import Failure
 from bn_cli.incidents import print_incidents, print_lessons
+from bn_cli.report_file import Report, report_to
 from bn_cli.table_survey import surveyed
 from bn_client.summaries.body import group_tensors
 from bn_client.summaries.measuring import Measured
@@ -15,7 +18,7 @@ from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.errors import InvalidInput
 from bn_engine.monitor.alarm import documents, replay
 from bn_engine.monitor.alarm.replay import History
-from bn_engine.monitor.alarm.subject import Subject
+from bn_engine.monitor.alarm.subject import WHOLE, Subject
 from bn_engine.monitor.alarm.timeline import Step
 from bn_engine.monitor.blame import first_look
 from bn_engine.monitor.measured_table import split_groups
@@ -25,6 +28,11 @@ _LEARNING_SHARE = 1 / 3  # of a file's steps, unless `--learning` says otherwise
 
 
 def backtest(arguments: argparse.Namespace) -> int:
+    with report_to(arguments.output) as write_report:
+        return _backtest(arguments, write_report)
+
+
+def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], None] | None) -> int:
     step = arguments.step
     with surveyed(arguments, None, {}) as survey:
         history = history_of(survey.table, step)
@@ -43,12 +51,17 @@ def backtest(arguments: argparse.Namespace) -> int:
         except InvalidInput as error:
             raise InvalidInput(error.code, f"{error.detail}. --learning says how much of the file is history") from None
     judged = (history.last - until) // step + 1
+    charts = Charts(timeline, history, lessons, until) if write_report else None
     for each in _with_progress(replay.steps_of(history, step, until), judged):
-        timeline.advance(each)
+        verdicts = timeline.advance(each)
+        if charts:
+            charts.add(each.start, verdicts[WHOLE])
     incidents = [
         documents.incident_document(documents.stored(subject, found), [first_look(found.reasons, found.start, False)])
         for found in timeline.incidents.values()
     ]
+    if write_report and charts:
+        write_report(backtest_report(timeline, history, charts, survey, incidents))
     if arguments.json:
         print_json({"steps": steps, "judged": judged, "incidents": incidents})
     else:

@@ -47,9 +47,16 @@ class Survey:
     unchosen: Sequence[int] = ()  # the channels that `--columns` leaves out, whose values are unknown and not missing
     empty_rows: int = 0  # that were left out, without a word from the caller
 
+    def title(self, channel: int) -> str:
+        """Return what to call a channel's column."""
+        return self.config.feature_name(channel) or self.labels.get(channel, str(channel))
+
+    def left_out_lines(self) -> list[str]:
+        return [f"Left out {name!r}: {reason}" for name, reason in self.left_out]
+
     def print_left_out(self) -> None:
-        for name, reason in self.left_out:
-            print_line(f"Left out {name!r}: {reason}")
+        for line in self.left_out_lines():
+            print_line(line)
 
     def shards_by_key(self) -> dict[str, Shard]:
         groups = self.table["keys"]

@@ -85,6 +85,14 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
             "--exclude", action="append", default=[], metavar="A,B", help="Numeric columns to leave out, such as ids."
         )
         add_json_flag(parser)
+    for parser in (compare, backtest):
+        parser.add_argument(
+            "-o",
+            "--output",
+            type=_html_file,
+            metavar="REPORT.html",
+            help="Also write a report with pictures, as one file that needs no server.",
+        )
     for parser in (fit, transform):
         parser.add_argument("--by", metavar="COLUMN", help="Keep statistics for each value of this key column.")
     compare.add_argument("--by", metavar="COLUMN", help="Also compare each key's rows with its own baseline.")
@@ -192,6 +200,13 @@ def _baseline(arguments: argparse.Namespace) -> None:
     from bn_cli.table_drift import baseline
 
     baseline(arguments)
+
+
+def _html_file(text: str) -> Path:
+    """Insisting on the suffix keeps a slip from overwriting the data."""
+    if not text.lower().endswith((".html", ".htm")):
+        raise argparse.ArgumentTypeError(f"a report is HTML, so its name must end in .html; got {text!r}")
+    return Path(text)
 
 
 def _backtest(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput
 from bn_engine.monitor.alarm.knowledge import Knowledge, Lesson
-from bn_engine.monitor.alarm.measures import measure
+from bn_engine.monitor.alarm.measures import Measures, measure
 from bn_engine.monitor.alarm.subject import WHOLE, FeedId, Subject
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Step, Timeline
 from bn_engine.monitor.record.grouped_rows import Groups
@@ -121,6 +121,13 @@ def steps_of(history: History, step: int, since: int) -> Iterator[Step]:
         yield Step(start, parts, complete=start < last)
 
 
+def measured_steps(history: History, groups: Sequence[int]) -> Iterator[tuple[int, int, Measures]]:
+    """Yield the measures of one feed's steps, each after the starts of the first and the last that were joined."""
+    for joined in _joined(history, groups):
+        measures = measure(Sketch.merged([history.sketch(group) for group in joined]))
+        yield int(history.starts[joined[0]]), int(history.starts[joined[-1]]), measures
+
+
 def _joined(history: History, groups: Sequence[int]) -> Iterator[list[int]]:
     """Join small steps until they have enough rows, as live ones are."""
     waiting, rows = [], 0
@@ -136,9 +143,7 @@ def _lesson(subject: Subject, history: History, groups: Sequence[int]) -> Lesson
     """Return what one feed's steps teach, or None if they are too few."""
     knowledge, blocks = Knowledge(), []
     nothing_unusual = np.zeros(len(subject.watched), bool)
-    for joined in _joined(history, groups):
-        measures = measure(Sketch.merged([history.sketch(group) for group in joined]))
-        first, last = int(history.starts[joined[0]]), int(history.starts[joined[-1]])
+    for first, last, measures in measured_steps(history, groups):
         blocks.append(knowledge.block_of(measures, first, last, subject.settings.step))
         knowledge.follow(measures, last, nothing_unusual)
     return knowledge.lesson(blocks) if len(blocks) >= TUNING.learning.fewest_file_steps else None

@@ -7,7 +7,7 @@ import * as format from "./format.js";
 import { area, overTime, path, runs, stairs } from "./over-time.js";
 
 const DOTS_APART = 6; // pixels between steps, from which each gets a dot
-const ZOOM_ROOM = 0.6; // of the usual steps' extent, on each side
+const ZOOM_ROOM = 0.4; // of the usual steps' extent, on each side
 
 export const MEASURES = {
   missing_share: "share of missing values",
@@ -58,7 +58,8 @@ export function course({ measure, zoomed = false, ...frame }, width) {
   function draw(steps, unbounded) {
     const y = (value) => unbounded(Math.max(least, Math.min(most, value)));
     if (isRows) return columns(steps, y);
-    const band = area("usual-range", steps, (step) => step.usual, y);
+    const unbroken = steps.map((step, place) => ({ ...step, right: steps[place + 1]?.left ?? step.right }));
+    const band = area("usual-range", unbroken, (step) => step.usual, y);
     return [band, line(steps, y), beyond(measure, steps, least, most, y, width)];
   }
   const facts = ({ value, usual, range }) => ({
@@ -112,7 +113,7 @@ function beyond(measure, steps, least, most, y, width) {
   const inOrder = steps.filter((step) => step.value !== null).sort((a, b) => a.value - b.value);
   const outside = [inOrder[0], inOrder.at(-1)].filter((step) => step && (step.value < least || step.value > most));
   return outside.map(({ middle, value }) => {
-    const [offset, anchor] = middle > width / 2 ? [-9, "end"] : [9, "start"];
+    const [offset, anchor] = middle > width / 2 ? [-14, "end"] : [14, "start"];
     const place = { class: "beyond", x: middle + offset, y: y(value) + 4, "text-anchor": anchor };
     return svg("text", place, `${value > most ? "↑" : "↓"} ${written(measure, value)}`);
   });

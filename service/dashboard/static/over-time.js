@@ -14,17 +14,19 @@ const END_OF_TIME = 8e15; // as far as a Date goes
 /**
  * Each of `steps` has a `start` and an `end`. `during` is the time to show, if not theirs. `values` must fit the axis.
  * `draw(steps, y, bottom)` gets the steps with their pixels: `left`, `middle` and `right`. `facts(step)` reads one out.
- * `open` is called with the incident that someone chooses.
+ * `open` is called with the incident that someone chooses. The time up to `learntUntil` is shaded.
  */
-export function overTime({ steps, incidents, during, height = 250, values, floor, label, draw, facts, open }, width) {
+export function overTime(chart, width) {
+  const { steps, incidents, during, learntUntil, height = 250, values, floor, label, draw, facts, open } = chart;
   const bottom = height - AXIS_HEIGHT;
   const axis = valueAxis(values, TOP, bottom, width, floor, label);
   if (!axis) return "These values are too large to draw.";
   const time = during ? timeAxis(...during, axis.left, width, bottom) : cutTimeAxis(steps, axis.left, width, bottom);
+  const learnt = learntUntil && path("learnt", [rectangle(axis.left, 0, time.x(learntUntil), bottom)]);
   const shown = placed(steps, time.x);
   return {
     height,
-    shapes: [axis.shapes, time.shapes, incidentMarks(incidents, time.x, bottom), draw(shown, axis.y, bottom)],
+    shapes: [learnt, axis.shapes, time.shapes, incidentMarks(incidents, time.x, bottom), draw(shown, axis.y, bottom)],
     xs: shown.map((step) => step.middle),
     ys: [0],
     inspect(column) {

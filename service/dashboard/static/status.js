@@ -17,6 +17,7 @@ const TONES = {
   source: ["Drifted source", "calm"],
   unconfirmed: ["Unconfirmed", "faint"],
   steady: ["Steady", "faint"],
+  unusual: ["Unusual", "bad"],
   open: ["Open", "bad"],
   ended: ["Ended", "faint"],
   accepted: ["Accepted", "faint"],

@@ -1,0 +1,84 @@
+// The report of `bnserve backtest`: each column over the whole file, and then each incident with its pictures.
+
+import { legendKey, plot } from "../static/chart.js";
+import { MEASURES, course, courseLegend } from "../static/course.js";
+import { html } from "../static/dom.js";
+import { channelPictures, isAboutVolume, showRows } from "../static/evidence.js";
+import * as format from "../static/format.js";
+import { callout, named, note, paragraph, stack } from "../static/parts.js";
+import { badge } from "../static/status.js";
+import { report, showReport } from "./frame.js";
+
+const MOST_AT_THE_TOP = 5;
+
+const { incidents, start, end } = report;
+const timeOf = (incident) => format.span([incident.start, incident.end ?? end]);
+const sections = new Map(incidents.map((incident, place) => [incident, section(incident, place < MOST_AT_THE_TOP)]));
+
+function open(incident) {
+  sections.get(incident).open = true;
+  sections.get(incident).querySelector("summary").focus();
+  sections.get(incident).scrollIntoView();
+}
+
+function headline(incident) {
+  const sentence = html("span", { class: "sentence" }, named(incident.summary));
+  return [badge(incident.state), sentence, html("small", {}, `${timeOf(incident)} · ${incident.reasons.join(", ")}`)];
+}
+
+function brief(incident) {
+  const button = html("button", { type: "button", class: "headline" }, headline(incident));
+  button.addEventListener("click", () => open(incident));
+  return button;
+}
+
+function section(incident, isOpen) {
+  const { evidence, advice } = incident;
+  const pictures = (evidence?.channels ?? []).map((channel) => {
+    const drawn = channelPictures();
+    drawn.show(incident, channel);
+    return drawn.element;
+  });
+  if (evidence && isAboutVolume(incident)) {
+    const rows = plot("Rows in each step");
+    showRows(rows, incident, evidence.rows);
+    pictures.unshift(rows.element);
+  }
+  const body = stack(
+    advice.map(({ text }) => paragraph(text)),
+    evidence ? pictures : note("Only the longest incidents have pictures, to keep this file small."),
+  );
+  return html(
+    "details",
+    { class: "card", open: isOpen },
+    html("summary", { class: "headline" }, headline(incident)),
+    body,
+  );
+}
+
+function overTheFile({ title, index, measure, steps }) {
+  const shows = (channel) => channel.index === index && (measure === "middle" || channel.reasons.includes("missing"));
+  const concerns = (incident) => (measure === "rows" ? isAboutVolume(incident) : incident.channels.some(shows));
+  const drawn = plot(`${title} over the whole file`);
+  const frame = { incidents: incidents.filter(concerns), during: [start, end].map(Date.parse), open };
+  const legend = [legendKey("learnt", "learnt from"), courseLegend(measure)];
+  const height = measure === "middle" ? 190 : 130;
+  drawn.show({ title, remark: MEASURES[measure] ?? "in each step", legend }, (width) =>
+    course({ ...frame, measure, steps, height, learntUntil: report.learnt_until, zoomed: measure === "middle" }, width),
+  );
+  return drawn.element;
+}
+
+const more = incidents.length - MOST_AT_THE_TOP;
+showReport(
+  incidents.length > 0 &&
+    html(
+      "section",
+      { class: "card" },
+      incidents.slice(0, MOST_AT_THE_TOP).map(brief),
+      more > 0 && note(`${format.count(more)} more follow the charts.`),
+    ),
+  report.charts.map(overTheFile),
+  report.notes.map((text) => callout("faint", named(text))),
+  incidents.length > 0 && [html("h2", { class: "section" }, "Each incident"), [...sections.values()]],
+);

@@ -1,0 +1,44 @@
+// The report of `bnserve compare`: each column's verdict, and its values over those that it is compared with.
+
+import { plot } from "../static/chart.js";
+import { distribution, distributionLegend } from "../static/distribution.js";
+import { html } from "../static/dom.js";
+import * as format from "../static/format.js";
+import { callout, card, gauge, named, pair, table } from "../static/parts.js";
+import { badge, driftOf } from "../static/status.js";
+import { report, showReport } from "./frame.js";
+
+const reasonsOf = ({ reasons, unusual }) =>
+  [reasons.join(", "), unusual?.length > 0 && `unusual: ${unusual.join(", ")}`].filter(Boolean).join("; ");
+
+const COLUMNS = [
+  ["Status", (row) => [badge(row.unusual?.length ? "unusual" : driftOf(row)), html("small", {}, reasonsOf(row))]],
+  ["Drift", gauge],
+  ["Missing", (row) => format.share(row.missing_rate), "number roomy"],
+  ["Mean shift", (row) => format.shift(row.mean_shift), "number wide"],
+  ["Spread", (row) => format.ratio(row.std_ratio), "number wide"],
+  ["Mean ± σ", format.moments, "number wide"],
+];
+
+function listed(title, heading, rows) {
+  const columns = [[heading, (row) => named(row.title), "name"], ...COLUMNS];
+  return rows.length > 0 && card(title, null, html("div", { class: "scrolls" }, table(columns, rows)));
+}
+
+function picture(row) {
+  const sides = [
+    { ...row.reference, kind: "baseline" },
+    { ...row, name: "File", kind: "live" },
+  ];
+  const drawn = plot(`The values of ${row.title}`);
+  const heading = { title: row.title, remark: reasonsOf(row), legend: distributionLegend(sides) };
+  drawn.show(heading, (width) => distribution(sides, width));
+  return drawn.element;
+}
+
+showReport(
+  listed("Columns", "Column", report.columns),
+  listed("Keys in trouble, each by its worst column", "Key and column", report.keys),
+  report.notes.map((text) => callout("faint", named(text))),
+  pair([...report.keys, ...report.columns].filter((row) => row.reference).map(picture)),
+);
