@@ -46,6 +46,7 @@ class Backends:
         self.before_torch: Callable[[], None] = lambda: None  # a caller that cannot wait for the import raises here
         if (found := resolve(device)) != "cpu":
             self._start(found)
+            _free_unused_gpu_memory()
 
     @property
     def device(self) -> str:
@@ -92,7 +93,7 @@ class Backends:
             gpu = _torch_backend(device)
             self._probe(np.ones((2, _PROBE_CHANNELS, 1), np.float32), FORWARD, gpu)
             sizes = {work: 0 if self._gpu_required else self.crossover(gpu, work) for work in ALL_WORK}
-        except (RuntimeError, Unavailable) as error:
+        except Exception as error:  # torch's DeferredCudaCallError is no RuntimeError
             reason = f"{device} is visible, but cannot be used: {str(error).partition(chr(10))[0]}"
             if self._gpu_required:
                 raise SetupError("invalid_device", f"{reason}; use cpu or auto") from None
@@ -149,6 +150,14 @@ def _torch_backend(device: str) -> "TorchBackend":
     from bn_engine.backends.transfer import InPlace, Staged
 
     return TorchBackend(InPlace() if device == "cpu" else Staged(torch.device(device)))
+
+
+def _free_unused_gpu_memory() -> None:
+    """Give back what the probes took, which torch would keep for reuse even if the GPU is never used again."""
+    import torch
+
+    with suppress(RuntimeError):  # a GPU that has failed refuses this too
+        torch.cuda.empty_cache()
 
 
 def resolve(device: str) -> str:

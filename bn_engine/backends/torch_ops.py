@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from bn_engine.arrays import Array, Floats
-from bn_engine.backends.transfer import InPlace, Transfer, as_tensor, split
+from bn_engine.backends.transfer import InPlace, Transfer, as_tensor, selected, split
 from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.errors import Unavailable
 from bn_engine.moments import Moments
@@ -27,10 +27,11 @@ class TorchBackend:
     def guarded(self) -> Iterator[None]:
         """After most CUDA errors every later call fails too, so one that is not about memory ends the device's use."""
         try:
-            yield
-        except torch.OutOfMemoryError:
-            raise Unavailable("device_out_of_memory", f"{self.device} has no memory for this batch now") from None
+            with selected(self.device):
+                yield
         except RuntimeError as error:
+            if _is_out_of_memory(error):
+                raise Unavailable("device_out_of_memory", f"{self.device} has no memory for this batch now") from None
             if isinstance(self.transfer, InPlace):
                 raise
             self.failure = f"{self.device} has failed: {str(error).partition(chr(10))[0]}"
@@ -82,13 +83,20 @@ class TorchOperand:
             for host, resident in zip(self._host, self._resident or self._host, strict=True):
                 try:
                     result = mapped(resident)
-                except torch.OutOfMemoryError:  # a write is committed by now, so it must get its answer
-                    result = mapped(host)
+                except RuntimeError as error:
+                    if not _is_out_of_memory(error):
+                        raise
+                    result = mapped(host)  # a write is committed by now, so it must get its answer
                 yield result
 
         with self._backend.guarded():
             self._backend.transfer.download(results(), self._host)
             return not any(totals.values())
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """torch's allocator raises an error of its own. The driver's comes as any other does, as when it loads a kernel."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).partition("\n")[0]
 
 
 def _measure(block: torch.Tensor, skip_missing: bool) -> torch.Tensor:

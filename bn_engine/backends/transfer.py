@@ -3,7 +3,7 @@
 import queue
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +17,11 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU the thread's own for a while. Otherwise streams and pinned memory would also claim memory on GPU 0."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def split(grid: torch.Tensor, most_values: int) -> list[torch.Tensor]:
@@ -72,9 +77,9 @@ class Staged:
         self.block_values = block_values
         self._api = torch.get_device_module(device)
         self._lanes: queue.SimpleQueue[tuple[Any, list[_Buffer]]] = queue.SimpleQueue()
-        for _ in range(lanes):
-            stream = self._api.Stream(device) if device.type == "cuda" else self._api.Stream()
-            self._lanes.put((stream, [self._new_buffer(), self._new_buffer()]))
+        with selected(device):
+            for _ in range(lanes):
+                self._lanes.put((self._api.Stream(), [self._new_buffer(), self._new_buffer()]))
 
     def upload(self, blocks: Sequence[torch.Tensor]) -> Generator[torch.Tensor]:
         compute = self._api.current_stream(self.device)

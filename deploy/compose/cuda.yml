@@ -5,7 +5,7 @@ services:
     image: batchnorm-service:cuda # or `up` would reuse an image that was built for the CPU
     build:
       args:
-        TORCH_INDEX_URL: ""
+        TORCH_INDEX_URL: ${TORCH_CUDA_INDEX_URL:-} # an index of torch for another CUDA version
     environment:
       BN_DEVICE: ${BN_DEVICE:-auto}
     deploy:

@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import time
+import weakref
 
 import httpx
 import numpy as np
@@ -46,27 +47,28 @@ def test_a_device_that_is_never_faster_is_never_chosen():
     assert Backends("cpu").crossover(torch_ops.TorchBackend(Slow()), (np.dtype("f4"), "forward")) == np.inf
 
 
-def run_out_of_memory(monkeypatch, function, on_call):
+def run_out_of_memory(monkeypatch, function, on_call, error):
     real, calls = getattr(torch_ops, function), iter(range(1, 1000))
 
     def failing(*arguments):
         if next(calls) == on_call:
-            raise torch.OutOfMemoryError
+            raise error
         return real(*arguments)
 
     monkeypatch.setattr(torch_ops, function, failing)
 
 
 @pytest.mark.parametrize("engine", ["staged"], indirect=True)
-def test_out_of_memory_refuses_before_the_commit_and_falls_back_after_it(engine, monkeypatch, rng):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), torch.AcceleratorError("CUDA error: out of memory")])
+def test_out_of_memory_refuses_before_the_commit_and_falls_back_after_it(engine, monkeypatch, rng, error):
     engine.create("a", num_features=2)
     x = rng.normal(size=(100_000, 2))
     for _ in range(3):  # more often than there are lanes: a failure must give its lane back
-        run_out_of_memory(monkeypatch, "_measure", on_call=2)
+        run_out_of_memory(monkeypatch, "_measure", 2, error)
         with pytest.raises(Unavailable) as refusal:
             engine.train("a", x)
         assert (refusal.value.code, engine.layer("a").version) == ("device_out_of_memory", 0)
-    run_out_of_memory(monkeypatch, "_map", on_call=2)
+    run_out_of_memory(monkeypatch, "_map", 2, error)
     assert_close(engine.train("a", x), train_output(x), 1e-9)
 
 
@@ -104,9 +106,21 @@ def test_a_gpu_that_cannot_be_used_is_left_under_auto_and_stops_the_start_under_
         Engine(tmp_path / "store.db", device="cuda")
 
 
-def test_auto_does_not_report_a_gpu_that_it_never_uses(card, monkeypatch):
-    monkeypatch.setattr(Backends, "crossover", lambda *_: np.inf)
+def test_a_deferred_initialization_error_leaves_auto_on_the_cpu(card, monkeypatch):
+    def fail(_):
+        raise torch.cuda.DeferredCudaCallError("CUDA call failed lazily at initialization")
+
+    monkeypatch.setattr(devices, "_torch_backend", fail)
     assert Backends("auto").device == "cpu"
+    with pytest.raises(SetupError, match="failed lazily"):
+        Backends("cuda")
+
+
+def test_auto_lets_go_of_a_gpu_that_it_never_uses(card, monkeypatch):
+    cards, alive_when_freed = weakref.WeakSet(), []
+    monkeypatch.setattr(Backends, "crossover", lambda _, gpu, work: cards.add(gpu) or np.inf)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive_when_freed.append(len(cards)))
+    assert (Backends("auto").device, alive_when_freed) == ("cpu", [0])
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
