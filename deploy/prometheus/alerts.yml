@@ -78,8 +78,8 @@ groups:
 
       - alert: BatchNormRefusedBatches
         expr: |
-          sum by (job, layer) (rate(bn_requests_total{operation=~"train|observe|.*infer|.*moments", status=~"4.."}[5m]))
-            / sum by (job, layer) (rate(bn_requests_total{operation=~"train|observe|.*infer|.*moments"}[5m]))
+          sum by (job, layer) (rate(bn_requests_total{operation=~"train|observe|.*infer|.*moments|.*_by_key", status=~"4.."}[5m]))
+            / sum by (job, layer) (rate(bn_requests_total{operation=~"train|observe|.*infer|.*moments|.*_by_key"}[5m]))
             > 0.05
         for: 2m
         labels:

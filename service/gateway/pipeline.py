@@ -39,8 +39,9 @@ class Gateway:
                 route, path = self._routes.match(scope["method"], scope["path"])
                 operation = route.name
                 call.grant = runtime.guard.identify(call.headers, route.requirement)
-                if not call.grant.prefix or call.grant.covers(path.get("name", "")):
-                    layer_name = path.get("name", "")  # only now, so that a stranger learns nothing about it
+                named = path.get(route.layer_parameter, "")
+                if not call.grant.prefix or call.grant.covers(named):
+                    layer_name = named  # only now, so that a stranger learns nothing about it
                 query = self._admit(call, route, path)
                 if route.budgeted:
                     await read_body(call, receive, route, runtime)

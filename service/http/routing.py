@@ -64,6 +64,8 @@ class Route:
         # Monitors ask with HEAD whether a page is there.
         self.allowed = {*self.methods, *(["HEAD"] if self.requirement is Access.OPEN else [])}
         self.open_inference = route.path.startswith("/v2")
+        # A keyed request is traffic of the layer that has its model's name, so its refusals are that layer's too.
+        self.layer_parameter = "model" if route.name.endswith("_by_key") else "name"
         self._strict_query = route.path.startswith("/v1/")
         self._query_model: type[BaseModel] = get_type_hints(route.endpoint).get("query", StrictSchema)
         self._remembered_query = lru_cache(256)(self._parse_query)

@@ -43,7 +43,7 @@ router = APIRouter(prefix="/v1", tags=["drift"])
 _HISTORY_BYTES = 8 << 20  # the points, and one channel's evidence for every bucket
 _VERSIONS_LISTED = 1000
 _UNPINNED = "_none"  # no tag can have this name
-_BATCH_OPERATIONS = re.compile(r"train|observe|.*infer|.*moments")
+_BATCH_OPERATIONS = re.compile(r"train|observe|.*infer|.*moments|.*_by_key")
 
 
 class WindowQuery(StrictSchema):

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.pages import PHONE, finding, fits_its_width, paste
@@ -10,6 +11,7 @@ from tests.support.api import HttpLayer, ok
 from tests.support.server import Server
 
 
+@pytest.mark.slow
 def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatch):
     with Server(
         tmp_path, api_keys="viewer:read,owner:admin label=ingest", retain_versions=2, retain_seconds=0
@@ -80,12 +82,15 @@ def test_the_servers_own_explanation_is_shown(page, server):
 
 
 def test_a_blind_monitor_does_not_look_healthy(page, server, new_layer):
-    new_layer()
+    layer = new_layer()
     problem = {"code": "monitor_blind", "detail": "the disk is full"}
-    page.route("**/v1/drift?*", lambda route: route.fulfill(status=503, json=problem))
+    page.route("**/drift?*", lambda route: route.fulfill(status=503, json=problem))
     page.route("**/v1/alarms?*", lambda route: route.fulfill(json=route.fetch().json() | {"blind": ["storing"]}))
     page.goto(server.url)
     expect(page.get_by_text("The monitor is blind, since storing traffic fails.")).to_be_visible()
     expect(page.get_by_role("heading", level=1)).not_to_have_text("No open incidents")
     expect(page.locator("tbody tr").first).to_be_visible()
+    page.goto(f"{server.url}/#/layers/{layer.name}")
+    expect(page.get_by_role("heading", name="Latest versions")).to_be_visible()
+    expect(page.get_by_text("The monitor is blind")).to_be_visible()
     page.unroute_all(behavior="wait")

@@ -21,7 +21,7 @@ from tests.dashboard.pages import (
     tile,
 )
 from tests.dashboard.stage import SHOPS, Shops, Stage, Table
-from tests.support.api import ok, unique_name
+from tests.support.api import ok, refused, unique_name
 from tests.support.server import Server
 
 HOSTILE = "<img src=x> it's && $(true)"
@@ -188,6 +188,10 @@ def test_a_table_lists_its_keys_by_their_own_names_with_the_troubled_one_first(p
     keys = rows_of(page, "Keys")
     expect(keys.locator("td:first-child")).to_have_text(["Zürich", "<b>Oslo</b>", "Rome", "서울"])
     expect(keys.locator(".badge")).to_have_text(["Incident", *["Watching"] * (len(SHOPS) - 1)])
+    misspelt = {"data": [{"shop": "Rome", "z": 1}]}
+    refused(stage.server.http.post(f"/v1/models/{shops.name}/infer?key=shop", json=misspelt), 422)
+    hurry(page)
+    expect(page.get_by_text("has refused 1 batch for infer_by_key with 422")).to_be_visible()
     page.get_by_label("Find keys").fill("서")
     keys.get_by_role("link").click()
     expect(heading(page)).to_have_text("서울")
@@ -200,6 +204,7 @@ def test_a_table_lists_its_keys_by_their_own_names_with_the_troubled_one_first(p
     expect(tile(page, "Where")).to_have_text([shops.name, "key Zürich"])
 
 
+@pytest.mark.slow
 def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage, go):
     site = Site(stage)
     site.run(16)

@@ -6,11 +6,13 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from bn_cli import main
 from bn_engine import Engine, LayerConfig, writes
 from bn_engine.store import incidents
 from tests.dashboard.firefox import firefox
 from tests.dashboard.pages import PHONE, card, expect_incidents, fits_its_width, paste, rows_of, status
 from tests.dashboard.stage import Stage, Table
+from tests.dashboard.test_reports import sales
 from tests.support.nginx import nginx
 from tests.support.postgres import Postgres
 from tests.support.programs import eventually
@@ -78,7 +80,10 @@ def test_a_postgres_outage_is_not_shown_as_live(page, tmp_path):
         expect_incidents(rows_of(page, "Open incidents"), table.incidents)
 
 
-def test_firefox_shows_the_pages(tmp_path):
+def test_firefox_shows_the_pages_and_a_report(tmp_path, rng):
+    sales(rng, 30).to_parquet(tmp_path / "sales.parquet")
+    report = tmp_path / "report.html"
+    assert main(["backtest", str(tmp_path / "sales.parquet"), "--time", "day", "--step", "1d", "-o", str(report)]) == 0
     with Server(tmp_path) as server, firefox(tmp_path) as browser:
         with Stage(server) as stage:
             table = troubled(stage)
@@ -91,6 +96,8 @@ def test_firefox_shows_the_pages(tmp_path):
         ):
             browser.open(f"{server.url}/#/{address}")
             eventually(lambda text=text, drawn=drawn: browser.shows(text, drawn))
+        browser.open(report.as_uri())
+        eventually(lambda: browser.shows("No incidents in sales.parquet", ".usual-range"))
         assert browser.errors == []
 
 

@@ -41,7 +41,7 @@ export async function get(path, query, signal) {
 export async function list(path, field, query, signal) {
   const found = [];
   for (let after = ""; after !== null;) {
-    const page = await get(path, { ...query, limit: LONGEST_PAGE, after }, signal);
+    const page = await get(path, { limit: LONGEST_PAGE, ...query, after }, signal);
     found.push(...page[field]);
     after = page.next;
   }

@@ -42,6 +42,7 @@ function percentages(values, edges) {
 }
 
 export function distribution(sides, width) {
+  if (!sides.length) return "No values were kept.";
   const ends = sides.flatMap(extent);
   const [least, most] = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, 0];
   const margin = Math.max((most - least) / (BINS - 1) / 2, Math.abs(most) * 1e-9) || 1;

@@ -9,9 +9,11 @@ import { anchor, named } from "./parts.js";
 import { link } from "./route.js";
 import { badge } from "./status.js";
 
+const MOST_KEYS = 10_000; // each page costs the server as much as all of them
+
 /** A key may have a feed without a layer, or a layer without a feed. */
 export async function readKeys(table, incidents, signal) {
-  const feeds = await list(`layers/${table.name}/alarm`, "feeds", {}, signal);
+  const feeds = await list(`layers/${table.name}/alarm`, "feeds", { limit: MOST_KEYS }, signal);
   const keys = new Map(table.layers.map((layer) => [keyOf(layer), { layer }]));
   const note = (key, facts) => key !== null && keys.set(key, { ...facts, ...keys.get(key) });
   for (const { key, state } of feeds) note(key, { state });

@@ -27,8 +27,8 @@ export const note = (...text) => html("p", { class: "note" }, text);
 /** Users' text, whose direction must not spill over into ours. */
 export const named = (name) => html("bdi", {}, name);
 
-/** A long name breaks after its dots by choice. */
-const breakable = (name) => name.split(/(?<=\.)/).map((part, index) => [index > 0 && html("wbr"), part]);
+/** A long name breaks after its dots by choice. A number does not. */
+const breakable = (name) => name.split(/(?<=\.)(?=\D)/).map((part, index) => [index > 0 && html("wbr"), part]);
 
 export const anchor = (href, text, current = false) =>
   html("a", { href, "data-key": href, "aria-current": current }, named(breakable(text)));
