@@ -11,7 +11,7 @@ from bn_cli.display import counted, print_json, print_line, print_note, print_ta
 from bn_cli.failure import Failure
 from bn_cli.report_file import report_to
 from bn_cli.table_survey import Survey, surveyed
-from bn_client import ChannelDrift, Client, Drift, NotFound
+from bn_client import ChannelDrift, Client, Drift
 from bn_client.names import key_layer
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
@@ -73,17 +73,19 @@ def compare(arguments: argparse.Namespace) -> int:
 
 
 def _compare_keys(client: Client, arguments: argparse.Namespace, survey: Survey) -> Keys:
-    try:
-        model = client.get_model(arguments.name, snapshot=arguments.snapshot)
-    except NotFound as error:
-        raise Failure(f"{error}; `bnserve snapshot {arguments.name} TAG --model` also tags the keys") from None
+    model = client.get_model(arguments.name, snapshot=arguments.snapshot, partial=arguments.snapshot is not None)
     fitted = {layer.name for layer in model.layers if layer.count.any()}
     if not fitted - {arguments.name}:
-        raise Failure(f"{arguments.name} has no keys; `bnserve fit {arguments.name} FILE --by COLUMN` gives it some")
+        under = f" under the tag {arguments.snapshot}" if arguments.snapshot else ""
+        raise Failure(
+            f"{arguments.name} has no keys{under}; `bnserve fit --by` makes them, and its --snapshot tags them"
+        )
     keys: dict[str, Drift | None] = {}
     for key, shard in sorted(survey.shards_by_key().items()):
         layer = key_layer(arguments.name, key)
         keys[key] = client.compare(layer, shards=[shard], snapshot=arguments.snapshot) if layer in fitted else None
+    if not any(keys.values()):
+        raise Failure(f"{arguments.name} has statistics for none of the file's keys, such as {listed(list(keys))}")
     return keys
 
 

@@ -14,7 +14,7 @@ from bn_cli.failure import Failure
 from bn_cli.incidents import print_lessons
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import Client, LayerInfo, NotFound
-from bn_client.plans.fitting import LEFTOVER_BASELINE, has_leftover_baseline
+from bn_client.plans.fitting import leftovers
 from bn_client.summaries.body import table_body
 from bn_engine.config import LayerConfig, check_name, check_tag
 from bn_engine.errors import InvalidInput
@@ -37,11 +37,12 @@ def fit(arguments: argparse.Namespace) -> None:
             if not np.any(survey.whole.count):
                 raise InvalidInput("empty_batch", "there are no values to learn from")
             survey.require_finite()
-        body = table_body(survey.config.model_dump(mode="json"), survey.whole, survey.table, arguments.step)
+        settled = survey.config.model_dump(mode="json")
+        body = table_body(settled, survey.whole, survey.table, arguments.step, survey.unchosen)
         layer = client._fit(arguments.name, body, arguments.replace, arguments.snapshot)
     _report(arguments, survey, layer)
-    if has_leftover_baseline(layer, survey.rows):
-        print_note(f"{LEFTOVER_BASELINE}; --replace starts both over")
+    for note in leftovers(layer, survey.rows, arguments.replace or arguments.snapshot is not None):
+        print_note(note.format(replace="--replace", by="--by"))
     if config is None and not arguments.columns:
         _mention_indices(arguments.name, survey.config)
 
@@ -98,7 +99,8 @@ def _report(arguments: argparse.Namespace, survey: Survey, layer: LayerInfo) -> 
     )
     survey.print_left_out()
     if not has_baseline:
-        print_line(f"A baseline takes {_FEWEST_ROWS} rows at once, so the layer only learnt from these.")
+        outcome = "now has none" if arguments.replace else "only learnt from these"
+        print_line(f"A baseline takes {_FEWEST_ROWS} rows at once, so the layer {outcome}.")
     elif arguments.replace:
         print_line("These rows alone are now its baseline, which drift is judged against.")
     else:

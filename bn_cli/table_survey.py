@@ -4,7 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Survey:
     table: Measured = field(default_factory=dict)  # an array has only its shard
     left_out: Sequence[tuple[str, str]] = ()
     absent: Sequence[str] = ()  # the layer's features that the file has no column for
-    labels: Mapping[int, str] = field(default_factory=dict)  # by channel, what a file without a header calls its column
+    labels: Mapping[int, str] = field(default_factory=dict)  # each channel's column number, if there is no header
     unchosen: Sequence[int] = ()  # the channels that `--columns` leaves out, whose values are unknown and not missing
     empty_rows: int = 0  # that were left out, without a word from the caller
 
@@ -60,8 +60,8 @@ class Survey:
 
     def shards_by_key(self) -> dict[str, Shard]:
         groups = self.table["keys"]
-        shards = zip(groups.keys.tolist(), groups.shards(), strict=True)
-        return {groups.labels[key]: _not_missing(shard, self.unchosen) for key, shard in shards}
+        shards = zip(groups.keys.tolist(), groups.shards(self.unchosen), strict=True)
+        return {groups.labels[key]: shard for key, shard in shards}
 
     def require_finite(self) -> None:
         wrong = ~np.isfinite(np.array([self.whole.mean, self.whole.var])).all(axis=0)
@@ -72,7 +72,7 @@ class Survey:
 
 @contextmanager
 def surveyed(arguments: argparse.Namespace, config: LayerConfig | None, settings: dict[str, Any]) -> Iterator[Survey]:
-    """For a layer, or with no `config` for a new one with these settings. Errors in the block name the file."""
+    """Measure the file for a layer. Without `config`, that is a new one with `settings`. Errors name the file."""
     chosen, excluded = table_columns.names_in(arguments.columns), table_columns.names_in(",".join(arguments.exclude))
     by, clock = vars(arguments).get("by"), _clock_of(arguments)
     with open_input(arguments, table_columns.known_names(config, chosen)) as source:
@@ -130,11 +130,11 @@ def _survey_table(
     channels = range(config.num_features)
     measured = measuring.with_columns(measuring.checked(gathered.finished()), [*map(places.get, channels)])
     unchosen = [channel for channel in channels if chosen and channel not in places]
-    [whole] = measured["whole"].shards()
+    [whole] = measured["whole"].shards(unchosen)
     return Survey(
         config,
         whole.samples or 0,
-        _not_missing(whole, unchosen),
+        whole,
         measured,
         [(table.names[place], left_out[place]) for place in sorted(left_out) if place not in roles],
         Features(config.feature_names or ()).absent(columns),
@@ -151,12 +151,6 @@ def _keys(table: Table, chunk: Chunk, place: int, model: str) -> Keys:
     for key in keys.labels:
         key_layer(model, key)  # refuses a key that no layer can have, before the rest is read
     return keys
-
-
-def _not_missing(shard: Shard, channels: Sequence[int]) -> Shard:
-    missing = np.array(shard.missing)
-    missing[list(channels)] = 0
-    return replace(shard, missing=missing)
 
 
 def _survey_array(

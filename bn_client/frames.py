@@ -1,6 +1,7 @@
 """Reading a pandas, Polars or Arrow table in this process, column by column, and answering in its own kind."""
 
 import math
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -12,9 +13,12 @@ import numpy as np
 
 from bn_client import tables
 from bn_client.arrays import FLOAT64, Array, float_type, is_instance
+from bn_client.errors import InvalidInput
 
 Kind = Literal["number", "boolean", "empty", "other"]  # an empty column has no type, and no value
 
+_CELLS_LOOKED_AT = 100
+_NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
 _NUMPY_KINDS: dict[str, Kind] = {"f": "number", "i": "number", "u": "number", "b": "boolean"}
 
 
@@ -32,9 +36,15 @@ class Frame(ABC):
     def arrow(self, place: int) -> Any:
         """Return a column as an Arrow array."""
 
-    @abstractmethod
     def distinct(self, place: int) -> tuple[list[Any], Array]:
         """Return a column's distinct cells, with None for a missing one, and each row's place among them."""
+        try:
+            return self._distinct(place)
+        except (TypeError, NotImplementedError):  # lists and the like
+            raise InvalidInput("invalid_value", f"the key {self.names[place]!r} must be text or integers") from None
+
+    @abstractmethod
+    def _distinct(self, place: int) -> tuple[list[Any], Array]: ...
 
     @abstractmethod
     def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
@@ -46,6 +56,14 @@ class Frame(ABC):
         if types.is_null(plain):
             return "empty"
         return "boolean" if types.is_boolean(plain) else "number" if tables.is_numeric(plain) else "other"
+
+    def looks_numeric(self, place: int) -> bool:
+        """Say whether most of a column's first cells are numbers, or text that spells one."""
+        cells = [cell for cell in self._head(place, _CELLS_LOOKED_AT) if cell is not None]
+        return 2 * sum(bool(_NUMBER.fullmatch(str(cell))) for cell in cells) > len(cells)
+
+    @abstractmethod
+    def _head(self, place: int, rows: int) -> list[Any]: ...
 
     def float_type(self, place: int) -> np.dtype[Any]:
         """Return the type in which a column comes back once it is scaled."""
@@ -88,7 +106,10 @@ class _PandasFrame(Frame):
             self._converted[place] = tables.from_pandas(self._frame.iloc[:, place])
         return self._converted[place]
 
-    def distinct(self, place: int) -> tuple[list[Any], Array]:
+    def _head(self, place: int, rows: int) -> list[Any]:
+        return list(self._frame.iloc[:rows, place].dropna())
+
+    def _distinct(self, place: int) -> tuple[list[Any], Array]:
         codes, cells = self._frame.iloc[:, place].factorize()
         distinct = cells.tolist()
         if (codes < 0).any():
@@ -143,7 +164,11 @@ class _ArrowFrame(Frame):
     def arrow(self, place: int) -> Any:
         return self._table.column(place)
 
-    def distinct(self, place: int) -> tuple[list[Any], Array]:
+    def _head(self, place: int, rows: int) -> list[Any]:
+        column = self.arrow(place)
+        return list(column[:rows].to_pylist()) if "string" in str(column.type) else []
+
+    def _distinct(self, place: int) -> tuple[list[Any], Array]:
         column = self.arrow(place)
         column = column.cast(tables.plain_type(column.type))
         whole = column.combine_chunks() if isinstance(column, self._pyarrow.ChunkedArray) else column

@@ -71,7 +71,7 @@ def column_name(label: object, option: str) -> str:
 
 def key_text(cell: object, column: str) -> str:
     """Return a key as text, so that 7 and "7" are one key."""
-    if cell is None or cell == "":
+    if cell is None or (isinstance(cell, str) and not cell):
         raise InvalidInput("invalid_value", f"the key {column!r} is missing in a row")
     if isinstance(cell, bool) or not isinstance(cell, str | Integral):
         raise InvalidInput("invalid_value", f"the key {column!r} must be text or an integer, got {cell!r:.60}")

@@ -53,6 +53,8 @@ class Reader:
     def read(self, rows: Any) -> Rows:
         if type(rows) is dict or are_records(rows):
             return self._records(rows)
+        if isinstance(rows, list | tuple) and not rows:
+            return Rows(np.empty((0, self.width)), 0, FLOAT64, None, lambda _: [])
         if self.width == 1 and self._lenient and is_instance(rows, "pandas", "Series"):
             rows = rows.to_numpy()
         if is_table(rows):
@@ -174,8 +176,7 @@ class Reader:
                 raise InvalidInput("unsupported_dtype", f"column {frame.names[place]!r} must hold numbers or booleans")
         keys = None
         if layout.key is not None:
-            cells, codes = frame.distinct(layout.key)
-            keys = Keys.of([self._key(cell) for cell in cells], codes)
+            keys = self._keys(frame, layout.key)
         values = frame.values(layout.channels, self.width)
         return Rows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
 
@@ -197,7 +198,18 @@ class Reader:
                 columns[feature] = output[:, channel].astype(np.result_type(*set(types.values())))
         return frame.answer(columns)
 
+    def _keys(self, frame: Frame, place: int) -> Keys | None:
+        try:
+            cells, codes = frame.distinct(place)
+        except InvalidInput:
+            if self._lenient:
+                return None
+            raise
+        return Keys.of([self._key(cell) for cell in cells], codes)
+
     def _key(self, cell: object) -> str | None:
+        if self._lenient and isinstance(cell, float) and cell.is_integer():
+            cell = int(cell)  # one missing key makes floats of all that pandas holds beside it
         try:
             key = names.key_text(cell, self._scaling.by or "")
             self._scaling.place_of(key)

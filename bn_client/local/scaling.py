@@ -12,7 +12,7 @@ from bn_client import names
 from bn_client.arrays import FLOAT64, Array
 from bn_client.blocks import VALUES_A_BLOCK, blocks
 from bn_client.documents import LayerInfo
-from bn_client.errors import Conflict, InvalidInput
+from bn_client.errors import InvalidInput
 
 _DEFINING = ("num_features", "feature_names", "axis", "missing")  # a layer that agrees on these reads rows alike
 
@@ -35,9 +35,7 @@ class Scaling:
     ) -> "Scaling":
         """A key's channel with fewer than `min_count` values takes the coefficients of the layer itself."""
         config, own = _defining(layer), _coefficients(layer)
-        for key in keys:
-            if _defining(key) != config:
-                raise Conflict("config_conflict", f"layer {key.name!r} has other channels than {layer.name!r}")
+        keys = [key for key in keys if _defining(key) == config]  # a layer with other channels is no key
         tables = [np.where(key.count >= max(min_count, 1), _coefficients(key), own) for key in keys]
         places = {names.key_of(key.name): place for place, key in enumerate(keys, start=1)}
         unfitted = (layer.count == 0) & (layer.running_mean == 0) & (layer.running_var == 1)

@@ -63,6 +63,11 @@ class Traffic(Reporter):
         if self._thread is None and not self._is_closed:
             self._start()
 
+    def flush(self) -> bool:
+        """The thread's own report may be failing just now, and leave nothing for this one."""
+        dropped = self.rows_dropped
+        return super().flush() and self.rows_dropped == dropped
+
     def close(self, timeout: float = 5.0) -> None:
         self._is_closed = True
         super().close(timeout)

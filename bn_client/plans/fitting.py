@@ -1,7 +1,7 @@
 """Fitting a layer to a whole table, in one commit."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,7 @@ from bn_client.wire import Body
 
 NEW_LAYER = {"averaging": "exact", "missing": "skip"}
 
-LEFTOVER_BASELINE = "the statistics are those of these rows alone, but the baseline also has rows from before a reset"
-
+_FIXED_FEATURES = "a layer's features cannot change, so for other ones fit another name"
 _CALLER = 3  # a warning's stack level, past the plan and the client's method
 
 
@@ -51,18 +50,28 @@ def fit(
     if not summary.rows:
         raise InvalidInput("empty_batch", "there are no rows")
     config = existing or _new_config(summary, config)
-    table = _by_channel(summary, config)
-    [whole] = table["whole"].shards()
-    body = table_body(config, whole, table, summary._options.step)
+    features = config.get("feature_names")
+    in_order = _matched(summary, features, replace) if features and summary._has_names else _in_order(summary, config)
+    table = _usable(summary, in_order, config)
+    is_chosen = summary._options.columns is not None
+    unchosen = [channel for channel, column in enumerate(in_order) if column is None and is_chosen]
+    [whole] = table["whole"].shards(unchosen)
+    body = table_body(config, whole, table, summary._options.step, unchosen)
     layer = yield from _fit(session, name, body, replace, snapshot)
-    if has_leftover_baseline(layer, summary.rows):
-        warnings.warn(f"{LEFTOVER_BASELINE}; replace=True starts both over", stacklevel=_CALLER)
+    for note in leftovers(layer, summary.rows, replace or snapshot is not None):
+        warnings.warn(note.format(replace="replace=True", by="by="), stacklevel=_CALLER)
     return layer
 
 
-def has_leftover_baseline(fitted: LayerInfo, rows: int) -> bool:
-    """Say whether a fit of so many rows began the statistics anew, but not the baseline."""
-    return bool(fitted.num_batches_tracked == 1 and fitted.document["baseline_rows"] > rows)
+def leftovers(fitted: LayerInfo, rows: int, replaces_or_tags: bool) -> Iterator[str]:
+    """Yield what a fit of so many rows has left that its caller may not expect. The caller spells the options."""
+    if fitted.num_batches_tracked == 1 and fitted.document["baseline_rows"] > rows:
+        yield (
+            "the statistics are those of these rows alone, but the baseline also has rows from before a reset; "
+            "{replace} starts both over"
+        )
+    if replaces_or_tags and fitted.document["keys_left_alone"]:
+        yield f"the layers under {fitted.name!r} were neither replaced nor tagged; if they are its keys, give {{by}}"
 
 
 def _fit(session: Session, name: str, table: Body, replace: bool, snapshot: str | None) -> Plan[LayerInfo]:
@@ -89,6 +98,9 @@ def _existing_config(session: Session, name: str, wanted: Mapping[str, Any]) -> 
 
 def _new_config(summary: Summary, settings: Mapping[str, Any]) -> dict[str, Any]:
     features = _features(summary)
+    if summary._spoilt and summary._options.columns is None:
+        spoilt = names.listed(sorted(summary._spoilt))
+        warnings.warn(f"left out {spoilt}, where numbers are text or mixed with it", stacklevel=_CALLER + 1)
     shape = {"feature_names": features} if summary._has_names else {"num_features": len(features)}
     return {**shape, **NEW_LAYER, **({} if "eps" in settings else {"scaling": "standard"}), **settings}
 
@@ -102,10 +114,9 @@ def _features(summary: Summary) -> list[str]:
     return features
 
 
-def _by_channel(summary: Summary, config: Mapping[str, Any]) -> Measured:
-    """Return the summary's columns in the layer's order, once it is clear that the layer can learn from them."""
+def _usable(summary: Summary, columns: list[str | None], config: Mapping[str, Any]) -> Measured:
+    """Return these columns of the summary, once it is clear that the layer can learn from them."""
     features = config.get("feature_names")
-    columns = _matched(summary, features) if features and summary._has_names else _in_order(summary, config)
     for column in filter(None, columns):
         if summary._kinds[column] == "other":
             raise InvalidInput("unsupported_dtype", f"the column {column!r} must hold numbers or booleans")
@@ -122,7 +133,7 @@ def _by_channel(summary: Summary, config: Mapping[str, Any]) -> Measured:
     return table
 
 
-def _matched(summary: Summary, features: list[str]) -> list[str | None]:
+def _matched(summary: Summary, features: list[str], replace: bool) -> list[str | None]:
     """Return each feature's column, or None where the summary has none."""
     for role, column in (("time", summary._options.time), ("key", summary._options.by)):
         if column is not None and names.match(features, [column]):
@@ -133,10 +144,13 @@ def _matched(summary: Summary, features: list[str]) -> list[str | None]:
         raise names.mismatch(f"expected the columns {names.listed(features)}; got {names.listed(header) or 'none'}")
     unknown = [column for column in header if column not in by_channel.values()]
     if unknown and summary._options.columns is not None:
-        raise names.mismatch(f"columns has {names.listed(unknown)}, which the layer does not")
+        raise names.mismatch(f"columns has {names.listed(unknown)}, which the layer does not; {_FIXED_FEATURES}")
+    numeric = [column for column in unknown if summary._kinds[column] == "number"]
+    if numeric and replace:
+        warnings.warn(f"left out {names.listed(numeric)}; {_FIXED_FEATURES}", stacklevel=_CALLER + 1)
     absent = [feature for channel, feature in enumerate(features) if channel not in by_channel]
-    if absent:
-        warnings.warn(f"the table lacks {names.listed(absent)}, whose values count as missing", stacklevel=_CALLER + 2)
+    if absent and summary._options.columns is None:
+        warnings.warn(f"the table lacks {names.listed(absent)}, whose values count as missing", stacklevel=_CALLER + 1)
     return [by_channel.get(channel) for channel in range(len(features))]
 
 

@@ -50,7 +50,10 @@ def _report(session: Session, name: str, traffic: Body, query: Mapping[str, obje
 
 
 def _with_keys(session: Session, name: str, snapshot: str | None) -> Plan[tuple[LayerInfo, list[LayerInfo]]]:
-    members = (yield from models.get_model(session, name, snapshot=snapshot)).layers
+    """Layers under a table that are no keys may lack its tag. If all do, the server says whether that is wrong."""
+    members = (yield from models.get_model(session, name, snapshot=snapshot, partial=snapshot is not None)).layers
+    if len(members) == 1 and snapshot is not None:
+        members = (yield from models.get_model(session, name, snapshot=snapshot)).layers
     for layer in members:
         if layer.name == name:
             return layer, [key for key in members if key.name.rpartition(".")[0] == name]

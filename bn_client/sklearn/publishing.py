@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bn_client import AccessDenied, Client, InvalidInput, LayerInfo, NotFound
+from bn_client import AccessDenied, BatchNormError, Client, InvalidInput, LayerInfo, NotFound
 from bn_client.sklearn.scalers import FLOATS
 
 _FEWEST_BASELINE_ROWS = 30
@@ -38,10 +38,16 @@ def publish(scaler: StandardScaler, client: Client, name: str, *, baseline: Any 
     }
     earlier = _existing(client, name)
     kept = {field: earlier.config[field] for field in ("eps", "drift_threshold")} if earlier else {}
-    if earlier and earlier.config["frozen"] and _only_centres_or_scales(earlier):
+    thaws = bool(earlier and earlier.config["frozen"] and _only_centres_or_scales(earlier))
+    if thaws:
         client.patch(name, frozen=False)
-    client.create(name, channels, feature_names=None if names is None else [*names], **config, **kept)
-    layer = client.put_state(name, **state)
+    try:
+        client.create(name, channels, feature_names=None if names is None else [*names], **config, **kept)
+        layer = client.put_state(name, **state)
+    except BatchNormError:
+        if thaws:
+            client.patch(name, frozen=True)
+        raise
     if baseline is not None:
         layer = client.get(name, version=client.put_baseline(name, baseline).version)
     return layer if scaler.with_mean and scaler.with_std else _frozen(client, layer)

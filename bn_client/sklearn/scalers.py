@@ -118,6 +118,9 @@ class LocalScaler(_Scaler):
         self._note_columns(X, layer._scaling.config["feature_names"])
         self._channels = layer._channels_of(self._columns, rows.shape[1])
         self.layer_: LocalLayer = layer
+        if self.record and rows.shape[1] < layer._scaling.config["num_features"]:
+            remedy = "give this scaler a layer of its own, or record=False"
+            warnings.warn(f"the other columns of {self.name!r} will be recorded as missing; {remedy}", stacklevel=2)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Array:

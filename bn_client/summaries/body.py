@@ -1,6 +1,6 @@
 """A measured table as a request's body."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from bn_client.wire import Body, json_body, tensors_body
 _FIELDS = ("rows", "moments", "sampled", "sample")
 
 
-def table_body(config: Mapping[str, Any], whole: Shard, table: Measured, step: int | None = None) -> Body:
+def table_body(
+    config: Mapping[str, Any], whole: Shard, table: Measured, step: int | None = None, unchosen: Sequence[int] = ()
+) -> Body:
     """Return the body of `fit` or `traffic`, for a table that was measured for a layer with this config."""
     keys, tensors = group_tensors(table)
     shard = {field: value for field, value in vars(whole).items() if value is not None}
-    text = json_body({"config": config, "whole": shard, "keys": keys, "step": step}).content
+    text = json_body({"config": config, "whole": shard, "keys": keys, "step": step, "unchosen": unchosen}).content
     return tensors_body({"table": np.frombuffer(text, np.uint8), **tensors})
 
 

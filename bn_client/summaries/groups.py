@@ -23,7 +23,7 @@ _POINTS = 256  # the most that a shard may have
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
+class RowGroups:
     """G groups, in the order of their starts and then their keys."""
 
     starts: Array  # [G], of each group's step
@@ -37,7 +37,7 @@ class Groups:
     room: int  # the most rows in one group's sample
 
     @classmethod
-    def whole(cls, values: Array, random: np.random.Generator, room: int, below: float = 1.0) -> "Groups":
+    def whole(cls, values: Array, random: np.random.Generator, room: int, below: float = 1.0) -> "RowGroups":
         """Return rows [n, C] as one group. Lots from `below` on are known to lose against other parts' lots."""
         rows, table = np.array([len(values)]), moments.of_rows(values)[np.newaxis]
         room = affordable(rows, room, values.shape[1])
@@ -47,7 +47,9 @@ class Groups:
         return cls(np.array([ANY]), np.array([ANY]), (), rows, table, np.array([len(lots)]), sample, lots, room)
 
     @classmethod
-    def of(cls, values: Array, lots: Array, room: int, starts: Array, keys: Array, labels: Sequence[str]) -> "Groups":
+    def of(
+        cls, values: Array, lots: Array, room: int, starts: Array, keys: Array, labels: Sequence[str]
+    ) -> "RowGroups":
         """Return rows [n, C] in groups, given each row's start and key."""
         own_starts, own_keys, places = _distinct(starts, keys, len(labels))
         rows, order = np.bincount(places), np.argsort(places + lots)
@@ -58,7 +60,7 @@ class Groups:
         return cls(own_starts, own_keys, labels, rows, table, sampled, in_order[kept], lots[order[kept]], room)
 
     @classmethod
-    def merged(cls, parts: Sequence["Groups"]) -> "Groups":
+    def merged(cls, parts: Sequence["RowGroups"]) -> "RowGroups":
         if len(parts) == 1:
             return parts[0]
         labels: dict[str, int] = {}
@@ -85,7 +87,7 @@ class Groups:
         places = [labels.setdefault(label, len(labels)) for label in self.labels]
         return np.asarray(np.array([*places, ANY])[self.keys])
 
-    def with_columns(self, places: Sequence[int | None]) -> "Groups":
+    def with_columns(self, places: Sequence[int | None]) -> "RowGroups":
         """Return these columns, in this order. None stands for one whose values are all missing."""
         if list(places) == list(range(self.moments.shape[2])):
             return self
@@ -97,9 +99,10 @@ class Groups:
         sample[:, channels] = self.sample[:, known]
         return replace(self, moments=table, sample=sample)
 
-    def shards(self) -> list[Shard]:
+    def shards(self, unchosen: Sequence[int] = ()) -> list[Shard]:
+        """Return a shard for each group. The values of `unchosen` channels are unknown, and not missing."""
         samples = np.split(self.sample, self.sampled.cumsum()[:-1])
-        return [_shard(*group) for group in zip(self.rows.tolist(), self.moments, samples, strict=True)]
+        return [_shard(*group, unchosen) for group in zip(self.rows.tolist(), self.moments, samples, strict=True)]
 
 
 class Pile:
@@ -110,17 +113,17 @@ class Pile:
 
     def __init__(self) -> None:
         self.ceiling = 1.0  # for one whole group: no higher lot can still enter the sample
-        self._parts: list[Groups] = []
+        self._parts: list[RowGroups] = []
         self._waiting = 0
 
-    def add(self, part: Groups) -> None:
+    def add(self, part: RowGroups) -> None:
         self._parts.append(part)
         self._waiting += part.size + self._VALUES_A_PART
         if self._waiting > max(self._parts[0].size, self._FEWEST_VALUES):
             self.merged()
 
-    def merged(self) -> Groups:
-        whole = Groups.merged(self._parts)
+    def merged(self) -> RowGroups:
+        whole = RowGroups.merged(self._parts)
         self._parts, self._waiting = [whole], 0
         if whole.sampled.tolist() == [whole.room]:
             self.ceiling = whole.lots.max(initial=0)
@@ -164,13 +167,15 @@ def affordable(rows: Array, room: int, channels: int) -> int:
     return room
 
 
-def _shard(rows: int, table: Array, sample: Array) -> Shard:
+def _shard(rows: int, table: Array, sample: Array, unchosen: Sequence[int]) -> Shard:
     count = table[COUNT].astype(np.int64)
+    missing = rows - count
+    missing[list(unchosen)] = 0
     points = None
     if len(sample):
         ordered = np.sort(np.ascontiguousarray(sample.T), axis=1)  # missing values come last
         points = [_spaced(column[: np.count_nonzero(~np.isnan(column))]) for column in ordered]
-    return Shard(count, table[MEAN], table[SQUARES] / np.maximum(count, 1), rows or None, rows - count, points)
+    return Shard(count, table[MEAN], table[SQUARES] / np.maximum(count, 1), rows or None, missing, points)
 
 
 def _spaced(ordered: Array) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 
 from bn_client.arrays import Array
 from bn_client.errors import InvalidInput
-from bn_client.summaries.groups import ANY, Groups, Pile, affordable
+from bn_client.summaries.groups import ANY, Pile, RowGroups, affordable
 
 Split = Literal["whole", "keys", "steps", "steps and keys"]
-Measured = Mapping[Split, Groups]
+Measured = Mapping[Split, RowGroups]
 
 MOST_KEYS = 9_999  # with the table's own layer, as many as one update takes
 _MOST_CELLS = 1 << 22  # steps × keys × columns, which is the most history that the server takes
@@ -60,18 +60,18 @@ class Measuring:
     def measure(self, values: Array, starts: Array | None = None, keys: Keys | None = None) -> Measured:
         """Do the work of `add` that changes nothing, so threads may do it at once. Its result is for `absorb` alone."""
         ceiling = self._piles["whole"].ceiling if self._piles else 1.0
-        parts: dict[Split, Groups] = {"whole": Groups.whole(values, self._random, self._rooms.whole, ceiling)}
+        parts: dict[Split, RowGroups] = {"whole": RowGroups.whole(values, self._random, self._rooms.whole, ceiling)}
         if not len(values) or (starts is None and keys is None):
             return parts
         lots, room = self._random.random(len(values)), self._rooms.group
         if starts is not None:
-            parts["steps"] = Groups.of(values, lots, room, starts, np.full(len(values), ANY), ())
+            parts["steps"] = RowGroups.of(values, lots, room, starts, np.full(len(values), ANY), ())
         if keys and keys.labels:
             keyed = slice(None) if keys.codes.min() > ANY else keys.codes > ANY
             values, lots, codes = values[keyed], lots[keyed], keys.codes[keyed]
-            parts["keys"] = Groups.of(values, lots, room, np.full(len(values), ANY), codes, keys.labels)
+            parts["keys"] = RowGroups.of(values, lots, room, np.full(len(values), ANY), codes, keys.labels)
             if starts is not None:
-                parts["steps and keys"] = Groups.of(values, lots, room, starts[keyed], codes, keys.labels)
+                parts["steps and keys"] = RowGroups.of(values, lots, room, starts[keyed], codes, keys.labels)
         return parts
 
     def absorb(self, parts: Measured) -> None:
@@ -84,11 +84,11 @@ class Measuring:
 
 def merged(tables: Iterable[Measured]) -> Measured:
     """Return what is known of these tables together. They have the same columns."""
-    by_split: defaultdict[Split, list[Groups]] = defaultdict(list)
+    by_split: defaultdict[Split, list[RowGroups]] = defaultdict(list)
     for table in tables:
         for split, groups in table.items():
             by_split[split].append(groups)
-    return checked({split: Groups.merged(parts) for split, parts in by_split.items()})
+    return checked({split: RowGroups.merged(parts) for split, parts in by_split.items()})
 
 
 def checked(table: Measured) -> Measured:

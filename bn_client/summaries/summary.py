@@ -57,6 +57,7 @@ class Summary:
     _kinds: Mapping[str, Kind]  # of every column but the time and the key
     _measured: Measured  # of those that may be features
     _has_names: bool = True  # an array's columns have none
+    _spoilt: frozenset[str] = frozenset()  # the columns of other kinds that mostly hold numbers
 
     @property
     def rows(self) -> int:
@@ -77,7 +78,8 @@ class Summary:
             raise names.mismatch(f"only one of the two summaries has {names.listed(odd)}")
         kinds = {name: _common_kind(name, kind, other._kinds[name]) for name, kind in self._kinds.items()}
         columns = _measured_columns(kinds)
-        return replace(self, _kinds=kinds, _measured=measuring.merged([self._of(columns), other._of(columns)]))
+        measured = measuring.merged([self._of(columns), other._of(columns)])
+        return replace(self, _kinds=kinds, _measured=measured, _spoilt=self._spoilt | other._spoilt)
 
     def __radd__(self, start: object) -> "Summary":
         """`sum` starts from 0."""
@@ -140,7 +142,8 @@ def _of_frame(frame: Frame, options: Options, rooms: Rooms) -> Summary:
     table = Measuring(rooms)
     for rows in _chunks(*values.shape):
         table.add(values[rows], None if starts is None else starts[rows], keys and keys.of_rows(rows))
-    return Summary(options, kinds, measuring.checked(table.finished()))
+    spoilt = frozenset(name for name, kind in kinds.items() if kind == "other" and frame.looks_numeric(places[name]))
+    return Summary(options, kinds, measuring.checked(table.finished()), _spoilt=spoilt)
 
 
 def _candidates(header: Sequence[str], chosen: Sequence[str] | None, taken: set[int | None]) -> dict[str, int]:

@@ -24,8 +24,8 @@ from bn_engine.store.layers import Head
 
 T = TypeVar("T")
 
-_LARGEST_GROUP = 256
-_MANY_LAYERS = 64
+_LARGEST_GROUP = 256  # writes. A sync shared by more saves little, and the first of them waits for all
+_MANY_LAYERS = 64  # a transaction over more leaves old versions to housekeeping, to stay short
 _LARGE_WRITE = 256  # layers; from here on it is rehearsed
 _MOST_LARGE_WAITING = 8
 _MOST_REHEARSALS = 3  # of one write, while other processes keep changing its layers

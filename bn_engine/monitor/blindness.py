@@ -30,7 +30,7 @@ class Blindness:
         self._lock = threading.Lock()
 
     def note(self, part: str, task: Task, why: object, *, after: float = 0, lasts: float = math.inf) -> None:
-        """Note a trouble. It counts `after` so many seconds, until it is cleared or its `lasts` run out."""
+        """Note a trouble. It counts once it is `after` seconds old, and ends when cleared or after `lasts` seconds."""
         now = time.monotonic()
         with self._lock:
             known = self._troubles.get(part)

@@ -28,12 +28,14 @@ class MeasuredTable(NamedTuple):
     step: int | None = None  # the history's
 
 
-def split_groups(table: str, keys: Sequence[str], tensors: Mapping[str, Array]) -> tuple[ByKey | None, History | None]:
+def split_groups(
+    table: str, keys: Sequence[str], tensors: Mapping[str, Array], unchosen: Sequence[int] = ()
+) -> tuple[ByKey | None, History | None]:
     """Return the groups of whole keys, and those of steps. The tensors are those of a request, and are sound."""
     if not tensors:
         return None, None
     names, starts, places = [key_layer(table, key) for key in keys], tensors["start"], tensors["key"]
-    groups = Groups(tensors["rows"], tensors["moments"], tensors["sampled"], tensors["sample"])
+    groups = Groups(tensors["rows"], tensors["moments"], tensors["sampled"], tensors["sample"], unchosen)
     dated = np.not_equal(starts, ANY_TIME)
     by_key = history = None
     if not dated.all():

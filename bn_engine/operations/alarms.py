@@ -113,13 +113,16 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, 
     name, session = draft.head.name, draft.ledger.session
     _require_teachable(draft.head, step, as_admin)
     _apply_settings(core, [draft], dataclasses.replace(draft.head.alarm, step=step, step_is_set=True))
-    stored = [FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)] if replace else []
-    outdated = [feed for feed in stored if feed.kind != "source"]
-    with changing(core, session, [draft.head], list({*lessons.by_feed, *outdated})) as timeline:
-        _require_room_for_keys(session, name, lessons)
-        timeline.unlearn(outdated, int(core.clock.now()))
-        for identity, lesson in lessons.by_feed.items():
-            timeline.teach(identity, lesson)
+    subject, has_feeds = _lock(core, session, [draft.head])
+    stored = {FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)} if has_feeds else set()
+    _require_room_for_keys(name, stored | lessons.by_feed.keys())
+    outdated = {feed for feed in stored if replace and feed.kind != "source"}
+    affected = sorted(outdated | (stored & lessons.by_feed.keys()))
+    timeline = saving.load(session, lambda: nullcontext(session), subject, affected)
+    timeline.unlearn(outdated, int(core.clock.now()))
+    for identity, lesson in lessons.by_feed.items():
+        timeline.teach(identity, lesson)
+    Changes.of(core.cache, timeline).store(session)
 
 
 def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | None:
@@ -153,17 +156,21 @@ def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | Non
 @contextmanager
 def changing(core: Core, session: Session, watched: Sequence[Head], only: Sequence[FeedId]) -> Iterator[Timeline]:
     """Lock an alarm within a write, and store what the block does to these feeds of its timeline."""
-    subject, now = subjects.subject_of(core.cache, watched), core.clock.now()
-    start = subject.settings.step_start(now)
-    alarms.start(session, [(subject.name, start, start + subject.settings.step)])
-    alarm = alarms.lock(session, subject.name)
-    assert alarm
-    if alarm.identity != subject.identity:
-        alarms.forget_feeds(session, subject.name, now)
-        alarms.update(session, alarm._replace(identity=subject.identity, accepted=None))
+    subject, _ = _lock(core, session, watched)
     timeline = saving.load(session, lambda: nullcontext(session), subject, only)
     yield timeline
     Changes.of(core.cache, timeline).store(session)
+
+
+def _lock(core: Core, session: Session, watched: Sequence[Head]) -> tuple[Subject, bool]:
+    """Lock an alarm, and return its subject and whether it may have feeds. Those of an earlier subject are deleted."""
+    subject, now = subjects.subject_of(core.cache, watched), core.clock.now()
+    start = subject.settings.step_start(now)
+    alarms.start(session, [(subject.name, start, start + subject.settings.step)])
+    has_feeds = alarms.lock_as(session, subject.name, subject.identity)
+    if not has_feeds:
+        alarms.start_over(session, subject.name, subject.identity, now)
+    return subject, has_feeds
 
 
 def _learnt_feed(core: Core, subject: Subject, identity: FeedId) -> Feed | None:
@@ -215,8 +222,7 @@ def _require_teachable(head: Head, step: int, as_admin: bool) -> None:
         )
 
 
-def _require_room_for_keys(session: Session, name: str, lessons: Lessons) -> None:
-    feeds = {*lessons.by_feed, *(FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name))}
+def _require_room_for_keys(name: str, feeds: set[FeedId]) -> None:
     if sum(feed.kind == "key" for feed in feeds) > MOST_FEEDS["key"]:
         raise Conflict(
             "limit_reached",

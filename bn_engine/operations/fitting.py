@@ -35,7 +35,7 @@ class TableFit:
         tag: str | None = None,
         as_admin: bool = True,
     ) -> None:
-        """With `replace` it forgets all else. Moving a tag, or changing a step that was set, needs `as_admin`."""
+        """`replace` drops the statistics of earlier data. Moving a tag, or changing a set step, needs `as_admin`."""
         check_name(name)
         if tag is not None:
             check_tag(tag)
@@ -49,6 +49,7 @@ class TableFit:
         for layer, profile in self._profiles.items():
             with naming(layer):
                 require_enough(table.config, profile.moments)
+        self.keys_left_alone = 0  # known once it is committed
         self.lessons = None
         if table.history and table.step:
             self.lessons = alarms.lessons_of(core, name, table.config, table.history, table.step, as_admin)
@@ -82,16 +83,17 @@ class TableFit:
         self._create_layers(drafts)
         for name, profile in self._profiles.items():
             self._update(drafts, name, _replacing(profile) if self._replace else _adding(profile))
-        other_keys = [head for head in members if head.name not in self._profiles and is_key_of(own.head, head)]
-        for head in other_keys if self._replace else ():
-            if drafts[head.name].layer.state.count.any() or drafts[head.name].layer.baseline:
-                self._update(drafts, head.name, _forgetting)
+        # Nothing marks a key's layer. So without keys, the layers under this one are not taken for any.
+        others = [head.name for head in members if head.name not in self._profiles and is_key_of(own.head, head)]
+        self.keys_left_alone = 0 if self._table.by_key else len(others)
+        absent_keys = others if self._table.by_key else []
+        for name in absent_keys if self._replace else ():
+            if drafts[name].layer.state.count.any() or drafts[name].layer.baseline:
+                self._update(drafts, name, _forgetting)
         if self.lessons and self._table.step:
             alarms.teach(self._core, own, self.lessons, self._table.step, self._replace, self._as_admin)
         if self._tag is not None:
-            is_keyed = bool(other_keys or self._table.by_key)
-            others = [head.name for head in members if is_keyed and head.name not in self._profiles]
-            self._tag_all(drafts, [*self._profiles, *others], self._tag)
+            self._tag_all(drafts, [*self._profiles, *absent_keys], self._tag)
         return is_new
 
     def _create_layers(self, drafts: Drafts) -> None:

@@ -22,7 +22,7 @@ def record(core: Core, layer: Layer, pin: Pin, source: str | None, table: Measur
 
 
 def _served(core: Core, layer: Layer, pin: Pin, by_key: ByKey) -> list[Layer | None]:
-    """Return the keys' versions that served. They are known while the table's own layer has not moved on."""
+    """Return the version of each key that served, or None for all if the pin has moved since the table was fetched."""
     with suppress(NotFound):
         own, layers = keyed.layers_of(core, layer.name, by_key.names, pin.snapshot)
         if own.version == layer.version:

@@ -66,6 +66,12 @@ def lock(session: Session, name: str) -> Alarm | None:
     return Alarm(*rows[0]) if rows else None
 
 
+def lock_as(session: Session, name: str, identity: str) -> bool:
+    """Lock an alarm that exists, and say whether its feeds are those of this identity. This can be rehearsed."""
+    session.run("UPDATE bn_alarms SET revision = ? WHERE name = ?", [new_id(), name])
+    return bool(session.run("SELECT 1 FROM bn_alarms WHERE name = ? AND identity = ?", [name, identity]))
+
+
 def update(session: Session, alarm: Alarm) -> bool:
     """Store an alarm under a new revision, unless it has changed since it was read. Returns whether it did."""
     sql = (
@@ -81,6 +87,12 @@ def forget(session: Session, names: Sequence[str], now: float) -> None:
     for table in ("bn_alarms", "bn_parts", *_FEED_TABLES):
         list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
     incidents.end_all(session, names, now)
+
+
+def start_over(session: Session, name: str, identity: str, now: float) -> None:
+    """Give an alarm that the caller has locked to another identity, without any feeds."""
+    forget_feeds(session, name, now)
+    session.run("UPDATE bn_alarms SET identity = ?, accepted = NULL WHERE name = ?", [identity, name])
 
 
 def forget_feeds(session: Session, name: str, now: float) -> None:
@@ -134,7 +146,7 @@ def feed(session: Session, name: str, kind: str, label: str) -> bytes | None:
 
 def feed_states(session: Session, name: str) -> list[Row]:
     """Return each feed's kind, label and state."""
-    return session.run("SELECT kind, label, state FROM bn_feeds WHERE name = ?", [name])
+    return session.run("SELECT kind, label, state FROM bn_feeds WHERE name = ? ORDER BY kind, label", [name])
 
 
 def memory(session: Session, name: str, kind: str, label: str) -> bytes | None:

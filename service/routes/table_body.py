@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field, NonNegativeInt, ValidationError
 
 from bn_engine.alarm_settings import LONGEST_STEP, SHORTEST_STEP
 from bn_engine.arrays import Array
-from bn_engine.config import LayerConfig, StrictSchema
+from bn_engine.config import MAX_FEATURES, LayerConfig, StrictSchema
 from bn_engine.errors import InvalidInput, excerpt, explain
 from bn_engine.moments import COUNT, SQUARES
 from bn_engine.monitor.alarm.replay import NO_KEY, check_size
@@ -44,6 +44,7 @@ class _Head(StrictSchema):
     whole: ShardBody
     keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], max_length=_MOST_KEYS, fail_fast=True)
     step: int | None = Field(default=None, ge=SHORTEST_STEP, le=LONGEST_STEP, strict=True)
+    unchosen: list[NonNegativeInt] = Field(default=[], max_length=MAX_FEATURES, fail_fast=True)
 
 
 def read_table(call: Call, name: str) -> MeasuredTable:
@@ -63,7 +64,7 @@ def read_table(call: Call, name: str) -> MeasuredTable:
         call.reserve(_BYTES_A_NUMBER * sum(tensor.size for tensor in tensors.values()))
         tensors = {field: x.astype(np.int64 if field in _WHOLE_NUMBERS else np.float64) for field, x in tensors.items()}
         _check_groups(tensors, head)
-    by_key, history = split_groups(name, head.keys, tensors)
+    by_key, history = split_groups(name, head.keys, tensors, head.unchosen)
     if (history is None) != (head.step is None):
         raise InvalidInput("invalid_value", "a table has a step if, and only if, some of its groups have a start")
     if history:
@@ -96,6 +97,7 @@ def _check_groups(tensors: Mapping[str, Array], head: _Head) -> None:
     counts = moments[:, COUNT]
     is_a_start = (starts % (head.step or 1) == 0) & (starts > -_FARTHEST_TIME) & (starts < _FARTHEST_TIME)
     rules = {
+        "each of unchosen must be a channel": max(head.unchosen, default=0) < head.config.num_features,
         "the keys must be distinct": len(set(head.keys)) == len(head.keys),
         f"each start must be a multiple of the step, or {ANY_TIME}": is_a_start | (starts == ANY_TIME),
         f"each key must be a place in keys, or {NO_KEY}": (keys >= NO_KEY) & (keys < len(head.keys)),

@@ -57,6 +57,7 @@ class HistoryLessons(BaseModel):
 class FittedDocument(LayerDocument):
     created: bool
     keys: int = Field(description="Those that had values.")
+    keys_left_alone: int = Field(description="For a table without keys: the layers under this one that may be keys.")
     baseline_rows: int = Field(description="All the rows in the layer's baseline, earlier ones included.")
     usual: HistoryLessons | None = Field(description="What the alarm has learnt; null without a step.")
 
@@ -78,6 +79,7 @@ async def fit(call: CurrentCall, engine: CurrentEngine, name: LayerName, query: 
     layer = call.uses(fitting.finish(outcome))
     usual = fitting.lessons and lessons_document(fitting.lessons, layer.config)
     more: dict[str, Any] = {"created": outcome.created, "keys": fitting.keys, "usual": usual}
+    more["keys_left_alone"] = fitting.keys_left_alone
     more["baseline_rows"] = layer.baseline.profile.samples if layer.baseline else 0
     return await document_reply(call, layer, **more)
 

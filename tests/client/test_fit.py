@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import random
+import threading
 import tracemalloc
 
 import numpy as np
@@ -14,7 +15,14 @@ import pytest
 
 from bn_cli import main
 from bn_client import AccessDenied, AsyncClient, Client, Conflict, InvalidInput, NotFound, summarize
+from bn_client.summaries.body import group_tensors
 from bn_client.summaries.measuring import Keys, Measuring
+from bn_engine import Engine, Shard
+from bn_engine.config import LayerConfig
+from bn_engine.monitor.measured_table import MeasuredTable, split_groups
+from bn_engine.operations import alarms
+from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.fitting import TableFit
 from tests.client.proxy import Proxy, drop_answer
 from tests.support.api import unique_name
 from tests.support.sales import BY_DAY_AND_SHOP, assert_fitted_to, assert_knows_the_shops, rank_error, sales
@@ -228,3 +236,59 @@ def test_compare_by_names_the_keys(name, run):
     report = json.loads(output)
     assert (status, report["name"], report["file"].endswith("sales.csv"), report["time"][-1]) == (3, name, True, "Z")
     assert {each["key"]: each["unusual"] for each in report["keys"]} == {"Bern": False, "Oslo": True, "Zürich": True}
+
+
+def test_layers_under_a_table_that_are_no_keys_are_left_alone(client, name):
+    table = sales()[["shop", "price"]]
+    client.fit(f"{name}.raw", table, snapshot="prod")
+    client.fit(f"{name}.predicted", table.rename(columns={"price": "guess"}), snapshot="prod")
+    client.fit(f"{name}.predicted", table.rename(columns={"price": "guess"}))
+    with pytest.warns(UserWarning, match="neither replaced nor tagged; if they are its keys, give by="):
+        client.fit(name, table, replace=True, snapshot="prod")
+    assert client.get(f"{name}.raw").version == 1
+    client.fit(name, table, by="shop", snapshot="prod")
+    client.fit(name, table, by="shop", snapshot="next")
+    assert [(each.tag, each.version) for each in client.snapshots(f"{name}.predicted")] == [("prod", 1)]
+    for tag in ("prod", "next"):
+        ours = client.local(name, by="shop", snapshot=tag).infer(table, record=False)
+        pd.testing.assert_frame_equal(ours, client.infer_by(name, table, "shop", snapshot=tag))
+
+
+def test_a_column_that_is_not_chosen_is_not_learnt_as_missing(client, name, run):
+    table = sales()
+    client.fit(name, table, **BY_DAY_AND_SHOP)
+    client.fit(name, table, columns=["price"], **BY_DAY_AND_SHOP)
+    run("fit", table, "--columns", "price", "--time", "when", "--step", "1d", "--by", "shop")
+    for layer in (name, f"{name}.Oslo"):
+        assert client.baseline(layer).channels[1].missing_rate == 0
+        broken = client.compare(layer, table[table.shop == "Oslo"][:100].assign(items=np.nan), extra="ignore")
+        assert broken.channels[1].unusual == ["missing"]
+
+
+@pytest.mark.slow
+def test_a_fit_of_many_keys_with_their_history_is_worked_out_beside_the_writer(store, monkeypatch):
+    table = sales(days=8, rows_a_day=6000)[["when", "price"]].assign(shop=np.resize(np.arange(260), 48_000))
+    threads, teach = [], alarms.teach
+    monkeypatch.setattr(
+        alarms, "teach", lambda *given: threads.append(threading.current_thread().name) or teach(*given)
+    )
+    summary = summarize(table, **BY_DAY_AND_SHOP)._measured
+    by_key, history = split_groups("t", *group_tensors(summary))
+    whole = Shard(**vars(summary["whole"].shards()[0]))
+    measured = MeasuredTable(LayerConfig.of(num_features=1, averaging="exact"), whole, by_key, history, 86_400)
+    with Engine(store, device="cpu") as engine:
+        for replace in (False, False, True):
+            engine.commit(TableFit(engine, "t", measured, Conditions(), replace=replace).write)
+        feeds = alarms.feeds(engine, alarms.heads(engine, "t", False), 1000).feeds
+    assert [state for _, state in feeds] == ["watching"] * 261
+    assert {name.partition("_")[0] for name in threads} == {"bn-rehearsal"}
+
+
+def test_columns_that_may_have_been_meant_as_features_are_not_left_out_in_silence(client, name, run):
+    table = pd.DataFrame({"a": [1.0, 2, 3], "mixed": [1.0, "n/a", 3], "text": ["1.5", "?", "2"], "id": list("xyz")})
+    with pytest.warns(UserWarning, match="left out 'mixed', 'text', where"):
+        client.fit(name, table, by="id")
+    with pytest.warns(UserWarning, match="left out 'new'; a layer's features cannot change"):
+        client.fit(name, table.assign(new=1), by="id", replace=True)
+    status, output = run("compare", table.assign(id=list("XYZ")), "--by", "id")
+    assert (status, "none of the file's keys" in output) == (1, True)

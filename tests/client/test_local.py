@@ -265,9 +265,13 @@ def test_rows_without_a_usable_key_are_recorded_in_the_whole_feed(client):
     with client.local(name, by="shop") as layer:
         layer.record([{"shop": key, "price": 1} for key in (None, 1.5, "x" * 300, "\ud800", "Oslo")] + [{"price": 1}])
         layer.record(pd.DataFrame({"shop": np.resize([None, *SHOPS], 20_000), "price": 1.0}))
+        layer.record(pd.DataFrame({"shop": [7, None], "price": 1.0}))
+        layer.record(pd.DataFrame({"shop": [[1], [2]], "price": 1.0}))
+        layer.record(pa.table({"shop": [[1], [2]], "price": [1, 2]}))
+        layer.record([])
         assert outcome(lambda: layer.infer({"shop": None, "price": 1})) == "invalid_value"
-    assert (layer.rows_dropped, client.drift(name).samples) == (0, 20_006)
-    assert {feed.key for feed in client.alarm(name).feeds} == {None, *SHOPS}
+    assert (layer.rows_dropped, client.drift(name).samples) == (0, 20_012)
+    assert {feed.key for feed in client.alarm(name).feeds} == {None, "7", *SHOPS}
 
 
 def test_threads_and_forks_count_every_row_once(client, name):
@@ -289,6 +293,7 @@ def test_threads_and_forks_count_every_row_once(client, name):
     assert client.drift(name).samples == 25_000
 
 
+@pytest.mark.slow
 def test_a_hung_service_stalls_no_call_and_memory_stays_level(client, name, silent_url):
     layer, rows = reporting_to(silent_url, client.local(name), client), np.ones((500, 2))
     layer.infer(rows)
@@ -305,6 +310,8 @@ def test_a_hung_service_stalls_no_call_and_memory_stays_level(client, name, sile
     peaks = peak(200), peak(2000)
     tracemalloc.stop()
     flushing.join()
+    layer.infer(rows)
+    assert not layer.flush()
     assert peaks[1] < 1.5 * peaks[0]
     assert isinstance(layer.last_error, Unreachable) and layer.rows_dropped >= 500
     layer.close(timeout=0)

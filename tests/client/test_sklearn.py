@@ -184,6 +184,8 @@ def test_a_layer_that_only_centres_or_scales_refuses_to_learn_but_can_be_publish
     for rows in (frame, frame * 2):
         scaler = StandardScaler(**options).fit(rows)
         publish(scaler, client, name)
+        with pytest.raises(Conflict, match="another config"):
+            publish(StandardScaler(**options).fit(rows[["big"]]), client, name)
         with pytest.raises(Conflict, match="frozen"):
             client.observe(name, frame)
         np.testing.assert_allclose(client.infer(name, frame), scaler.transform(frame), rtol=1e-9)
@@ -201,3 +203,11 @@ def test_a_timeout_ends_the_only_attempt(client, server, frame):
         hung.accept()[0].close()
         with pytest.raises(BlockingIOError):
             hung.accept()
+
+
+def test_a_local_scaler_for_some_of_a_layers_columns_says_what_that_records(client, server, frame):
+    name = unique_name()
+    client.fit(name, frame, variance="biased")
+    with pytest.warns(UserWarning, match="will be recorded as missing"):
+        scaled = LocalScaler(name, server.url).fit_transform(frame[["big"]])
+    np.testing.assert_allclose(scaled, StandardScaler().fit_transform(frame[["big"]]), atol=1e-8)

@@ -15,8 +15,8 @@ from bn_engine.summary import MOST_CHANNELS, Summary
 
 Group = TypeVar("Group", bound=Hashable)
 
-_MOST_ROWS_A_GROUP = 2048
-_FEWEST_ROWS_A_GROUP = 32
+_MOST_ROWS_A_GROUP = 2048  # as many as are sampled of a whole feed's step
+_FEWEST_ROWS_A_GROUP = 32  # fewer would show no distribution
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Groups:
     moments: Floats  # [G, 3, C]
     sampled: Array  # [G], how many of each group's rows are in the sample
     sample: Floats  # [N, C], one group's rows after another's
+    unchosen: Sequence[int] = ()  # the channels whose values are unknown, and not missing
 
     @cached_property
     def _ends(self) -> Array:
@@ -34,13 +35,16 @@ class Groups:
 
     def only(self, chosen: Flags) -> "Groups":
         sample = self.sample[np.repeat(chosen, self.sampled)]
-        return Groups(self.rows[chosen], self.moments[chosen], self.sampled[chosen], sample)
+        return Groups(self.rows[chosen], self.moments[chosen], self.sampled[chosen], sample, self.unchosen)
 
     def profile(self, group: int) -> Profile:
         rows, table, end = int(self.rows[group]), self.moments[group], self._ends[group]
         sample = self.sample[end - self.sampled[group] : end]
         summary = Summary.of(sample.T, table[COUNT], rows) if len(sample) else None
-        return Profile(rows, Moments(table), rows - table[COUNT], summary)
+        missing = rows - table[COUNT]
+        if self.unchosen:
+            missing[list(self.unchosen)] = 0
+        return Profile(rows, Moments(table), missing, summary)
 
 
 class GroupedRows(Generic[Group]):
