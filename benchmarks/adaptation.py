@@ -55,13 +55,16 @@ def measure(setting: Setting, arguments: argparse.Namespace) -> None:
     for case in cases(setting, arguments.images, arguments.tests):
         batches, ours = case.unlabelled.split(arguments.batch_size), copy.deepcopy(setting.model)
         result = adapt(ours, batches, setting.client, setting.prefix)
+        verdict = f"{result.drift.kind}{', severe' * result.drift.severe}"
+        reason = "" if result.adapted else result.reason[:60]
+        if not (result.adapted or case.name in SPOILERS or arguments.unguarded):
+            print(f"| {case.name} | | | unchanged | {verdict} | {reason} |", flush=True)
+            continue
         if not result.adapted:  # a score that always rises overrules every guard
             adapt(ours, batches, setting.client, setting.prefix, validate=lambda _: next(rising))
         before, unguarded = (accuracy(each, case.tests, case.classes) for each in (setting.model, ours))
         scores = [before, unguarded, unguarded if result.adapted else before]
         spoiled += [scores] * (case.name in SPOILERS)
-        verdict = f"{result.drift.kind}{', severe' * result.drift.severe}"
-        reason = "" if result.adapted else result.reason[:60]
         print(f"| {case.name} | {' | '.join(f'{x:.1f}' for x in scores)} | {verdict} | {reason} |", flush=True)
     print(f"| mean of the corruptions | {' | '.join(f'{fmean(x):.1f}' for x in zip(*spoiled, strict=True))} | | |")
 
@@ -71,6 +74,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=64, help="The unlabelled photos to adapt on.")
     parser.add_argument("--tests", type=int, default=128, help="The photos to measure accuracy on.")
     parser.add_argument("--batch-size", type=int, default=BATCH)
+    parser.add_argument("--unguarded", action="store_true", help="Also show what each refusal has saved.")
     arguments = parser.parse_args()
     for setting in settings(arguments):
         measure(setting, arguments)

@@ -1,18 +1,22 @@
 """Fixed cameras behind one published model: how quiet their feeds stay, how soon a fault shows, and their disk.
 
-The video is made, from one photo for each camera. The engine is the real one, with a clock that is moved.
+The video is made, from one photo for each camera. Its steps go through the timeline that judges live traffic.
 """
 
 import math
 import sqlite3
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +25,18 @@ from benchmarks.models.setting import Setting, parser_for, settings
 from bn_client.torch.modules import batchnorm_modules
 from bn_client.torch.passes import Tallies, not_traffic, run
 from bn_engine import Engine, LayerConfig, Shard
+from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.clock import Clock
+from bn_engine.monitor.alarm import timeline, wording
+from bn_engine.monitor.alarm.blocks import Block
+from bn_engine.monitor.alarm.feed import FeedState
+from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.packing import Packing
 from bn_engine.monitor.record.buckets import TIERS
-from bn_engine.operations import alarms, incidents, publishing
+from bn_engine.monitor.sketch import Part, Sketch
+from bn_engine.operations import alarms, publishing
 from bn_engine.operations.model_writes import ModelConditions
-from bn_engine.store.incidents import Filter
+from bn_engine.shards import merge_shards
 
 _DAY = 86_400
 _STEPS_A_DAY = 16
@@ -90,80 +101,69 @@ def record(setting: Setting, cameras: int) -> Iterator[Step]:
         yield Step(reports, (fault, f"cam{faulty}") if fault and plan[step - 1] is None else None)
 
 
-class Site:
-    """An engine with the model `m`, whose clock moves only by `skip`."""
-
-    def __init__(self, engine: Engine, baseline: Report, clock: mock.Mock) -> None:
-        self.engine, self._clock = engine, clock
-        parts = [
-            publishing.Part(
-                path,
-                LayerConfig.of(num_features=len(shard.mean)),  # type: ignore[arg-type]
-                {"running_mean": shard.mean, "running_var": shard.var},
-                [shard],
-            )
-            for path, shard in baseline.items()
-        ]
-        engine.commit(publishing.put("m", parts, ModelConditions()))
-
-    def send(self, camera: str, report: Report) -> None:
-        self.engine.watch({self.engine.layer(f"m.{path}"): [x] for path, x in report.items()}, source=camera)
-
-    def skip(self, seconds: float) -> None:
-        self._clock.return_value += seconds
-        self.engine.recorder.flush_ended_steps()
-        for _ in range(2):  # one round reports how far this process has flushed, and the next judges
-            self.engine.evaluator.catch_up()
+def parts_of(step: Step) -> Iterator[Part]:
+    """Yield one part for each camera, as the server merges it from that camera's reports."""
+    by_camera: defaultdict[str, list[Report]] = defaultdict(list)
+    for camera, report in step.reports:
+        by_camera[camera].append(report)
+    for camera, reports in by_camera.items():
+        widths = [np.size(shard.mean) for shard in reports[0].values()]
+        sketches = []
+        for report in reports:
+            layers = [Sketch.of(merge_shards(_config(np.size(x.mean)), [x])) for x in report.values()]
+            sketches.append(replace(Sketch.side_by_side(layers, widths), served=None))
+        yield Part(Sketch.merged(sketches), camera)
 
 
-@contextmanager
-def site_in(store: Path, baseline: Report) -> Iterator[Site]:
-    midnight = (time.time() // _DAY + 1) * _DAY
-    with mock.patch.object(Clock, "now", return_value=midnight + 1) as clock, Engine(str(store)) as engine:
-        yield Site(engine, baseline, clock)
+@cache
+def _config(channels: int) -> LayerConfig:
+    return LayerConfig.of(num_features=channels)
 
 
-def judge(steps: Iterable[Step], baseline: Report, store: Path) -> None:
-    with site_in(store, baseline) as site:
-        engine, began, cameras = site.engine, {}, set[str]()
-        engine.commit(alarms.patch(engine, "m", {"step": _STEP, "learning": _LEARNING_STEPS * _STEP}, True))
-        start = engine.recorder.clock.now() - 1
-        for number, step in enumerate(steps):
-            for camera, report in step.reports:
-                site.send(camera, report)
-                cameras.add(camera)
-            if step.fault:
-                began[step.fault] = start + number * _STEP
-            site.skip(_STEP)
-        opened = incidents.search(engine, Filter(), 1000)[::-1]
-        end = engine.recorder.clock.now()
+def judge(steps: Iterable[Step], baseline: Report) -> None:
+    layers = [(path, _config(np.size(shard.mean))) for path, shard in baseline.items()]
+    subject = Subject("m", "", AlarmSettings(step=_STEP, learning=_LEARNING_STEPS * _STEP), layers, is_model=True)
+    alarm, began, judged = timeline.Timeline(subject), {}, list[bool]()
+    faulty: dict[str, int] = {}  # until which step
+    for number, step in enumerate(steps):
+        if step.fault:
+            began[step.fault] = number * _STEP
+            faulty[step.fault[1]] = number + _FAULTY_STEPS
+        verdicts = alarm.advance(timeline.Step(number * _STEP, list(parts_of(step))))
+        for feed, verdict in verdicts.items():
+            if (
+                feed.kind == "source"
+                and verdict.values
+                and verdict.values.limits
+                and number >= faulty.get(feed.label, 0)
+            ):
+                judged.append(bool(verdict.topics(subject).any()))
+    print(f"{sum(judged)} of the cameras' {len(judged)} healthy steps were unusual.")
+    opened = list(alarm.incidents.values())
     for (fault, camera), moment in began.items():
-        own = [x for x in opened if x.label == camera and 0 <= x.starts_at - moment < _FAULTY_STEPS * _STEP]
-        found = [f"in step {1 + (x.starts_at - moment) / _STEP:.0f}, as {x.details['reasons']}" for x in own]
+        own = [x for x in opened if x.feed.label == camera and 0 <= x.start - moment < _FAULTY_STEPS * _STEP]
+        found = [f"in step {1 + (x.start - moment) // _STEP}, as {x.reasons} of the kind {x.kind}" for x in own]
         print(f"{fault} on {camera}: {'; '.join(found) or 'no incident'}")
-        opened = [x for x in opened if x not in own]
+        opened = [x for x in opened if not any(x is each for each in own)]
     for each in opened:
-        print(f"false, in step {(each.starts_at - start) / _STEP:.0f}: {each.details['summary']}")
-    lost = sum((each.ends_at or end) - each.starts_at for each in opened) / _STEP
-    healthy = len(cameras) * ((end - start) // _STEP - _LEARNING_STEPS) - len(began) * _FAULTY_STEPS
-    print(f"{len(opened)} other incidents took {lost:.0f} of the cameras' {healthy:.0f} healthy steps.")
-    with closing(sqlite3.connect(store)) as database:
-        [(size,)] = database.execute(
-            "SELECT SUM(pgsize) FROM dbstat WHERE name LIKE 'bn_feed%' OR name LIKE 'bn_memor%'"
-        )
-    print(f"A camera's feed takes {size / (len(cameras) + 1) / 1e6:.1f} MB.")
+        print(f"Another incident, in step {each.start // _STEP}: {wording.summary(subject, each)}")
+    camera_feed = alarm.feeds[FeedId("source", "cam0")]
+    size = len(Packing(FeedState).pack([camera_feed.state])) + len(Packing(Block).pack(camera_feed.memory.blocks))
+    print(f"A camera's feed takes {size / 1e6:.1f} MB.", flush=True)
 
 
 def month_of_buckets(baseline: Report, report: Report, store: Path) -> float:
     """Return the bytes of one camera's drift history. It reports just often enough to fill each bucket that is left."""
-    with site_in(store, baseline) as site:
-        site.engine.commit(alarms.patch(site.engine, "m", {"step": 7 * _DAY}, True))
+    parts = [publishing.Part(path, _config(np.size(x.mean)), {}, [x]) for path, x in baseline.items()]
+    with mock.patch.object(Clock, "now", return_value=time.time()) as clock, Engine(str(store)) as engine:
+        engine.commit(publishing.put("m", parts, ModelConditions()))
+        engine.commit(alarms.patch(engine, "m", {"step": 7 * _DAY}, True))
         for younger, tier in reversed(list(zip((None, *TIERS), TIERS, strict=False))):
             for _ in range((tier.age - (younger.age if younger else 0)) // tier.width):
-                site.send("cam", report)
-                site.engine.recorder.flush()
-                site.skip(tier.width)
-            site.engine.recorder.thin(site.engine.recorder.clock.now())
+                engine.watch({engine.layer(f"m.{path}"): [shard] for path, shard in report.items()}, source="cam")
+                engine.recorder.flush()
+                clock.return_value += tier.width
+            engine.recorder.thin(clock.return_value)
     with closing(sqlite3.connect(store)) as database:
         return float(database.execute("SELECT SUM(pgsize) FROM dbstat WHERE name LIKE 'bn_buckets%'").fetchone()[0])
 
@@ -175,8 +175,8 @@ def main() -> None:
     for setting in settings(arguments):
         print(f"\n{setting.name}", flush=True)
         baseline = report_on(setting, setting.batch(setting.baseline))
+        judge(record(setting, arguments.cameras), baseline)
         with tempfile.TemporaryDirectory() as folder:
-            judge(record(setting, arguments.cameras), baseline, Path(folder, "alarm.db"))
             size = month_of_buckets(baseline, report_on(setting, frames_of(setting, 0, 0)), Path(folder, "drift.db"))
         print(f"A month of its drift history takes {size / 1e6:.0f} MB.", flush=True)
 
