@@ -189,6 +189,14 @@ def test_swapped_and_rescaled_channels_are_found_and_other_shifts_are_unknown(cl
     ]
 
 
+def test_a_layer_with_a_row_for_each_token_and_a_long_stream_are_sampled(client):
+    model, rows = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(4)).eval(), []
+    publish(model, client, prefix := uuid.uuid4().hex, baseline=torch.randn(8, 500, 4))
+    with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        found = diagnose(model, (torch.randn(8, 500, 4) + 5 for _ in range(100)), client, prefix)
+    assert (found.cause, 64 <= sum(rows) <= 128) == ("unknown", True)
+
+
 def test_what_cannot_be_diagnosed_says_why(client):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).eval(), torch.randn(64, 3, 4, 4)
     publish(model, client, prefix := uuid.uuid4().hex)

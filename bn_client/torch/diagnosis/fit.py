@@ -1,5 +1,6 @@
 """How well some inputs fit a model's baseline, against what chance gives that number of clean ones."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,6 +16,7 @@ from bn_client.torch.passes import run
 
 _MOST_ERRORS = 6.0  # that one channel counts for, so that a few wild ones cannot outweigh the rest
 _LEAST_NOISE = 1e-3  # in σ. A channel that never varies must not make rounding look like a shift
+_MOST_ROWS = 1024  # of a layer. One that takes each token or point as a row has far more than there are inputs
 _DRAWS = 256  # of imagined clean samples
 _USUAL_DEVIATIONS = 3.0  # of those samples' misfit. Clean photos went beyond in 1 trial of 100
 
@@ -98,14 +100,14 @@ class Fit:
 
         def measure(path: str, x: Tensor) -> None:
             if x.numel():
-                moments[path].append(_moments_of_each(x))
+                moments[path].append(_moments_of_each(_thinned(x, _MOST_ROWS)))
 
         for batch in batches:
             run(model, {path: modules[path] for path in normals}, batch, measure)
         if not moments:
             raise InvalidInput("empty_batch", "no batch reached a BatchNorm layer; an iterator may be used up")
-        joined = {path: torch.cat(parts, 1).cpu().double() for path, parts in moments.items()}
-        return cls({path: LayerFit(normals[path], *both) for path, both in joined.items()})
+        joined = {path: _thinned(torch.cat(parts), _MOST_ROWS).cpu().double() for path, parts in moments.items()}
+        return cls({path: LayerFit(normals[path], *both.unbind(1)) for path, both in joined.items()})
 
     @cached_property
     def chance(self) -> Chance:
@@ -126,9 +128,13 @@ class Fit:
         return next(layer.means for layer in reversed(self.layers.values()) if len(layer.means) == self.rows)
 
 
+def _thinned(rows: Tensor, most: int) -> Tensor:
+    return rows[:: math.ceil(len(rows) / most)]
+
+
 def _moments_of_each(x: Tensor) -> Tensor:
-    """Return each input's mean and variance for each channel, [2, N, C]."""
+    """Return each input's mean and variance for each channel, [N, 2, C]."""
     x = x.detach().reshape(len(x), x.shape[1], -1)
     x = x if x.dtype == torch.float64 else x.float()
     mean = x.mean(2, keepdim=True)
-    return torch.stack([mean[:, :, 0], (x - mean).square_().mean(2)])
+    return torch.stack([mean[:, :, 0], (x - mean).square_().mean(2)], 1)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 _MOST_INPUTS = 128  # twice what naming a bug needs, since thinning halves the sample
-_INPUTS_A_PART = 16  # a larger batch is cut up, so that the sample can spread over it
+_INPUTS_A_PART = 16  # of a batch that is too large to keep, so that the sample can spread over it
 
 
 class Sample:
@@ -61,7 +61,7 @@ def _parts(batch: Any) -> Iterator[Any]:
     if x is None or isinstance(batch, Mapping):
         yield batch
     elif len(x):
-        yield from x.split(_INPUTS_A_PART)
+        yield from x.split(_INPUTS_A_PART) if len(x) > _MOST_INPUTS else [x]
 
 
 def _size(batch: Any) -> int:

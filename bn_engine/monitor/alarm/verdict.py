@@ -83,6 +83,8 @@ def judged(subject: Subject, start: int, sketch: Sketch, measures: Measures, lim
     """Hold a step's measures against their limits. In a network, only what many of a layer's channels show counts."""
     excess = limits.excess(measures) if limits else np.zeros_like(measures.value)
     if subject.is_model and excess.any():
+        if 2 * np.count_nonzero(measures.value[rows.REPEATS] > 0) < len(subject.watched):
+            excess[rows.REPEATS] = 0  # a dim input leaves some channels constant, though the inputs differ
         depths = subject.depths[subject.watched]
         shares = np.bincount(depths, excess[rows.MISSING + 1 :].any(axis=0)) / np.bincount(depths)
         excess[rows.MISSING + 1 :, shares[depths] < TUNING.margins.layer_share] = 0
