@@ -41,8 +41,8 @@ class RowGroups:
         """Return rows [n, C] as one group. Lots from `below` on are known to lose against other parts' lots."""
         rows, table = np.array([len(values)]), moments.of_rows(values)[np.newaxis]
         room = affordable(rows, room, values.shape[1])
-        lots = _draw_lowest(random, len(values), min(room, len(values)))
-        lots = lots[lots < below]
+        contenders = random.binomial(len(values), below)
+        lots = below * _draw_lowest(random, contenders, min(room, contenders))
         sample = values[random.choice(len(values), len(lots), replace=False)].astype(np.float64, copy=False)
         return cls(np.array([ANY]), np.array([ANY]), (), rows, table, np.array([len(lots)]), sample, lots, room)
 
