@@ -10,7 +10,7 @@ from bn_client import Client
 from tests.support.programs import eventually
 
 STEP = 2
-LEARNING = 40
+LEARNING = 30
 CALM, BROKEN = 50, 16  # seconds. Both outlast the longest hang by some steps
 CALLS_A_SECOND = 10
 
@@ -25,6 +25,9 @@ class WatchedFeed:
         self._client.patch_alarm("watched", step=STEP, learning=LEARNING)
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(1)
+        self._rng = np.random.default_rng(1)
+        while [feed.state for feed in self._client.alarm("watched").feeds] != ["watching"]:
+            self._send_for(STEP, 0)  # before any kill, since the steps around a server's death teach nothing
         self._sending = self._pool.submit(self._send)
 
     def finish_and_check(self):
@@ -49,16 +52,14 @@ class WatchedFeed:
         self._client.close()
 
     def _send(self):
-        rng = np.random.default_rng(1)
-        self._send_for(2 * LEARNING, rng, 0)
         while not self._stop.is_set():
             start = time.time()
-            self._send_for(BROKEN, rng, 10)
+            self._send_for(BROKEN, 10)
             self.faults.append((start, time.time()))
-            self._send_for(CALM, rng, 0)
+            self._send_for(CALM, 0)
 
-    def _send_for(self, seconds, rng, shift):
+    def _send_for(self, seconds, shift):
         start = time.monotonic()
         for call in range(seconds * CALLS_A_SECOND):
             time.sleep(max(start + call / CALLS_A_SECOND - time.monotonic(), 0))
-            self._client.infer("watched", rng.normal(shift, 1, (20, 2)))
+            self._client.infer("watched", self._rng.normal(shift, 1, (20, 2)))
