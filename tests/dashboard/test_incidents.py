@@ -225,13 +225,24 @@ def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage,
     expect(page.get_by_label("Source", exact=True)).to_have_value("cam2")
     expect(card(page, "Traffic").locator(".strip")).to_be_visible()
 
-    go(f"incidents/{spoilt['id']}")
-    paste(page, "--model")
-    site.layers["m.1"].running_mean -= 2  # as a follower of the tag does
-    stage.engine.cache.catch_up()
-    site.run(4)
-    hurry(page)
-    expect(status(page)).to_have_text("Ended")
+    def mend(containing, *layers):
+        go(f"incidents/{stage.incidents_of('m')[0]['id']}")
+        expect(status(page)).to_have_text("Open")
+        paste(page, containing, in_a_shell=True)
+        for layer in layers:
+            site.layers[layer].running_mean -= 2  # as a follower of the tag does
+        stage.engine.cache.catch_up()
+        site.run(4)
+        hurry(page)
+        expect(status(page)).to_have_text("Ended")
+
+    mend("--model", "m.1")
+    ok(stage.server.http.delete("/v1/models/m/snapshots/good"), 204)  # so each layer takes a command of its own
+    for layer in ("m.1", "m.4"):
+        site.layers[layer].running_mean += 2
+    site.publish("prod")
+    site.run(2)
+    mend("&&", "m.1", "m.4")
 
 
 def test_a_past_day_shows_its_silence_and_its_incident(page, stage, go):
