@@ -9,6 +9,7 @@ from bn_cli.backtest_charts import MOST_COLUMNS, Charts
 from bn_cli.display import counted
 from bn_cli.report_file import Report
 from bn_cli.table_survey import Survey
+from bn_engine.alarm_settings import DAY
 from bn_engine.monitor.alarm import documents
 from bn_engine.monitor.alarm.evidence import FOLLOWED
 from bn_engine.monitor.alarm.replay import History
@@ -33,6 +34,7 @@ def backtest_report(
     times = {"start": history.first, "end": end, "learnt_until": learnt_until}
     data = {
         **{field: datetime.fromtimestamp(time, UTC) for field, time in times.items()},
+        "has_whole_days": step % DAY == 0,
         "incidents": list(_with_evidence(timeline, incidents, end)),
         "charts": list(_charts(charts, survey, incidents)),
         "notes": list(_notes(charts, survey, is_keyed=bool(history.labels))),
@@ -42,14 +44,16 @@ def backtest_report(
 
 
 def _with_evidence(timeline: Timeline, listed: Sequence[Mapping[str, Any]], end: int) -> Iterator[dict[str, Any]]:
+    """Yield each document with its `rank` by length, from 0 for the longest, and the longest with their evidence."""
     found = timeline.incidents
-    longest = sorted(found, key=lambda each: found[each].start - (found[each].end or end))[:_MOST_PICTURED]
+    longest_first = sorted(found, key=lambda each: found[each].start - (found[each].end or end))
+    ranks = {each: rank for rank, each in enumerate(longest_first)}
     for document in listed:
-        evidence = None
-        if document["id"] in longest:
+        rank, evidence = ranks[document["id"]], None
+        if rank < _MOST_PICTURED:
             evidence = documents.evidence_document(timeline.subject, found[document["id"]])
             del evidence["channels"][FOLLOWED:]
-        yield {**document, "evidence": evidence}
+        yield {**document, "rank": rank, "evidence": evidence}
 
 
 def _charts(charts: Charts, survey: Survey, incidents: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -66,14 +70,14 @@ def _charts(charts: Charts, survey: Survey, incidents: Sequence[Mapping[str, Any
 
 def _notes(charts: Charts, survey: Survey, is_keyed: bool) -> Iterator[str]:
     yield (
-        "Times are in UTC. A column's level is its mean after clipping to the 10th and 90th percentiles. It may "
-        "leave its usual range by a margin. A red dot is a step that is unusual in any measure, or that was set aside "
-        "while learning."
+        "Times are in UTC. A column's level is its mean after clipping to the 10th and 90th percentiles. "
+        "It may leave its usual range by a margin. Within that range, a step can be unusual in another way, such as "
+        "its spread. Unusual steps among those learnt from were set aside."
     )
     if charts.steps_a_point > 1:
         yield f"A point stands for {charts.steps_a_point:,} steps, and the shade around it for their range."
     if is_keyed:
-        yield "The charts above are of all the rows. A key's incident has pictures of that key alone."
+        yield "These charts are of all the rows, so a key's incident may hardly show. Its own pictures follow them."
     if survey.config.num_features > MOST_COLUMNS:
         yield f"Only {MOST_COLUMNS} of the {survey.config.num_features:,} columns are charted. All were judged."
     yield from survey.left_out_lines()

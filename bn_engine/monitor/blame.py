@@ -103,12 +103,22 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
         yield _diagnosing(incident)
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
     yield Advice(f"{case}, accept the incident.", f"bnserve accept {incident.id}")
-    if len(channels) == 1 and not is_model:
-        name = channels[0]["name"]
-        channel = name if name and name.isprintable() else str(channels[0]["index"])
-        command = f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}"
-        scope = "" if incident.kind == "whole" else f" That holds for every {incident.kind}."
-        yield Advice(f"If this channel always moves, as an id or a clock does, mute it.{scope}", command)
+    if channels and not is_model:
+        yield _muting(incident)
+
+
+def _muting(incident: StoredIncident) -> Advice:
+    """It is about the worst channel."""
+    worst, *others = incident.details["channels"]
+    has_name = worst["name"] and worst["name"].isprintable()
+    channel = worst["name"] if has_name else str(worst["index"])
+    title = channel if has_name else f"channel {channel}"
+    sentences = [f"If {title if others else 'this channel'} always moves, as an id or a clock does, mute it."]
+    if incident.kind != "whole":
+        sentences.append(f"That holds for every {incident.kind}.")
+    if others:
+        sentences.append("The other channels keep this open.")
+    return Advice(" ".join(sentences), f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}")
 
 
 def _diagnosing(incident: StoredIncident) -> Advice:

@@ -119,6 +119,9 @@ def test_an_incidents_page_proves_it_and_outlasts_its_layer(page, stage, go):
     before, during = (page.locator(f".chart .{kind} .density").get_attribute("d") for kind in ("baseline", "unusual"))
     assert peak_of(before) < peak_of(during)
 
+    tile(page, "Where").get_by_role("link").click()
+    expect(page.locator(".section")).to_contain_text("no ground for retraining")
+    page.go_back()
     paste(page, "accept")
     expect(status(page)).to_have_text("Accepted")
     table.run(4, (40, 0))
@@ -142,6 +145,7 @@ def test_channels_are_muted_one_by_one_and_a_pause_ends_whatever_their_names(pag
     page.set_viewport_size(PHONE)
     go(f"incidents/{table.incidents[0]['id']}")
     expect(heading(page)).to_contain_text(HOSTILE)
+    expect(card(page, "What to do")).to_contain_text(f"If {HOSTILE} always moves")
     assert page.locator("main img").count() == 0 and fits_its_width(page)
     paste(page, "--mute", in_a_shell=True)
     expect(rows_of(page, "Channels").get_by_role("link")).to_have_text(["-y"])

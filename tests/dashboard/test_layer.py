@@ -76,6 +76,17 @@ def test_a_change_of_shape_or_of_missing_values_looks_as_serious_as_it_is(page, 
     expect(read_chart(page, "Live distribution", "ArrowLeft")).to_have_text("MissingLive50%Baseline0%")
 
 
+def test_a_constant_column_that_begins_to_move_looks_as_serious_as_it_is(page, visit, new_layer):
+    layer = new_layer(scaling="standard")  # which gives a constant a σ of 1
+    ok(layer.put_baseline(np.zeros((400, 1))))
+    ok(layer.post("infer", 0.05 * bell([1])))
+    visit(layer)
+    [channel] = layer.drift()["channels"]
+    assert channel["score"] < 0.1 and "spread" in channel["reasons"]
+    expect(rows_of(page, "Channels").locator(".score")).to_contain_text("× the limit")
+    expect(drift(page)).to_contain_text("it may be time to retrain")
+
+
 def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, visit, new_layer):
     layer = new_layer(2)
     ok(layer.put("snapshots/old"), 201)

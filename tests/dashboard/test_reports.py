@@ -60,7 +60,7 @@ def test_a_backtest_shows_each_column_and_each_incident(page, run, open_report, 
     open_report()
     expect(page.get_by_role("heading", level=1)).to_have_text("3 incidents in <i>sales.parquet")
     expect(page.locator("details .sentence")).to_have_text([each["summary"] for each in incidents])
-    expect(page.locator("details small").first).to_contain_text("Thu 20 Jan 2000, 00:00:00 \u2013 Sat 22 Jan 2000")
+    expect(page.locator("details small").first).to_contain_text("Thu 20 Jan 2000, for 2 d")
     charts = page.get_by_role("group", name="over the whole file")
     expect(charts.locator(".strip")).to_have_count(4)
     assert [path.get_attribute("d").count("Z") for path in charts.locator(".strip").all()] == [1, 1, 1, 1]
@@ -70,6 +70,7 @@ def test_a_backtest_shows_each_column_and_each_incident(page, run, open_report, 
     level = last_day.clip(*last_day.quantile([0.1, 0.9])).mean()
     reading = read_chart(page, "price over the whole file", "ArrowLeft")
     assert float(reading.locator("dd").first.inner_text()) == pytest.approx(level, abs=0.2)
+    expect(read_chart(page, "price over", *["ArrowLeft"] * 38)).to_contain_text("Inkey Zürich")
     expect(charts.first.locator(".beyond")).to_contain_text("↑")  # so the ordinary days are not flattened
     reading = read_chart(page, "Rows over the whole file", *["ArrowLeft"] * 11)
     expect(reading).to_contain_text("Rows0Usual200Incidentsilent")
@@ -80,6 +81,20 @@ def test_a_backtest_shows_each_column_and_each_incident(page, run, open_report, 
         plain = viewer.new_page()
         plain.goto((tmp_path / "report.html").as_uri())
         assert all(each["summary"] in plain.inner_text("main") for each in incidents)
+
+
+def test_a_backtest_leads_with_its_longest_incidents_and_draws_no_dots_without_room(page, run, open_report, rng):
+    table = sales(rng, 100, rows_a_day=100)
+    day = (table.day - table.day.min()).dt.days
+    table.loc[day.isin([40, 50, 51, 60, 61, 70, 71, 80, 81, 97, 98, 99]), "price"] *= 100
+    table[(day > 2) | (table.index % 10 == 0)].to_parquet("sales.parquet")  # so the first steps are judged as one
+    incidents = run("backtest", "sales.parquet", "--time", "day", "--step", "1d", status=3)["incidents"]
+    page.set_viewport_size(PHONE)
+    open_report()
+    expect(page.locator("button .sentence")).to_have_text([each["summary"] for each in incidents[1:]])
+    expect(page.locator("button small").last).to_contain_text("Tue 7 Mar 2000, to the end")
+    expect(page.locator("details")).to_have_count(6)
+    expect(page.locator(".dots.plain").first).to_have_attribute("d", "")
 
 
 @pytest.mark.slow

@@ -5,15 +5,20 @@ import { MEASURES, course, courseLegend } from "../static/course.js";
 import { html } from "../static/dom.js";
 import { channelPictures, isAboutVolume, showRows } from "../static/evidence.js";
 import * as format from "../static/format.js";
-import { callout, named, note, paragraph, stack } from "../static/parts.js";
+import { named, note, paragraph, stack } from "../static/parts.js";
 import { badge } from "../static/status.js";
-import { report, showReport } from "./frame.js";
+import { notes, report, showReport } from "./frame.js";
 
 const MOST_AT_THE_TOP = 5;
 
 const { incidents, start, end } = report;
-const timeOf = (incident) => format.span([incident.start, incident.end ?? end]);
-const sections = new Map(incidents.map((incident, place) => [incident, section(incident, place < MOST_AT_THE_TOP)]));
+const atTheTop = incidents.filter(({ rank }) => rank < MOST_AT_THE_TOP);
+const sections = new Map(incidents.map((incident) => [incident, section(incident, atTheTop.includes(incident))]));
+
+function timeOf(incident) {
+  const began = report.has_whole_days ? format.date(incident.start) : format.moment(incident.start);
+  return incident.end ? `${began}, for ${format.elapsed(incident.start, incident.end)}` : `${began}, to the end`;
+}
 
 function open(incident) {
   sections.get(incident).open = true;
@@ -69,16 +74,11 @@ function overTheFile({ title, index, measure, steps }) {
   return drawn.element;
 }
 
-const more = incidents.length - MOST_AT_THE_TOP;
+const isCut = atTheTop.length < incidents.length;
+const remark = isCut && note(`These are the ${MOST_AT_THE_TOP} longest. All of them follow the charts.`);
 showReport(
-  incidents.length > 0 &&
-    html(
-      "section",
-      { class: "card" },
-      incidents.slice(0, MOST_AT_THE_TOP).map(brief),
-      more > 0 && note(`${format.count(more)} more follow the charts.`),
-    ),
+  incidents.length > 0 && html("section", { class: "card" }, atTheTop.map(brief), remark),
+  notes,
   report.charts.map(overTheFile),
-  report.notes.map((text) => callout("faint", named(text))),
   incidents.length > 0 && [html("h2", { class: "section" }, "Each incident"), [...sections.values()]],
 );

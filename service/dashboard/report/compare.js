@@ -4,19 +4,17 @@ import { plot } from "../static/chart.js";
 import { distribution, distributionLegend } from "../static/distribution.js";
 import { html } from "../static/dom.js";
 import * as format from "../static/format.js";
-import { callout, card, gauge, named, pair, table } from "../static/parts.js";
+import { DRIFT_COLUMNS } from "../static/layer-tables.js";
+import { card, named, pair, table } from "../static/parts.js";
 import { badge, driftOf } from "../static/status.js";
-import { report, showReport } from "./frame.js";
+import { notes, report, showReport } from "./frame.js";
 
 const reasonsOf = ({ reasons, unusual }) =>
   [reasons.join(", "), unusual?.length > 0 && `unusual: ${unusual.join(", ")}`].filter(Boolean).join("; ");
 
 const COLUMNS = [
   ["Status", (row) => [badge(row.unusual?.length ? "unusual" : driftOf(row)), html("small", {}, reasonsOf(row))]],
-  ["Drift", gauge],
-  ["Missing", (row) => format.share(row.missing_rate), "number roomy"],
-  ["Mean shift", (row) => format.shift(row.mean_shift), "number wide"],
-  ["Spread", (row) => format.ratio(row.std_ratio), "number wide"],
+  ...DRIFT_COLUMNS,
   ["Mean ± σ", format.moments, "number wide"],
 ];
 
@@ -39,6 +37,6 @@ function picture(row) {
 showReport(
   listed("Columns", "Column", report.columns),
   listed("Keys in trouble, each by its worst column", "Key and column", report.keys),
-  report.notes.map((text) => callout("faint", named(text))),
+  notes,
   pair([...report.keys, ...report.columns].filter((row) => row.reference).map(picture)),
 );

@@ -73,13 +73,14 @@ export function alarmSection() {
 }
 
 function settingsNotes({ name, state, paused_until, learning, muted, feeds }) {
-  const paused = () =>
-    paragraph(`Paused until ${format.moment(paused_until)}: nothing is judged or learnt. To resume:`);
-  const patience = `It learns for ${format.duration(learning)}. Until then, only what is wrong at any hour opens an incident.`;
+  const paused = `Paused until ${format.moment(paused_until)}: nothing is judged or learnt. To resume:`;
+  const learns = `It learns for at least ${format.duration(learning)}. `;
   return [
     state === "paused" &&
-      html("div", { class: "callout warning prose" }, paused(), bnserve("alarm", name, "--pause", 0)),
-    state === "learning" && feeds.learning > 0 && callout("calm", patience),
+      html("div", { class: "callout warning prose" }, paragraph(paused), bnserve("alarm", name, "--pause", 0)),
+    state === "learning" &&
+      feeds.learning > 0 &&
+      callout("calm", learns, "Until then, only what is wrong at any hour opens an incident."),
     muted.length > 0 && callout("calm", "These channels are muted, and open no incident: ", some(muted, named), "."),
   ];
 }

@@ -18,12 +18,7 @@ export const scale = (from, to, start, end) => (value) => start + ((value - from
 export const polyline = (points) => `M${points.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join("L")}`;
 
 export const rectangle = (left, top, right, bottom) =>
-  `${polyline([
-    [left, top],
-    [right, top],
-    [right, bottom],
-    [left, bottom],
-  ])}Z`;
+  `${polyline([[left, top]])}H${right.toFixed(1)}V${bottom.toFixed(1)}H${left.toFixed(1)}Z`;
 
 function multiples(step, from, to) {
   const first = Math.ceil(from / step);

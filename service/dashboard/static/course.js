@@ -30,6 +30,7 @@ const usualName = (measure) => (measure.startsWith("served") ? "The traffic’s"
 
 export const courseLegend = (measure) => [
   legendKey(measure === "rows" ? "usual" : "usual-range", usualName(measure).toLowerCase()),
+  measure !== "rows" && legendKey("unusual dot", "unusual step"),
   legendKey("incidents", "incident"),
 ];
 
@@ -60,7 +61,7 @@ export function course({ measure, zoomed = false, ...frame }, width) {
     if (isRows) return columns(steps, y);
     const unbroken = steps.map((step, place) => ({ ...step, right: steps[place + 1]?.left ?? step.right }));
     const band = area("usual-range", unbroken, (step) => step.usual, y);
-    return [band, line(steps, y), beyond(measure, steps, least, most, y, width)];
+    return [band, line(steps, y, width / steps.length >= DOTS_APART), beyond(measure, steps, least, most, y, width)];
   }
   const facts = ({ value, usual, range }) => ({
     [isRows ? "Rows" : "Value"]: written(measure, value, usual[1] - usual[0] || Infinity),
@@ -82,30 +83,17 @@ function extent(steps, isRows, zoomed) {
   return zoomed && room > 0 ? [Math.max(least, low - room), Math.min(most, high + room)] : [least, most];
 }
 
-function line(steps, y) {
+/** A step without neighbours has no line, so it gets a dot even where there is no room for all. */
+function line(steps, y, hasRoomForDots) {
   const stretches = runs(steps, (step) => step.value !== null);
   const place = (step) => [step.middle, y(step.value)];
-  const dots = (kind, some) =>
-    path(
-      `dots ${kind}`,
-      some.map((step) => `${polyline([place(step)])}h0`),
-    );
-  const standsOut = (run) => run.length === 1 || run[0].right - run[0].left >= DOTS_APART;
+  const dot = (step) => `${polyline([place(step)])}h0`;
+  const lines = stretches.map((run) => polyline(run.map(place)));
+  const dotted = stretches.filter((run) => hasRoomForDots || run.length === 1).flat();
   const unusual = stretches.flat().filter((step) => step.unusual);
-  const shapes = [
-    area("band", steps, (step) => step.range, y),
-    path(
-      "line",
-      stretches.map((run) => polyline(run.map(place))),
-    ),
-  ];
-  return svg(
-    "g",
-    { class: "measure" },
-    shapes,
-    dots("plain", stretches.filter(standsOut).flat()),
-    dots("unusual", unusual),
-  );
+  const dots = [path("dots plain", dotted.map(dot)), path("dots unusual", unusual.map(dot))];
+  const band = area("band", steps, (step) => step.range, y);
+  return svg("g", { class: "measure" }, band, path("line", lines), dots);
 }
 
 /** Names the farthest value on each side that the zoom leaves out. */

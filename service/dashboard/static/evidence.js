@@ -4,14 +4,8 @@ import { plot } from "./chart.js";
 import { MEASURES, course, courseLegend } from "./course.js";
 import { distribution, distributionLegend } from "./distribution.js";
 import * as format from "./format.js";
+import { partOf } from "./names.js";
 import { pair } from "./parts.js";
-
-/** "source cam7", or null for a whole feed. */
-export function partOf(feed) {
-  const [kind, name] =
-    Object.entries({ source: feed.source, tag: feed.snapshot, key: feed.key }).find(([, name]) => name !== null) ?? [];
-  return kind ? `${kind} ${name}` : null;
-}
 
 /** A whole model's channel also needs its layer. */
 export const channelTitle = (incident, channel) =>

@@ -29,10 +29,8 @@ export function meanAndSigma(mean, sigma) {
   const decimals = Math.max(0, 2 - Math.floor(Math.log10(sigma)));
   const resolution = sigma || Math.min(1, 1e-5 * Math.abs(mean)); // for a constant: its units, but no float32 noise
   if (decimals > 6 || Math.abs(mean) + sigma >= 1e9) return `${number(mean, resolution)} ± ${number(sigma)}`;
-  return `${mean
-    .toFixed(decimals)
-    .replace(/^-(?=[0.]*$)/, "")
-    .replace("-", "−")} ± ${sigma.toFixed(decimals)}`;
+  const sign = Number(mean.toFixed(decimals)) < 0 ? "−" : "";
+  return `${sign}${Math.abs(mean).toFixed(decimals)} ± ${sigma.toFixed(decimals)}`;
 }
 
 export const moments = ({ mean, var: variance }) => meanAndSigma(mean, Math.sqrt(variance));
@@ -52,7 +50,8 @@ export const ratio = (value) => (value === null ? NOTHING : `${fixed(value)}×`)
 export const clock = timeWriter({ timeStyle: "medium" });
 export const day = timeWriter({ day: "numeric", month: "short" });
 export const month = timeWriter({ month: "short", year: "numeric" });
-export const date = timeWriter({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
+const fullDate = timeWriter({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
+export const date = (time) => fullDate(time).replace(",", "");
 export const zone = (time) => timeWriter({ hour: "numeric", timeZoneName: "short" })(time).replace(/^\d+ /, "");
 
 /** The milliseconds by which the clocks are behind UTC at that time. */
@@ -60,7 +59,7 @@ export const zoneOffset = (time) => (timeZone ? 0 : new Date(time).getTimezoneOf
 
 /** The time of day, with the date unless that is today. A report is read on another day, so it always has the date. */
 export const moment = (time) =>
-  !timeZone && date(time) === date(Date.now()) ? clock(time) : `${date(time).replace(",", "")}, ${clock(time)}`;
+  !timeZone && date(time) === date(Date.now()) ? clock(time) : `${date(time)}, ${clock(time)}`;
 export const span = ([from, to]) => `${moment(from)} – ${date(from) === date(to) ? clock(to) : moment(to)}`;
 
 /** In its two largest units: "2 h 5 min". */
@@ -72,12 +71,7 @@ export function duration(seconds) {
     return number && `${count(number)} ${unit}`;
   });
   const first = parts.findIndex(Boolean);
-  return first < 0
-    ? "0 s"
-    : parts
-        .slice(first, first + 2)
-        .filter(Boolean)
-        .join(" ");
+  return [parts[first], parts[first + 1]].filter(Boolean).join(" ") || "0 s";
 }
 
 export const elapsed = (from, to = Date.now()) => duration((new Date(to) - new Date(from)) / 1000);

@@ -2,13 +2,14 @@
 
 import { reader } from "./api.js";
 import { plot } from "./chart.js";
-import { atThisServer, bnserve } from "./commands.js";
+import { atThisServer } from "./commands.js";
 import { MEASURES, written, writtenRange } from "./course.js";
 import { html, update } from "./dom.js";
-import { channelPictures, channelTitle, isAboutVolume, partOf, showRows } from "./evidence.js";
+import { channelPictures, channelTitle, isAboutVolume, showRows } from "./evidence.js";
 import * as format from "./format.js";
 import { lengthOf } from "./incident-table.js";
 import { listing } from "./listing.js";
+import { partOf } from "./names.js";
 import { anchor, card, heading, named, paragraph, slot, stack, tile } from "./parts.js";
 import { WINDOWS, link } from "./route.js";
 import { badge } from "./status.js";
@@ -73,15 +74,7 @@ function facts(incident) {
   ];
 }
 
-function whatToDo({ advice, channels, kind, name, reasons }) {
-  const steps = advice.map(({ text, command }) => [paragraph(text), command && atThisServer(command)]);
-  const canMuteOne = channels.length > 1 && !kind && !reasons.includes("statistics"); // the advice covers a lone one
-  if (!canMuteOne) return steps;
-  const worst = channels[0];
-  const channel = worst.name && !/\p{C}/u.test(worst.name) ? worst.name : worst.index;
-  const text = ["If ", named(format.channelName(worst)), " always moves, mute it. The other channels keep this open."];
-  return [steps, paragraph(text), bnserve("alarm", name, `--mute=${channel}`)];
-}
+const whatToDo = ({ advice }) => advice.map(({ text, command }) => [paragraph(text), command && atThisServer(command)]);
 
 const outcome = (incident) => [
   paragraph(

@@ -8,6 +8,13 @@ import { anchor, gauge, named, placeholder, table, when } from "./parts.js";
 import { link, linkHere } from "./route.js";
 import { badge, driftOf } from "./status.js";
 
+export const DRIFT_COLUMNS = [
+  ["Drift", gauge],
+  ["Missing", (channel) => format.share(channel.missing_rate), "number roomy"],
+  ["Mean shift", (channel) => format.shift(channel.mean_shift), "number wide"],
+  ["Spread", (channel) => format.ratio(channel.std_ratio), "number wide"],
+];
+
 export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed, muted }) {
   const running = ({ index }) => runningOf(layer, index);
   const title = (channel) => [
@@ -23,10 +30,7 @@ export function channelColumns({ layer, drift: { threshold, samples }, pinned, c
   return [
     ["Channel", title, "name"],
     ["Status", verdict],
-    ["Drift", gauge],
-    ["Missing", (channel) => format.share(channel.missing_rate), "number roomy"],
-    ["Mean shift", (channel) => format.shift(channel.mean_shift), "number wide"],
-    ["Spread", (channel) => format.ratio(channel.std_ratio), "number wide"],
+    ...DRIFT_COLUMNS,
     ["Live mean ± σ", format.moments, "number wide"],
     [pinned ? "Latest version’s mean ± σ" : "Running mean ± σ", running, "number wide"],
   ];

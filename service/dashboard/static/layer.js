@@ -79,8 +79,8 @@ function headline(view) {
   const { layer, own, owner, key, refused, present, incidents } = view;
   const { config } = layer;
   const hasOpen = incidents.some(({ state }) => state === "open");
-  const status =
-    own?.watches !== "model" && own ? statusOf(own, refused, present ? [present] : []) : hasOpen && "incident";
+  const hasOwnAlarm = own && own.watches !== "model";
+  const status = hasOwnAlarm ? statusOf(own, refused, present ? [present] : []) : hasOpen && "incident";
   return heading(owner ? [[ownerAddress(view), owner.name]] : [], named(key ?? layer.name), status && badge(status), [
     key !== null && `the layer ${layer.name}`,
     format.counted(config.num_features, "channel"),

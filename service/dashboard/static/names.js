@@ -18,3 +18,9 @@ export function pinName(key) {
 }
 
 export const sourceName = (source) => (source === POOLED ? "other sources" : source);
+
+/** "source cam7", or null for a whole feed. */
+export function partOf({ source, snapshot: tag, key }) {
+  const part = Object.entries({ source, tag, key }).find(([, name]) => name !== null);
+  return part?.join(" ") ?? null;
+}

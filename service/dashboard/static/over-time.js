@@ -3,6 +3,7 @@
 import { polyline, rectangle, timeAxis, valueAxis } from "./axes.js";
 import { svg } from "./dom.js";
 import * as format from "./format.js";
+import { partOf } from "./names.js";
 
 const TOP = 8;
 const AXIS_HEIGHT = 24;
@@ -37,7 +38,7 @@ export function overTime(chart, width) {
       return {
         mark: svg("line", { x1: step.middle, x2: step.middle, y1: TOP, y2: bottom }),
         title: format.span([step.start, step.end]),
-        facts: { ...facts(step), Incident: incident?.reasons.join(", ") },
+        facts: { ...facts(step), Incident: incident?.reasons.join(", "), In: incident && partOf(incident) },
         choose: () => incident && open?.(incident),
       };
     },

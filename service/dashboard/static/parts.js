@@ -72,15 +72,16 @@ export const tile = (label, value, remark) =>
 export const when = (time) =>
   html("time", { datetime: time, title: format.moment(time) }, `${format.elapsed(time)} ago`);
 
-/** A bar that is half full at 1 σ and never overflows. A change of shape or of missing values has no size in σ. */
+/** A bar that is half full at 1 σ and never overflows. Where σ would belittle a change, it says how serious that is. */
 export function gauge({ score, drifted = false, strength = 0, reasons = [] }) {
-  const isInSigmas = !reasons.length || reasons.some((reason) => !["shape", "missing"].includes(reason));
+  const isShift = !reasons.length || reasons.some((reason) => !["shape", "missing"].includes(reason));
+  const isInSigmas = !strength || (isShift && score >= USUAL_THRESHOLD);
   if (score === null && !strength) return format.NOTHING;
   const size = Math.max(score ?? 0, strength * USUAL_THRESHOLD);
   const length = `${Math.max(3, 100 - 100 / (1 + size)).toFixed(1)}%`;
   const bar = (kind, width) => svg("rect", { class: kind, width, height: 6, rx: 3 });
   const bars = svg("svg", { "aria-hidden": true }, bar("track", "100%"), bar(drifted ? "drifted" : "steady", length));
-  const text = strength && !isInSigmas ? `${format.ratio(strength)} the limit` : format.score(score);
+  const text = isInSigmas ? format.score(score) : `${format.ratio(strength)} the limit`;
   return html("span", { class: "score" }, bars, text);
 }
 

@@ -74,19 +74,27 @@ export function trafficSection() {
     rows.show({ title: "Traffic", remark: unit, legend: legendKey("incidents", "incident") }, (width) =>
       course({ measure: "rows", steps: view.steps.map(counted), incidents, during, height: 150, open }, width),
     );
-    const parts = drift.channels ?? drift.layers;
-    const tally = `${format.count(parts.filter((part) => part.drifted).length)} of ${format.counted(parts.length, drift.channels ? "channel" : "layer")}`;
-    const sentence = `${tally} drifted from the ${drift.against}, in ${format.counted(drift.samples, "row")}. `;
-    const calm = drift.drifted && "That pages nobody. If it lasts, it may be time to retrain.";
-    update(
-      verdict,
-      html("h2", {}, "Drift"),
-      badge(driftOf(drift)),
-      paragraph(sentence, words.some(Boolean) ? words : calm),
-    );
+    const story = paragraph(tally(drift), words.some(Boolean) ? words : meaning(view));
+    update(verdict, html("h2", {}, "Drift"), badge(driftOf(drift)), story);
   }
 
   return { element: stack(controls, notes, rows.element, verdict), show };
+}
+
+function tally({ channels, layers, against, samples }) {
+  const parts = channels ?? layers;
+  const drifted = format.count(parts.filter((part) => part.drifted).length);
+  const all = format.counted(parts.length, channels ? "channel" : "layer");
+  return `${drifted} of ${all} drifted from the ${against}, in ${format.counted(samples, "row")}. `;
+}
+
+/** Nobody should retrain on the rows of a fault. */
+function meaning({ drift, incidents, during: [from, to] }) {
+  if (!drift.drifted) return null;
+  const isInWindow = ({ start, end }) => Date.parse(start) < to && (!end || Date.parse(end) > from);
+  return incidents.some((incident) => incident.state !== "accepted" && isInWindow(incident))
+    ? "That includes the time of an incident, so it is no ground for retraining."
+    : "That pages nobody. If it lasts, it may be time to retrain.";
 }
 
 const absent = (what, choices) =>
