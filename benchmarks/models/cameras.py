@@ -29,8 +29,9 @@ from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.clock import Clock
 from bn_engine.monitor.alarm import timeline, wording
 from bn_engine.monitor.alarm.blocks import Block
-from bn_engine.monitor.alarm.feed import FeedState
+from bn_engine.monitor.alarm.feed import Feed, FeedState
 from bn_engine.monitor.alarm.subject import FeedId, Subject
+from bn_engine.monitor.alarm.trail import Footprint, trail_length
 from bn_engine.monitor.packing import Packing
 from bn_engine.monitor.record.buckets import TIERS
 from bn_engine.monitor.sketch import Part, Sketch
@@ -131,12 +132,8 @@ def judge(steps: Iterable[Step], baseline: Report) -> None:
             faulty[step.fault[1]] = number + _FAULTY_STEPS
         verdicts = alarm.advance(timeline.Step(number * _STEP, list(parts_of(step))))
         for feed, verdict in verdicts.items():
-            if (
-                feed.kind == "source"
-                and verdict.values
-                and verdict.values.limits
-                and number >= faulty.get(feed.label, 0)
-            ):
+            has_learnt = verdict.values and verdict.values.limits
+            if feed.kind == "source" and has_learnt and number >= faulty.get(feed.label, 0):
                 judged.append(bool(verdict.topics(subject).any()))
     print(f"{sum(judged)} of the cameras' {len(judged)} healthy steps were unusual.")
     opened = list(alarm.incidents.values())
@@ -147,9 +144,19 @@ def judge(steps: Iterable[Step], baseline: Report) -> None:
         opened = [x for x in opened if not any(x is each for each in own)]
     for each in opened:
         print(f"Another incident, in step {each.start // _STEP}: {wording.summary(subject, each)}")
-    camera_feed = alarm.feeds[FeedId("source", "cam0")]
-    size = len(Packing(FeedState).pack([camera_feed.state])) + len(Packing(Block).pack(camera_feed.memory.blocks))
-    print(f"A camera's feed takes {size / 1e6:.1f} MB.", flush=True)
+    size = stored_bytes(subject, alarm.feeds[FeedId("source", "cam0")])
+    print(f"A camera's feed, of {len(subject.depths)} channels, takes {size / 1e6:.1f} MB.", flush=True)
+
+
+def stored_bytes(subject: Subject, feed: Feed) -> int:
+    """Return the size of a feed's state, its memory and its trail, packed as the store has them."""
+    footprints = feed.trail.latest(trail_length(subject, feed.id))
+    packed = [
+        Packing(FeedState).pack([feed.state]),
+        Packing(Block).pack(feed.memory.blocks),
+        Packing(Footprint).pack(footprints),
+    ]
+    return sum(map(len, packed))
 
 
 def month_of_buckets(baseline: Report, report: Report, store: Path) -> float:

@@ -34,14 +34,17 @@ def publish(
     layers = {}
     for point in meter.points:
         seen = moments.get(point.path)
-        layer = meter.batchnorms.get(point.path) or (seen and _standing_in(seen))
-        if not layer:
+        if point.path in meter.batchnorms:
+            layer = meter.batchnorms[point.path]
+        elif seen:
+            layer = _standing_in(seen)
+        else:
             raise InvalidInput(
                 "invalid_value",
                 f"{title(model)} no longer has the statistics of {point.path!r}, so only a baseline can say what is "
                 "normal there; give baseline=, some hundred normal inputs",
             )
-        layers[point.path] = {"name": point.path, **layer, "baseline": seen and [seen.shard()]}
+        layers[point.path] = {"name": point.path, **layer, "baseline": [seen.shard()] if seen else None}
     stored = client.put_model(prefix, layers.values(), snapshot=snapshot, replace=True).layers
     return [layer for layer in stored if relative(prefix, layer.name) in layers]
 

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 import warnings
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -145,7 +145,8 @@ class WatchedSession(ModelWatcher):
         with self._gathering:
             if len(self._turns) >= _MOST_SOURCES:
                 self._turns.clear()
-            turn = self._turns.get(source) or self._turns.setdefault(source, _Turn())
+                self._unmeasured.clear()
+            turn = self._turns[source]
             is_due = turn.due >= 0 or self._sample == 1
             is_spare = self._sample is None and turn.rows < _ROWS_FOR_A_VERDICT
             turn.rows += rows
@@ -211,7 +212,7 @@ class WatchedSession(ModelWatcher):
         return seen, unmeasured
 
     def _forget(self) -> None:
-        self._turns: dict[str | None, _Turn] = {}
+        self._turns: defaultdict[str | None, _Turn] = defaultdict(_Turn)
         self._waiting = _Queue()
         self._spare = _Queue()  # a new source's batches that were passed over; a short job has them measured at its end
         self._measured = {}

@@ -39,10 +39,10 @@ class Adaptation:
 
 class _Estimate(NamedTuple):
     statistics: dict[str, Tensor]  # adapted
-    as_trained: Tallies  # the layers' inputs under the source's statistics,
-    as_adapted: Tallies  # and under the adapted ones
+    as_trained: Tallies  # the layers' inputs under the source's statistics
+    as_adapted: Tallies  # the layers' inputs under the adapted ones
     sample: Sample
-    ran: dict[str, nn.Module]
+    ran: dict[str, nn.Module]  # the modules, in the order in which they first ran
 
 
 def adapt(
@@ -86,7 +86,8 @@ def adapt(
             with not_traffic(model):
                 examination = Examination(model, modules, fetch_normals(client, source, snapshot), estimate.sample)
                 objection = _objection_to_inputs(examination, mean, std)
-            objection = objection or _objection_to_verdict(drift) or _borne(drift, estimate, client, snapshot)
+            objection = objection or _objection_to_verdict(drift)
+            objection = objection or _objection_if_borne(drift, estimate, client, snapshot)
         if objection:
             return _declined(objection, drift, client, save_as)
         _set(modules, estimate.statistics)
@@ -123,7 +124,7 @@ def _estimate(
     adapted, as_trained, as_adapted, sample = dict(trained), Tallies(), Tallies(), Sample()
 
     def adapt_layer(path: str, x: Tensor) -> None:
-        """Just before the layer runs, so that those after it see adapted inputs. All at once, they would ruin it."""
+        """Adapt a layer just before it runs. Later layers must be measured on adapted inputs, or they overcorrect."""
         as_adapted.add(path, x)
         tally = as_adapted.get(path)
         if tally:
@@ -174,7 +175,7 @@ def _objection_to_verdict(drift: ModelDrift) -> str | None:
     return None
 
 
-def _borne(drift: ModelDrift, estimate: _Estimate, client: Client, snapshot: str | None) -> str | None:
+def _objection_if_borne(drift: ModelDrift, estimate: _Estimate, client: Client, snapshot: str | None) -> str | None:
     """Object if the deep layers have hardly moved, and adapting would bring them no closer."""
     depth = _deep_shift(drift)
     if depth >= _SLIGHT_SHIFT:
@@ -189,7 +190,7 @@ def _borne(drift: ModelDrift, estimate: _Estimate, client: Client, snapshot: str
 
 
 def _deep_shift(drift: ModelDrift) -> float:
-    """Of the median channels in the last fifth of the layers, which decide the output."""
+    """Return the mean score of the last fifth of the layers, which decide the output."""
     scores = [layer.score for layer in drift.layers if layer.score is not None]
     return fmean(scores[4 * len(scores) // 5 :])
 

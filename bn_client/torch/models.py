@@ -101,7 +101,7 @@ def check_weights(model: nn.Module, prefix: str, layers: Mapping[str, LayerInfo]
 def fitting(
     modules: Mapping[str, BatchNorm], prefix: str, snapshot: str | None, stored: Sequence[LayerInfo]
 ) -> dict[str, LayerInfo]:
-    """Each module's layer, once all are known to fit."""
+    """Return each module's layer, by path. Raise unless all of them fit."""
     by_path = {relative(prefix, layer.name): layer for layer in stored}
     frozen = {path for path, module in modules.items() if is_frozen(module)}
     # The first release's `publish` left frozen modules out.
@@ -112,7 +112,13 @@ def fitting(
     for path in (path for path in modules if path not in left_out):
         if path not in by_path:
             code, place = ("snapshot_not_found", f" in snapshot {snapshot!r}") if snapshot else ("layer_not_found", "")
-            raise NotFound(code, f"there is no layer {layer_name(prefix, path)!r}{place}", 404)
+            detail = f"there is no layer {layer_name(prefix, path)!r}{place}"
+            if by_path and by_path.keys().isdisjoint(modules):
+                detail += (
+                    f". The layers of {prefix!r} are another model's, or a folded ONNX graph's; "
+                    "publish this model under a name of its own, with a baseline, and give that name"
+                )
+            raise NotFound(code, detail, 404)
         _require_fit(path, modules[path], layers.setdefault(path, by_path[path]))
     return layers
 

@@ -76,12 +76,13 @@ def site(world):
     return site
 
 
-@pytest.mark.parametrize("fault", ["fog", "channel order", "frozen", "NaN"])
+@pytest.mark.parametrize("fault", ["fog", "channel order", "covered", "frozen", "NaN"])
 def test_one_cameras_fault_opens_one_incident_that_names_it(site, world, fault):
     frame = site.scenes["cam2"].expand(16, -1, -1, -1)
     spoil, reason = {
         "fog": (lambda x: 0.4 * x + 0.6, "mean"),
         "channel order": (lambda x: x.flip(1), "mean"),
+        "covered": (lambda x: 0.01 * torch.randn(x.shape, generator=site.random), "mean"),
         "frozen": (lambda _: frame, "stuck"),
         "NaN": (lambda x: x * torch.nan, "missing"),
     }[fault]

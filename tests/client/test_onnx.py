@@ -19,7 +19,7 @@ from torch import nn
 import bn_client.torch
 from benchmarks.models.footage import BUGS
 from benchmarks.models.graphs import FORMS, export
-from bn_client import Client, InvalidInput
+from bn_client import Client, InvalidInput, NotFound
 from bn_client.onnx import publish, watch, watching
 from examples.photos import SPOILERS
 from tests.support.photos import network, photos
@@ -127,6 +127,28 @@ def test_what_waits_is_bounded_and_is_a_copy(client, files, prefix, monkeypatch)
         feed["x"][:] = np.nan
     assert 16 < client.model_drift(prefix).samples <= 4 * 16
     assert not any(session.rows_skipped.values())
+
+
+def test_sources_that_come_and_go_are_forgotten(client, files, prefix, monkeypatch):
+    publish(files["unfolded"], client, prefix)
+    [feed] = feeds(images(1))
+    monkeypatch.setattr(watching, "_MOST_SOURCES", 4)
+    with watch(files["unfolded"], client, prefix, sample=0.01, interval=NEVER) as session:
+        for number in range(12):
+            with session.source(f"cam{number}"):
+                session.run(None, feed)
+                session.flush()
+                session.run(None, feed)  # its rows wait for a measured batch that never comes
+        assert 0 < len(session._unmeasured) <= 4
+
+
+def test_an_incident_of_a_folded_graph_leads_to_a_diagnosis(client, model, files, prefix):
+    normal, spoiled = images(200), 255 * images(64)
+    publish(files["folded"], client, f"{prefix}-onnx", baseline=feeds(normal))
+    with pytest.raises(NotFound, match=r"folded ONNX graph.*publish this model under a name of its own"):
+        bn_client.torch.diagnose(model, spoiled, client, f"{prefix}-onnx")
+    bn_client.torch.publish(model, client, prefix, baseline=normal)
+    assert bn_client.torch.diagnose(model, spoiled, client, prefix).cause == "scaling"
 
 
 def test_nan_is_missing_and_other_ways_to_run_say_that_they_are_not_watched(client, files, prefix):

@@ -197,6 +197,24 @@ def test_a_layer_with_a_row_for_each_token_and_a_long_stream_are_sampled(client)
     assert (found.cause, 64 <= sum(rows) <= 128) == ("unknown", True)
 
 
+def test_a_repair_takes_arrays_and_refuses_what_it_would_not_mend(client):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)).eval()
+    clean = normalized(torch.randint(256, (256, 3, 8, 8)) / 255)
+    publish(model, client, prefix := uuid.uuid4().hex, baseline=clean)
+    spoiled = BUGS["no /255"][1](clean[:64])
+    repair = diagnose(model, spoiled, client, prefix).repair
+    mended = repair(spoiled.numpy()[::-1])
+    assert (type(mended), mended.dtype) == (np.ndarray, np.float32)
+    np.testing.assert_allclose(mended[::-1], clean[:64], atol=1e-3)
+    for batch, cause in (
+        (spoiled[0], "4 axes"),
+        (spoiled.movedim(1, -1), "3 channels on axis 1"),
+        ({"x": spoiled.numpy()}, "this dict has none"),
+    ):
+        with pytest.raises(InvalidInput, match=cause):
+            repair(batch)
+
+
 def test_what_cannot_be_diagnosed_says_why(client):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).eval(), torch.randn(64, 3, 4, 4)
     publish(model, client, prefix := uuid.uuid4().hex)

@@ -22,6 +22,7 @@ _MOST_BLIND_SWAPS = 6  # that are tried without a ranking: all those of four cha
 _FACTORS = torch.logspace(-6, 6, 1201, dtype=torch.float64, device="cpu")  # 2% apart
 _LEAST_FACTOR = 1.5  # a smaller one is more likely the world's doing than a unit's
 _ROUND_WITHIN = 1.3  # of a power of ten. 64 rows cannot tell a factor more finely, and units mostly differ by those
+_ROUND_COST = 2.0  # the power of ten may leave this many times the distance that the best factor leaves
 _REPRODUCED = 0.02  # in σ: the rounding of a model in half precision
 
 
@@ -30,14 +31,15 @@ def channel_repairs(
 ) -> list[Repair]:
     """Return the repairs worth trying. `before` are the modules with weights that run before the first BatchNorm."""
     channels = inputs[0].shape[1]
-    pairs = math.comb(channels, 2)
     stem = _Stem.of(inputs, before, normal, first)
     if stem is None:
-        return (
-            [_swap(channels, *pair) for pair in combinations(range(channels), 2)] if pairs <= _MOST_BLIND_SWAPS else []
-        )
+        if math.comb(channels, 2) > _MOST_BLIND_SWAPS:
+            return []
+        return [_swap(channels, *pair) for pair in combinations(range(channels), 2)]
     swaps = sorted(combinations(range(channels), 2), key=lambda pair: stem.after_swap(*pair))
-    groups = [[channel] for channel in range(channels)] + [list(range(channels))] * (channels > 1)
+    groups = [[channel] for channel in range(channels)]
+    if channels > 1:
+        groups.append(list(range(channels)))
     fitted = sorted((*stem.best_factor(group), group) for group in groups)
     rescalings = [_rescale(channels, group, factor) for _, factor, group in fitted[:_TRIED] if _is_a_unit(factor)]
     return [*(_swap(channels, *pair) for pair in swaps[:_TRIED]), *rescalings]
@@ -95,7 +97,8 @@ class _Stem:
         factor = float(_FACTORS[place])
         round_factor = 10.0 ** round(math.log10(factor))
         round_distance = self._distance(mean, var)[(_FACTORS / round_factor).log().abs().argmin()]
-        is_round = max(factor / round_factor, round_factor / factor) < _ROUND_WITHIN and round_distance < 2 * distance
+        is_near = max(factor / round_factor, round_factor / factor) < _ROUND_WITHIN
+        is_round = is_near and round_distance < _ROUND_COST * distance
         return float(distance), round_factor if is_round else factor
 
     def _moments(self, weight: Tensor) -> tuple[Tensor, Tensor]:

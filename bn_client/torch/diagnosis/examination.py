@@ -1,7 +1,7 @@
 """Trying repairs on a sample of inputs, and saying what was found."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import nn
@@ -78,7 +78,7 @@ class Examination:
                 found.repair.cause,
                 f"{found.repair.bug[0].upper()}{found.repair.bug[1:]}. Undoing that takes {rows} inputs from "
                 f"{self.fit.score:.3g} σ to {found.fit.score:.3g} σ from the baseline, which is normal for so many.",
-                found.repair,
+                replace(found.repair, layout=(self.inputs[0].ndim, self.inputs[0].shape[1])),
             )
         if self.fit.is_usual:
             return Diagnosis(None, f"The {rows} inputs are as usual: {self.fit.score:.3g} σ from the baseline.")
@@ -154,5 +154,6 @@ def _best(trials: Iterable[_Trial]) -> _Trial | None:
 
 
 def _mends(after: Fit, before: Fit) -> bool:
+    """Say whether a repair makes the inputs usual, and gains more than chance would."""
     gain = before.misfit - after.misfit
     return gain > _LEAST_GAIN and after.is_usual and gain > _GAIN_DEVIATIONS * after.chance.deviation

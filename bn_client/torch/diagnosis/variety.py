@@ -13,6 +13,7 @@ _SAME_SCENE_COSINE = 0.7  # between signatures. The nearest of 64 photos typical
 _SAME_SCENE_CORRELATION = 0.6  # between thumbnails. It parts inputs whose signatures only share a large shift
 _SAME_ROW_SIGMAS = 0.05  # between the signatures of two rows of a table
 _DEAD_SHARE = 0.15  # a part of the frame shows nothing if it varies by less than this share of what the rest does
+_BAR_SHARE = _DEAD_SHARE / 4  # of an image's contrast, within a bar. A clear sky is nearly plain, and a bar wholly
 _GREY_CORRELATION = 0.999  # between the colour channels. Photos have about 0.9
 
 
@@ -53,7 +54,7 @@ def dead_share(inputs: Sequence[Tensor]) -> float:
     grey = _thumbnails(inputs, _FINE).mean(1)
     change = grey.std(0)
     is_fixed = change < _DEAD_SHARE * change.quantile(0.9)
-    least = _DEAD_SHARE / 4 * grey.std((1, 2), keepdim=True)  # a clear sky is nearly plain, and a bar wholly
+    least = _BAR_SHARE * grey.std((1, 2), keepdim=True)
     is_bar = (grey.std(1, keepdim=True) < least) | (grey.std(2, keepdim=True) < least)
     return float((is_fixed | is_bar).double().mean())
 
