@@ -187,6 +187,7 @@ class HistoryPoint(BaseModel):
     running_mean: list[float]
     running_var: list[float]
     samples: int
+    all_samples: int = Field(description="The step's rows, also those of the pins that the report does not cover.")
     score: float | None
     drifted: bool
     mean: list[float | None]
@@ -287,6 +288,7 @@ def history_document(report: History, window: int, now: float, shifts: Mapping[i
                 "running_mean": point.statistics[0].tolist(),
                 "running_var": point.statistics[1].tolist(),
                 "samples": point.samples,
+                "all_samples": point.all_samples,
                 "score": point.score,
                 "drifted": point.drifted,
                 "mean": point.channels.mean,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from bn_engine import Pin
 from tests.dashboard.pages import (
     FEATURES,
     PHONE,
@@ -95,7 +96,7 @@ def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, v
     serve(layer, [11, 0], 100, source="rome")
     serve(layer, [7, 0], 100, snapshot="old")
     visit(layer)
-    expect(drift(page)).to_contain_text("Drifted source0 of 2 channels drifted from the statistics, in 4,100 rows.")
+    expect(drift(page)).to_contain_text(re.compile(r"Drifted source0 of 2 .* in 4,100 rows served by version 1\."))
     card(page, "Sources").get_by_role("link", name="rome").click()
     expect(rows_of(page, "Channels").first).to_contain_text("+1.00 σ")
     page.get_by_label("Source", exact=True).select_option("")
@@ -111,6 +112,22 @@ def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, v
         visit(layer, f"?{query}")
         expect(page.get_by_text(explanation)).to_be_visible()
     assert page.locator("main b, main pre").count() == 0
+
+
+def test_a_promotion_does_not_look_like_a_silence(page, visit, new_layer, past):
+    layer = new_layer()
+    ok(layer.put("state", {"running_mean": [0.01]}))
+    for seconds_ago, version, rows in ((120, 0, 300), (60, 1, 400)):
+        past.engine.cache.catch_up()
+        past.at(seconds_ago).infer(layer.name, bell([0], rows), Pin(version=version))
+    past.engine.recorder.flush()
+    points = ok(layer.get("history")).json()["points"]
+    assert [(each["samples"], each["all_samples"]) for each in points if each["all_samples"]] == [(0, 300), (400, 400)]
+    for query, rows in (("", "300"), ("?pin=1", "0")):
+        visit(layer, query)
+        expect(drift(page)).to_contain_text("in 400 rows")
+        page.get_by_role("group", name="Rows over time").hover(position={"x": 1, "y": 50})
+        expect(read_chart(page, "Rows over time").locator("dd")).to_have_text(rows)
 
 
 def test_a_wide_layer_makes_a_small_page_and_the_keyboard_keeps_its_place(page, visit, new_layer):

@@ -119,3 +119,13 @@ def test_a_models_drifted_source_leads_to_its_depth_and_its_layer(page, server, 
     page.keyboard.press("Enter")
     expect(rows_of(page, "Channels").first).to_contain_text("+2.00 σ")
     expect(page.get_by_role("navigation", name="Breadcrumb")).to_have_text(f"Overview / {team} / ")
+
+
+def test_a_models_wrong_statistics_are_no_kind_of_fault_in_its_sources(page, server, http, team):
+    publish(http, team)
+    ok(HttpLayer(http, f"{team}.stem").put("state", {"running_mean": [5, 5]}))
+    run(http, team, [0, 3, 3, 3, 3], source="cam1")
+    assert ok(http.get(f"/v1/models/{team}/drift")).json()["kind"] == "statistics"
+    page.goto(f"{server.url}/#/models/{team}")
+    expect(page.locator(".section")).to_contain_text("statistics are wrong")
+    expect(rows_of(page, "Sources")).to_have_text(["cam1Drifted2.40 σ400"])

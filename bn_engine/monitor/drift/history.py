@@ -29,7 +29,8 @@ class Point(NamedTuple):
     span: tuple[int, int]  # the part of the step in which anything happened
     version: int
     batch_shift: float | None
-    samples: int
+    samples: int  # those that the report covers
+    all_samples: int  # also those of the other pins
     score: float | None
     drifted: bool
     statistics: Floats  # this and `channels` are of the followed channels alone
@@ -85,6 +86,7 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
             version=last.version,
             batch_shift=last.batch_shift,
             samples=evidence.traffic.rows,
+            all_samples=sum(stretch.rows for stretch in group),
             score=compared.worst_score,
             drifted=compared.any_drifted,
             statistics=statistics[:, channels],

@@ -49,7 +49,7 @@ export function driftSection() {
 
   function show(view) {
     const { channel, drift, everything, route, ranking, history } = view;
-    traffic.show(view, drift.pins.length > 1 && `, served by version ${drift.reference_version}`, betterVersion(view));
+    traffic.show(view, route.pin && ", of this pin", betterVersion(view));
     update(wrongChannel, ![null, channel.index].includes(route.channel) && noSuchChannel(view));
     const [title, sides] = [format.channelName(channel), sidesOf(history.explanation)];
     shape.show({ title, remark: periodOf(history.explanation), legend: distributionLegend(sides) }, (width) =>

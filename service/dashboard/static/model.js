@@ -14,7 +14,11 @@ import { badge, driftOf, statusOf } from "./status.js";
 import { historySteps, readDrift, trafficSection } from "./traffic.js";
 
 const KIND_COLUMN = ["Kind", ({ kind }) => kind ?? format.NOTHING, "roomy"];
-const KINDS = { input: "The early layers have moved.", content: "Only the deep layers have moved." };
+const KINDS = {
+  input: "The early layers have moved.",
+  content: "Only the deep layers have moved.",
+  statistics: "It begins at a layer whose statistics are wrong, so no source is to blame for that.",
+};
 
 const layerLink = ({ name }, { source, until }) => link({ page: "layers", name, source, until });
 
@@ -36,7 +40,7 @@ export function modelPage(name) {
     traffic.show({ ...view, ...historySteps(history, layer, route) }, `, at ${layer.name}`, KINDS[drift.kind]);
     const remark = "each layer’s median channel in σ, from input to output";
     depth.show({ title: "Drift by depth", remark }, (width) => byDepth(view, width));
-    update(sources, sourceTable(view, [KIND_COLUMN]));
+    update(sources, sourceTable(view, view.everything.kind === "statistics" ? [] : [KIND_COLUMN]));
     update(snapshots, snapshotTable(name, view.snapshots));
     const rows = drift.layers.map((layer, index) => ({ ...layer, depth: index + 1 }));
     layers.show({ columns: layerColumns(route), find: (text) => matching(rows, text, (layer) => [layer.name]) });

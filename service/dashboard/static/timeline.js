@@ -44,8 +44,9 @@ export function timeline({ layer, channel, history, pinned, route, incidents, du
     }),
     Object.entries(levels).map(([kind, mean]) => stairs(kind, steps, () => mean, y)),
   ];
+  const whyNone = ({ point }) => (point?.all_samples ? "of another pin" : "no traffic");
   const facts = (step) => ({
-    Live: step.live ? format.moments(step.live) : isAllMissing(step) ? "all missing" : "no traffic",
+    Live: step.live ? format.moments(step.live) : isAllMissing(step) ? "all missing" : whyNone(step),
     Running: step.running && format.moments(step.running),
     Rows: format.count(step.point?.samples ?? 0),
     Version: step.point && format.count(step.point.version),

@@ -68,7 +68,8 @@ export function trafficSection() {
       !drift.samples && route.source && absent(`names the source ${route.source}`, sources),
       !drift.samples && route.pin && absent(`has the pin ${route.pin}`, pins),
     );
-    const counted = ({ start, end, point }) => ({ start, end, value: point?.samples ?? 0, usual: [null, null] });
+    const field = route.pin ? "samples" : "all_samples"; // or a promotion would look like a silence
+    const counted = ({ start, end, point }) => ({ start, end, value: point?.[field] ?? 0, usual: [null, null] });
     const open = (incident) => location.assign(incidentLink(incident));
     const unit = [`rows in each ${format.duration(history.step)}`, remark];
     rows.show({ title: "Traffic", remark: unit, legend: legendKey("incidents", "incident") }, (width) =>
@@ -81,11 +82,12 @@ export function trafficSection() {
   return { element: stack(controls, notes, rows.element, verdict), show };
 }
 
-function tally({ channels, layers, against, samples }) {
+function tally({ channels, layers, against, samples, pins = [], reference_version }) {
   const parts = channels ?? layers;
   const drifted = format.count(parts.filter((part) => part.drifted).length);
   const all = format.counted(parts.length, channels ? "channel" : "layer");
-  return `${drifted} of ${all} drifted from the ${against}, in ${format.counted(samples, "row")}. `;
+  const whose = pins.length > 1 ? ` served by version ${reference_version}` : "";
+  return `${drifted} of ${all} drifted from the ${against}, in ${format.counted(samples, "row")}${whose}. `;
 }
 
 /** Nobody should retrain on the rows of a fault. */
