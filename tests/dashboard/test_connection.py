@@ -10,8 +10,9 @@ from tests.dashboard.pages import PHONE, finding, fits_its_width, paste
 from tests.support.api import HttpLayer, ok
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatch):
     with Server(
         tmp_path, api_keys="viewer:read,owner:admin label=ingest", retain_versions=2, retain_seconds=0

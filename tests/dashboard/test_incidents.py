@@ -139,6 +139,7 @@ def peak_of(path):
     return min((float(y), float(x)) for x, y in re.findall(r"([\d.]+),([\d.]+)", path))[1]
 
 
+@pytest.mark.slow
 def test_channels_are_muted_one_by_one_and_a_pause_ends_whatever_their_names(page, stage, go):
     table = Table(stage, columns=(HOSTILE, "-y")).learnt()
     table.run(2, (90, 4))
@@ -249,6 +250,7 @@ def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage,
     mend("&&", "m.1", "m.4")
 
 
+@pytest.mark.slow
 def test_a_past_day_shows_its_silence_and_its_incident(page, stage, go):
     table = Table(stage, unique_name("quiet")).learnt()
     stage.run(3, lambda: None)

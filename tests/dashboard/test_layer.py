@@ -77,6 +77,7 @@ def test_a_change_of_shape_or_of_missing_values_looks_as_serious_as_it_is(page, 
     expect(read_chart(page, "Live distribution", "ArrowLeft")).to_have_text("MissingLive50%Baseline0%")
 
 
+@pytest.mark.slow
 def test_a_constant_column_that_begins_to_move_looks_as_serious_as_it_is(page, visit, new_layer):
     layer = new_layer(scaling="standard")  # which gives a constant a σ of 1
     ok(layer.put_baseline(np.zeros((400, 1))))
@@ -88,6 +89,7 @@ def test_a_constant_column_that_begins_to_move_looks_as_serious_as_it_is(page, v
     expect(drift(page)).to_contain_text("it may be time to retrain")
 
 
+@pytest.mark.slow
 def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, visit, new_layer):
     layer = new_layer(2)
     ok(layer.put("snapshots/old"), 201)
@@ -114,6 +116,7 @@ def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, v
     assert page.locator("main b, main pre").count() == 0
 
 
+@pytest.mark.slow
 def test_a_promotion_does_not_look_like_a_silence(page, visit, new_layer, past):
     layer = new_layer()
     ok(layer.put("state", {"running_mean": [0.01]}))
@@ -130,6 +133,7 @@ def test_a_promotion_does_not_look_like_a_silence(page, visit, new_layer, past):
         expect(read_chart(page, "Rows over time").locator("dd")).to_have_text(rows)
 
 
+@pytest.mark.slow
 def test_a_wide_layer_makes_a_small_page_and_the_keyboard_keeps_its_place(page, visit, new_layer):
     layer = new_layer(2048)
     ok(layer.put("state", {"weight": np.linspace(0, 2, 2048).tolist()}))
@@ -145,6 +149,7 @@ def test_a_wide_layer_makes_a_small_page_and_the_keyboard_keeps_its_place(page, 
     expect(rows_of(page, "Channels").nth(10).get_by_role("link")).to_be_focused()
 
 
+@pytest.mark.slow
 def test_names_stay_text_show_where_they_differ_and_fit_a_phone(page, visit, new_layer, server):
     names = ['<img src="x"><b>"bold"</b> & ' + "long" * 20 + end for end in ("_left", "_right")]
     korean = "서울특별시의 평균 배달 시간"
@@ -172,6 +177,7 @@ def test_names_stay_text_show_where_they_differ_and_fit_a_phone(page, visit, new
         assert fits_its_width(page), address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [0, 1e300])
 def test_a_constant_channel_and_huge_values_are_drawn(page, visit, new_layer, mean):
     layer = new_layer(1, affine=False)
@@ -183,6 +189,7 @@ def test_a_constant_channel_and_huge_values_are_drawn(page, visit, new_layer, me
     assert "NaN" not in page.locator("main").inner_html()
 
 
+@pytest.mark.slow
 def test_a_deleted_layer_says_so(page, visit, http, new_layer):
     layer = new_layer(1)
     visit(layer)
@@ -192,6 +199,7 @@ def test_a_deleted_layer_says_so(page, visit, http, new_layer):
     expect(page.get_by_role("heading", level=1)).to_have_text("No such layer")
 
 
+@pytest.mark.slow
 def test_a_high_score_on_one_row_is_neither_steady_nor_drifted(page, new_layer, visit):
     layer = new_layer()
     ok(layer.post("infer", [100]))

@@ -34,6 +34,7 @@ def names(page):
     return table(page).locator("td:first-child a")
 
 
+@pytest.mark.slow
 def test_what_needs_action_leads_also_on_a_phone_and_each_page_agrees(page, server, http, new_layer, team):
     for name, shifts in (("a-net", [0] * 5), ("b-net", [0, 0, 1, 0, 0])):
         publish(http, f"{team}.{name}")
@@ -93,6 +94,7 @@ def test_only_the_order_is_held_under_the_pointer_and_back_keeps_the_search(page
     expect(table(page)).to_have_count(3)
 
 
+@pytest.mark.slow
 def test_a_tap_holds_nothing(browser, server, new_layer, team):
     _, second = (new_layer(name=f"{team}.{x}") for x in "ab")
     with browser.new_context(viewport=PHONE, has_touch=True, is_mobile=True) as phone:
@@ -104,6 +106,7 @@ def test_a_tap_holds_nothing(browser, server, new_layer, team):
         expect(names(page).first).to_have_text(second.name)
 
 
+@pytest.mark.slow
 def test_a_models_drifted_source_leads_to_its_depth_and_its_layer(page, server, http, team):
     publish(http, team)
     run(http, team, np.zeros(5), 8000, source="cam1")
@@ -121,6 +124,7 @@ def test_a_models_drifted_source_leads_to_its_depth_and_its_layer(page, server, 
     expect(page.get_by_role("navigation", name="Breadcrumb")).to_have_text(f"Overview / {team} / ")
 
 
+@pytest.mark.slow
 def test_a_models_wrong_statistics_are_no_kind_of_fault_in_its_sources(page, server, http, team):
     publish(http, team)
     ok(HttpLayer(http, f"{team}.stem").put("state", {"running_mean": [5, 5]}))

@@ -83,6 +83,7 @@ def test_a_backtest_shows_each_column_and_each_incident(page, run, open_report, 
         assert all(each["summary"] in plain.inner_text("main") for each in incidents)
 
 
+@pytest.mark.slow
 def test_a_backtest_leads_with_its_longest_incidents_and_draws_no_dots_without_room(page, run, open_report, rng):
     table = sales(rng, 100, rows_a_day=100)
     day = (table.day - table.day.min()).dt.days
@@ -131,6 +132,7 @@ def test_a_comparison_shows_each_column_and_the_troubled_key(page, run, open_rep
     expect(card(page, "price").locator(".density")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_a_comparison_without_a_baseline_draws_the_statistics(page, run, open_report, rng, server, new_layer):
     np.save("batch.npy", rng.normal([0, 3], 1, (500, 2)))
     run("compare", new_layer(2).name, "batch.npy", "--url", server.url, status=3)

@@ -1,11 +1,14 @@
 """Opening and comparing versions, in Chromium."""
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.pages import FEATURES, PHONE, bell, card, finding, headline, paste, rows_of, serve
 from tests.dashboard.test_overview import publish
 from tests.support.api import HttpLayer, ok, unique_name
+
+pytestmark = pytest.mark.slow
 
 
 def test_any_version_opens_and_any_two_compare(page, visit, new_layer):

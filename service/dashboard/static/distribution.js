@@ -1,4 +1,4 @@
-// One channel's values over those that it is compared with, as shares of all rows. So missing values take their share away.
+// One channel's values over those that it is compared with, as shares of all rows, the missing ones included.
 
 import { polyline, rectangle, roundTicks, scale, tickMark, valueAxis } from "./axes.js";
 import { legendKey } from "./chart.js";

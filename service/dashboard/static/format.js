@@ -23,17 +23,16 @@ export function number(value, resolution = Infinity) {
   return text.replace(/^-/, "−");
 }
 
-/** Both to the place of σ's third digit. */
-export function meanAndSigma(mean, sigma) {
+/** "mean ± σ", both to the place of σ's third digit. */
+export function moments({ mean, var: variance }) {
   if (mean === null) return NOTHING;
+  const sigma = Math.sqrt(variance);
   const decimals = Math.max(0, 2 - Math.floor(Math.log10(sigma)));
   const resolution = sigma || Math.min(1, 1e-5 * Math.abs(mean)); // for a constant: its units, but no float32 noise
   if (decimals > 6 || Math.abs(mean) + sigma >= 1e9) return `${number(mean, resolution)} ± ${number(sigma)}`;
   const sign = Number(mean.toFixed(decimals)) < 0 ? "−" : "";
   return `${sign}${Math.abs(mean).toFixed(decimals)} ± ${sigma.toFixed(decimals)}`;
 }
-
-export const moments = ({ mean, var: variance }) => meanAndSigma(mean, Math.sqrt(variance));
 
 /** Only none is 0%, and only all is 100%. */
 export function share(value) {

@@ -47,7 +47,8 @@ export const blindWarning = (blind) =>
   blind.length > 0 &&
   callout(
     "bad",
-    `The monitor is blind, since ${blind.join(" and ")} traffic fails. A fault can go unseen. The server’s log says why.`,
+    `The monitor is blind, since ${blind.join(" and ")} traffic fails. `,
+    "A fault can go unseen. The server’s log says why.",
   );
 
 export const misfitWarning = (layer, misfit) =>

@@ -20,7 +20,7 @@ export function timeline({ layer, channel, history, pinned, route, incidents, du
   const { baseline, statistics } = history.explanation;
   const runningAt = (point) => gaussian(point.running_mean[0], point.running_var[0]);
   const current = gaussian(layer.running_mean[channel.index], layer.running_var[channel.index]);
-  let running = history.points.length || route.until ? null : current; // statistics stay as they are until the next point
+  let running = history.points.length || route.until ? null : current; // they stay until the next point
   const steps = grid.map(({ start, end, point }) => {
     running = point ? runningAt(point) : running;
     return { start, end, point, running, live: point ? gaussian(point.mean[0], point.var[0]) : null };

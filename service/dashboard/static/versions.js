@@ -124,7 +124,8 @@ const provenance = (side) =>
   paragraph(
     `${nameOf(side)}: `,
     named(format.origin(side.origin)),
-    `, at ${format.moment(side.layer.updated_at)}, after ${format.counted(side.layer.num_batches_tracked, "batch", "batches")}.`,
+    `, at ${format.moment(side.layer.updated_at)}`,
+    `, after ${format.counted(side.layer.num_batches_tracked, "batch", "batches")}.`,
   );
 
 /** A title and its story. */
