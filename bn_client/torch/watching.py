@@ -1,9 +1,11 @@
 """Reporting what a local model's BatchNorm layers see, so that the service can tell drift."""
 
 import logging
+import threading
 import time
 import warnings
 from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -33,6 +35,17 @@ _SILENCE_SECONDS = 60.0
 _Key = tuple[str | None, str, int | None]  # a source, a layer, and the version that its module held
 
 
+@dataclass(slots=True)
+class _Pass:
+    """A forward pass that may be under way.
+
+    It is reported whole. Split between two steps, it would give their layers different inputs, as a fault does.
+    """
+
+    measures: dict[str, tuple[_Key, Measure]] = field(default_factory=dict)  # by layer
+    is_idle: bool = False  # no layer has run since the last report
+
+
 class Watcher(ModelWatcher):
     """What `watch` returns. Nothing that goes wrong in here reaches the model; it is counted and logged."""
 
@@ -51,11 +64,19 @@ class Watcher(ModelWatcher):
         super().__init__(client, list(modules), prefix=prefix, snapshot=snapshot, interval=interval, source=source)
         self._modules = modules
         self._gathered = defaultdict[_Key, Gathering](Gathering)
+        self._passes = defaultdict[int, _Pass](_Pass)  # by thread
         self._unseen = dict.fromkeys(modules)  # the layers that have had no input, in order
         self._unpublished: set[str] = set()
         self._check_at = time.monotonic() + _SILENCE_SECONDS
         self._probes = [Probe(module, partial(self._record, name)) for name, module in modules.items()]
         self._begin()
+
+    def flush(self) -> bool:
+        """Report all that the layers have seen, and wait for the answer. False if the report was dropped."""
+        with self._gathering:
+            for thread in list(self._passes):
+                self._end_pass(thread)
+        return super().flush()
 
     def close(self, timeout: float = 5.0) -> None:
         """Remove the hooks, and wait up to `timeout` seconds for the last report."""
@@ -74,14 +95,34 @@ class Watcher(ModelWatcher):
                 return  # nothing to report, and it would spoil the other layers' report
             measure, key = Measure.of(x), (self._source.get(), name, held_version(module, name))
             with self._gathering:
-                self._gathered[key].add(measure)
+                self._add_to_pass(name, key, measure)
                 self._unseen.pop(name, None)
             self._start()
         except Exception as error:
             self._note(error)
 
+    def _add_to_pass(self, name: str, key: _Key, measure: Measure) -> None:
+        """A pass ends once every layer has run, or when one runs again. The model's own hooks can be bypassed."""
+        thread = threading.get_ident()
+        if name in self._passes[thread].measures:
+            self._end_pass(thread)
+        current = self._passes[thread]
+        current.measures[name] = key, measure
+        current.is_idle = False
+        if len(current.measures) == len(self._modules):
+            self._end_pass(thread)
+
+    def _end_pass(self, thread: int) -> None:
+        for key, measure in self._passes.pop(thread).measures.values():
+            self._gathered[key].add(measure)
+
     def _tick(self) -> None:
-        self.flush()
+        with self._gathering:
+            for thread, current in list(self._passes.items()):
+                if current.is_idle:  # it has left some layers out
+                    self._end_pass(thread)
+                current.is_idle = True
+        super().flush()
         if time.monotonic() >= self._check_at:
             self._mention_unseen()
 
@@ -93,6 +134,7 @@ class Watcher(ModelWatcher):
 
     def _forget(self) -> None:
         self._gathered = defaultdict(Gathering)
+        self._passes = defaultdict(_Pass)
 
     def _is_reported(self, layer: str) -> bool:
         """The first release published no frozen modules, and one unknown layer would spoil the whole report."""

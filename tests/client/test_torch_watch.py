@@ -49,6 +49,22 @@ def assert_saw(client, name, x, tolerance=1e-9, missing_rows=0):
     np.testing.assert_allclose([channel.var for channel in report.channels], var, rtol=tolerance)
 
 
+def test_a_report_that_falls_within_a_pass_leaves_that_pass_whole(client, model, prefix):
+    def samples():
+        return [client.drift(f"{prefix}.{depth}").samples for depth in (0, 2)]
+
+    with watch(model, client, prefix, interval=NEVER) as watcher:
+        with model[1].register_forward_pre_hook(lambda *_: watcher._tick()):
+            model(images(5))
+            model(images(7))
+        assert samples() == [5, 5]
+        model[0](images(3))  # a pass that leaves a layer out is reported once it has been idle
+        watcher._tick()
+        assert samples() == [12, 12]
+        watcher._tick()
+        assert samples() == [15, 12]
+
+
 def test_one_call_reports_all_batches_of_all_layers(client, model, prefix):
     batches = [images(rows) * rows + rows for rows in (1, 7, 0, 20)]
     with watch(model, client, prefix, interval=NEVER) as watcher:
