@@ -48,6 +48,7 @@ def test_timms_frozen_and_fused_layers(client, prefix):
     assert model.blocks[0][0].bn1.running_var.tolist() == [7] * 16
 
 
+@pytest.mark.slow
 def test_detrs_frozen_layers(client, prefix):
     allow_torchvision()
     from safetensors.torch import load_file

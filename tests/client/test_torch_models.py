@@ -125,6 +125,7 @@ def test_a_layer_in_the_way_is_found_before_the_first_write(client, prefix, conf
     assert versions(client, prefix) == {f"{prefix}.3": 0}
 
 
+@pytest.mark.slow
 def test_a_weak_key_or_a_full_store_leaves_the_layers_as_they_were(tmp_path):
     server = Server(tmp_path, max_layers=2, api_keys="writer:write,owner:admin")
     with server, Client(server.url, "writer") as writer, Client(server.url, "owner") as owner:
