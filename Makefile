@@ -1,6 +1,8 @@
 # Every target sets up what it needs in .venv. It takes only Python 3.11+ and make.
 PYTHON ?= python3
 BIN := .venv/bin
+# The commit that `make bench` also measures the working tree against.
+AGAINST ?= e900642
 
 .PHONY: run test test-slow test-uvicorn test-lowest lint bench soak lock
 
@@ -31,6 +33,7 @@ lint: .venv/development
 
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.paired $(AGAINST)
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.local
 	$(BIN)/python -m benchmarks.capacity

@@ -116,17 +116,20 @@ def drift() -> Iterator[str]:
     """What inference could skip if nothing watched it, as a share of a request's whole time."""
     from bn_engine import Engine
     from bn_engine.batch import Batch
-    from bn_engine.monitor.record.traffic import Series
+    from bn_engine.layer import Layer
+    from bn_engine.monitor.record.traffic import PLAIN
+    from bn_engine.normalizer import Checked
+
+    def record(layer: Layer, checked: Checked) -> None:
+        engine.recorder.count(layer, PLAIN, checked.batch, engine.recorder.look_at(layer, PLAIN, checked))
 
     with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:
         for name, shape in SHAPES.items():
             layer = engine.create(name, num_features=shape[1])
             batch = Batch(random_batch(shape), layer.config)
-            measured = engine.normalizer.measure(batch)
-            record = partial(engine.recorder.serve, layer, Series(), measured, lambda: None)
+            check = partial(engine.normalizer.check, batch)
             recording, measuring = (
-                min(timeit.repeat(step, number=20, repeat=10)) / 20
-                for step in (record, partial(engine.normalizer.measure, batch))
+                min(timeit.repeat(step, number=20, repeat=10)) / 20 for step in (partial(record, layer, check()), check)
             )
             rate = load(request_to(server.port, "infer", shape), 2 if name == "images" else 16, 3).rate
             yield f"{[*shape]}: recording {recording * rate:.1%}, validating moments {measuring * rate:.1%}"

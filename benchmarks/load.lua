@@ -1,14 +1,15 @@
 -- wrk -s load.lua URL -- BODY_FILE PATHS_FILE [HEADER VALUE]...
 -- Posts one body to each of the paths in turn, and prints a summary as JSON.
+-- In a header's value, "#" stands for the path's place, in 16 digits.
 local prepared, turn = {}, 0
 
 function init(args)
   local file = assert(io.open(args[1], "rb"))
   wrk.method, wrk.body = "POST", file:read("*a")
-  for i = 3, #args, 2 do
-    wrk.headers[args[i]] = args[i + 1]
-  end
   for path in io.lines(args[2]) do
+    for i = 3, #args, 2 do
+      wrk.headers[args[i]] = args[i + 1]:gsub("#", ("%016x"):format(#prepared + 1))
+    end
     wrk.path = path
     table.insert(prepared, wrk.format())
   end

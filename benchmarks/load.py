@@ -7,13 +7,15 @@ import subprocess
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 
 SERVER_CORE, LOAD_CORE, BOTH_CORES = "0", "1", "0,1"
+API_KEY = "benchmark"  # every request carries it, whether its server asks for one or not
+_TRACES = 50_000  # more than a server sees in a round
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,18 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     more_paths: Sequence[str] = ()  # under load, taken in turn
 
+    @property
+    def all_headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {API_KEY}", **self.headers}
+
+    def traced(self) -> "Request":
+        """Return it as a real client sends it: under load, each has a request ID and a trace of its own."""
+        own = {"X-Request-ID": "##", "traceparent": "00-##-#-01"}
+        return replace(self, headers={**self.headers, **own}, more_paths=[self.path] * _TRACES)
+
     def send(self, method: str = "POST") -> tuple[http.client.HTTPMessage, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            connection.request(method, self.path, self.body, dict(self.headers))
+            connection.request(method, self.path, self.body, self.all_headers)
             response = connection.getresponse()
             answer = response.read()
         if response.status >= 300:
@@ -48,7 +59,7 @@ def loading(request: Request, connections: int, seconds: int) -> Iterator[list[R
         paths.write("\n".join([request.path, *request.more_paths]).encode())
         command = ["taskset", "-c", LOAD_CORE, "wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
         command += ["-s", str(Path(__file__).with_name("load.lua")), f"http://127.0.0.1:{request.port}"]
-        command += ["--", body.name, paths.name, *(part for header in request.headers.items() for part in header)]
+        command += ["--", body.name, paths.name, *(part for header in request.all_headers.items() for part in header)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
             yield results
             summary = json.loads(wrk.communicate()[0].splitlines()[-1])

@@ -1,12 +1,13 @@
-"""This checkout's serving rate beside another's, such as the last release's. Needs Linux, two cores and wrk."""
+"""This checkout's serving rate beside a commit's, such as the last release's. Needs Linux, two cores and wrk."""
 
 import argparse
 import os
 import statistics
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import psutil
 
@@ -17,6 +18,19 @@ from benchmarks.serving import WORKLOADS
 from bn_engine.alarm_settings import DEFAULT_ALARM
 
 _CONNECTIONS = 16
+
+
+def cases() -> Iterator[tuple[str, Callable[[int], Request], int]]:
+    """Yield each one's name, its request to a given port, and its connections."""
+    binary, text = WORKLOADS[:2]
+    yield f"{binary}, `/v2`", partial(wires.open_inference, workload=binary), _CONNECTIONS
+    yield f"{binary}, traced", lambda port: wires.native(port, binary).traced(), _CONNECTIONS
+    yield f"{text}, traced", lambda port: wires.native(port, text).traced(), _CONNECTIONS
+    yield f"{text}, as a record", partial(wires.record, workload=text), _CONNECTIONS
+    for workload in WORKLOADS:
+        yield str(workload), partial(wires.native, workload=workload), workload.connections
+    small = wires.random_batch((32, 64))
+    yield "[32,64] train, binary", lambda port: wires.npy_request(port, "row", "train", small), 64
 
 
 def ratios(ours: Request, theirs: Request, connections: int, rounds: int) -> list[float]:
@@ -56,23 +70,29 @@ def _cpu_seconds(server: servers.Running) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, metavar="CHECKOUT", help="it runs in this checkout's environment")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("commit", help="it runs in this checkout's environment")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--their-protocol", default="builtin", choices=["builtin", "uvicorn"])
     parser.add_argument("--only", default="", help="the workloads whose name contains this, such as 'layers'")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, {int(LOAD_CORE)})
-    other, many = arguments.other.resolve(), f"[1,64] infer over {monitoring.LAYERS:,} layers"
-    print("| workload | this ÷ the other | its quartiles |\n|---|--:|--:|")
-    with servers.service() as ours, servers.service(checkout=other) as theirs:
+    start_ours = partial(servers.service, api_keys=servers.KEYED)
+    start_theirs = partial(
+        start_ours, checkout=servers.checked_out(arguments.commit), http_protocol=arguments.their_protocol
+    )
+    print(f"| workload | this ÷ {arguments.commit} | its quartiles |\n|---|--:|--:|")
+    with start_ours() as ours, start_theirs() as theirs:
         for server in (ours, theirs):
             for name, shape in SHAPES.items():
                 wires.create_layer(server.port, name, shape[1])
-        for workload in (workload for workload in WORKLOADS if arguments.only in str(workload)):
-            own, peer = (wires.native(server.port, workload) for server in (ours, theirs))
-            low, median, high = statistics.quantiles(ratios(own, peer, workload.connections, arguments.rounds))
-            print(f"| {workload} | {median:.2f} | {low:.2f} to {high:.2f} |", flush=True)
+        for name, request_to, connections in cases():
+            if arguments.only in name:
+                found = ratios(request_to(ours.port), request_to(theirs.port), connections, arguments.rounds)
+                low, median, high = statistics.quantiles(found)
+                print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} |", flush=True)
+    many = f"[1,64] infer over {monitoring.LAYERS:,} layers"
     if arguments.only in many:
-        with servers.service() as ours, servers.service(checkout=other) as theirs:
+        with start_ours() as ours, start_theirs() as theirs:
             print(f"| {many} | {many_layers([ours, theirs]):.2f} | |")
 
 

@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.load import SERVER_CORE, Request
+from benchmarks.load import API_KEY, SERVER_CORE, Request
 
 PEERS = Path(__file__).with_name("peers")
 # The peers' environments and the servers' files. Not the system's temporary directory, which may be in memory.
 WORKSPACE = PEERS.parent.parent / ".peers"
-
+KEYED = f"{API_KEY}:admin"  # as the setting `api_keys`
 
 Shapes = Mapping[str, Sequence[int]]  # by model
 
@@ -40,6 +40,17 @@ def service(cores: str = SERVER_CORE, checkout: Path = WORKSPACE.parent, **setti
         variables["PYTHONPATH"] = str(checkout)
         with _running([sys.executable, "-m", "service", "serve"], home, port, "/readyz", variables, cores) as running:
             yield running
+
+
+def checked_out(commit: str) -> Path:
+    """Return a folder with this commit's files."""
+    git = ["git", "-C", str(PEERS.parent.parent)]
+    name = subprocess.check_output([*git, "rev-parse", "--verify", f"{commit}^{{commit}}"], text=True).strip()
+    folder = WORKSPACE / name
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output([*git, "archive", name]), check=True)
+    return folder
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def main() -> None:
     os.sched_setaffinity(0, {int(LOAD_CORE)})
     with ExitStack() as stack:
         launchers = {
-            "service": servers.service(),
+            "service": servers.service(api_keys=servers.KEYED),
             "triton": servers.triton(SHAPES),
             "onnxruntime": servers.onnxruntime(),
             "mlserver": servers.mlserver(SHAPES),

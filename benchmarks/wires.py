@@ -36,7 +36,7 @@ def random_batch(shape: tuple[int, ...]) -> Any:
 
 
 def create_layer(port: int, name: str, channels: int) -> None:
-    Request(port, f"/v1/layers/{name}", _dump({"num_features": channels}), JSON).send("PUT")
+    Request(port, f"/v1/layers/{name}", _dump({"feature_names": _features(channels)}), JSON).send("PUT")
     Request(port, f"/v1/layers/{name}/state", _dump(state(channels)), JSON).send("PUT")
     normal = npy_request(port, name, "baseline", np.random.default_rng(1).standard_normal((1000, channels)))
     normal.send("PUT")
@@ -55,6 +55,14 @@ def native(port: int, workload: Workload, prefix: str = "/v1/layers") -> Request
     else:
         request = Request(port, f"{prefix}/{workload.model}/{workload.mode}", _dump({"data": workload.batch}), JSON)
         workload.check(json.loads(request.send()[1])["data"])
+    return request
+
+
+def record(port: int, workload: Workload) -> Request:
+    [row] = workload.batch.tolist()
+    body = _dump({"data": [dict(zip(_features(len(row)), row, strict=True))]})
+    request = Request(port, f"/v1/layers/{workload.model}/infer", body, JSON)
+    workload.check([*json.loads(request.send()[1])["data"][0].values()])
     return request
 
 
@@ -83,6 +91,10 @@ def echoed(port: int, workload: Workload) -> Request:
     request = Request(port, "/", workload.batch.tobytes() if workload.binary else _dump({"data": workload.batch}))
     assert request.send()[1] == request.body
     return request
+
+
+def _features(channels: int) -> list[str]:
+    return [f"feature{channel}" for channel in range(channels)]
 
 
 def _dump(document: object) -> bytes:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,6 +11,8 @@ import xxhash
 from bn_engine.arrays import LARGEST, Array, result_dtype
 from bn_engine.config import MAX_RANK, LayerConfig
 from bn_engine.errors import InvalidInput
+
+_VALUES_OF_FEW_ROWS = 1024  # up to here, starting a pass costs more than making it
 
 
 class Batch:
@@ -20,17 +23,16 @@ class Batch:
     `narrower` has, by channel, the types that the others return to, which their results must fit.
     """
 
-    __slots__ = ("_axis", "config", "grid", "narrower", "samples", "values")
+    __slots__ = ("_axis", "config", "grid", "is_few_rows", "narrower", "samples", "values")
 
     def __init__(self, array: Array, config: LayerConfig, *, overwrite: bool = False, table: bool = False):
-        shape = array.shape
+        layout = _layout(array.shape, array.dtype, config.num_features, -1 if table else config.axis)
+        dtype, self._axis, grid_shape, self.samples, self.is_few_rows = layout
         self.config = config
         self.narrower: Mapping[int, np.dtype[Any]] = {}
-        self._axis = axis = _channel_axis(shape, config, table)
-        reuse = overwrite and array.flags.behaved  # aligned and writeable
-        self.values: Array = np.array(array, result_dtype(array.dtype), order="C", copy=None if reuse else True)
-        self.grid = self.values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-        self.samples = 1 if len(shape) == 1 else shape[0 if axis else 1]
+        is_usable = overwrite and array.dtype == dtype and array.flags.carray  # in order, aligned and writeable
+        self.values: Array = array if is_usable else np.array(array, dtype, order="C")
+        self.grid = self.values.reshape(grid_shape)
 
     def copy(self) -> "Batch":
         twin = Batch(self.values, self.config, table=self.values.ndim == 2 and self._axis == 1)
@@ -91,16 +93,33 @@ class Batch:
         return place if len(index) <= 2 else f"{place}, index {index}"
 
 
-def _channel_axis(shape: tuple[int, ...], config: LayerConfig, table: bool) -> int:
+class _Layout(NamedTuple):
+    dtype: np.dtype[Any]  # of the result
+    axis: int  # of the channels
+    grid_shape: tuple[int, int, int]
+    samples: int
+    is_few_rows: bool
+
+
+@lru_cache(1024)  # callers repeat their shapes
+def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], channels: int, axis: int) -> _Layout:
+    axis = _channel_axis(shape, channels, axis)
+    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    samples = 1 if len(shape) == 1 else shape[0 if axis else 1]
+    is_few_rows = after == 1 and before * channels <= _VALUES_OF_FEW_ROWS
+    return _Layout(result_dtype(dtype), axis, (before, channels, after), samples, is_few_rows)
+
+
+def _channel_axis(shape: tuple[int, ...], channels: int, axis: int) -> int:
     rank = len(shape)
     if not 1 <= rank <= MAX_RANK:
         raise InvalidInput("shape_mismatch", f"expected one sample or a tensor of rank 2 to 8, got rank {rank}")
-    axis = -1 if table or rank == 1 else config.axis
+    axis = -1 if rank == 1 else axis
     if not -rank <= axis < rank:
         raise InvalidInput("shape_mismatch", f"the channel axis is {axis}, which shape {[*shape]} lacks")
-    if shape[axis] != config.num_features:
+    if shape[axis] != channels:
         where = "in a single sample" if rank == 1 else f"on axis {axis}"
         raise InvalidInput(
-            "shape_mismatch", f"expected {config.num_features} channels {where}, got {shape[axis]} (shape {[*shape]})"
+            "shape_mismatch", f"expected {channels} channels {where}, got {shape[axis]} (shape {[*shape]})"
         )
     return axis % rank

@@ -1,7 +1,7 @@
 """Batch Normalization's maths on arrays. Nothing here stores or changes a layer."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,10 +25,29 @@ class Gradients(NamedTuple):
     grad_bias: Floats | None
 
 
-class Measured:
+class Checked:
     """A batch after its first pass: known to be valid, and waiting on its device for the second."""
 
-    __slots__ = ("_finite", "batch", "moments", "operand")
+    __slots__ = ("batch", "operand")
+
+    def __init__(self, batch: Batch, operand: Operand) -> None:
+        self.batch = batch
+        self.operand = operand
+        if not operand.is_surely_valid(batch.config.missing == "skip"):
+            batch.require_valid()
+
+    def apply(self, transform: Transform, clip: float = math.inf) -> None:
+        """Write the output over the batch's values."""
+        if not self.operand.apply(transform, clip):
+            raise self.batch.overflow()
+        if self.batch.narrower:
+            self.batch.require_narrower_fit()
+
+
+class Measured(Checked):
+    """A batch whose first pass has also taken its moments."""
+
+    __slots__ = ("_finite", "moments")
 
     def __init__(self, batch: Batch, operand: Operand) -> None:
         self.batch = batch
@@ -45,13 +64,6 @@ class Measured:
             require_finite_result(self.batch.config, "the batch's variance", self.moments.var)
         return self.moments
 
-    def apply(self, transform: Transform, clip: float = math.inf) -> None:
-        """Write the output over the batch's values."""
-        if not self.operand.apply(transform, clip):
-            raise self.batch.overflow()
-        if self.batch.narrower:
-            self.batch.require_narrower_fit()
-
     def profile(self) -> Profile:
         moments, (before, channels, after) = self.moments, self.batch.grid.shape
         sample = Sample(channels)
@@ -60,17 +72,27 @@ class Measured:
         return Profile(rows, moments, before * after - moments.count, sample.summary(moments.count, rows))
 
 
+_Passed = TypeVar("_Passed", bound=Checked)
+
+
 class Normalizer:
     def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
         self.backends = Backends(device, fused_kernels=fused_kernels)
 
     def measure(self, batch: Batch) -> Measured:
+        return self._first_pass(Measured, batch)
+
+    def check(self, batch: Batch) -> Checked:
+        """The first pass of inference. A few rows are not measured, since the recorder does that for many at once."""
+        return self._first_pass(Checked if batch.is_few_rows else Measured, batch)
+
+    def _first_pass(self, kind: type[_Passed], batch: Batch) -> _Passed:
         try:
-            return Measured(batch, self.backends.load(batch.grid))
+            return kind(batch, self.backends.load(batch.grid))
         except Unavailable as error:
             if error.code != "device_failed":
                 raise
-        return Measured(batch, self.backends.load(batch.grid))  # it is untouched so far, and `auto` takes the CPU now
+        return kind(batch, self.backends.load(batch.grid))  # it is untouched so far, and `auto` takes the CPU now
 
     def require_fit(self, measured: Measured, transform: Transform, clip: float) -> None:
         """Raise what `apply` would, but leave the batch as it is. The moments alone nearly always settle it."""

@@ -13,7 +13,6 @@ from types import FrameType
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from service.dashboard import routes as dashboard
@@ -108,24 +107,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
     for router in ROUTERS:
         app.include_router(router)
     describe(app, routes)
-    gateway = Gateway(app, runtime, routes)
-    if not runtime.settings.origins:
-        return gateway
-    return CORSMiddleware(
-        gateway,
-        allow_origins=runtime.settings.origins,
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=[
-            "BN-Version",
-            "BN-Computed-With",
-            "BN-Unfitted",
-            "ETag",
-            "Idempotent-Replayed",
-            "Retry-After",
-            "X-Request-ID",
-        ],
-    )
+    return Gateway(app, runtime, routes)
 
 
 def _notice_sigterm(runtime: Runtime) -> None:

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 Buffer = bytes | bytearray | memoryview
 
 JSON_TYPE = b"application/json"
-_JOIN_BELOW = 1 << 16  # copying this much is cheaper than a second write
+JOIN_BELOW = 1 << 16  # copying this much is cheaper than a second write
 
 
 class Reply(Response):
@@ -31,7 +31,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        if self.size < _JOIN_BELOW:
+        if self.size < JOIN_BELOW:
             await send({"type": "http.response.body", "body": b"".join(self.parts)})
             return
         for part in self.parts:

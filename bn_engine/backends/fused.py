@@ -8,7 +8,7 @@ from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends import ABOVE, BELOW, FAR, SUM, SUM_FOURTHS, SUM_SQUARES, SURVEY
 from bn_engine.backends.halves import for_kernels, narrowed, widened
 from bn_engine.baseline import FAR_FENCE, FENCE
-from bn_engine.jit import per_value
+from bn_engine.jit import per_channel, per_value
 from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
 
@@ -29,6 +29,9 @@ class FusedOperand:
         _measure(self._grid, skip_missing, table)
         return Moments(table)
 
+    def is_surely_valid(self, skip_missing: bool) -> bool:
+        return _is_valid(self._grid, skip_missing)
+
     def survey(self, yardstick: Floats) -> Floats:
         sums = np.zeros((len(SURVEY), self._grid.shape[1]))
         _survey(self._grid, yardstick, sums)
@@ -36,6 +39,15 @@ class FusedOperand:
 
     def apply(self, transform: Transform, clip: float) -> bool:
         return _apply(self._grid, transform.table, clip, self._largest)
+
+
+@per_channel
+def _is_valid(x: Array, skip_missing: bool) -> bool:
+    valid = True
+    for stored in x.ravel():
+        value = widened(stored)
+        valid &= (abs(value) < _INFINITE) | (skip_missing & (value != value))
+    return valid
 
 
 @per_value

@@ -13,7 +13,7 @@ from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.assessment import assess_batch
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.versions import Versions
-from bn_engine.monitor.record.traffic import Series, Traffic
+from bn_engine.monitor.record.traffic import PLAIN, Series, Traffic
 from bn_engine.shards import Shard, merge_shards
 
 
@@ -31,12 +31,13 @@ def infer(
         raise InvalidInput("invalid_value", f"clip must be above 0, got {clip}")
     check_source(source, record)
     if batch.grid.size:
-        measured = core.normalizer.measure(batch)
+        checked = core.normalizer.check(batch)
         if record:
-            series = Series(pin, source)
-            core.recorder.serve(layer, series, measured, lambda: measured.apply(layer.transform, float(clip)))
-        else:
-            measured.apply(layer.transform, float(clip))
+            series = PLAIN if source is None and pin == CURRENT else Series(pin, source)
+            seen = core.recorder.look_at(layer, series, checked)
+        checked.apply(layer.transform, float(clip))
+        if record:
+            core.recorder.count(layer, series, batch, seen)
     core.on_rows(layer, "infer", batch.samples)
     return batch.values
 

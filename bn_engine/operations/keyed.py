@@ -156,26 +156,25 @@ def infer(
 ) -> Array:
     """Over the batch. All the rows count as traffic of the model's own layer, and each in its key's feed."""
     inference.check_source(series.source, record)
-    codes = grouping.codes
-
-    def answer() -> None:
-        present = ~np.isnan(batch.values)
-        with np.errstate(over="ignore"):
-            batch.values[:] = normalized(batch.values, codes, coefficients(own, layers, min_count)).clip(-clip, clip)
-        if (present & ~np.isfinite(batch.values)).any():
-            raise batch.overflow()
-        batch.require_narrower_fit()
-
     if batch.grid.size:
-        measured = core.normalizer.measure(batch)
+        checked = core.normalizer.check(batch)
         if record:
-            rows = batch.values.copy()
-            core.recorder.serve(own, series, measured, answer)
-            core.recorder.steps.add_keys(own, series.pin.snapshot, grouping.names, layers, codes, rows)
-        else:
-            answer()
+            seen, rows = core.recorder.look_at(own, series, checked), batch.values.copy()
+        _apply_by_key(batch, grouping.codes, coefficients(own, layers, min_count), clip)
+        if record:
+            core.recorder.count(own, series, batch, seen)
+            core.recorder.steps.add_keys(own, series.pin.snapshot, grouping.names, layers, grouping.codes, rows)
     core.on_rows(own, "infer", batch.samples)
     return batch.values
+
+
+def _apply_by_key(batch: Batch, codes: Array, by_key: Floats, clip: float) -> None:
+    present = ~np.isnan(batch.values)
+    with np.errstate(over="ignore"):
+        batch.values[:] = normalized(batch.values, codes, by_key).clip(-clip, clip)
+    if (present & ~np.isfinite(batch.values)).any():
+        raise batch.overflow()
+    batch.require_narrower_fit()
 
 
 def _require_same_channels(layer: Layer, own: Layer) -> None:

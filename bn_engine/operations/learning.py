@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from enum import Enum
-from functools import partial
 
 from bn_engine.arrays import Array
 from bn_engine.averaging import fewest_values
@@ -64,11 +63,13 @@ class BatchUpdate:
         if not outcome.replayed:
             self._core.on_rows(self._layer, "train", self._batch.samples)
         if self._output is not Output.NONE:
-            answer = partial(self._measured.apply, self._checked or self._transform(outcome.layer), self._clip)
-            if self._record_as and not outcome.replayed:
-                self._core.recorder.serve(outcome.layer, self._record_as, self._measured, answer)
-            else:
-                answer()
+            layer, recorder = outcome.layer, self._core.recorder
+            series = None if outcome.replayed else self._record_as
+            if series:
+                seen = recorder.look_at(layer, series, self._measured)
+            self._measured.apply(self._checked or self._transform(layer), self._clip)
+            if series:
+                recorder.count(layer, series, self._batch, seen)
         return self._batch.values
 
     def _change(self, draft: Draft) -> Layer:

@@ -5,7 +5,6 @@ from typing import Any
 
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.names import answer_columns
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
@@ -22,12 +21,9 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
         raise InvalidInput(
             "invalid_value", f"expected the fields {[*decoding.fields]} and perhaps 'shape', got {excerpt([*fields])}"
         )
-    try:
-        tensors = document.arrays(fields, isinstance(shape, LISTS))
-    except InvalidInput:  # records are looked for only now, so that tensors do not pay for them
-        if not any(map(are_records, fields.values())):
-            raise
+    if any(map(are_records, fields.values())):
         return _decode_records(fields, shape, decoding)
+    tensors = document.arrays(fields, isinstance(shape, LISTS))
     if shape is not None:
         flat = tensors[decoding.fields[0]].ndim == 1
         shape = checked_shape(small_list(shape), "data")
@@ -44,7 +40,7 @@ def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -
         raise InvalidInput("invalid_value", f"{' and '.join(fields)} must both be records, or neither")
     read = {name: read_records(fields[name], name, decoding) for name in decoding.fields}
     values, records = read[decoding.fields[0]]
-    decoding.reserve(records.answer_bytes(len(values)))
+    decoding.reserve(records.name_bytes * len(values))
     return Payload({name: values for name, (values, _) in read.items()}, table=True, layout=records, keys=records.keys)
 
 
@@ -61,7 +57,7 @@ def encode(answer: Answer) -> list[Buffer]:
     parts: list[Buffer] = []
     layout = answer.request.layout
     if answer.request.keys and type(layout) is not Records:
-        layout = Records(answer_columns(answer.config, {}), answer.request.keys)
+        layout = Records.of(answer.config, {}, answer.request.keys)
     flat, shape = layout is _FLAT, None
     for name, array in answer.tensors.items():
         parts.append(b'%b"%b":' % (b"," if parts else b"{", name.encode()))

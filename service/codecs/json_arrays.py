@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -43,9 +42,11 @@ class JsonDocument:
         items = len(body) // 2 if len(body) < _SHORT_BYTES else lists + _occurrences(body, b",")
         reserve(2 * len(body) + 40 * items)  # simdjson's copy, strings, index and tape, and our float64
         if simdjson:
-            with suppress(ValueError, RuntimeError):
+            try:
                 self.root, self._lists = simdjson.Parser().parse(body), lists
                 return
+            except (ValueError, RuntimeError):
+                pass
         # NaN, Infinity, 1e999 and 30-digit integers are read, so that a refusal can say where they are.
         reserve(96 * items)
         self.root, self._lists = _parse_leniently(body), -1

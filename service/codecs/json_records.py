@@ -1,12 +1,14 @@
 """JSON records: one object a row, one field a feature."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from bn_engine.arrays import Array, Floats
+from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
 from bn_tables.keys import Keys, distinct_keys, find_key
 from bn_tables.names import Features, answer_columns, listed, mismatch
@@ -17,15 +19,35 @@ from service.reply import Buffer
 _VALUE_TYPES = {int, float, bool, type(None)}
 _BYTES_PER_KEY = 400  # one record at a time becomes Python objects
 _VALUES_AT_ONCE = 1 << 14
+# Callers repeat their fields, and matching those takes as long as all the rest of a request for one record.
+_MOST_REMEMBERED = 256
+_LONGEST_REMEMBERED = 1 << 12  # characters, in a record's fields and the layer's features together
 
 
 class Records(NamedTuple):
-    names: dict[int, str]  # by channel, in the order and spelling that the request first used
+    """The fields of an answer's records: in the order and spelling that the request first used."""
+
+    names: list[str]
+    channels: Array
+    name_bytes: int  # what repeating the names in one record takes
     keys: Keys | None = None
 
-    def answer_bytes(self, rows: int) -> int:
-        """What repeating the names in every record takes."""
-        return rows * (len(orjson.dumps([*self.names.values()])) + 2)
+    @classmethod
+    def of(cls, config: LayerConfig, asked: dict[int, str], keys: Keys | None = None) -> "Records":
+        columns = answer_columns(config, asked)
+        names = [*columns.values()]
+        return cls(names, np.array([*columns], np.intp), len(orjson.dumps(names)) + 2, keys)
+
+
+class _Match(NamedTuple):
+    """What a record's fields are to a layer."""
+
+    features: dict[int, str]  # by channel, in the record's order
+    channels: Array
+    key: tuple[str, int] | None  # the key's field, and how many features come before it
+
+
+_remembered: dict[tuple[Any, ...], tuple[_Match, Records]] = {}  # of first records
 
 
 def are_records(node: Any) -> bool:
@@ -36,13 +58,10 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
     config = decoding.config
     if config.feature_names is None:
         raise mismatch(f"{field} holds records, but the layer has no feature_names to match; send lists of numbers")
-    features, rows = Features(config.feature_names), sum(1 for _ in node)
-    decoding.reserve(rows * config.num_features * 8)
-    values = np.full((rows, config.num_features), np.nan)
-    names: dict[int, str] = {}
-    widest, key_cells, key_column = 0, list[Any](), (decoding.key or "", 0)
-    decoding.reserve(rows * BYTES_PER_KEY_CELL * (decoding.key is not None))
-    orders: dict[tuple[str, ...], tuple[list[str], Array, str | None]] = {}  # records nearly always repeat their keys
+    rows = sum(1 for _ in node)
+    decoding.reserve(rows * (config.num_features * 8 + BYTES_PER_KEY_CELL * (decoding.key is not None)))
+    values = np.empty((rows, config.num_features))
+    matching, widest, key_cells = _Matching(field, decoding), 0, list[Any]()
     for row, record in enumerate(node):
         if not isinstance(record, OBJECTS):
             raise InvalidInput(
@@ -51,47 +70,95 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
         if len(record) > widest:
             decoding.reserve((len(record) - widest) * _BYTES_PER_KEY)
             widest = len(record)
-        keys = tuple(record)
-        if keys not in orders:
-            columns, key_name = features.match(keys), None
-            if decoding.key is not None and (row == 0 or Features([decoding.key]).match(keys)):
-                key_name = keys[at := find_key(config, keys, decoding.key)]
-                key_column = key_column if row else (key_name, sum(place < at for place in columns))
-            others = [name for name in keys if name != key_name]
-            if decoding.options.extra != "ignore":
-                features.refuse_extra(others, features.match(others), f"{field}[{row}]")
-            if others and not columns:
-                raise mismatch(f"expected the fields {listed(features.names)} in {field}[{row}]; got {listed(keys)}")
-            for place, channel in columns.items():
-                names.setdefault(channel, keys[place])
-            if len(orders) * widest > _VALUES_AT_ONCE:
-                orders.clear()
-            orders[keys] = [keys[place] for place in columns], np.array([*columns.values()], np.intp), key_name
-        wanted, channels, key_name = orders[keys]
-        if not isinstance(record, dict):  # simdjson would find each key by a scan
-            record = record.as_dict()
-        cells = [record[key] for key in wanted]
-        if not _VALUE_TYPES.issuperset(map(type, cells)):
-            key = next(key for key in wanted if type(record[key]) not in _VALUE_TYPES)
+        cells = record if isinstance(record, dict) else record.as_dict()  # simdjson would find each field by a scan
+        match = matching.of(tuple(cells if len(cells) == len(record) else record), row)  # a dict hides a repeated one
+        is_exact = len(cells) == len(match.features)
+        numbers = [*cells.values()] if is_exact else [cells[name] for name in match.features.values()]
+        if not _VALUE_TYPES.issuperset(map(type, numbers)):
+            name = next(name for name in match.features.values() if type(cells[name]) not in _VALUE_TYPES)
             raise InvalidInput(
                 "invalid_value",
-                f"{field}[{row}][{excerpt(key)}] must be a number, a boolean or null, got {describe(record[key])}",
+                f"{field}[{row}][{excerpt(name)}] must be a number, a boolean or null, got {describe(cells[name])}",
             )
-        values[row, channels] = cells
+        if len(numbers) < config.num_features:
+            values[row] = np.nan
+        values[row][match.channels] = numbers
         if decoding.key is not None:
-            key_cells.append(record.get(key_name))
-    grouped = None if decoding.key is None else Keys(*key_column, *distinct_keys(key_cells, key_column[0]))
-    return values, Records(answer_columns(config, names), grouped)
+            key_cells.append(cells.get(match.key[0]) if match.key else None)
+    return values, matching.answer(key_cells)
+
+
+class _Matching:
+    """Matches the records of one list to the layer. They nearly always repeat their fields."""
+
+    def __init__(self, field: str, decoding: Decoding) -> None:
+        self._field, self._decoding = field, decoding
+        self._known: dict[tuple[str, ...], _Match] = {}
+        self._fields_known = 0
+        self._later_names: dict[int, str] = {}  # of the features that the first record lacks
+
+    def of(self, fields: tuple[str, ...], row: int) -> _Match:
+        if row == 0:
+            self._first_fields = fields
+            self._first, self._records = self._match_first(fields)
+        if row == 0 or fields == self._first_fields:
+            return self._first
+        if fields not in self._known:
+            if self._fields_known > _VALUES_AT_ONCE:
+                self._known, self._fields_known = {}, 0
+            self._known[fields] = match = self._match(fields, row)
+            self._fields_known += len(fields)
+            for channel, name in match.features.items():
+                if channel not in self._first.features:
+                    self._later_names.setdefault(channel, name)
+        return self._known[fields]
+
+    def answer(self, key_cells: list[Any]) -> Records:
+        records, key = self._records, self._first.key
+        if self._later_names:
+            records = Records.of(self._decoding.config, self._first.features | self._later_names)
+        return records._replace(keys=Keys(*key, *distinct_keys(key_cells, key[0]))) if key else records
+
+    @cached_property
+    def _features(self) -> Features:
+        return Features(self._decoding.config.feature_names or ())
+
+    def _match_first(self, fields: tuple[str, ...]) -> tuple[_Match, Records]:
+        config = self._decoding.config
+        question = fields, config.feature_names, self._decoding.key, self._decoding.options.extra
+        found = _remembered.get(question)
+        if found is None:
+            match = self._match(fields, 0)
+            found = match, Records.of(config, match.features)
+            if sum(map(len, fields)) + found[1].name_bytes < _LONGEST_REMEMBERED:
+                if len(_remembered) >= _MOST_REMEMBERED:
+                    _remembered.clear()
+                _remembered[question] = found
+        return found
+
+    def _match(self, fields: tuple[str, ...], row: int) -> _Match:
+        decoding, features, where = self._decoding, self._features, f"{self._field}[{row}]"
+        columns, key = features.match(fields), None
+        if decoding.key is not None and (row == 0 or Features([decoding.key]).match(fields)):
+            at = find_key(decoding.config, fields, decoding.key)
+            key = fields[at], sum(place < at for place in columns)
+        others = [name for name in fields if not key or name != key[0]]
+        if decoding.options.extra != "ignore":
+            features.refuse_extra(others, features.match(others), where)
+        if others and not columns:
+            raise mismatch(f"expected the fields {listed(features.names)} in {where}; got {listed(fields)}")
+        names = {channel: fields[place] for place, channel in columns.items()}
+        return _Match(names, np.array([*names], np.intp), key)
 
 
 def dump_records(rows: Array, records: Records) -> Iterator[Buffer]:
     """In pieces. NaN becomes null."""
-    channels, names = [*records.names], [*records.names.values()]
+    names = [*records.names]
     step = max(_VALUES_AT_ONCE // len(names), 1)
     if keys := records.keys:
         names.insert(keys.place, keys.name)
     for start in range(0, len(rows) or 1, step):
-        cells = rows[start : start + step, channels].tolist()
+        cells = rows[start : start + step].take(records.channels, axis=1).tolist()
         if keys:
             for row, code in zip(cells, keys.codes[start : start + step].tolist(), strict=True):
                 row.insert(keys.place, keys.distinct[code])

@@ -17,10 +17,11 @@ _LONGEST_HEADER = 4096
 
 
 def decode(body: Buffer, decoding: Decoding) -> Payload:
-    length_ends = 10 if body[6:7] == b"\x01" else 12
-    start = length_ends + int.from_bytes(body[8:length_ends], "little")
-    shape, fortran_order, dtype = _read_header(bytes(body[: min(start, _LONGEST_HEADER)]))
-    array = view_as(memoryview(body)[start:], dtype, shape[::-1] if fortran_order else shape, "the array")
+    memory = memoryview(body)
+    length_ends = 10 if len(body) > 6 and body[6] == 1 else 12
+    start = length_ends + int.from_bytes(memory[8:length_ends], "little")
+    shape, fortran_order, dtype = _read_header(memory[: min(start, _LONGEST_HEADER)].tobytes())
+    array = view_as(memory[start:], dtype, shape[::-1] if fortran_order else shape, "the array")
     return Payload({decoding.fields[0]: array.T if fortran_order else array})
 
 

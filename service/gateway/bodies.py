@@ -1,17 +1,17 @@
 """Reading a request's body into one buffer, within the limits."""
 
-import asyncio
+import math
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
-from starlette.types import Receive
 
 from bn_engine.errors import excerpt
 from service.codecs import codec_for
 from service.codecs.base import PARSED_GROWTH
 from service.errors import RequestError
-from service.http import RECEIVE_INTO
 from service.http.call import Call
+from service.http.exchange import Exchange, Headers
 from service.http.routing import Route
 from service.oip.wire import header_length
 from service.reply import Buffer
@@ -27,66 +27,95 @@ _ALIGNMENT = 64
 _REQUEST_OVERHEAD_BYTES = 8 << 10
 
 
-async def read_body(call: Call, receive: Receive, route: Route, runtime: Runtime) -> None:
-    """Set the call's body, within the limit of its kind, and whether its work belongs in a thread."""
+@dataclass(frozen=True, slots=True)
+class BodyRules:
+    """What a request's route and content type allow of its body."""
+
+    limit: int
+    stall_seconds: float
+    heavy_from: float = math.inf  # the size from which its work belongs in a thread
+    growth: int = 0  # the bytes that each of its bytes takes once FastAPI has parsed it
+    json_length: int = 0  # of a JSON part that a tensor's bytes follow
+    json_limit: float = math.inf
+
+
+def body_rules(route: Route, headers: Headers, runtime: Runtime) -> BodyRules:
     settings = runtime.settings
     if not route.direct:
-        call.body = await _read(call, receive, min(settings.max_text_bytes, _DOCUMENT_BYTES), settings.upload_timeout)
-        call.reserve(len(call.body) * PARSED_GROWTH)
-        return
-    json_length = header_length(call.headers) if route.open_inference else None
-    codec = codec_for(call.headers.get(b"content-type", b""))
+        return BodyRules(min(settings.max_text_bytes, _DOCUMENT_BYTES), settings.upload_timeout, growth=PARSED_GROWTH)
+    json_length = header_length(headers) if route.open_inference else None
+    codec = codec_for(headers.get(b"content-type", b""))
     binary = codec.binary or json_length is not None
-    limit = settings.max_binary_bytes if binary else settings.max_text_bytes
-    call.body = await _read(call, receive, limit, settings.upload_timeout, json_length or 0)
-    size = len(call.body)
-    if route.open_inference and min(size, size if json_length is None else json_length) > settings.max_text_bytes:
-        raise RequestError("body_too_large", f"the JSON part of a body may have {settings.max_text_bytes} bytes")
     light = min(_LIGHT_BINARY_BYTES if binary else _LIGHT_TEXT_BYTES, runtime.gpu_from_values)
-    call.heavy = size >= light or codec.tables_only  # a table's size says little of its work
+    return BodyRules(
+        limit=settings.max_binary_bytes if binary else settings.max_text_bytes,
+        stall_seconds=settings.upload_timeout,
+        heavy_from=0 if codec.tables_only else light,  # a table's size says little of its work
+        json_length=json_length or 0,
+        json_limit=settings.max_text_bytes if route.open_inference else math.inf,
+    )
 
 
-async def _read(call: Call, receive: Receive, limit: int, patience: float, payload_offset: int = 0) -> Buffer:
-    """The body, decompressed. The byte at `payload_offset` is aligned, so a tensor can be used in place."""
-    declared, encoding = call.headers.get(b"content-length"), call.headers.get(b"content-encoding")
+def take_if_here(call: Call, exchange: Exchange, rules: BodyRules) -> bool:
+    """Give the call its body if nothing has to be waited for, inflated or refused. Otherwise `read` does it."""
+    body = exchange.whole_body()
+    if body is None or len(body) > rules.limit or b"content-encoding" in call.headers:
+        return False
+    call.reserve(len(body) + _REQUEST_OVERHEAD_BYTES)
+    _hand_over(call, body, rules)
+    return True
+
+
+async def read(call: Call, exchange: Exchange, rules: BodyRules) -> None:
+    """Give the call its body, decompressed."""
+    body = await _receive(call, exchange, rules)
+    encoding = call.headers.get(b"content-encoding", b"identity")
+    if encoding.lower() in _WINDOW_BITS:
+        call.heavy = True  # a small body can inflate to a large one
+        body = await call.compute(_inflate, call, body, _WINDOW_BITS[encoding.lower()], rules.limit)
+    elif encoding.lower() != b"identity":
+        raise RequestError("unsupported_media_type", f"Content-Encoding is gzip or deflate, got {excerpt(encoding)}")
+    _hand_over(call, body, rules)
+
+
+def _hand_over(call: Call, body: Buffer, rules: BodyRules) -> None:
+    size = len(body)
+    if size > rules.json_limit and (rules.json_length or size) > rules.json_limit:
+        raise RequestError("body_too_large", f"the JSON part of a body may have {rules.json_limit} bytes")
+    if rules.growth:
+        call.reserve(size * rules.growth)
+    call.body, call.heavy = body, size >= rules.heavy_from
+
+
+async def _receive(call: Call, exchange: Exchange, rules: BodyRules) -> Buffer:
+    """Return the body as it was sent. The byte after a JSON part is aligned, so a tensor can be used in place."""
+    declared = call.headers.get(b"content-length")
     size = int(declared[-20:]) if declared else 0  # the parser allows 64 bits, after any number of zeros
-    if size > limit:
-        raise _too_large(limit, f"{size} bytes")
+    if size > rules.limit:
+        raise _too_large(rules.limit, f"{size} bytes")
     if size > _REQUEST_OVERHEAD_BYTES:
         call.budget.check(size, 0)
     body: Buffer = b""
     filled, more, in_place = 0, True, False
-    receive_into = call.scope.get("extensions", {}).get(RECEIVE_INTO)
     while more:
         try:
-            # Our own connection keeps the time, and sets a timer only if it has to wait.
-            message = await (receive() if receive_into else asyncio.wait_for(receive(), patience))
+            chunk, more = await exchange.receive()
         except TimeoutError:
-            raise RequestError("upload_stalled", f"no byte of the body came for {patience:g} s") from None
-        if message["type"] != "http.request":
-            raise RequestError("client_disconnected", "the client left before its body was complete")
-        chunk, more = message.get("body", b""), message.get("more_body", False)
+            raise RequestError("upload_stalled", f"no byte of the body came for {rules.stall_seconds:g} s") from None
         end = filled + len(chunk)
-        if end > limit:
-            raise _too_large(limit, "more")
+        if end > rules.limit:
+            raise _too_large(rules.limit, "more")
         # As bytes arrive, not as they are declared: a header alone must not tie up the budget.
         call.reserve(end - filled if filled else end + _REQUEST_OVERHEAD_BYTES)
         if not filled and not more:
             body = chunk
         elif not in_place:
             if not filled:
-                body = _untouched_memory(size, payload_offset) if size else bytearray()
+                body = _untouched_memory(size, rules.json_length) if size else bytearray()
             body[filled:end] = chunk  # type: ignore[index]
-            if size and receive_into:
-                receive_into(body[end:])
-                in_place = True
+            in_place = more and isinstance(body, memoryview) and exchange.receive_into(body[end:])
         filled = end
-    if encoding is None or encoding.lower() == b"identity":
-        return body
-    if encoding.lower() not in _WINDOW_BITS:
-        raise RequestError("unsupported_media_type", f"Content-Encoding is gzip or deflate, got {excerpt(encoding)}")
-    call.heavy = True  # a small body can inflate to a large one
-    return await call.compute(_inflate, call, body, _WINDOW_BITS[encoding.lower()], limit)
+    return body
 
 
 def _untouched_memory(size: int, aligned_at: int) -> memoryview:

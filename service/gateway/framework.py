@@ -1,10 +1,11 @@
 """The routes whose bodies FastAPI validates. Their answers and errors come back to the gateway like the others'."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp, Message, Scope
 
 from bn_engine.errors import explain_findings
 from service.codecs import JSON, media_type_of, unsupported_media_type
@@ -13,7 +14,8 @@ from service.http.call import SCOPE_ENTRY, Call
 from service.reply import Buffer, Reply
 
 
-async def ask_fastapi(app: ASGIApp, call: Call) -> Reply:
+async def ask_fastapi(app: ASGIApp, call: Call, scope: Scope) -> Reply:
+    await asyncio.sleep(0)  # FastAPI and its routes expect a task, which a request gets when it first waits
     content_type = call.headers.get(b"content-type", b"")
     if call.body and media_type_of(content_type) not in ("", JSON.media_type, "application/merge-patch+json"):
         raise unsupported_media_type(content_type, [JSON.media_type])
@@ -29,8 +31,8 @@ async def ask_fastapi(app: ASGIApp, call: Call) -> Reply:
         else:
             parts.append(message.get("body", b""))
 
-    method = call.scope["method"].replace("HEAD", "GET")  # the protocol drops the body
-    await app({**call.scope, "method": method, SCOPE_ENTRY: call}, requests().__anext__, collect)
+    method = call.line.method.replace("HEAD", "GET")  # the protocol drops the body
+    await app({**scope, "method": method, SCOPE_ENTRY: call}, requests().__anext__, collect)
     reply.parts, reply.size = parts, sum(map(len, parts))
     return reply
 

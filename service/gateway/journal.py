@@ -3,6 +3,7 @@
 import logging
 import random
 import re
+from binascii import hexlify
 from typing import Any
 
 from service.http.call import Call
@@ -15,7 +16,7 @@ _USABLE = re.compile(rb"[ -~]{1,200}")
 def request_id(headers: dict[bytes, bytes]) -> bytes:
     """A new one is random, since a counter would tell one team how busy the others are."""
     given = headers.get(b"x-request-id")
-    return given if given and _USABLE.fullmatch(given) else b"%032x" % random.getrandbits(128)
+    return given if given and _USABLE.fullmatch(given) else hexlify(random.getrandbits(128).to_bytes(16))
 
 
 def describe(call: Call, identifier: bytes) -> dict[str, Any]:
@@ -25,6 +26,6 @@ def describe(call: Call, identifier: bytes) -> dict[str, Any]:
         "request_id": identifier.decode(),
         "traceparent": trace.decode() if trace and _USABLE.fullmatch(trace) else None,
         "by": call.grant.label,
-        "method": call.scope["method"],
-        "path": call.scope["path"][:1000],
+        "method": call.line.method,
+        "path": call.line.path[:1000],
     }

@@ -1,20 +1,20 @@
-"""Each request in turn is matched, authorized, read, answered and counted."""
+"""Each request in turn is admitted, read, answered and counted."""
 
 import logging
 import time
 
-from pydantic import BaseModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.async_engine import AUTHOR
-from service.errors import RequestError, as_refusal, drop_tracebacks, error_reply
-from service.gateway import journal
-from service.gateway.bodies import read_body
+from service.errors import as_refusal, drop_tracebacks, error_reply
+from service.gateway import bodies, journal
+from service.gateway.admission import Admission, Admissions
+from service.gateway.cross_origin import CrossOrigin
 from service.gateway.framework import ask_fastapi
-from service.http.access import Access
+from service.http.asgi import AsgiExchange
 from service.http.call import Call
-from service.http.routing import Route, RouteTable
-from service.metrics.counters import UNKNOWN_OPERATION
+from service.http.exchange import Exchange
+from service.http.routing import RouteTable
 from service.reply import Reply
 from service.runtime import Runtime
 
@@ -22,83 +22,71 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
-    """ASGI middleware around the FastAPI application."""
+    """Stands before the FastAPI application. Our own connection calls `answer`, and any other server speaks ASGI."""
 
     def __init__(self, app: ASGIApp, runtime: Runtime, routes: RouteTable) -> None:
         self._app, self._runtime, self._routes = app, runtime, routes
+        self._admissions = Admissions(runtime, routes)
+        self._cross_origin = CrossOrigin(app, runtime.settings.origins) if runtime.settings.origins else None
         self._log_every_request = log.isEnabledFor(logging.DEBUG)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        start, runtime = time.perf_counter(), self._runtime
-        call, operation, layer_name, code = Call(scope, runtime.budget, runtime.threads), UNKNOWN_OPERATION, "", None
-        identifier = journal.request_id(call.headers)
+        if scope["type"] == "http":
+            await self.answer(AsgiExchange(scope, receive, send, self._runtime.settings.upload_timeout))
+        else:
+            await self._app(scope, receive, send)
+
+    async def answer(self, exchange: Exchange) -> None:
+        if self._cross_origin and (preflight := self._cross_origin.preflight(exchange)):
+            return await exchange.send(preflight)
+        start = time.perf_counter()
+        admission = self._admissions.of(exchange.line, exchange.headers)
+        call = Call(exchange.line, exchange.headers, admission.grant, admission.budget, self._runtime.threads)
+        identifier, code = journal.request_id(exchange.headers), None
         try:
             try:
-                route, path = self._routes.match(scope["method"], scope["path"])
-                operation = route.name
-                call.grant = runtime.guard.identify(call.headers, route.requirement)
-                named = path.get(route.layer_parameter, "")
-                if not call.grant.prefix or call.grant.covers(named):
-                    layer_name = named  # only now, so that a stranger learns nothing about it
-                query = self._admit(call, route, path)
-                if route.budgeted:
-                    await read_body(call, receive, route, runtime)
-                if route.direct:
-                    reply = await route.endpoint(call=call, engine=runtime.engine, query=query, **path)
+                if admission.refusal:
+                    raise admission.refusal
+                if admission.writes:
+                    AUTHOR.set(admission.grant.label)
+                if admission.body and not bodies.take_if_here(call, exchange, admission.body):
+                    await bodies.read(call, exchange, admission.body)
+                if admission.endpoint:
+                    reply = await admission.endpoint(call, *admission.arguments)
                 else:
-                    reply = await ask_fastapi(self._app, call)
+                    reply = await ask_fastapi(self._app, call, exchange.scope())
             except Exception as error:
                 reply, code = self._refuse(call, identifier, error)
-            self._account(call, identifier, reply, operation, layer_name, code, time.perf_counter() - start)
-            await reply(scope, receive, send)
+            self._account(admission, call, identifier, reply, code, time.perf_counter() - start)
+            await exchange.send(reply)
         finally:
             call.budget.give_back(call.reserved)
 
-    def _admit(self, call: Call, route: Route, path: dict[str, str]) -> BaseModel:
-        """Check the key against the route, and give the call its part of the budget. Returns the query."""
-        runtime, grant = self._runtime, call.grant
-        query = route.query(call.scope["query_string"])
-        needed = route.needed(query)
-        call.audited = route.audited or needed is Access.ADMIN
-        runtime.guard.authorize(call.headers, grant.scope, needed)
-        if grant.prefix and not route.heeds_prefix:
-            if (name := path.get("name") or path.get("model")) is None:
-                raise RequestError("insufficient_scope", "this route is not for a key with a prefix")
-            grant.require(name)
-        if needed >= Access.WRITE:
-            AUTHOR.set(grant.label)
-            call.budget = runtime.budget_for_writes
-        elif not route.direct:
-            call.budget = runtime.budget_for_reports
-        return query
-
     def _refuse(self, call: Call, identifier: bytes, error: Exception) -> tuple[Reply, str]:
-        refusal, scope = as_refusal(error), call.scope
+        refusal, path = as_refusal(error), call.line.path
         if refusal.code == "internal_error":
             log.error("a request failed", exc_info=error, extra=journal.describe(call, identifier))
-        reply = error_reply(refusal, scope["path"])
+        reply = error_reply(refusal, path)
         drop_tracebacks(error)
         if refusal.code == "method_not_allowed":
-            reply.raw_headers.append((b"allow", ", ".join(self._routes.methods(scope["path"])).encode()))
+            reply.raw_headers.append((b"allow", ", ".join(self._routes.methods(path)).encode()))
         return reply, refusal.code
 
     def _account(
-        self, call: Call, identifier: bytes, reply: Reply, operation: str, name: str, code: str | None, seconds: float
+        self, admission: Admission, call: Call, identifier: bytes, reply: Reply, code: str | None, seconds: float
     ) -> None:
         """Say what happened: in the answer's headers, the metrics and the log."""
-        layer = self._runtime.engine.cache.peek(name)
+        layer = self._runtime.engine.cache.peek(admission.layer_name)
         version = layer.version if layer and call.version is None else call.version
         if version is not None:
             reply.raw_headers.append((b"bn-version", b"%d" % version))
         reply.raw_headers += [(b"x-request-id", identifier), *call.answer_headers]
-        self._runtime.counters.count_request(layer, operation, reply.status_code, code, seconds)
-        if call.audited or self._log_every_request:
+        if self._cross_origin:
+            reply.raw_headers += self._cross_origin.answer_headers(call.headers)
+        self._runtime.counters.count_request(layer, admission.operation, reply.status_code, code, seconds)
+        if admission.audited or self._log_every_request:
             details = journal.describe(call, identifier) | {"status": reply.status_code, "code": code}
             log.debug("request", extra={**details, "seconds": round(seconds, 6)})
-            if call.audited:
-                query = call.scope["query_string"][:1000].decode("latin-1")
-                journal.audit.info(
-                    "audit", extra={**details, "operation": operation, "query": query, "version": version}
-                )
+            if admission.audited:
+                asked = {"operation": admission.operation, "query": call.line.query[:1000].decode("latin-1")}
+                journal.audit.info("audit", extra={**details, **asked, "version": version})

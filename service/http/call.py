@@ -8,7 +8,6 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 
 import xxhash
 from fastapi import Depends, Request
-from starlette.types import Scope
 
 from bn_engine.errors import excerpt
 from bn_engine.layer import Layer
@@ -17,7 +16,8 @@ from bn_engine.operations.model_writes import ModelConditions
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError
 from service.http.budget import Budget
-from service.http.keys import NOTHING
+from service.http.exchange import Headers, RequestLine
+from service.http.keys import Grant
 from service.libraries import LOADER, NotLoaded
 from service.reply import Buffer
 
@@ -34,21 +34,22 @@ class Call:
     __slots__ = (
         "_threads",
         "answer_headers",
-        "audited",
         "body",
         "budget",
         "grant",
         "headers",
         "heavy",
+        "line",
         "reserved",
-        "scope",
         "version",
     )
 
-    def __init__(self, scope: Scope, budget: Budget, threads: Executor) -> None:
-        self.scope, self.budget, self._threads = scope, budget, threads
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.grant, self.audited = NOTHING, False
+    def __init__(self, line: RequestLine, headers: Headers, grant: Grant, budget: Budget, threads: Executor) -> None:
+        self.line = line
+        self.headers = headers
+        self.grant = grant
+        self.budget = budget
+        self._threads = threads
         self.body: Buffer = b""
         self.heavy = False  # whether its work would hold up the event loop
         self.reserved = 0
@@ -105,12 +106,12 @@ class Call:
     def model_conditions(self) -> ModelConditions:
         once, header = self.conditions(None), self.headers.get(b"if-match")
         if once.key is not None:
-            once = Conditions(None, once.key, xxhash.xxh3_128_digest(self.scope["method"].encode() + self._digest()))
+            once = Conditions(None, once.key, xxhash.xxh3_128_digest(self.line.method.encode() + self._digest()))
         return ModelConditions(None if header is None else entity_tags(header), once)
 
     def _digest(self) -> bytes:
-        query = sorted(self.scope["query_string"].split(b"&"))
-        digest = xxhash.xxh3_128(b"%b?%b\n" % (self.scope["path"].encode(), b"&".join(query)))
+        query = sorted(self.line.query.split(b"&"))
+        digest = xxhash.xxh3_128(b"%b?%b\n" % (self.line.path.encode(), b"&".join(query)))
         digest.update(self.body)
         return digest.digest()
 

@@ -1,12 +1,13 @@
-"""An HTTP/1.1 connection for uvicorn, on the same parser (llhttp) as its own, and speaking ordinary ASGI.
+"""An HTTP/1.1 connection for uvicorn, on the same parser (llhttp) as its own. It hands requests to the gateway.
 
-uvicorn's own copies a body four times on its way to the application, and sets a timer for every request. This
+uvicorn's own copies a body four times on its way, and makes a task and a timer for every request. This
 one lets the socket fill the application's buffer. It also bounds a request's head, in size and in time.
 """
 
 import asyncio
 import logging
 from collections import deque
+from functools import lru_cache
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -14,26 +15,41 @@ import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from service.http import RECEIVE_INTO
 from service.http.cycle import Cycle
+from service.http.exchange import Answerer, Headers, RequestLine
+from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED
+from service.http.turns import Turns
 
 log = logging.getLogger(__name__)
 
 _LONGEST_HEAD = 64 << 10
-_ASGI = {"version": "3.0", "spec_version": "2.3"}
 _SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: the parser copies what it keeps
+
+
+def _request_line(method: bytes, target: bytes) -> RequestLine:
+    url = httptools.parse_url(target)
+    return RequestLine(method.decode(), unquote((url.path or b"/").decode("ascii")), url.query or b"")
+
+
+_remembered_line = lru_cache(MOST_REMEMBERED)(_request_line)
+
+
+@lru_cache(1)
+def _turns_of(server: ServerState) -> Turns:
+    return Turns(server.tasks)
 
 
 class Connection(asyncio.BufferedProtocol):
     _url: bytes
-    _headers: list[tuple[bytes, bytes]]
+    _headers: Headers
 
     def __init__(self, config: Config, server_state: ServerState, stall_seconds: float, **_: Any) -> None:
         self.stall_seconds = stall_seconds
-        self._app = config.loaded_app
+        self._answerer: Answerer = config.loaded_app
         self._idle_limit = config.timeout_keep_alive
         self.server = server_state
         self.loop = asyncio.get_running_loop()
+        self.turns = _turns_of(server_state)
         self.drained: asyncio.Future[None] | None = None  # set while the socket takes no more
         self._cycles: deque[Cycle] = deque()  # the first is being answered; the others are pipelined
         self._arriving: Cycle | None = None  # the one whose body is on its way
@@ -78,7 +94,7 @@ class Connection(asyncio.BufferedProtocol):
         self._head_bytes += nbytes
         if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
             self._refuse(b"431 Request Header Fields Too Large")
-        if len(self._cycles) > 1 or (self._arriving and self._arriving.chunks):
+        if len(self._cycles) > 1 or (self._arriving and self._arriving.arrived):
             self._paused = True  # until the application asks for more
             self.transport.pause_reading()
 
@@ -104,30 +120,20 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._arriving is None:  # else it is a chunked body's trailer
-            self._headers.append((name.lower(), value.rstrip(b" \t")))
+            self._headers[name.lower()] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         if parser.should_upgrade() or self.transport.is_closing():
             return
-        url, version = httptools.parse_url(self._url), parser.get_http_version()
-        path = (url.path or b"/").decode("ascii")
-        scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "http_version": version,
-            "method": parser.get_method().decode(),
-            "path": unquote(path) if "%" in path else path,
-            "query_string": url.query or b"",
-            "headers": self._headers,
-            "extensions": {RECEIVE_INTO: self._receive_into},
-        }
-        self._url, self._headers, self._head_bytes = b"", [], 0
-        keep_alive = version == "1.1" and parser.should_keep_alive() and not self.server.lame_duck
-        self._arriving = Cycle(self, scope, keep_alive)
-        self._cycles.append(self._arriving)
+        read_line = _remembered_line if len(self._url) < LONGEST_REMEMBERED else _request_line
+        line = read_line(parser.get_method(), self._url)
+        keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1" and not self.server.lame_duck
+        self._arriving = cycle = Cycle(self, line, self._headers, keep_alive)
+        self._url, self._headers, self._head_bytes = b"", {}, 0
+        self._cycles.append(cycle)
         if len(self._cycles) == 1:
-            self._start(self._arriving)
+            self.turns.start(cycle.run(self._answerer))
 
     def on_body(self, chunk: bytes) -> None:
         self._head_bytes = 0
@@ -160,12 +166,16 @@ class Connection(asyncio.BufferedProtocol):
             self._paused = False
             self.transport.resume_reading()
 
-    def finish(self, cycle: Cycle, last_bytes: bytes) -> None:
-        """End an answer. What is still to come of its request's body is read and dropped."""
+    def bypass_parser(self, size: int) -> None:
+        """Let the socket write the next bytes straight into the arriving cycle's destination."""
+        self._direct_bytes = size
+
+    def finish(self) -> None:
+        """End the first cycle's answer. What is still to come of its request's body is read and dropped."""
         if self.transport.is_closing():
             return
-        self.transport.write(last_bytes)
-        self._cycles.popleft()
+        cycle = self._cycles.popleft()
+        self.transport.write(cycle.last_bytes)
         self._idle_since = self.loop.time()
         if not cycle.keep_alive and self._arriving is cycle:
             self._lingering = True  # closing on unread bytes would reset the connection, and lose the answer
@@ -174,22 +184,14 @@ class Connection(asyncio.BufferedProtocol):
         elif not cycle.keep_alive:
             self.transport.close()
         elif self._cycles:
-            self._start(self._cycles[0])
-        else:
+            self.turns.start(self._cycles[0].run(self._answerer))
+        elif self._paused:
             self.resume_reading()
-
-    def _start(self, cycle: Cycle) -> None:
-        cycle.task = self.loop.create_task(cycle.run(self._app))
-        self.server.tasks.add(cycle.task)
-
-    def _receive_into(self, destination: memoryview) -> None:
-        if self._arriving:
-            self._arriving.destination, self._direct_bytes = destination, len(destination)
 
     def _new_parser(self) -> None:
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
-        self._headers = []
+        self._headers = {}
 
     def _parse(self, data: bytes | memoryview) -> None:
         try:
@@ -197,7 +199,7 @@ class Connection(asyncio.BufferedProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             # Java's client and curl offer HTTP/2 this way. The parser has skipped the body, so it starts over.
             method, url = self._parser.get_method(), self._url
-            headers = b"".join(b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade")
+            headers = b"".join(b"%b: %b\r\n" % header for header in self._headers.items() if header[0] != b"upgrade")
             if method == b"CONNECT":
                 return self._refuse(b"400 Bad Request")
             self._new_parser()

@@ -1,16 +1,23 @@
-"""One request and its answer on a `Connection`: the `receive` and `send` of ASGI."""
+"""One request and its answer on a `Connection`."""
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Protocol
 
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import Scope
 from uvicorn.server import ServerState
+
+from service.http.exchange import Answerer, Headers, RequestLine, client_left
+from service.http.turns import Turns
+from service.reply import JOIN_BELOW, Buffer, Reply
 
 log = logging.getLogger(__name__)
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
+_CLOSE = (b"connection", b"close")
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
 class Carrier(Protocol):
@@ -18,43 +25,51 @@ class Carrier(Protocol):
 
     server: ServerState
     loop: asyncio.AbstractEventLoop
+    turns: Turns
     transport: asyncio.Transport
     drained: asyncio.Future[None] | None
     stall_seconds: float
 
     def resume_reading(self) -> None: ...
 
-    def finish(self, cycle: "Cycle", last_bytes: bytes) -> None: ...
+    def bypass_parser(self, size: int) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class Cycle:
-    destination: memoryview | None = None  # the part of the application's memory that is still to be filled
-    task: asyncio.Task[None] | None = None
-    _unreported: memoryview | None = None  # that, and before it the bytes that `receive` has yet to report
+    """The `Exchange` of our own connection."""
+
+    destination: memoryview | None = None  # the part of the gateway's memory that is still to be filled
+    last_bytes = b""  # of the answer, for the connection to write
+    answering = False
+    _unreported: memoryview | None = None  # the destination, and before it the bytes that `receive` has yet to report
     _arrival: asyncio.Future[bool] | None = None
-    _head = b""
-    answering = _complete = _delivered = _invited = _over = False
+    _complete = _invited = _over = False
 
-    def __init__(self, connection: Carrier, scope: Scope, keep_alive: bool) -> None:
+    def __init__(self, connection: Carrier, line: RequestLine, headers: Headers, keep_alive: bool) -> None:
         self._connection = connection
-        self._scope = scope
+        self.line = line
+        self.headers = headers
         self.keep_alive = keep_alive
-        self.chunks: list[bytes] = []
+        self.arrived = bytearray()  # the body's bytes that came through the parser, until the gateway takes them
 
-    async def run(self, app: ASGIApp) -> None:
+    # Called by the connection.
+
+    async def run(self, answerer: Answerer) -> None:
         try:
-            await app(self._scope, self.receive, self.send)
+            await answerer.answer(self)
         except Exception:
             log.exception("a request failed outside the gateway")
         finally:
-            self._connection.server.tasks.discard(self.task)
             if not self._over:
                 self._connection.transport.abort()
 
     def note_chunk(self, chunk: bytes) -> None:
         if not self._over:
-            self.chunks.append(chunk)
-            self._wake()
+            self.arrived += chunk
+            if self._arrival:
+                self._wake()
 
     def note_written(self, size: int) -> None:
         if self.destination:
@@ -64,58 +79,81 @@ class Cycle:
 
     def note_complete(self) -> None:
         self._complete = True
-        self._wake()
+        if self._arrival:
+            self._wake()
 
     def disconnect(self) -> None:
-        self._over, self.chunks, self.destination, self._unreported = True, [], None, None
+        self._over, self.arrived, self.destination, self._unreported = True, bytearray(), None, None
         self._wake()
 
-    async def receive(self) -> Message:
-        """Raises `TimeoutError` if the body stalls."""
-        while not (self._over or self.chunks or self._unreported or (self._complete and not self._delivered)):
+    # Called by the gateway.
+
+    def whole_body(self) -> Buffer | None:
+        return self.arrived if self._complete and not self._over else None
+
+    async def receive(self) -> tuple[Buffer, bool]:
+        while not (self._over or self.arrived or self._unreported or self._complete):
             if not self._invited and self._expects_continue():
                 self._connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._invited = True
-            if not self._complete:
-                self._connection.resume_reading()
+            self._connection.resume_reading()
             await self._next_arrival()
         if self._over:
-            return {"type": "http.disconnect"}
-        body: bytes | memoryview
+            raise client_left()
+        part: Buffer = self.arrived
         if self._unreported:
-            body = self._unreported[: len(self._unreported) - len(self.destination or b"")]
-        else:
-            body = b"".join(self.chunks)
-        self.chunks, self._unreported, self._delivered = [], None, self._complete
-        return {"type": "http.request", "body": body, "more_body": not self._complete}
+            part = self._unreported[: len(self._unreported) - len(self.destination or b"")]
+        self.arrived, self._unreported = bytearray(), None
+        return part, not self._complete
 
-    async def send(self, message: Message) -> None:
-        """Answers carry a Content-Length; the application has no other kind."""
+    def receive_into(self, destination: memoryview) -> bool:
+        self.destination = destination
+        self._connection.bypass_parser(len(destination))
+        return True
+
+    async def send(self, reply: Reply) -> None:
         connection = self._connection
         if connection.drained:
             await connection.drained
-        if self._over or connection.transport.is_closing():
+        if self._over:
             return
-        if message["type"] == "http.response.start":
-            self.answering = True
-            if not (self._complete or self._invited) and self._expects_continue():
-                self.keep_alive = False  # whether the body will still come cannot be known
-            headers = [*connection.server.default_headers, *message["headers"]]
-            if (b"connection", b"close") in headers:
-                self.keep_alive = False
-            elif not self.keep_alive:
-                headers.append((b"connection", b"close"))
-            self._head = b"\r\n".join([_STATUS_LINES[message["status"]], *map(b": ".join, headers), b"\r\n"])
-            return
-        body = b"" if self._scope["method"] == "HEAD" else message.get("body", b"")
-        head, self._head = self._head, b""
-        if message.get("more_body"):
-            connection.transport.writelines((head, body))
+        head, parts = self._head(reply), () if self.line.method == "HEAD" else reply.parts
+        if reply.size < JOIN_BELOW or not parts:
+            self.last_bytes = b"".join([head, *parts])
         else:
-            self.disconnect()
-            # In one write, and after the other requests of this turn of the loop: a system call between each two
-            # would leave every one of them to run on cold caches.
-            connection.loop.call_soon(connection.finish, self, head + body)
+            await self._write_each(head, parts)
+        self._over = True
+        if not self._complete:
+            self.disconnect()  # drops what has come of a body that nobody wants
+        connection.turns.write(connection.finish)
+
+    def scope(self) -> Scope:
+        method, path, query = self.line
+        request = {"method": method, "path": path, "query_string": query, "headers": [*self.headers.items()]}
+        return {"type": "http", "asgi": _ASGI, "http_version": "1.1", **request}
+
+    def _head(self, reply: Reply) -> bytes:
+        """Answers carry a Content-Length; the application has no other kind."""
+        self.answering = True
+        if not (self._complete or self._invited) and self._expects_continue():
+            self.keep_alive = False  # whether the body will still come cannot be known
+        headers = self._connection.server.default_headers + reply.raw_headers
+        if reply.status_code >= 400 and _CLOSE in headers:
+            self.keep_alive = False
+        elif not self.keep_alive:
+            headers.append(_CLOSE)
+        return b"\r\n".join([_STATUS_LINES[reply.status_code], *map(b": ".join, headers), b"\r\n"])
+
+    async def _write_each(self, head: bytes, parts: Sequence[Buffer]) -> None:
+        """Return when the socket has drained, so that the memory counts as in flight for as long as it is."""
+        connection = self._connection
+        for part in parts:
+            if connection.transport.is_closing():
+                return
+            connection.transport.writelines((head, part))
+            head = b""
+            if connection.drained:
+                await connection.drained
 
     async def _next_arrival(self) -> None:
         loop = self._connection.loop
@@ -127,7 +165,7 @@ class Cycle:
             raise TimeoutError
 
     def _expects_continue(self) -> bool:
-        return any(name == b"expect" and value.lower() == b"100-continue" for name, value in self._scope["headers"])
+        return self.headers.get(b"expect", b"").lower() == b"100-continue"
 
     def _wake(self, stalled: bool = False) -> None:
         if self._arrival and not self._arrival.done():

@@ -1,5 +1,6 @@
 """The routes as the gateway knows them: how each is matched, who may call it, and what its query is."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -16,8 +17,8 @@ from service.http.access import Access, Requirement
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
-_REMEMBERED = 1 << 15  # paths and queries; room for a few routes on every layer
-_LONGEST_REMEMBERED = 512
+MOST_REMEMBERED = 1 << 14  # requests that differ in their heads; room for one to every layer, and some more
+LONGEST_REMEMBERED = 512  # bytes
 
 
 class _Declaration(NamedTuple):
@@ -66,6 +67,7 @@ class Route:
         self.open_inference = route.path.startswith("/v2")
         # A keyed request is traffic of the layer that has its model's name, so its refusals are that layer's too.
         self.layer_parameter = "model" if route.name.endswith("_by_key") else "name"
+        self.parameters = [*inspect.signature(route.endpoint).parameters]
         self._strict_query = route.path.startswith("/v1/")
         self._query_model: type[BaseModel] = get_type_hints(route.endpoint).get("query", StrictSchema)
         self._remembered_query = lru_cache(256)(self._parse_query)
@@ -76,7 +78,7 @@ class Route:
         return self.requirement if isinstance(self.requirement, Access) else self.requirement(query)
 
     def query(self, text: bytes) -> BaseModel:
-        return self._remembered_query(text) if len(text) < _LONGEST_REMEMBERED else self._parse_query(text)
+        return self._remembered_query(text) if len(text) < LONGEST_REMEMBERED else self._parse_query(text)
 
     def _parse_query(self, text: bytes) -> BaseModel:
         known, values = [field.alias or name for name, field in self._query_model.model_fields.items()], {}
@@ -98,11 +100,11 @@ class Route:
 class RouteTable:
     def __init__(self, routers: Iterable[APIRouter]) -> None:
         self.all = [Route(r) for router in routers for r in router.routes if isinstance(r, APIRoute)]
-        self._remembered_match = lru_cache(_REMEMBERED)(self._match)
+        self._remembered_match = lru_cache(MOST_REMEMBERED)(self._match)
 
     def match(self, method: str, path: str) -> tuple[Route, dict[str, str]]:
         """The route and its path parameters, which the caller must not alter."""
-        return (self._remembered_match if len(path) < _LONGEST_REMEMBERED else self._match)(method, path)
+        return (self._remembered_match if len(path) < LONGEST_REMEMBERED else self._match)(method, path)
 
     def methods(self, path: str) -> list[str]:
         return sorted({method for route in self.all if route.pattern.fullmatch(path) for method in route.allowed})

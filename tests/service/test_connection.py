@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.api import ok, to_npy
+from tests.support.wire import answer, post, send
 
 
 @pytest.fixture
@@ -14,22 +15,6 @@ def wire(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as sock, sock.makefile("rwb") as stream:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         yield stream
-
-
-def post(path, body, *headers):
-    lines = [f"POST {path} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *headers]
-    return "\r\n".join(lines).encode() + b"\r\n\r\n" + body
-
-
-def send(stream, data):
-    stream.write(data)
-    stream.flush()
-
-
-def answer(stream, has_body=True):
-    status = int(stream.readline().split()[1])
-    headers = dict(line.decode().strip().split(": ", 1) for line in iter(stream.readline, b"\r\n"))
-    return status, stream.read(int(headers.get("content-length", 0)) if has_body else 0)
 
 
 def test_pipelined_requests_of_any_size_are_answered_in_order(wire, new_layer, rng):

@@ -3,15 +3,18 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from bn_engine.arrays import Floats
+from bn_engine.arrays import Array, Floats
 from bn_engine.baseline import Profile
+from bn_engine.batch import Batch
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
 from bn_engine.errors import Contended, InDoubt, Unavailable
 from bn_engine.layer import Layer
+from bn_engine.moments import Moments
 from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.record import bucket_rows, step_parts, thinning
 from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
@@ -21,13 +24,12 @@ from bn_engine.monitor.record.piles import Piles
 from bn_engine.monitor.record.series import OTHER_SOURCES
 from bn_engine.monitor.record.step_parts import Identity, Span, StepParts
 from bn_engine.monitor.record.traffic import Series, Traffic
-from bn_engine.normalizer import Measured
+from bn_engine.normalizer import Checked, Measured
 from bn_engine.sampling import CHANCE, pick
 from bn_engine.store.database import PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
 from bn_engine.summary import Summary
 
-_SMALL_BATCH = 1024  # values
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
 _LONGEST_WAIT_SECONDS = 60  # well within the default window
 _BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of a core
@@ -39,6 +41,17 @@ class _Served:
 
     span: Span
     by_series: dict[Series, Gathering] = field(default_factory=dict)
+
+
+class _Surveyed(NamedTuple):
+    moments: Moments
+    survey: Floats
+    yardstick: Floats
+    picked: Array | None  # for the sample,
+    share: float  # each cell with this chance
+
+
+Seen = bytes | _Surveyed  # a few rows are kept as they are
 
 
 class Recorder:
@@ -60,27 +73,27 @@ class Recorder:
         self._flushing = threading.Lock()
         self._paid_until = time.monotonic()
 
-    def serve(self, layer: Layer, series: Series, measured: Measured, answer: Callable[[], None]) -> None:
-        """Look at a batch before `answer` overwrites it, and count it unless that fails."""
-        grid, samples, yardstick = measured.batch.grid, measured.batch.samples, self.yardstick(layer)
-        before, _, after = grid.shape
-        if grid.size <= _SMALL_BATCH and after == 1:
-            rows = grid.tobytes()
-            answer()
-            with self._lock:
-                now = self.clock.now()
-                self._gathering(layer, series, now).defer(rows, grid.dtype, samples, yardstick, now)
-            return
-        cells = before * after
+    def look_at(self, layer: Layer, series: Series, checked: Checked) -> Seen:
+        """Take what `count` will need of a batch, before its output overwrites it. Nothing counts yet."""
+        grid = checked.batch.grid
+        if checked.batch.is_few_rows or not isinstance(checked, Measured):
+            return grid.tobytes()
         with self._lock:
-            share = self._gathering(layer, series, self.clock.now()).sample.share_of(cells)
-        survey, picked = measured.operand.survey(yardstick), pick(grid, share)
-        answer()
+            share = self._gathering(layer, series, self.clock.now()).sample.share_of(grid.size // grid.shape[1])
+        yardstick = self.yardstick(layer)
+        return _Surveyed(checked.moments, checked.operand.survey(yardstick), yardstick, pick(grid, share), share)
+
+    def count(self, layer: Layer, series: Series, batch: Batch, seen: Seen) -> None:
+        """Count a batch that has been answered."""
         with self._lock:
             now = self.clock.now()
             gathering = self._gathering(layer, series, now)
-            gathering.traffic.add(measured.moments, survey, yardstick, cells, samples, now)
-            gathering.sample.add(picked, share, cells)
+            if isinstance(seen, bytes):
+                gathering.defer(seen, batch.grid.dtype, batch.samples, self.yardstick(layer), now)
+                return
+            cells = batch.grid.size // batch.grid.shape[1]
+            gathering.traffic.add(seen.moments, seen.survey, seen.yardstick, cells, batch.samples, now)
+            gathering.sample.add(seen.picked, seen.share, cells)
 
     def record_shards(self, layer: Layer, series: Series, profile: Profile, unmeasured: int = 0) -> None:
         """Count traffic that was served elsewhere. Its pin may name both a tag and the version that served."""
