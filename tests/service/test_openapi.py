@@ -43,6 +43,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
                 jsonschema_rs.validate({**schema, "components": document["components"]}, body)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "features"\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -60,8 +61,7 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
                 *arguments,
                 "--exclude-operation-id",
                 "delete_layer",
-                "--exclude-operation-id",
-                "teach_alarm",  # it cannot write safetensors
+                *("--exclude-operation-id", "fit", "--exclude-operation-id", "traffic"),  # it cannot write safetensors
                 "--suppress-health-check",
                 "all",
             ],
