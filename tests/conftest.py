@@ -1,3 +1,10 @@
+import os
+
+# Two workers and their servers share the cores, and torch's idle threads would spin on them.
+os.environ["OMP_NUM_THREADS"] = "1"
+# The tests start hundreds of processes, each of which would compile the source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 from functools import partial
 
 import numpy as np

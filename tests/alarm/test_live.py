@@ -261,6 +261,7 @@ def test_a_flood_of_new_sources_displaces_no_feed_and_counts_in_the_whole_one(wo
     assert world.engine.reports.drift("a", 90).samples == 350
 
 
+@pytest.mark.slow
 def test_what_a_feed_stores_stays_within_its_bounds(world, rng):
     """The bounds are those of the manual."""
     world.step, channels = HOUR, 16

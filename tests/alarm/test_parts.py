@@ -42,6 +42,7 @@ class Shops(Replay):
         return dict.fromkeys(self.levels, change)
 
 
+@pytest.mark.slow
 @SPLITS
 def test_of_200_shops_the_broken_one_is_named_and_the_healthy_ones_stay_quiet(rng, split):
     shops = Shops(rng, split, 200, steps=14)
@@ -63,6 +64,7 @@ def test_a_fault_in_one_part_is_its_own_although_the_whole_feed_shows_it(rng, sp
     assert shops.brief == [("shop1", "open", ["price"])]
 
 
+@pytest.mark.slow
 @SPLITS
 @pytest.mark.parametrize("change", [*FAULTS.values(), lambda x: (x * 1.8).round(2)], ids=[*FAULTS, "×1.8"])
 def test_one_fault_everywhere_is_one_incident_and_a_part_that_stays_broken_opens_its_own(rng, split, change):

@@ -79,6 +79,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [(20, 40), (20, 2000), (500, 1000)], ids=str)
 @pytest.mark.parametrize("draw", DRAWS)
 def test_unchanged_traffic_is_unusual_in_at_most_1_percent_of_its_steps(rng, draw, rows):
@@ -92,6 +93,7 @@ def daily(replay, rng, change=lambda x: x):
     return lambda: change(rng.normal(100 + 20 * np.sin(2 * np.pi * replay.now / DAY), 10, (300, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [lambda x: x * 1.6, lambda x: x + 60, lambda x: x * np.nan])
 def test_a_daily_rhythm_is_quiet_and_no_fault_becomes_usual_by_lasting(rng, change):
     replay = Replay(learning_steps=7 * 24)

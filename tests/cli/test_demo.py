@@ -21,6 +21,7 @@ def demo(server, prefix, shift_after, duration):
     return bnserve("demo", "--prefix", prefix, "--shift-after", shift_after, "--duration", duration, url=server.url)
 
 
+@pytest.mark.slow
 def test_a_unit_a_column_and_a_camera_go_wrong_and_a_second_run_starts_afresh(server, http):
     prefix = unique_name("demo")
     deliveries = HttpLayer(http, f"{prefix}.deliveries")
@@ -52,6 +53,7 @@ def test_the_bad_import_is_blamed_on_the_statistics(server):
     assert f"bnserve rollback {prefix}.doorcam prod --model" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_write_key_is_enough_for_the_first_run(tmp_path):
     with Server(tmp_path, api_keys="writer:write") as server:
         done = bnserve("demo", "--shift-after", 0.5, "--duration", 2, url=server.url, api_key="writer")

@@ -22,6 +22,7 @@ from tests.dashboard.pages import (
     status,
 )
 from tests.support.api import ok, unique_name
+from tests.support.programs import eventually
 
 
 def drift(page):
@@ -64,10 +65,15 @@ def test_a_change_of_shape_or_of_missing_values_looks_as_serious_as_it_is(page, 
     rows[:, 1], rows[::2, 2] = np.sign(rows[:, 1]), np.nan
     past.serve(layer, 0, rows)
     visit(layer)
-    channels = sorted(layer.drift()["channels"], key=lambda channel: -channel["strength"])
-    assert max(channel["score"] for channel in channels) < 0.05
-    sizes = [f"{channel['strength']:.2f}× the limit" for channel in channels[:2]]
-    expect(rows_of(page, "Channels").locator(".score")).to_contain_text(sizes)
+    assert max(channel["score"] for channel in layer.drift()["channels"]) < 0.05
+
+    def shows_the_apis_sizes():
+        """They are read anew each time, since thinning the history moves them a little."""
+        strengths = sorted((channel["strength"] for channel in layer.drift()["channels"]), reverse=True)
+        shown = rows_of(page, "Channels").locator(".score").all_text_contents()
+        return shown[:2] == [f"{strength:.2f}× the limit" for strength in strengths[:2]]
+
+    eventually(shows_the_apis_sizes)
     expect(followed(page)).to_have_text(layer.drift()["worst_channel"]["name"])
     expect(page.locator(".cells .heat-4")).to_have_count(1)
     reading = read_chart(page, "Drift by channel", "ArrowUp", "ArrowDown", "ArrowDown")

@@ -49,6 +49,7 @@ def limit_on_file_size(request, tmp_path):
         yield server, lambda: limit(1 << 16), lambda: limit(resource.RLIM_INFINITY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [full_sqlite_disk, full_postgres_disk, limit_on_file_size])
 def test_a_store_without_room_is_an_alarm_and_the_traffic_is_stored_afterwards(request, tmp_path, rng, fault):
     with fault(request, tmp_path) as (server, break_it, mend_it):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 from tests.durability.writers import RetryingWriters
 from tests.support.api import HttpLayer, ok, refused, scrape, series, to_npy
@@ -48,6 +49,7 @@ def test_sigterm_finishes_the_request_in_flight_and_saves_its_traffic(tmp_path):
         assert (layer.document()["version"], layer.get("drift").json()["samples"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_workers_share_a_file_their_metrics_and_their_fate(tmp_path):
     with Server(tmp_path, workers=2) as server:
         eventually(lambda: server.log.read_text().count('"ready"') == 2)
@@ -76,6 +78,7 @@ def test_workers_share_a_file_their_metrics_and_their_fate(tmp_path):
         eventually(lambda: not any(map(is_alive, workers)))
 
 
+@pytest.mark.slow
 def test_replicas_ride_out_each_others_and_the_databases_death(tmp_path):
     with (
         Postgres() as database,

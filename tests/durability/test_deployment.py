@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 ROWS = np.array([[1.0], [3.0]])
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_behind_our_nginx_drops_and_doubles_nothing(tmp_path, postgres):
     store, stop = postgres.new_database(), threading.Event()
 

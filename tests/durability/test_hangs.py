@@ -26,6 +26,7 @@ def importing(name, mean):
     return writes.update(name, writes.importing({"running_mean": [mean]}))
 
 
+@pytest.mark.slow
 def test_a_frozen_database_refuses_writes_while_inference_scrapes_and_shutdown_go_on(tmp_path):
     batch = np.ones((MIB // 4, 1), np.float32)
     with (
@@ -106,7 +107,7 @@ def test_a_stall_does_not_freeze_the_ranking(tmp_path, monkeypatch):
         engine.create("a", num_features=1)
         marks = engine.reports.marks
         with monkeypatch.context() as patch:
-            patch.setattr(engine.reports, "marks", lambda window: threading.Event().wait(0.5) or marks(window))
+            patch.setattr(engine.reports, "marks", lambda *asked: threading.Event().wait(0.5) or marks(*asked))
             assert engine.ranking.ask().result().layers == []
         engine.infer("a", ROWS)
         assert [entry.samples for entry in engine.ranking.ask().result().layers] == [2]

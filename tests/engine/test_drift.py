@@ -52,6 +52,7 @@ def test_one_changed_channel_is_named_within_1000_rows(rng, scale, shift, moment
     assert named >= 197
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [10, 30, 100, 300, 1000])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_unchanged_traffic_raises_at_most_1_percent_false_alarms(rng, name, rows):
@@ -151,6 +152,7 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
         assert stored_rows() == 3000
 
 
+@pytest.mark.slow
 def test_thinning_bounds_a_day_of_history_and_loses_no_row(engine, rng):
     layer, now = engine.create("a", num_features=CHANNELS), int(time.time())
     traffic = traffic_of(rng.normal(size=(10, CHANNELS)))

@@ -53,6 +53,7 @@ def worst_rank_error(points, parts):
     return worst
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize("grouping", ["one by one", "in pairs", "at random"])
 def test_any_order_and_grouping_is_within_2_percent_in_rank(rng, grouping, rows):

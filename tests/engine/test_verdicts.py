@@ -98,6 +98,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HARMLESS)
 def test_unchanged_traffic_of_500_channels_is_quiet(shared, rng, kind):
     name = fitted(shared, HARMLESS[kind](rng, (5000, 500)))

@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
 from bn_client import Client, Offsets
 from tests.support.api import HttpLayer
@@ -12,6 +13,7 @@ from tests.support.programs import eventually
 from tests.support.server import Server
 
 
+@pytest.mark.slow
 def test_every_record_counts_once_through_kills_of_consumer_and_server(store, tmp_path, rng):
     values, chance, log = rng.normal(size=6000), random.Random(0), tmp_path / "log.jsonl"
     log.write_text("".join(json.dumps({"id": "x", "value": value}) + "\n" for value in values))

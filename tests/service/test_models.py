@@ -126,6 +126,7 @@ def test_whole_models_do_not_nest(http, url):
     ok(http.put(f"{url}.sibling", json=body(1)), 201)
 
 
+@pytest.mark.slow
 def test_a_thousand_layers_are_one_call_each_way(store, tmp_path):
     with Server(tmp_path, store=store) as server:
         ok(server.http.put("/v1/models/big", json=body(3, map(str, range(1000)), snapshot="prod")), 201)
@@ -134,6 +135,7 @@ def test_a_thousand_layers_are_one_call_each_way(store, tmp_path):
         assert [layer["name"] for layer in layers] == [f"big.{depth}" for depth in range(1000)]
 
 
+@pytest.mark.slow
 def test_no_reader_replica_or_kill_sees_half_a_promotion(store, tmp_path):
     names, done, seen = [*map(str, range(20))], threading.Event(), []
 

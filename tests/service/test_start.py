@@ -70,6 +70,7 @@ sys.addaudithook(hold)"""
         assert {request.result().status_code for request in waiting} == {200}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "loaded"), [({"preload": True}, {"libarrow", "libtorch"}), ({"fused_kernels": False}, {"libtorch"})]
 )

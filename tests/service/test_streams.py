@@ -174,6 +174,7 @@ def test_other_faults_of_a_keyed_table(client, http, new_layer):
     refused(http.post(f"/v1/models/{unique_name()}/observe?key=shop", json={"data": []}), 404, "layer_not_found")
 
 
+@pytest.mark.slow
 def test_more_keys_than_the_store_has_room_for_are_refused_whole(tmp_path, store):
     with Server(tmp_path, store=store, max_layers=4) as server:
         layer, _ = HttpLayer.create(server.http, name="m", **SCALER), HttpLayer.create(server.http)
