@@ -12,7 +12,7 @@ from bn_engine.arrays import LARGEST, Array, result_dtype
 from bn_engine.config import MAX_RANK, LayerConfig
 from bn_engine.errors import InvalidInput
 
-_VALUES_OF_FEW_ROWS = 1024  # up to here, starting a pass costs more than making it
+_VALUES_OF_FEW_ROWS = 1024  # up to here, a pass is mostly the overhead of its call
 
 
 class Batch:

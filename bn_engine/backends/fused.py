@@ -43,6 +43,7 @@ class FusedOperand:
 
 @per_channel
 def _is_valid(x: Array, skip_missing: bool) -> bool:
+    """It is for a few rows, so it keeps the GIL as a loop over channels does."""
     valid = True
     for stored in x.ravel():
         value = widened(stored)

@@ -71,7 +71,8 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
             decoding.reserve((len(record) - widest) * _BYTES_PER_KEY)
             widest = len(record)
         cells = record if isinstance(record, dict) else record.as_dict()  # simdjson would find each field by a scan
-        match = matching.of(tuple(cells if len(cells) == len(record) else record), row)  # a dict hides a repeated one
+        has_duplicates = len(cells) < len(record)  # the dict has dropped them, and the match must refuse them
+        match = matching.of(tuple(record if has_duplicates else cells), row)
         is_exact = len(cells) == len(match.features)
         numbers = [*cells.values()] if is_exact else [cells[name] for name in match.features.values()]
         if not _VALUE_TYPES.issuperset(map(type, numbers)):
@@ -130,7 +131,7 @@ class _Matching:
         if found is None:
             match = self._match(fields, 0)
             found = match, Records.of(config, match.features)
-            if sum(map(len, fields)) + found[1].name_bytes < _LONGEST_REMEMBERED:
+            if len(fields) + sum(map(len, fields)) + found[1].name_bytes < _LONGEST_REMEMBERED:
                 if len(_remembered) >= _MOST_REMEMBERED:
                     _remembered.clear()
                 _remembered[question] = found

@@ -50,7 +50,7 @@ class Admissions:
         return self._remembered.get(head) or self._fresh(head)
 
     def _fresh(self, head: tuple[Any, ...]) -> Admission:
-        """Refusals are not remembered, so a stranger cannot fill the memory, nor leave a wrong key in it."""
+        """Refusals are not remembered, so a stranger cannot fill this table, nor leave a wrong key in it."""
         line, *values = head
         headers = {name: value for name, value in zip(_DECIDING, values, strict=True) if value is not None}
         admission = Admission(self._runtime.budget)

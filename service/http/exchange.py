@@ -27,7 +27,10 @@ class Exchange(Protocol):
         """Return the body if all of it is here already."""
 
     async def receive(self) -> tuple[Buffer, bool]:
-        """Return the next part of the body, and whether more follows. Raises `TimeoutError` if the body stalls."""
+        """Return the next part of the body, and whether more follows.
+
+        Raises `TimeoutError` if the body stalls, and `client_left()` if it will never come.
+        """
 
     def receive_into(self, destination: memoryview) -> bool:
         """Offer the memory for exactly the rest of the body. If it is taken, `receive` returns views of it."""

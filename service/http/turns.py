@@ -47,6 +47,9 @@ class Turns:
                 awaited = context.run(work.send, None)
             except StopIteration:
                 continue
+            except (Exception, asyncio.CancelledError):  # the other requests still run
+                log.exception("a request failed before it had a task")
+                continue
             task = self._loop.create_task(_Waiting(work, awaited), context=context)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -67,7 +70,12 @@ class _Waiting(Work):
         self._untold = [awaited]  # what it waits for, until the task knows
 
     def send(self, value: Any) -> Any:
-        return self._untold.pop() if self._untold else self._work.send(value)
+        if not self._untold:
+            return self._work.send(value)
+        awaited = self._untold.pop()
+        if asyncio.isfuture(awaited):
+            awaited._asyncio_future_blocking = True  # another task that waits for it may have cleared this
+        return awaited
 
     def throw(self, *error: Any) -> Any:
         self._untold.clear()

@@ -10,7 +10,12 @@ import socket
 import numpy as np
 import pytest
 
+from bn_engine import LayerConfig
+from service import codecs
 from service.app import create_app
+from service.codecs import json_records
+from service.codecs.base import Decoding
+from service.codecs.options import FormatQuery
 from service.gateway import admission
 from service.http.exchange import RequestLine
 from service.http.turns import Turns
@@ -114,6 +119,37 @@ def test_only_so_many_short_and_admitted_heads_are_remembered(tmp_path, monkeypa
     assert not is_remembered("layer0", {b"authorization": b"Bearer wrong"})
     assert not is_remembered("layer0", headers | {b"origin": b"x" * 1000})
     gateway._runtime.close()
+
+
+@pytest.mark.parametrize(("others", "remembered"), [(1, 1), (10_000, 0)])
+def test_a_records_fields_are_remembered_only_if_they_are_few(monkeypatch, others, remembered):
+    monkeypatch.setattr(json_records, "_remembered", {})
+    decoding = Decoding(LayerConfig.of(feature_names=["a"]), ["data"], FormatQuery(extra="ignore"), lambda _: None)
+    payload = codecs.JSON.decode(b'{"data": [{"a": 7' + b', "": 0' * others + b"}]}", decoding)
+    assert payload.tensors["data"].tolist() == [[7]]
+    assert len(json_records._remembered) == remembered
+
+
+def test_a_cancelled_request_or_a_shared_future_stops_no_other():
+    async def main():
+        tasks, results, shared = set(), [], asyncio.get_running_loop().create_future()
+
+        async def cancelled():
+            raise asyncio.CancelledError
+
+        async def waiting():
+            results.append(await shared)
+
+        turns = Turns(tasks)
+        for each in (cancelled(), waiting(), waiting()):
+            turns.start(each)
+        for _ in range(3):
+            await asyncio.sleep(0)
+        shared.set_result(5)
+        await asyncio.gather(*tasks)
+        return results
+
+    assert asyncio.run(main()) == [5, 5]
 
 
 def test_only_work_that_waits_gets_a_task_and_it_can_be_cancelled():

@@ -47,8 +47,8 @@ class _Surveyed(NamedTuple):
     moments: Moments
     survey: Floats
     yardstick: Floats
-    picked: Array | None  # for the sample,
-    share: float  # each cell with this chance
+    picked: Array | None  # the cells for the sample
+    share: float  # the chance with which each was picked
 
 
 Seen = bytes | _Surveyed  # a few rows are kept as they are
