@@ -68,13 +68,13 @@ class _Waiting(Work):
     def __init__(self, work: Work, awaited: object) -> None:
         self._work = work
         self._untold = [awaited]  # what it waits for, until the task knows
+        _mark_as_yielded(awaited, False)  # or nobody else could wait for it meanwhile
 
     def send(self, value: Any) -> Any:
         if not self._untold:
             return self._work.send(value)
         awaited = self._untold.pop()
-        if asyncio.isfuture(awaited):
-            awaited._asyncio_future_blocking = True  # another task that waits for it may have cleared this
+        _mark_as_yielded(awaited, True)
         return awaited
 
     def throw(self, *error: Any) -> Any:
@@ -86,3 +86,9 @@ class _Waiting(Work):
 
     def __await__(self) -> Generator[Any, None, None]:
         raise TypeError("only a task can run this")
+
+
+def _mark_as_yielded(awaited: object, is_yielded: bool) -> None:
+    """Set the flag that a future raises when it is awaited, and that the task lowers when it takes note."""
+    if asyncio.isfuture(awaited):
+        awaited._asyncio_future_blocking = is_yielded
