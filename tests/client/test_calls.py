@@ -17,12 +17,6 @@ from tests.support.oracle import as_float64, assert_close, torch_layer, train_ou
 from tests.support.programs import eventually
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def name(client):
     return client.create(unique_name(), 3).name

@@ -29,12 +29,6 @@ from tests.support.sales import BY_DAY_AND_SHOP, assert_fitted_to, assert_knows_
 from tests.support.server import Server
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def name():
     return unique_name()

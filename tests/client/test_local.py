@@ -31,12 +31,6 @@ from tests.support.server import Server
 pytestmark = pytest.mark.filterwarnings("ignore:layer .* has seen no data")
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def name(client, rng):
     name = unique_name()

@@ -19,7 +19,7 @@ from torch import nn
 import bn_client.torch
 from benchmarks.models.footage import BUGS
 from benchmarks.models.graphs import FORMS, export
-from bn_client import Client, InvalidInput, NotFound
+from bn_client import InvalidInput, NotFound
 from bn_client.onnx import publish, watch, watching
 from examples.photos import SPOILERS
 from tests.support.photos import network, photos
@@ -27,12 +27,6 @@ from tests.support.photos import network, photos
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NEVER = 3600
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture

@@ -26,12 +26,6 @@ from tests.support.api import unique_name
 from tests.support.programs import eventually
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def frame(rng):
     return pd.DataFrame({"tiny": rng.normal(0, 1e-9, 90), "flat": 0.1, "big": rng.normal(1e9, 1e3, 90)})

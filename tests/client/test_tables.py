@@ -4,18 +4,12 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from bn_client import Client, InvalidInput, tables
+from bn_client import InvalidInput, tables
 from tests.support.api import unique_name
 from tests.support.oracle import assert_close, train_output
 
 COLUMNS = {"income": [100.0, 300.0, 800.0], "age": [20, 30, 70]}  # not in the layer's order
 KINDS = pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture

@@ -17,12 +17,6 @@ from tests.support.programs import eventually
 from tests.support.server import Server
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 def images(rows, hazy=False):
     x = torch.randn(rows, 3, 6, 6)
     return x * 0.3 + 2 if hazy else x

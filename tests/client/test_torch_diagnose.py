@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.models.footage import BUGS, FRAMINGS, normalized, pixels_of, video
-from bn_client import Client, InvalidInput, NotFound
+from bn_client import InvalidInput, NotFound
 from bn_client.torch import adapt, diagnose, publish, watch
 from examples.photos import SPOILERS
 from tests.support.photos import network, photos, scene
@@ -22,12 +22,6 @@ QUICK = ("BGR", "rotated by 90°", "no /255", "frozen")
 
 def slow_unless(quick, cases):
     return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")

@@ -15,15 +15,9 @@ from torch.nn.utils import parametrize, prune
 from torch.optim import swa_utils
 
 from bn_cli import main
-from bn_client import Client, Conflict, InvalidInput, Shard
+from bn_client import Conflict, InvalidInput, Shard
 from bn_client.torch import RemoteBatchNorm, download, follow, load, publish, upload, watch
 from tests.support.programs import eventually
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture

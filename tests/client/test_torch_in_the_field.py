@@ -9,16 +9,10 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
 
-from bn_client import Client, InvalidInput
+from bn_client import InvalidInput
 from bn_client.torch import RemoteBatchNorm, follow, load, publish, upload, watch, without_writing
 from examples.photos import allow_torchvision
 from tests.support.hub import hub_file
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
 
 
 @pytest.fixture

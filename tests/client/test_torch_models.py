@@ -12,12 +12,6 @@ from bn_client.torch import download, load, publish, upload
 from tests.support.server import Server
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def prefix():
     return uuid.uuid4().hex

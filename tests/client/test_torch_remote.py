@@ -24,12 +24,6 @@ def seed():
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def forgetful(tmp_path_factory):
     """The client of a server that keeps no version but the newest."""
     server = Server(tmp_path_factory.mktemp("forgetful"), retain_versions=1, retain_seconds=0)

@@ -18,12 +18,6 @@ from tests.support.programs import eventually, free_port
 NEVER = 3600  # an interval that leaves all reporting to flush and close
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as client:
-        yield client
-
-
 @pytest.fixture
 def model():
     torch.manual_seed(0)
