@@ -93,8 +93,9 @@ def _import(arguments: argparse.Namespace) -> None:
         connect(arguments) as client,
         warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
     ):
-        earlier = {layer.name for layer in client.layers(f"{arguments.prefix}.")}
-        has_own_layer = any(layer.name == arguments.prefix for layer in client.layers(arguments.prefix))
+        names = {layer.name for layer in client.layers(arguments.prefix)}
+        earlier = {name for name in names if name.startswith(f"{arguments.prefix}.")}
+        has_own_layer = arguments.prefix in names
         existing = {relative(arguments.prefix, name) for name in earlier} | ({""} if has_own_layer else set())
         # A layer's variance is fixed, and one that came from a checkpoint must still take its model's ONNX file.
         flexible = existing if is_onnx(arguments.checkpoint) else set()

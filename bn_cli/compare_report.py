@@ -31,10 +31,9 @@ def compare_report(
     troubled = {key: own for key, own in keys.items() if own and (own.drifted or own.unusual)}
     worst = {key: _rows(own, survey)[0] for key, own in troubled.items()}
     in_order = sorted(worst, key=lambda key: _rank(worst[key]))
-    shards = survey.shards_by_key() if troubled else {}
     for key in in_order[:_MOST_PICTURED]:
         layer = key_layer(arguments.name, key)
-        _add_pictures(client, layer, arguments.snapshot, troubled[key], shards[key], [worst[key]])
+        _add_pictures(client, layer, arguments.snapshot, troubled[key], survey.shards_by_key[key], [worst[key]])
     key_rows = [worst[key] | {"title": f"{key}: {worst[key]['title']}"} for key in in_order]
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
     facts = [f"{arguments.file} was compared with the layer {arguments.name} at {now}.", *verdicts[1:]]

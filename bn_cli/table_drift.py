@@ -81,7 +81,7 @@ def _compare_keys(client: Client, arguments: argparse.Namespace, survey: Survey)
             f"{arguments.name} has no keys{under}; `bnserve fit --by` makes them, and its --snapshot tags them"
         )
     keys: dict[str, Drift | None] = {}
-    for key, shard in sorted(survey.shards_by_key().items()):
+    for key, shard in sorted(survey.shards_by_key.items()):
         layer = key_layer(arguments.name, key)
         keys[key] = client.compare(layer, shards=[shard], snapshot=arguments.snapshot) if layer in fitted else None
     if not any(keys.values()):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +59,7 @@ class Survey:
         for line in self.left_out_lines():
             print_line(line)
 
+    @cached_property
     def shards_by_key(self) -> dict[str, Shard]:
         groups = self.table["keys"]
         shards = zip(groups.keys.tolist(), groups.shards(self.unchosen), strict=True)

@@ -1,7 +1,6 @@
 """`LocalLayer`, which `client.local` returns."""
 
 import copy
-import re
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -11,14 +10,13 @@ import numpy as np
 
 from bn_client.arrays import Array
 from bn_client.errors import InvalidInput
+from bn_client.layer_names import check_source
 from bn_client.local.rows import Reader
 from bn_client.local.scaling import Scaling
 from bn_client.local.traffic import Traffic
 
 if TYPE_CHECKING:
     from bn_client.clients import Client
-
-_SOURCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 
 
 class LocalLayer:
@@ -29,9 +27,7 @@ class LocalLayer:
     """
 
     def __init__(self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None) -> None:
-        if source is not None and not (isinstance(source, str) and _SOURCE.fullmatch(source)):
-            rule = "1 to 200 letters, digits, '.', '_' or '-', and starts with a letter or digit"
-            raise InvalidInput("invalid_name", f"a source is {rule}; got {source!r:.60}")
+        check_source(source)
         self.name = scaling.name
         self.version = scaling.version
         self._client = client
@@ -39,11 +35,8 @@ class LocalLayer:
         self._snapshot = snapshot
         self._source = source
         self._unfitted = scaling.unfitted  # until `infer` has warned of them
-        self._readers = {
-            None: Reader(scaling),
-            "error": Reader(scaling),
-            "ignore": Reader(scaling, ignore_extra=True),
-        }
+        strict = Reader(scaling)
+        self._readers = {None: strict, "error": strict, "ignore": Reader(scaling, ignore_extra=True)}
         self._lenient_reader = Reader(scaling, lenient=True)
         takes_matrices = scaling.by is None and scaling.config["axis"] in (1, -1)
         self._plain_row = (scaling.config["num_features"],) if takes_matrices else None

@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bn_client import AccessDenied, BatchNormError, Client, InvalidInput, LayerInfo, NotFound
+from bn_client import AccessDenied, BatchNormError, Client, InvalidInput, LayerInfo
+from bn_client.lookup import find
 from bn_client.sklearn.scalers import FLOATS
 
 _FEWEST_BASELINE_ROWS = 30
@@ -36,7 +37,7 @@ def publish(scaler: StandardScaler, client: Client, name: str, *, baseline: Any 
         "bias": np.zeros(channels) if scaler.with_mean else mean / scale,  # the mean is kept, for drift
         "count": count,
     }
-    earlier = _existing(client, name)
+    earlier = find(client, name)
     kept = {field: earlier.config[field] for field in ("eps", "drift_threshold")} if earlier else {}
     thaws = bool(earlier and earlier.config["frozen"] and _only_centres_or_scales(earlier))
     if thaws:
@@ -51,15 +52,6 @@ def publish(scaler: StandardScaler, client: Client, name: str, *, baseline: Any 
     if baseline is not None:
         layer = client.get(name, version=client.put_baseline(name, baseline).version)
     return layer if scaler.with_mean and scaler.with_std else _frozen(client, layer)
-
-
-def _existing(client: Client, name: str) -> LayerInfo | None:
-    try:
-        return client.get(name)
-    except NotFound as error:
-        if error.code != "layer_not_found":
-            raise
-        return None
 
 
 def _only_centres_or_scales(layer: LayerInfo) -> bool:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bn_client import BatchNormError, Client, Conflict, InvalidInput, LayerInfo
+from bn_client.lookup import find
 from bn_client.torch.entries import COUNTER, layer_entries, read_state
 from bn_client.torch.gradients import NOT_FINITE, Forward, ServerBackward
 from bn_client.torch.stand_in import ReadOnly, is_recomputing, normalized_by_itself, refuse_update_bn
-from bn_client.torch.state_dicts import find
 
 _writers: "weakref.WeakSet[RemoteBatchNorm]" = weakref.WeakSet()
 _only_reading = ContextVar("only_reading", default=False)

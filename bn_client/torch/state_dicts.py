@@ -154,12 +154,3 @@ def _stored_repeats(client: Client, prefix: str, uploads: Sequence[Upload], repe
 
 def _by_name_and_number(item: Upload) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), item.name)
-
-
-def find(client: Client, name: str) -> LayerInfo | None:
-    try:
-        return client.get(name)
-    except NotFound as error:
-        if error.code != "layer_not_found":
-            raise
-        return None

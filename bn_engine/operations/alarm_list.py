@@ -9,6 +9,7 @@ from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
 from bn_engine.core import Core
 from bn_engine.errors import InvalidInput
 from bn_engine.names import covers, key_layer, key_of, within
+from bn_engine.operations.model_writes import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.layers import Head
 
@@ -79,11 +80,10 @@ def _by_alarm(heads: Iterable[Head]) -> dict[str, AlarmLine]:
 
 def _is_key(head: Head, table: Head) -> bool:
     """Whether a keyed request on the table could use this layer."""
-    if head.place or table.place or not head.layer or not table.layer:
+    if head.place or not is_key_of(table, head):
         return False
     label = head.name.rpartition(".")[2]
-    is_written_as_a_key = "_" not in label or _writes_back(table.name, label)
-    return is_written_as_a_key and head.layer.config.reads_batches_like(table.layer.config)
+    return "_" not in label or _writes_back(table.name, label)
 
 
 def _writes_back(table: str, label: str) -> bool:

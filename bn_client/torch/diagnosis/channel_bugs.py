@@ -93,10 +93,11 @@ class _Stem:
         factors = _FACTORS[:, None]
         mean = factors * (own @ self._mean) + rest @ self._mean + self._bias
         var = factors**2 * self._between(own, own) + 2 * factors * self._between(own, rest) + self._between(rest, rest)
-        distance, place = self._distance(mean, var).min(0)
+        distances = self._distance(mean, var)
+        distance, place = distances.min(0)
         factor = float(_FACTORS[place])
         round_factor = 10.0 ** round(math.log10(factor))
-        round_distance = self._distance(mean, var)[(_FACTORS / round_factor).log().abs().argmin()]
+        round_distance = distances[(_FACTORS / round_factor).log().abs().argmin()]
         is_near = max(factor / round_factor, round_factor / factor) < _ROUND_WITHIN
         is_round = is_near and round_distance < _ROUND_COST * distance
         return float(distance), round_factor if is_round else factor
