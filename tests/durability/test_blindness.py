@@ -16,7 +16,9 @@ from tests.support.disks import Disk
 from tests.support.programs import eventually
 from tests.support.server import Server
 
-CHANNELS = 512  # so that a bucket fits in no page that the store has already
+# A bucket must fit neither in a page that the store has already, nor in the 160 KiB that PostgreSQL's autovacuum
+# frees at any moment by deleting pg_internal.init.
+CHANNELS = 1024
 
 
 @contextmanager
