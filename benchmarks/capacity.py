@@ -118,16 +118,16 @@ def drift() -> Iterator[str]:
     from bn_engine.batch import Batch
     from bn_engine.layer import Layer
     from bn_engine.monitor.record.traffic import PLAIN
-    from bn_engine.normalizer import Checked
+    from bn_engine.normalizer import Measured
 
-    def record(layer: Layer, checked: Checked) -> None:
-        engine.recorder.count(layer, PLAIN, checked.batch, engine.recorder.look_at(layer, PLAIN, checked))
+    def record(layer: Layer, measured: Measured) -> None:
+        engine.recorder.count(layer, PLAIN, measured.batch, engine.recorder.look_at(layer, PLAIN, measured))
 
     with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:
         for name, shape in SHAPES.items():
             layer = engine.create(name, num_features=shape[1])
             batch = Batch(random_batch(shape), layer.config)
-            check = partial(engine.normalizer.check, batch)
+            check = partial(engine.normalizer.measure, batch)
             recording, measuring = (
                 min(timeit.repeat(step, number=20, repeat=10)) / 20 for step in (partial(record, layer, check()), check)
             )

@@ -1,7 +1,7 @@
 """Batch Normalization's maths on arrays. Nothing here stores or changes a layer."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,29 +25,10 @@ class Gradients(NamedTuple):
     grad_bias: Floats | None
 
 
-class Checked:
+class Measured:
     """A batch after its first pass: known to be valid, and waiting on its device for the second."""
 
-    __slots__ = ("batch", "operand")
-
-    def __init__(self, batch: Batch, operand: Operand) -> None:
-        self.batch = batch
-        self.operand = operand
-        if not operand.is_surely_valid(batch.config.missing == "skip"):
-            batch.require_valid()
-
-    def apply(self, transform: Transform, clip: float = math.inf) -> None:
-        """Write the output over the batch's values."""
-        if not self.operand.apply(transform, clip):
-            raise self.batch.overflow()
-        if self.batch.narrower:
-            self.batch.require_narrower_fit()
-
-
-class Measured(Checked):
-    """A batch whose first pass has also taken its moments."""
-
-    __slots__ = ("_finite", "moments")
+    __slots__ = ("_finite", "batch", "moments", "operand")
 
     def __init__(self, batch: Batch, operand: Operand) -> None:
         self.batch = batch
@@ -56,6 +37,12 @@ class Measured(Checked):
         self._finite = self.moments.is_finite()
         if not self._finite:  # finite moments prove finite values, so only now is a search needed
             batch.require_valid()
+
+    def apply(self, transform: Transform, clip: float = math.inf) -> None:
+        """Write the output over the batch's values."""
+        if not self.operand.apply(transform, clip):
+            raise self.batch.overflow()
+        self.batch.require_narrower_fit()
 
     def require_finite(self) -> Moments:
         """The moments, unless valid values were too large to square."""
@@ -72,27 +59,24 @@ class Measured(Checked):
         return Profile(rows, moments, before * after - moments.count, sample.summary(moments.count, rows))
 
 
-_Passed = TypeVar("_Passed", bound=Checked)
-
-
 class Normalizer:
     def __init__(self, device: str = "auto", *, fused_kernels: bool = True) -> None:
         self.backends = Backends(device, fused_kernels=fused_kernels)
 
     def measure(self, batch: Batch) -> Measured:
-        return self._first_pass(Measured, batch)
-
-    def check(self, batch: Batch) -> Checked:
-        """The first pass of inference. A few rows are not measured, since the recorder does that for many at once."""
-        return self._first_pass(Checked if batch.is_few_rows else Measured, batch)
-
-    def _first_pass(self, kind: type[_Passed], batch: Batch) -> _Passed:
         try:
-            return kind(batch, self.backends.load(batch.grid))
+            return Measured(batch, self.backends.load(batch.grid))
         except Unavailable as error:
             if error.code != "device_failed":
                 raise
-        return kind(batch, self.backends.load(batch.grid))  # it is untouched so far, and `auto` takes the CPU now
+        return Measured(batch, self.backends.load(batch.grid))  # it is untouched so far, and `auto` takes the CPU now
+
+    def apply_to_few(self, batch: Batch, transform: Transform, clip: float) -> None:
+        """Write the output over a few rows. They are measured only if that is needed to name a fault."""
+        if batch.narrower or not self.backends.apply_at_once(
+            batch.grid, transform, clip, batch.config.missing == "skip"
+        ):
+            self.measure(batch).apply(transform, clip)
 
     def require_fit(self, measured: Measured, transform: Transform, clip: float) -> None:
         """Raise what `apply` would, but leave the batch as it is. The moments alone nearly always settle it."""

@@ -26,7 +26,7 @@ def warm_up(normalizer: Normalizer) -> None:
     layer = Layer.new("warm-up", config := LayerConfig.of(num_features=2))
     for dtype in LARGEST:
         batch = Batch(np.eye(2).astype(dtype), config)
-        normalizer.check(batch)
+        normalizer.apply_to_few(batch.copy(), layer.transform, math.inf)
         measured = normalizer.measure(batch)
         profile = Profile.merged([measured.profile()] * 2, 2)
         measured.operand.survey(layer.yardstick)

@@ -17,9 +17,6 @@ class Operand(Protocol):
     def moments(self, skip_missing: bool) -> Moments:
         """Accurate to float64. Not finite if a value is infinite, or NaN and not skipped."""
 
-    def is_surely_valid(self, skip_missing: bool) -> bool:
-        """True only if no value is infinite, or NaN and not skipped. It stands in for `moments` as the first pass."""
-
     def survey(self, yardstick: Floats) -> Floats:
         """How the values lie around the yardstick's mean: a [6, C] table of the sums that `SURVEY` names.
 

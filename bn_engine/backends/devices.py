@@ -6,7 +6,7 @@ import math
 import os
 import re
 import timeit
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ import numpy as np
 
 from bn_engine.arrays import LARGEST, Array
 from bn_engine.backends import Gradient, Operand
-from bn_engine.backends.fused import FusedOperand
+from bn_engine.backends.fused import FusedOperand, apply_if_sound
 from bn_engine.backends.fused_gradients import FusedGradient
 from bn_engine.errors import SetupError, Unavailable
 from bn_engine.transform import Transform
@@ -42,7 +42,7 @@ class Backends:
         self._fused, self._gpu_required = fused_kernels, device.startswith("cuda")
         self._gpu: TorchBackend | None = None
         self.gpu_from: dict[Work, float] = {}  # in values
-        self.batches: Counter[str] = Counter()  # by the device that took them
+        self.batches: defaultdict[str, int] = defaultdict(int)  # by the device that took them
         self.before_torch: Callable[[], None] = lambda: None  # a caller that cannot wait for the import raises here
         if (found := resolve(device)) != "cpu":
             self._start(found)
@@ -70,6 +70,14 @@ class Backends:
         operand = self._load(grid, gpu)
         self.batches[str(gpu.device) if gpu else "cpu"] += 1
         return operand
+
+    def apply_at_once(self, grid: Array, transform: Transform, clip: float, skip_missing: bool) -> bool:
+        """Transform a few rows if they are sound and the fused kernels may take them. Otherwise they stay untouched."""
+        is_fused = self._fused and not (self._gpu and self._gpu_for(grid, FORWARD))
+        if not (is_fused and apply_if_sound(grid, transform, clip, skip_missing)):
+            return False
+        self.batches["cpu"] += 1
+        return True
 
     def load_gradient(self, x: Array, grad: Array) -> tuple[Operand, Gradient]:
         gpu = self._gpu_for(x, BACKWARD)

@@ -29,9 +29,6 @@ class FusedOperand:
         _measure(self._grid, skip_missing, table)
         return Moments(table)
 
-    def is_surely_valid(self, skip_missing: bool) -> bool:
-        return _is_valid(self._grid, skip_missing)
-
     def survey(self, yardstick: Floats) -> Floats:
         sums = np.zeros((len(SURVEY), self._grid.shape[1]))
         _survey(self._grid, yardstick, sums)
@@ -41,14 +38,23 @@ class FusedOperand:
         return _apply(self._grid, transform.table, clip, self._largest)
 
 
+def apply_if_sound(grid: Array, transform: Transform, clip: float, skip_missing: bool) -> bool:
+    """Check and transform a few rows in one call. If a value is invalid or would overflow, they stay as they are."""
+    return _apply_if_sound(for_kernels(grid), transform.table, clip, LARGEST[grid.dtype], skip_missing)
+
+
 @per_channel
-def _is_valid(x: Array, skip_missing: bool) -> bool:
+def _apply_if_sound(x: Array, transform: Floats, clip: float, largest: float, skip_missing: bool) -> bool:
     """It is for a few rows, so it keeps the GIL as a loop over channels does."""
-    valid = True
-    for stored in x.ravel():
-        value = widened(stored)
-        valid &= (abs(value) < _INFINITE) | (skip_missing & (value != value))
-    return valid
+    rows = x.reshape(x.shape[0], x.shape[1])
+    centers, scales, shifts = transform[CENTER], transform[SCALE], transform[SHIFT]
+    faults = 0
+    for i in range(rows.shape[0]):
+        for c in range(rows.shape[1]):
+            value = widened(rows[i, c])
+            _, overflow = _map(rows[i, c], centers[c], scales[c], shifts[c], clip, largest)
+            faults += overflow | (abs(value) == _INFINITE) | ((value != value) & (not skip_missing))
+    return faults == 0 and _apply(x, transform, clip, largest)
 
 
 @per_value

@@ -66,9 +66,6 @@ class TorchOperand:
             tables = torch.stack(parts).cpu().numpy()  # the one wait for the device
         return Moments.merged(map(Moments, tables), tables.shape[2])
 
-    def is_surely_valid(self, skip_missing: bool) -> bool:
-        return self.moments(skip_missing).is_finite()
-
     def survey(self, yardstick: Floats) -> Floats:
         with self._backend.guarded():
             center, sigma = torch.from_numpy(yardstick).to(self._backend.device).unsqueeze(2)

@@ -13,6 +13,7 @@ from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.assessment import assess_batch
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.record.recorder import Seen
 from bn_engine.monitor.record.traffic import PLAIN, Series, Traffic
 from bn_engine.shards import Shard, merge_shards
 
@@ -31,12 +32,16 @@ def infer(
         raise InvalidInput("invalid_value", f"clip must be above 0, got {clip}")
     check_source(source, record)
     if batch.grid.size:
-        checked = core.normalizer.check(batch)
-        if record:
-            series = PLAIN if source is None and pin == CURRENT else Series(pin, source)
-            seen = core.recorder.look_at(layer, series, checked)
-        checked.apply(layer.transform, float(clip))
-        if record:
+        series = PLAIN if source is None and pin == CURRENT else Series(pin, source)
+        seen: Seen | None
+        if batch.is_few_rows:  # the recorder measures many such batches at once
+            seen = batch.grid.tobytes()
+            core.normalizer.apply_to_few(batch, layer.transform, float(clip))
+        else:
+            measured = core.normalizer.measure(batch)
+            seen = core.recorder.look_at(layer, series, measured) if record else None
+            measured.apply(layer.transform, float(clip))
+        if record and seen:
             core.recorder.count(layer, series, batch, seen)
     core.on_rows(layer, "infer", batch.samples)
     return batch.values

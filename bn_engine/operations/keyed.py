@@ -157,9 +157,9 @@ def infer(
     """Over the batch. All the rows count as traffic of the model's own layer, and each in its key's feed."""
     inference.check_source(series.source, record)
     if batch.grid.size:
-        checked = core.normalizer.check(batch)
+        measured = core.normalizer.measure(batch)
         if record:
-            seen, rows = core.recorder.look_at(own, series, checked), batch.values.copy()
+            seen, rows = core.recorder.look_at(own, series, measured), batch.values.copy()
         _apply_by_key(batch, grouping.codes, coefficients(own, layers, min_count), clip)
         if record:
             core.recorder.count(own, series, batch, seen)

@@ -12,6 +12,7 @@ from bn_engine.arrays import Array
 from bn_engine.config import MAX_RANK, LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
 from bn_tables.keys import Keys
+from service.codecs.frames import Frame
 from service.codecs.options import FormatQuery
 from service.errors import RequestError
 from service.reply import Buffer
@@ -41,6 +42,7 @@ class Payload:
     layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
     narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
     keys: Keys | None = None
+    frame: Frame | None = None  # if the one tensor can be read from it as it is
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import Any
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
+from service.codecs.frames import JsonFrame
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
 from service.reply import Buffer
@@ -30,7 +31,9 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
         return Payload({name: reshaped(t, shape, name) for name, t in tensors.items()}, layout=_FLAT if flat else None)
     if all(tensor.shape == (0,) for tensor in tensors.values()):  # no rows, so nothing shows their width
         return Payload({name: t.reshape(0, decoding.config.num_features) for name, t in tensors.items()}, table=True)
-    return Payload(tensors)
+    first, *others = tensors.values()
+    is_one_list = not others and first.size == first.shape[-1] > 0
+    return Payload(tensors, frame=JsonFrame.of(body) if is_one_list else None)
 
 
 def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -> Payload:

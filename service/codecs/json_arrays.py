@@ -30,6 +30,7 @@ _SHORT_BYTES = 1 << 13
 _VALUES_AT_ONCE = 1 << 16  # between chances for other threads to take the GIL
 _SATURATED_LENGTH = 0xFFFFFF  # simdjson counts a list's items only this far
 _NUMBER_OR_NULL = {int, float, type(None)}
+_FLAT_PARSER = simdjson and simdjson.Parser()  # making one takes longer than reading a row
 
 
 class JsonDocument:
@@ -95,6 +96,16 @@ class JsonDocument:
         return values.reshape(shape)
 
 
+def flat_numbers(text: bytes) -> Buffer | None:
+    """Return the float64 bytes of a short, flat list of numbers. Anything else is left to `JsonDocument`."""
+    if not _FLAT_PARSER or text.rfind(b"[") != 0:
+        return None
+    try:
+        return memoryview(_FLAT_PARSER.parse(text).as_buffer(of_type="d"))
+    except (ValueError, TypeError, RuntimeError):
+        return None
+
+
 def small_list(node: Any) -> Any:
     """A short list, such as a shape, as a Python list. Anything else as words for an error."""
     if isinstance(node, LISTS) and len(node) <= 2 * MAX_RANK:
@@ -113,9 +124,7 @@ def describe(node: Any) -> str:
 def dump_array(array: Array) -> Iterator[Buffer]:
     """The array as nested lists, in pieces. NaN becomes null."""
     if array.size <= _VALUES_AT_ONCE:
-        if array.itemsize == 2:
-            array = array.astype(np.float32)
-        yield orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+        yield dump_few(array)
         return
     rows = _VALUES_AT_ONCE // (array.size // len(array))
     for start in range(0, len(array), rows or 1):
@@ -126,6 +135,11 @@ def dump_array(array: Array) -> Iterator[Buffer]:
         else:
             yield from dump_array(array[start])
     yield b"]"
+
+
+def dump_few(array: Array) -> bytes:
+    """Return the array as nested lists, in one piece."""
+    return orjson.dumps(array.astype(np.float32) if array.itemsize == 2 else array, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _parse_leniently(body: Buffer) -> Any:

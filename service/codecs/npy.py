@@ -10,6 +10,7 @@ from numpy.lib import format as npy_format
 
 from bn_engine.arrays import BFLOAT16, result_dtype
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape, memory_of, view_as
+from service.codecs.frames import BinaryFrame
 from service.errors import RequestError
 from service.reply import Buffer
 
@@ -20,9 +21,12 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
     memory = memoryview(body)
     length_ends = 10 if len(body) > 6 and body[6] == 1 else 12
     start = length_ends + int.from_bytes(memory[8:length_ends], "little")
-    shape, fortran_order, dtype = _read_header(memory[: min(start, _LONGEST_HEADER)].tobytes())
+    header = memory[: min(start, _LONGEST_HEADER)].tobytes()
+    shape, fortran_order, dtype = _read_header(header)
     array = view_as(memory[start:], dtype, shape[::-1] if fortran_order else shape, "the array")
-    return Payload({decoding.fields[0]: array.T if fortran_order else array})
+    if fortran_order:
+        return Payload({decoding.fields[0]: array.T})
+    return Payload({decoding.fields[0]: array}, frame=BinaryFrame.of(header, dtype))
 
 
 def encode(answer: Answer) -> list[Buffer]:

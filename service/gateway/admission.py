@@ -1,7 +1,8 @@
 """What a request's head decides: its route, its caller's rights, its query and the rules for its body.
 
 That work is the same for every request with the same head, so it is remembered. It rests only on the routes and the
-settings, which last as long as the process. Nothing here may depend on a layer, the store or the server's state.
+settings, which last as long as the process. Nothing decided here may depend on a layer, the store or the
+server's state.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from service.errors import RequestError
 from service.gateway.bodies import BodyRules, body_rules
 from service.http.access import Access
 from service.http.budget import Budget
+from service.http.call import Repeat
 from service.http.exchange import Headers, RequestLine
 from service.http.keys import NOTHING, Grant
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED, Route, RouteTable
@@ -20,7 +22,7 @@ from service.metrics.counters import UNKNOWN_OPERATION
 from service.runtime import Runtime
 
 # The only headers that an admission gets to see. So the others, such as X-Request-ID, may differ in every request.
-_DECIDING = (b"authorization", b"origin", b"host", b"content-type", b"inference-header-content-length")
+_DECIDING = (b"authorization", b"origin", b"host", b"content-type", b"accept", b"inference-header-content-length")
 _PASSING = {"if_version", "start"}  # a query with one of these hardly comes twice
 
 
@@ -38,6 +40,7 @@ class Admission:
     endpoint: Any = None  # a direct route's, which takes the call and then `arguments`
     arguments: list[Any] = field(default_factory=list)
     refusal: Exception | None = None
+    repeat: Repeat | None = None  # what the route last left; it checks for itself whether it still holds
 
 
 class Admissions:

@@ -51,16 +51,20 @@ class Gateway:
                     AUTHOR.set(admission.grant.label)
                 if admission.body and not bodies.take_if_here(call, exchange, admission.body):
                     await bodies.read(call, exchange, admission.body)
-                if admission.endpoint:
-                    reply = await admission.endpoint(call, *admission.arguments)
-                else:
-                    reply = await ask_fastapi(self._app, call, exchange.scope())
+                reply = (admission.repeat and admission.repeat(call)) or await self._route(admission, call, exchange)
             except Exception as error:
                 reply, code = self._refuse(call, identifier, error)
             self._account(admission, call, identifier, reply, code, time.perf_counter() - start)
             await exchange.send(reply)
         finally:
             call.budget.give_back(call.reserved)
+
+    async def _route(self, admission: Admission, call: Call, exchange: Exchange) -> Reply:
+        if not admission.endpoint:
+            return await ask_fastapi(self._app, call, exchange.scope())
+        reply: Reply = await admission.endpoint(call, *admission.arguments)
+        admission.repeat = call.repeat or admission.repeat
+        return reply
 
     def _refuse(self, call: Call, identifier: bytes, error: Exception) -> tuple[Reply, str]:
         refusal, path = as_refusal(error), call.line.path

@@ -19,7 +19,7 @@ from service.http.budget import Budget
 from service.http.exchange import Headers, RequestLine
 from service.http.keys import Grant
 from service.libraries import LOADER, NotLoaded
-from service.reply import Buffer
+from service.reply import Buffer, Reply
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -40,6 +40,7 @@ class Call:
         "headers",
         "heavy",
         "line",
+        "repeat",
         "reserved",
         "version",
     )
@@ -55,6 +56,7 @@ class Call:
         self.reserved = 0
         self.version: int | None = None  # for BN-Version, where that is not the layer's current one
         self.answer_headers: list[tuple[bytes, bytes]] = []
+        self.repeat: Repeat | None = None  # what the route leaves for the next request with this head
 
     def reserve(self, size: int) -> None:
         """Claim memory before spending it. It is given back when the answer has left."""
@@ -114,6 +116,9 @@ class Call:
         digest = xxhash.xxh3_128(b"%b?%b\n" % (self.line.path.encode(), b"&".join(query)))
         digest.update(self.body)
         return digest.digest()
+
+
+Repeat = Callable[[Call], Reply | None]  # answers as its route would, without waiting; None if it cannot
 
 
 def entity_tags(header: bytes) -> list[str]:

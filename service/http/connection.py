@@ -17,13 +17,15 @@ from uvicorn.server import ServerState
 
 from service.http.cycle import Cycle
 from service.http.exchange import Answerer, Headers, RequestLine
+from service.http.known_head import KnownHead
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED
 from service.http.turns import Turns
 
 log = logging.getLogger(__name__)
 
 _LONGEST_HEAD = 64 << 10
-_SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: the parser copies what it keeps
+_SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: what is kept of it is copied
+_PARSED_FOR_EACH_LEARNT = 16  # learning a head takes as long as parsing two, and some callers never repeat one
 
 
 def _request_line(method: bytes, target: bytes) -> RequestLine:
@@ -55,6 +57,8 @@ class Connection(asyncio.BufferedProtocol):
         self._arriving: Cycle | None = None  # the one whose body is on its way
         self._direct_bytes = 0  # what remains of a body that bypasses the parser
         self._head_bytes = 0  # since the last byte of a body, so that trailers count too
+        self._known_head: KnownHead | None = None
+        self._parsed_alone = 0  # requests that came in one piece, with no other in progress
         self._lingering = False
         self._paused = False
         self._idle_since = self.loop.time()
@@ -90,7 +94,15 @@ class Connection(asyncio.BufferedProtocol):
                 self.on_message_complete()
                 self._new_parser()  # the old one still waits for those bytes
             return
-        self._parse(_SCRATCH[:nbytes])
+        data = _SCRATCH[:nbytes].tobytes()
+        is_alone = self._between_requests and not self._cycles
+        known = self._known_head
+        if is_alone and known and (headers := known.headers_in(data)) is not None:
+            self._begin(known.line, headers, True).note_whole(bytearray(data[known.size :]))
+            return
+        self._parse(data)
+        if is_alone and self._between_requests and len(self._cycles) == 1:
+            self._learn_head(data, self._cycles[0])
         self._head_bytes += nbytes
         if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
             self._refuse(b"431 Request Header Fields Too Large")
@@ -115,6 +127,9 @@ class Connection(asyncio.BufferedProtocol):
 
     # Called by the parser.
 
+    def on_message_begin(self) -> None:
+        self._between_requests = False
+
     def on_url(self, url: bytes) -> None:
         self._url += url
 
@@ -128,12 +143,9 @@ class Connection(asyncio.BufferedProtocol):
             return
         read_line = _remembered_line if len(self._url) < LONGEST_REMEMBERED else _request_line
         line = read_line(parser.get_method(), self._url)
-        keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1" and not self.server.lame_duck
-        self._arriving = cycle = Cycle(self, line, self._headers, keep_alive)
+        keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        self._arriving = self._begin(line, self._headers, keep_alive)
         self._url, self._headers, self._head_bytes = b"", {}, 0
-        self._cycles.append(cycle)
-        if len(self._cycles) == 1:
-            self.turns.start(cycle.run(self._answerer))
 
     def on_body(self, chunk: bytes) -> None:
         self._head_bytes = 0
@@ -141,6 +153,7 @@ class Connection(asyncio.BufferedProtocol):
             self._arriving.note_chunk(chunk)
 
     def on_message_complete(self) -> None:
+        self._between_requests = True
         if self._arriving:
             self._arriving.note_complete()
             self._arriving = None
@@ -188,12 +201,25 @@ class Connection(asyncio.BufferedProtocol):
         elif self._paused:
             self.resume_reading()
 
+    def _begin(self, line: RequestLine, headers: Headers, keep_alive: bool) -> Cycle:
+        cycle = Cycle(self, line, headers, keep_alive and not self.server.lame_duck)
+        self._cycles.append(cycle)
+        if len(self._cycles) == 1:
+            self.turns.start(cycle.run(self._answerer))
+        return cycle
+
+    def _learn_head(self, data: bytes, cycle: Cycle) -> None:
+        if cycle.keep_alive and self._parsed_alone % _PARSED_FOR_EACH_LEARNT == 0:
+            self._known_head = KnownHead.of(data, cycle.line, cycle.headers)
+        self._parsed_alone += 1
+
     def _new_parser(self) -> None:
+        self._between_requests = True
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers = {}
 
-    def _parse(self, data: bytes | memoryview) -> None:
+    def _parse(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:

@@ -82,6 +82,9 @@ class Cycle:
         if self._arrival:
             self._wake()
 
+    def note_whole(self, body: bytearray) -> None:
+        self.arrived, self._complete = body, True
+
     def disconnect(self) -> None:
         self._over, self.arrived, self.destination, self._unreported = True, bytearray(), None, None
         self._wake()

@@ -19,6 +19,7 @@ from service.reply import Reply
 from service.routes.documents import LINE_BYTES
 from service.routes.health import require_ready
 from service.routes.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
+from service.routes.stencil import Asked, Stencil, suits_stencil
 from service.routes.tensor_body import as_batch
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
@@ -150,7 +151,8 @@ async def v2_version_infer(
 
 
 def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: InferQuery) -> Reply:
-    envelope, values = wire.decode(call.body, wire.header_length(call.headers), call.reserve)
+    json_length = wire.header_length(call.headers)
+    envelope, values = wire.decode(call.body, json_length, call.reserve)
     batch = as_batch(call, values, layer.config)
     if not envelope.binary_output:
         call.reserve(extent(envelope.shape) * ANSWER_BYTES_PER_VALUE)
@@ -159,7 +161,11 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     source = query.source if envelope.source is None else envelope.source
     output = inference.infer(engine, layer, pin, batch, query.bound, source, query.record)
     call.note_unfitted(layer.unfitted)
-    return wire.encode(envelope, layer, output)
+    reply = wire.encode(envelope, layer, output)
+    frame = wire.frame_of(call.body, json_length, envelope) if suits_stencil(call, batch) else None
+    if frame:
+        call.repeat = Stencil(engine, layer, Asked(pin, query.bound, source, query.record), batch, frame, reply).answer
+    return reply
 
 
 def _pin(version: str) -> Pin:

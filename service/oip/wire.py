@@ -11,6 +11,7 @@ from bn_engine.arrays import BFLOAT16, Array
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.layer import Layer
 from service.codecs.base import checked_shape, memory_of, view_as
+from service.codecs.frames import BinaryFrame
 from service.codecs.json import reshaped
 from service.codecs.json_arrays import LISTS, JsonDocument, describe, dump_array, small_list
 from service.errors import RequestError
@@ -90,6 +91,13 @@ def encode(envelope: Envelope, layer: Layer, output: Array) -> Reply:
     reply = Reply([text, memory_of(output)], b"application/octet-stream")
     reply.raw_headers.append((_LENGTH_HEADER, b"%d" % len(text)))
     return reply
+
+
+def frame_of(body: Buffer, json_length: int | None, envelope: Envelope) -> BinaryFrame | None:
+    """Return the frame of a request that is binary both ways. One with an ID never comes again."""
+    if envelope.binary_size and envelope.binary_output and envelope.request_id is None:
+        return BinaryFrame.of(body[:json_length], envelope.dtype)
+    return None
 
 
 @lru_cache(1024)  # a client's binary requests mostly repeat one header

@@ -24,7 +24,7 @@ DATA = ("data",)
 class TensorBody:
     """Whatever could refuse the answer is settled here, before a write commits."""
 
-    __slots__ = ("_answer_codec", "_config", "_payload", "batches", "keys")
+    __slots__ = ("_answer_codec", "_config", "_payload", "batches", "frame", "keys")
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class TensorBody:
             call.body, Decoding(config, fields, options, call.reserve, content_type, key)
         )
         self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
+        self.frame = payload.frame if answer_codec is codec else None
         if payload.narrower and answer_codec is codec:
             self.batches[0].narrower = payload.narrower
         if key is not None and not payload.keys:

@@ -18,6 +18,7 @@ from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
 from service.routes.queries import ClipQuery, LayerName, ReadQuery, RecordQuery, SourceQuery, StreamQuery, WriteQuery
+from service.routes.stencil import Asked, Stencil, suits_stencil
 from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import BACKWARD, NORMALIZE, OBSERVE
 
@@ -108,7 +109,11 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> 
     [batch] = body.batches
     output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record)
     call.note_unfitted(layer.unfitted)
-    return body.reply({"data": output}, layer.version)
+    reply = body.reply({"data": output}, layer.version)
+    if suits_stencil(call, batch) and body.frame:
+        asked = Asked(query.pin, query.bound, query.source, query.record)
+        call.repeat = Stencil(engine, layer, asked, batch, body.frame, reply).answer
+    return reply
 
 
 def _inverse(call: Call, engine: AsyncEngine, layer: Layer, query: InverseQuery) -> Reply:

@@ -24,7 +24,7 @@ from bn_engine.monitor.record.piles import Piles
 from bn_engine.monitor.record.series import OTHER_SOURCES
 from bn_engine.monitor.record.step_parts import Identity, Span, StepParts
 from bn_engine.monitor.record.traffic import Series, Traffic
-from bn_engine.normalizer import Checked, Measured
+from bn_engine.normalizer import Measured
 from bn_engine.sampling import CHANCE, pick
 from bn_engine.store.database import PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
@@ -73,15 +73,15 @@ class Recorder:
         self._flushing = threading.Lock()
         self._paid_until = time.monotonic()
 
-    def look_at(self, layer: Layer, series: Series, checked: Checked) -> Seen:
+    def look_at(self, layer: Layer, series: Series, measured: Measured) -> Seen:
         """Take what `count` will need of a batch, before its output overwrites it. Nothing counts yet."""
-        grid = checked.batch.grid
-        if checked.batch.is_few_rows or not isinstance(checked, Measured):
+        grid = measured.batch.grid
+        if measured.batch.is_few_rows:
             return grid.tobytes()
         with self._lock:
             share = self._gathering(layer, series, self.clock.now()).sample.share_of(grid.size // grid.shape[1])
         yardstick = self.yardstick(layer)
-        return _Surveyed(checked.moments, checked.operand.survey(yardstick), yardstick, pick(grid, share), share)
+        return _Surveyed(measured.moments, measured.operand.survey(yardstick), yardstick, pick(grid, share), share)
 
     def count(self, layer: Layer, series: Series, batch: Batch, seen: Seen) -> None:
         """Count a batch that has been answered."""

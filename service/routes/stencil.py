@@ -1,0 +1,68 @@
+"""Answering a small inference without decoding or encoding it, when it differs from the last only in its values."""
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_engine.batch import Batch
+from bn_engine.layer import Layer, Pin
+from bn_engine.operations import inference
+from service.async_engine import AsyncEngine
+from service.codecs.frames import LONGEST_BODY, BinaryFrame, Frame, JsonFrame
+from service.http.call import Call
+from service.reply import Reply
+
+_MOST_VALUE_BYTES = 4 << 10  # each remembered head may hold so many
+
+
+class Asked(NamedTuple):
+    """What a request asks of `inference.infer`, besides the layer and the batch."""
+
+    pin: Pin
+    clip: float
+    source: str | None
+    record: bool
+
+
+class Stencil:
+    """A request and its answer, with the values cut out. It runs on the event loop, so one batch serves for all."""
+
+    __slots__ = ("_answer_frame", "_asked", "_batch", "_engine", "_frame", "_headers", "_layer", "_memory", "_name")
+
+    def __init__(
+        self, engine: AsyncEngine, layer: Layer, asked: Asked, batch: Batch, frame: Frame, reply: Reply
+    ) -> None:
+        """The second part of `reply` holds its values, in the format that `frame` is of."""
+        self._engine = engine
+        self._name = layer.name
+        self._layer = weakref.ref(layer)  # a stencil keeps no version alive
+        self._asked = asked
+        self._frame = frame
+        before, _, *after = map(bytes, reply.parts)
+        self._answer_frame = BinaryFrame(before) if isinstance(frame, BinaryFrame) else JsonFrame(before, *after)
+        self._headers = [header for header in reply.raw_headers if header[0] != b"content-length"]
+        self._memory = bytearray(batch.values.nbytes)
+        values = np.ndarray(batch.values.shape, batch.values.dtype, self._memory)
+        self._batch = Batch(values, layer.config, overwrite=True)
+
+    def answer(self, call: Call) -> Reply | None:
+        """Answer as the route would. Returns None if the body has another form, or the pin leads elsewhere by now."""
+        pin, clip, source, record = self._asked
+        layer = self._engine.cache.peek(self._name, pin)
+        if layer is None or layer is not self._layer() or len(call.body) > LONGEST_BODY:
+            return None
+        values = self._frame.values_in(call.body)
+        if values is None or len(values) != len(self._memory):
+            return None
+        self._memory[:] = values
+        call.version = layer.version
+        output = inference.infer(self._engine, layer, pin, self._batch, clip, source, record)
+        call.note_unfitted(layer.unfitted)
+        reply = Reply([self._answer_frame.around(output)])
+        reply.raw_headers += self._headers
+        return reply
+
+
+def suits_stencil(call: Call, batch: Batch) -> bool:
+    return not call.heavy and 0 < batch.values.nbytes <= _MOST_VALUE_BYTES
