@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from service.dashboard import routes as dashboard
-from service.gateway.framework import refuse_invalid_request
+from service.gateway.framework import refuse_invalid_request, skip_matching
 from service.gateway.pipeline import Gateway
 from service.http.routing import RouteTable
 from service.oip import routes as oip
@@ -97,7 +97,6 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         version=version("batchnorm-service"),
         lifespan=lifespan,
         openapi_url=None,  # served by routes of our own, which pass the gateway like the rest
-        strict_content_type=False,
         separate_input_output_schemas=False,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([RequestValidationError, HTTPException], refuse_invalid_request),
@@ -106,6 +105,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
     app.state.runtime = runtime
     for router in ROUTERS:
         app.include_router(router)
+    skip_matching(app)
     describe(app, routes)
     return Gateway(app, runtime, routes)
 

@@ -1,6 +1,8 @@
 """The engine's core for a server, which waits for the store without holding a thread."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -9,7 +11,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
 
-from bn_engine.catalog.writer import Write
+from bn_engine.catalog.writer import Write, Writer
 from bn_engine.core import Core
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
@@ -20,10 +22,15 @@ P = ParamSpec("P")
 
 AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)  # of the request's writes; the gateway sets it
 
+_QUIET_TURNS = 8  # of the event loop. A large body takes several to arrive and be measured
+_LONGEST_GATHERING_SECONDS = 0.005  # about what sixteen large batches take
+
 _LOOKUPS = ThreadPoolExecutor(4, "bn-lookup")  # of their own, so that a pinned version never waits behind a report
 
 
 class AsyncEngine(Core):
+    _group: "_WriteGroup | None" = None
+
     async def layer(self, name: str, pin: Pin = CURRENT, min_version: int = 0) -> Layer:
         return self.cache.peek(name, pin, min_version) or await self.look_up(self.cache.get, name, pin, min_version)
 
@@ -41,26 +48,67 @@ class AsyncEngine(Core):
 
     async def commit(self, write: Write[T]) -> T:
         write.author = AUTHOR.get()
-        loop = asyncio.get_running_loop()
-        settled: asyncio.Future[T] = loop.create_future()
-        # After the other requests of this turn of the loop, so that their writes share one sync.
-        loop.call_soon(self._enqueue, write, settled)
-        return await settled
-
-    def _enqueue(self, write: Write[T], settled: asyncio.Future[T]) -> None:
-        try:
-            self.writer.enqueue(write, lambda x: settled.get_loop().call_soon_threadsafe(_settle, settled, x))
-        except Unavailable as error:
-            _settle(settled, error)
+        if self._group is None or self._group.is_enqueued:
+            self._group = _WriteGroup(self.writer)
+        return await self._group.add(write)
 
 
-def _settle(future: asyncio.Future[Any], outcome: object) -> None:
-    if future.cancelled():
-        return
-    if isinstance(outcome, Exception):
-        future.set_exception(outcome)
-    else:
-        future.set_result(outcome)
+class _WriteGroup:
+    """Writes that reach the writer together, so that they share one commit.
+
+    A group gathers while more keep coming. The loop never sleeps for that, so a lone write waits only microseconds.
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self.is_enqueued = False
+        self._writer = writer
+        self._loop = asyncio.get_running_loop()
+        self._writes: list[tuple[Write[Any], asyncio.Future[Any]]] = []
+        self._outcomes: deque[tuple[asyncio.Future[Any], object]] = deque()
+        self._is_waking = False
+        self._closes_at = time.monotonic() + _LONGEST_GATHERING_SECONDS
+        self._quiet_turns = 0
+        self._loop.call_soon(self._gather)
+
+    def add(self, write: Write[T]) -> asyncio.Future[T]:
+        settled: asyncio.Future[T] = self._loop.create_future()
+        self._writes.append((write, settled))
+        self._quiet_turns = 0
+        return settled
+
+    def _gather(self) -> None:
+        self._quiet_turns += 1
+        if self._quiet_turns <= _QUIET_TURNS and time.monotonic() < self._closes_at:
+            self._loop.call_soon(self._gather)
+        else:
+            self._enqueue()
+
+    def _enqueue(self) -> None:
+        self.is_enqueued = True
+        writes, self._writes = self._writes, []
+        for write, settled in writes:
+            try:
+                self._writer.enqueue(write, partial(self._note_outcome, settled))
+            except Unavailable as error:
+                self._note_outcome(settled, error)
+
+    def _note_outcome(self, settled: asyncio.Future[Any], outcome: object) -> None:
+        """The writer's thread calls this. Waking the loop takes a system call, so one serves a whole commit."""
+        self._outcomes.append((settled, outcome))
+        if not self._is_waking:
+            self._is_waking = True
+            self._loop.call_soon_threadsafe(self._settle)
+
+    def _settle(self) -> None:
+        self._is_waking = False
+        while self._outcomes:
+            settled, outcome = self._outcomes.popleft()
+            if settled.cancelled():
+                continue
+            if isinstance(outcome, Exception):
+                settled.set_exception(outcome)
+            else:
+                settled.set_result(outcome)
 
 
 async def _current_engine(request: Request) -> Any:

@@ -156,13 +156,14 @@ def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[d
     return Write(changes.keys(), apply, conditions.key)
 
 
-def folding(measured_as: LayerConfig, batch: Moments) -> Change:
-    def change(draft: Draft) -> Layer:
-        layer = draft.layer
-        require_same_channels(layer, measured_as)
-        return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
+def folded(layer: Layer, measured_as: LayerConfig, batch: Moments) -> Layer:
+    """Return the version that has learnt from the batch."""
+    require_same_channels(layer, measured_as)
+    return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
 
-    return Described(change, "moments", {"batch": batch.table})
+
+def folding(measured_as: LayerConfig, batch: Moments) -> Change:
+    return Described(lambda draft: folded(draft.layer, measured_as, batch), "moments", {"batch": batch.table})
 
 
 def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Change:

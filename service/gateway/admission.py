@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
+from starlette.types import Scope
 
 from service.errors import RequestError
 from service.gateway.bodies import BodyRules, body_rules
@@ -39,6 +40,7 @@ class Admission:
     body: BodyRules | None = None  # None if the route reads no body
     endpoint: Any = None  # a direct route's, which takes the call and then `arguments`
     arguments: list[Any] = field(default_factory=list)
+    matched: Scope = field(default_factory=dict)  # any other route, with its path's parameters, for FastAPI
     refusal: Exception | None = None
     repeat: Repeat | None = None  # what the route last left; it checks for itself whether it still holds
 
@@ -93,6 +95,8 @@ class Admissions:
         if route.direct:
             known = {"engine": runtime.engine, "query": query, **path}
             admission.endpoint, admission.arguments = route.endpoint, [known[name] for name in route.parameters[1:]]
+        else:
+            admission.matched = {"route": route.of_fastapi, "path_params": path}
         return query
 
 

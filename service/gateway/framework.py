@@ -3,18 +3,28 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from fastapi import Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bn_engine.errors import explain_findings
 from service.codecs import JSON, media_type_of, unsupported_media_type
 from service.errors import RequestError, drop_tracebacks
 from service.http.call import SCOPE_ENTRY, Call
-from service.reply import Buffer, Reply
+from service.reply import JSON_TYPE, Buffer, Reply
 
 
-async def ask_fastapi(app: ASGIApp, call: Call, scope: Scope) -> Reply:
+def skip_matching(app: FastAPI) -> None:
+    """Make the application hand each request to the route that the gateway has matched."""
+    own_way = app.router.middleware_stack
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        await (scope["route"].handle if scope["type"] == "http" else own_way)(scope, receive, send)
+
+    app.router.middleware_stack = dispatch
+
+
+async def ask_fastapi(app: ASGIApp, call: Call, scope: Scope, matched: Scope) -> Reply:
     await asyncio.sleep(0)  # FastAPI and its routes expect a task, which a request gets when it first waits
     content_type = call.headers.get(b"content-type", b"")
     if call.body and media_type_of(content_type) not in ("", JSON.media_type, "application/merge-patch+json"):
@@ -32,7 +42,9 @@ async def ask_fastapi(app: ASGIApp, call: Call, scope: Scope) -> Reply:
             parts.append(message.get("body", b""))
 
     method = call.line.method.replace("HEAD", "GET")  # the protocol drops the body
-    await app({**scope, "method": method, SCOPE_ENTRY: call}, requests().__anext__, collect)
+    headers = [*{**call.headers, b"content-type": JSON_TYPE}.items()]  # FastAPI would not take a body without one
+    scope = {**scope, **matched, "method": method, "headers": headers, SCOPE_ENTRY: call}
+    await app(scope, requests().__anext__, collect)
     reply.parts, reply.size = parts, sum(map(len, parts))
     return reply
 

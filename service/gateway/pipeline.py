@@ -61,7 +61,7 @@ class Gateway:
 
     async def _route(self, admission: Admission, call: Call, exchange: Exchange) -> Reply:
         if not admission.endpoint:
-            return await ask_fastapi(self._app, call, exchange.scope())
+            return await ask_fastapi(self._app, call, exchange.scope(), admission.matched)
         reply: Reply = await admission.endpoint(call, *admission.arguments)
         admission.repeat = call.repeat or admission.repeat
         return reply

@@ -42,8 +42,8 @@ def serves(
 ) -> Callable[[Endpoint], Endpoint]:
     """Declare who may call an endpoint. One without this declaration is refused to everyone.
 
-    A `direct` endpoint reads its own body, and the gateway calls it without FastAPI's router and dependency
-    resolution, which take longer than all the rest of a small inference.
+    A `direct` endpoint reads its own body, and the gateway calls it without FastAPI's dependency
+    resolution, which takes longer than all the rest of a small inference.
 
     The gateway holds a key's prefix against the layer or model in the path. A route without one is refused to such
     keys, unless it says that it `heeds_prefix` itself. What needs `admin` is always `audited`.
@@ -59,6 +59,7 @@ def serves(
 class Route:
     def __init__(self, route: APIRoute) -> None:
         self.name, self.path, self.methods, self.endpoint = route.name, route.path, route.methods or (), route.endpoint
+        self.of_fastapi = route
         self.pattern, self.documented = route.path_regex, route.include_in_schema
         declared = _DECLARATIONS.get(route.endpoint, _Declaration())
         self.requirement, self.direct, self.budgeted, self.heeds_prefix, self.audited = declared
