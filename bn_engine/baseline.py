@@ -1,7 +1,7 @@
 """What some rows look like, and the rows that a layer takes for normal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from bn_engine.arrays import Floats
 from bn_engine.moments import Moments
+from bn_engine.shelf import SHELF
 from bn_engine.summary import MOST_POINTS, Summary, stratified
 from bn_engine.tuning import TUNING
 
@@ -83,6 +84,11 @@ class Baseline:
     eps: float
     strata: Sequence[Summary] = ()  # behind its summary, if it has been extended; the next extension starts from them
 
+    def shelved(self) -> "Baseline":
+        """Return this baseline for a layer to keep."""
+        summary = self.profile.summary and _shelved(self.profile.summary)
+        return replace(self, profile=self.profile._replace(summary=summary), strata=[*map(_shelved, self.strata)])
+
     @classmethod
     def side_by_side(cls, parts: Sequence["Baseline"]) -> "Baseline":
         """Of equally wide layers, as one with a number of rows for each channel."""
@@ -130,3 +136,7 @@ class Baseline:
             sigma = np.where(self.has_outliers, np.ptp(summary.points, axis=1), sigma)
         if_constant = np.maximum(np.sqrt(self.eps), 1e-6 * np.abs(mean))  # with room for float32's rounding
         return np.array([mean, np.where(sigma > 1e-12 * np.abs(mean), sigma, if_constant)])
+
+
+def _shelved(summary: Summary) -> Summary:
+    return summary._replace(points=SHELF.keep(summary.points))

@@ -14,6 +14,7 @@ from bn_engine.monitor.blindness import Blindness, Task
 from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.live.runs import forget_old_runs
 from bn_engine.monitor.record.recorder import Recorder
+from bn_engine.shelf import SHELF
 from bn_engine.store import floors, incidents, receipts
 from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 
@@ -61,6 +62,7 @@ class Housekeeper:
         while not stop.wait(_FLUSH_SECONDS):
             if not self._watched("storing", self._flush_what_is_due):
                 self._evaluator.presence.interrupt()
+            SHELF.release_memory()
 
     def keep_judging(self, stop: threading.Event) -> None:
         while not stop.wait(_JUDGE_SECONDS):

@@ -99,7 +99,7 @@ def with_baseline(
         )
     require_finite_result(layer.config, "the baseline's mean", profile.moments.mean)
     require_finite_result(layer.config, "the baseline's variance", profile.moments.var)
-    return replace(layer, baseline=Baseline(layer.version, profile, statistics, layer.config.eps, strata))
+    return replace(layer, baseline=Baseline(layer.version, profile, statistics, layer.config.eps, strata).shelved())
 
 
 def _arguments(profile: Profile) -> dict[str, ArrayLike]:

@@ -38,7 +38,7 @@ def read(session: Session, name: str, taken_at: int, channels: int) -> Baseline 
             rows = np.frombuffer(data, "<f8").reshape(-1, channels)
             summary = _summary_of(rows[6:]) if len(rows) > 6 else None
             profile = Profile(samples, Moments(rows[:3].copy()), rows[3].copy(), summary)
-            return Baseline(taken_at, profile, rows[4:6].copy(), eps, list(_strata_of(strata, channels)))
+            return Baseline(taken_at, profile, rows[4:6].copy(), eps, list(_strata_of(strata, channels))).shelved()
     return None
 
 

@@ -77,19 +77,23 @@ class Evidence:
         self._sums = np.zeros((6, channels))  # Σz, Σz² and Σz⁴ of the tame values; the wild ones: below, above and far
         self._ranks = empty_tally(reference.summary.points) if reference.summary else np.zeros(0)
         self._summarized = np.zeros((2, channels))  # the weight behind the ranks, and Σ weight²·noise
+        self._parts: Sequence[Evidence] = ()
         for stretch in traffic:
             self.add(stretch)
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Evidence"]) -> "Evidence":
-        """Join several layers' evidence as that of one wide layer, so that the rules take one pass for them all."""
+        """Join several layers' evidence as that of one wide layer, so that the rules take one pass for them all.
+
+        Nothing can be added to the result.
+        """
         joined = cls.__new__(cls)
         joined.reference = Reference.side_by_side([part.reference for part in parts])
         samples = np.repeat([float(part.traffic.samples) for part in parts], joined.reference.channels)
         joined.traffic = Traffic(np.concatenate([part.traffic.table for part in parts], axis=1), samples)  # type: ignore[arg-type]
         joined._sums = np.concatenate([part._sums for part in parts], axis=1)
         joined._summarized = np.concatenate([part._summarized for part in parts], axis=1)
-        joined._ranks = np.concatenate([part._ranks for part in parts])
+        joined._parts = parts  # their ranks are far larger than the rest, so they are not copied
         return joined
 
     def add(self, traffic: Traffic) -> None:
@@ -129,7 +133,10 @@ class Evidence:
             return np.full_like(weight, np.nan), np.full_like(weight, np.nan)
         known = baseline.profile.summarized & (2 * weight > self.traffic.moments.count)
         weight = np.where(known & (weight > 0), weight, np.nan)
-        return kuiper_distance(self._ranks, weight), np.sqrt(noise / weight**2 + baseline.profile.summary.noise)
+        parts = self._parts or [self]
+        weights = weight.reshape(len(parts), -1)
+        distances = [kuiper_distance(part._ranks, own) for part, own in zip(parts, weights, strict=True)]
+        return np.concatenate(distances), np.sqrt(noise / weight**2 + baseline.profile.summary.noise)
 
 
 @per_channel
