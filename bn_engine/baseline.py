@@ -85,7 +85,7 @@ class Baseline:
     strata: Sequence[Summary] = ()  # behind its summary, if it has been extended; the next extension starts from them
 
     def shelved(self) -> "Baseline":
-        """Return this baseline for a layer to keep."""
+        """Return this baseline, with its points in a temporary file if many are in memory already."""
         summary = self.profile.summary and _shelved(self.profile.summary)
         return replace(self, profile=self.profile._replace(summary=summary), strata=[*map(_shelved, self.strata)])
 

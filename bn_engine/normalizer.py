@@ -73,7 +73,7 @@ class Normalizer:
 
     def apply_to_few(self, batch: Batch, transform: Transform, clip: float) -> None:
         """Write the output over a few rows. They are measured only if that is needed to name a fault."""
-        if batch.narrower or not self.backends.apply_at_once(
+        if batch.narrower or not self.backends.apply_if_sound(
             batch.grid, transform, clip, batch.config.missing == "skip"
         ):
             self.measure(batch).apply(transform, clip)

@@ -6,6 +6,7 @@ mapped file, so it is read like any other, also while the store is away.
 
 import logging
 import mmap
+import os
 import tempfile
 import threading
 import weakref
@@ -18,7 +19,7 @@ from bn_engine.arrays import Floats
 
 log = logging.getLogger(__name__)
 
-_MOST_IN_MEMORY = 64 << 20  # bytes; up to 500 such baselines need no file
+_MOST_IN_MEMORY = 64 << 20  # bytes; up to 500 baselines of 64 channels need no file
 _FILE_BYTES = 256 << 20  # a file takes disk only where it is written, and always takes two descriptors
 
 
@@ -37,6 +38,7 @@ class Shelf:
         self._free_slots: defaultdict[int, list[_Slot]] = defaultdict(list)  # by size
         self._unused: _Slot | None = None  # where the newest file's untouched part starts
         self._mapped: list[mmap.mmap] = []
+        self._kept = weakref.WeakValueDictionary[int, Floats]()  # by id; an extended baseline shares most of its strata
         self._has_warned = False
         self._lock = threading.Lock()
 
@@ -45,22 +47,46 @@ class Shelf:
         if not mmap.PAGESIZE <= array.nbytes <= _FILE_BYTES:
             return array
         with self._lock:
-            while self._freed_room:
-                self._room += self._freed_room.pop()
-            if array.nbytes > self._room:
-                try:
-                    return self._in_file(array)
-                except OSError as error:
-                    self._warn(error)
-            self._room -= array.nbytes
-            weakref.finalize(array, self._freed_room.append, array.nbytes)
-            return array
+            if id(array) in self._kept:
+                return array
+            kept = self._place(array)
+            self._kept[id(kept)] = kept
+            return kept
+
+    def follow_forks(self) -> None:
+        """Keep the two sides of a fork, which share the files, from writing over each other's arrays."""
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._lock.acquire, after_in_parent=self._after_forking, after_in_child=self._start_as_child
+            )
 
     def release_memory(self) -> None:
         """Give back the pages that have been read. The system keeps them cached for as long as it has room."""
         if hasattr(mmap, "MADV_DONTNEED"):
             for memory in list(self._mapped):
                 memory.madvise(mmap.MADV_DONTNEED)
+
+    def _after_forking(self) -> None:
+        """The child may go on reading the slots that are in use, so they return to lists that nobody takes from."""
+        self._free_slots = defaultdict(list, {size: [*slots] for size, slots in self._free_slots.items()})
+        self._lock.release()
+
+    def _start_as_child(self) -> None:
+        self._free_slots = defaultdict(list)
+        self._unused = None
+        self._lock.release()
+
+    def _place(self, array: Floats) -> Floats:
+        while self._freed_room:
+            self._room += self._freed_room.pop()
+        if array.nbytes > self._room:
+            try:
+                return self._in_file(array)
+            except OSError as error:
+                self._warn(error)
+        self._room -= array.nbytes
+        weakref.finalize(array, self._freed_room.append, array.nbytes)
+        return array
 
     def _in_file(self, array: Floats) -> Floats:
         size = 1 << (array.nbytes - 1).bit_length()
@@ -91,3 +117,4 @@ class Shelf:
 
 
 SHELF = Shelf()
+SHELF.follow_forks()

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 
 AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)  # of the request's writes; the gateway sets it
 
-_QUIET_TURNS = 8  # of the event loop. A large body takes several to arrive and be measured
+_QUIET_TURNS = 8  # a group closes after so many turns without a new write. A large body takes several to arrive
 _LONGEST_GATHERING_SECONDS = 0.005  # about what sixteen large batches take
 
 _LOOKUPS = ThreadPoolExecutor(4, "bn-lookup")  # of their own, so that a pinned version never waits behind a report
@@ -56,7 +56,8 @@ class AsyncEngine(Core):
 class _WriteGroup:
     """Writes that reach the writer together, so that they share one commit.
 
-    A group gathers while more keep coming. The loop never sleeps for that, so a lone write waits only microseconds.
+    A group gathers while more keep coming. The loop never sleeps for that, so on an idle server a lone write waits
+    only microseconds.
     """
 
     def __init__(self, writer: Writer) -> None:

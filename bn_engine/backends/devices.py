@@ -71,7 +71,7 @@ class Backends:
         self.batches[str(gpu.device) if gpu else "cpu"] += 1
         return operand
 
-    def apply_at_once(self, grid: Array, transform: Transform, clip: float, skip_missing: bool) -> bool:
+    def apply_if_sound(self, grid: Array, transform: Transform, clip: float, skip_missing: bool) -> bool:
         """Transform a few rows if they are sound and the fused kernels may take them. Otherwise they stay untouched."""
         is_fused = self._fused and not (self._gpu and self._gpu_for(grid, FORWARD))
         if not (is_fused and apply_if_sound(grid, transform, clip, skip_missing)):

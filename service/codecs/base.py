@@ -42,7 +42,7 @@ class Payload:
     layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
     narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
     keys: Keys | None = None
-    frame: Frame | None = None  # if the one tensor can be read from it as it is
+    frame: Frame | None = None  # set if the next body's values can be read without decoding
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from bn_engine.arrays import Array, result_dtype
 from service.codecs.json_arrays import dump_few, flat_numbers
 from service.reply import Buffer
 
-LONGEST_BODY = 16 << 10  # reading it from a frame reserves no memory, so it must take next to none
+LONGEST_BODY = 16 << 10  # bodies that are read through a frame bypass the memory budget, so they must be small
 _LONGEST_FRAME = 512  # bytes. Frames are remembered, and a caller can pad a body
 
 

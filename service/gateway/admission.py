@@ -40,9 +40,9 @@ class Admission:
     body: BodyRules | None = None  # None if the route reads no body
     endpoint: Any = None  # a direct route's, which takes the call and then `arguments`
     arguments: list[Any] = field(default_factory=list)
-    matched: Scope = field(default_factory=dict)  # any other route, with its path's parameters, for FastAPI
+    matched: Scope = field(default_factory=dict)  # for FastAPI: the route and its path parameters
     refusal: Exception | None = None
-    repeat: Repeat | None = None  # what the route last left; it checks for itself whether it still holds
+    repeat: Repeat | None = None  # answers a request like the last one. It checks for itself that it still holds
 
 
 class Admissions:
@@ -96,7 +96,7 @@ class Admissions:
             known = {"engine": runtime.engine, "query": query, **path}
             admission.endpoint, admission.arguments = route.endpoint, [known[name] for name in route.parameters[1:]]
         else:
-            admission.matched = {"route": route.of_fastapi, "path_params": path}
+            admission.matched = {"route": route.api_route, "path_params": path}
         return query
 
 

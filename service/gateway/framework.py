@@ -16,10 +16,10 @@ from service.reply import JSON_TYPE, Buffer, Reply
 
 def skip_matching(app: FastAPI) -> None:
     """Make the application hand each request to the route that the gateway has matched."""
-    own_way = app.router.middleware_stack
+    original = app.router.middleware_stack
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        await (scope["route"].handle if scope["type"] == "http" else own_way)(scope, receive, send)
+        await (scope["route"].handle if scope["type"] == "http" else original)(scope, receive, send)
 
     app.router.middleware_stack = dispatch
 

@@ -56,7 +56,7 @@ class Call:
         self.reserved = 0
         self.version: int | None = None  # for BN-Version, where that is not the layer's current one
         self.answer_headers: list[tuple[bytes, bytes]] = []
-        self.repeat: Repeat | None = None  # what the route leaves for the next request with this head
+        self.repeat: Repeat | None = None  # a route may set it, to answer the next request with this head
 
     def reserve(self, size: int) -> None:
         """Claim memory before spending it. It is given back when the answer has left."""

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_HEAD = 64 << 10
 _SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: what is kept of it is copied
-_PARSED_FOR_EACH_LEARNT = 16  # learning a head takes as long as parsing two, and some callers never repeat one
+_RELEARN_EVERY = 16  # parsed requests. Learning a head takes longer than parsing it, and some callers never repeat one
 
 
 def _request_line(method: bytes, target: bytes) -> RequestLine:
@@ -209,7 +209,7 @@ class Connection(asyncio.BufferedProtocol):
         return cycle
 
     def _learn_head(self, data: bytes, cycle: Cycle) -> None:
-        if cycle.keep_alive and self._parsed_alone % _PARSED_FOR_EACH_LEARNT == 0:
+        if cycle.keep_alive and self._parsed_alone % _RELEARN_EVERY == 0:
             self._known_head = KnownHead.of(data, cycle.line, cycle.headers)
         self._parsed_alone += 1
 

@@ -59,7 +59,7 @@ def serves(
 class Route:
     def __init__(self, route: APIRoute) -> None:
         self.name, self.path, self.methods, self.endpoint = route.name, route.path, route.methods or (), route.endpoint
-        self.of_fastapi = route
+        self.api_route = route
         self.pattern, self.documented = route.path_regex, route.include_in_schema
         declared = _DECLARATIONS.get(route.endpoint, _Declaration())
         self.requirement, self.direct, self.budgeted, self.heeds_prefix, self.audited = declared

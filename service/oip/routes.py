@@ -19,7 +19,7 @@ from service.reply import Reply
 from service.routes.documents import LINE_BYTES
 from service.routes.health import require_ready
 from service.routes.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
-from service.routes.stencil import Asked, Stencil, suits_stencil
+from service.routes.stencil import InferOptions, Stencil, suits_stencil
 from service.routes.tensor_body import as_batch
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
@@ -164,7 +164,9 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     reply = wire.encode(envelope, layer, output)
     frame = wire.frame_of(call.body, json_length, envelope) if suits_stencil(call, batch) else None
     if frame:
-        call.repeat = Stencil(engine, layer, Asked(pin, query.bound, source, query.record), batch, frame, reply).answer
+        call.repeat = Stencil(
+            engine, layer, InferOptions(pin, query.bound, source, query.record), batch, frame, reply
+        ).answer
     return reply
 
 

@@ -13,10 +13,10 @@ from service.codecs.frames import LONGEST_BODY, BinaryFrame, Frame, JsonFrame
 from service.http.call import Call
 from service.reply import Reply
 
-_MOST_VALUE_BYTES = 4 << 10  # each remembered head may hold so many
+_MOST_VALUE_BYTES = 4 << 10  # the largest batch that a stencil keeps. Each remembered head may have one
 
 
-class Asked(NamedTuple):
+class InferOptions(NamedTuple):
     """What a request asks of `inference.infer`, besides the layer and the batch."""
 
     pin: Pin
@@ -26,29 +26,30 @@ class Asked(NamedTuple):
 
 
 class Stencil:
-    """A request and its answer, with the values cut out. It runs on the event loop, so one batch serves for all."""
+    """A request and its answer, with the values cut out. It runs on the event loop, so all can share its memory."""
 
-    __slots__ = ("_answer_frame", "_asked", "_batch", "_engine", "_frame", "_headers", "_layer", "_memory", "_name")
+    __slots__ = ("_answer_frame", "_batches", "_engine", "_frame", "_headers", "_layer", "_memory", "_name", "_options")
 
     def __init__(
-        self, engine: AsyncEngine, layer: Layer, asked: Asked, batch: Batch, frame: Frame, reply: Reply
+        self, engine: AsyncEngine, layer: Layer, options: InferOptions, batch: Batch, frame: Frame, reply: Reply
     ) -> None:
-        """The second part of `reply` holds its values, in the format that `frame` is of."""
+        """`reply.parts[1]` is the output, in the same format as `frame`."""
         self._engine = engine
         self._name = layer.name
-        self._layer = weakref.ref(layer)  # a stencil keeps no version alive
-        self._asked = asked
+        self._options = options
         self._frame = frame
         before, _, *after = map(bytes, reply.parts)
         self._answer_frame = BinaryFrame(before) if isinstance(frame, BinaryFrame) else JsonFrame(before, *after)
         self._headers = [header for header in reply.raw_headers if header[0] != b"content-length"]
         self._memory = bytearray(batch.values.nbytes)
         values = np.ndarray(batch.values.shape, batch.values.dtype, self._memory)
-        self._batch = Batch(values, layer.config, overwrite=True)
+        # A stencil keeps no version alive, nor its config, which the batch refers to.
+        self._batches = batches = [Batch(values, layer.config, overwrite=True)]
+        self._layer = weakref.ref(layer, lambda _: batches.clear())
 
     def answer(self, call: Call) -> Reply | None:
         """Answer as the route would. Returns None if the body has another form, or the pin leads elsewhere by now."""
-        pin, clip, source, record = self._asked
+        pin, clip, source, record = self._options
         layer = self._engine.cache.peek(self._name, pin)
         if layer is None or layer is not self._layer() or len(call.body) > LONGEST_BODY:
             return None
@@ -57,7 +58,7 @@ class Stencil:
             return None
         self._memory[:] = values
         call.version = layer.version
-        output = inference.infer(self._engine, layer, pin, self._batch, clip, source, record)
+        output = inference.infer(self._engine, layer, pin, self._batches[0], clip, source, record)
         call.note_unfitted(layer.unfitted)
         reply = Reply([self._answer_frame.around(output)])
         reply.raw_headers += self._headers

@@ -18,7 +18,7 @@ from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
 from service.routes.queries import ClipQuery, LayerName, ReadQuery, RecordQuery, SourceQuery, StreamQuery, WriteQuery
-from service.routes.stencil import Asked, Stencil, suits_stencil
+from service.routes.stencil import InferOptions, Stencil, suits_stencil
 from service.routes.tensor_body import TensorBody
 from service.routes.tensor_schemas import BACKWARD, NORMALIZE, OBSERVE
 
@@ -111,8 +111,8 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> 
     call.note_unfitted(layer.unfitted)
     reply = body.reply({"data": output}, layer.version)
     if suits_stencil(call, batch) and body.frame:
-        asked = Asked(query.pin, query.bound, query.source, query.record)
-        call.repeat = Stencil(engine, layer, asked, batch, body.frame, reply).answer
+        options = InferOptions(query.pin, query.bound, query.source, query.record)
+        call.repeat = Stencil(engine, layer, options, batch, body.frame, reply).answer
     return reply
 
 

@@ -2,6 +2,8 @@
 
 import resource
 import signal
+import subprocess
+import sys
 import tempfile
 
 import numpy as np
@@ -42,6 +44,39 @@ def test_a_slot_is_used_again_but_not_while_a_view_of_it_lives():
         for view, own_seed, own_channels in views.values():
             np.testing.assert_array_equal(view, points(own_seed, own_channels)[1:2])
     assert len(addresses) <= 3 * 12
+
+
+@pytest.mark.parametrize("room", [0, MIB])
+def test_an_array_is_kept_only_once(room):
+    shelf = Shelf(room)
+    kept = shelf.keep(points(0))
+    assert all(shelf.keep(kept) is kept for _ in range(20))
+
+
+FORKING = """
+import os
+import numpy as np
+from bn_engine.shelf import Shelf
+
+shelf = Shelf(0)
+shelf.follow_forks()
+keep = lambda value: shelf.keep(np.full((64, 256), value))
+inherited, freed = keep(1.0), keep(0.0)
+del freed
+done, say_done = os.pipe()
+if not os.fork():
+    os.read(done, 1)
+    own = [keep(2.0) for _ in range(3)]
+    os._exit(0 if (inherited == 1).all() else 1)
+del inherited
+own = [keep(3.0) for _ in range(3)]
+os.write(say_done, b".")
+print(os.wait()[1], np.unique(own).tolist())
+"""
+
+
+def test_the_sides_of_a_fork_keep_their_own_arrays():
+    assert subprocess.check_output([sys.executable, "-c", FORKING], text=True) == "0 [3.0]\n"
 
 
 def test_pages_that_were_read_are_given_back():

@@ -151,14 +151,14 @@ def test_repeats_are_not_decoded_and_still_count(counted, kind):
     assert report["channels"][0]["mean"] == 4.5
 
 
-def test_a_stencil_keeps_no_version_alive(counted):
+def test_a_stencil_keeps_nothing_of_a_deleted_layer_alive(counted):
     http, engine, _ = counted
     ok(http.post("/v1/layers/a/infer?record=false", json={"data": [1, 2]}))
-    first = weakref.ref(engine.cache.peek("a"))
-    for _ in range(2):
-        ok(http.post("/v1/layers/a/observe", json={"data": [[1, 2], [3, 4]]}))
+    remains = [weakref.ref(engine.cache.peek("a")), weakref.ref(engine.cache.peek("a").config)]
+    http.delete("/v1/layers/a").raise_for_status()
+    ok(http.put("/v1/layers/b", json={"num_features": 2}), 201)  # by now the writer has let go of the deletion
     gc.collect()
-    assert first() is None
+    assert [each() for each in remains] == [None, None]
 
 
 @pytest.mark.parametrize(
