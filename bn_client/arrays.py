@@ -12,6 +12,7 @@ from bn_client.errors import InvalidInput
 Array = NDArray[Any]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT64 = np.dtype(np.float64)
+_NOT_NUMBERS = {"U": "text", "O": "Python objects; write a missing value as NaN, not None"}  # by NumPy's kind
 
 
 def is_instance(value: object, module: str, *classes: str) -> bool:
@@ -30,9 +31,8 @@ def to_array(value: Any, field: str) -> Array:
     if array.dtype == bool:
         array = array.astype(FLOAT64)
     if array.dtype != BFLOAT16 and (array.dtype.kind not in "fiu" or array.itemsize > 8):
-        raise InvalidInput(
-            "unsupported_dtype", f"{field} must hold integers or floats of up to 64 bits, got {array.dtype}"
-        )
+        got = _NOT_NUMBERS.get(array.dtype.kind, array.dtype)
+        raise InvalidInput("unsupported_dtype", f"{field} must hold integers or floats of up to 64 bits, got {got}")
     if is_instance(value, "numpy.ma", "MaskedArray"):  # the values under the mask are not data
         return np.where(np.ma.getmaskarray(value), np.nan, array)
     return array

@@ -38,7 +38,7 @@ def _cell(name: str, cell: Any, key: str | None) -> Any:
     if cell is None or isinstance(cell, bool) or (isinstance(cell, str) and is_key(name, key)):
         return cell
     if not is_number(cell):
-        return type(cell).__name__
+        return f"<{type(cell).__name__}, not sent>"  # the server quotes this if it refuses the field
     if isinstance(cell, Integral) and is_key(name, key):
         return int(cell)
     number = as_number(cell)

@@ -62,6 +62,14 @@ def create_worker_app() -> ASGIApp:
         sys.exit(STARTUP_FAILURE)
 
 
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        """Let go of the port, or it would take connections that no worker answers once they have stopped listening."""
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+
 def _supervise(settings: Settings, listener: socket.socket) -> None:
     open_store(settings.store).close()  # migrate once, and fail once
     if not is_postgres(settings.store):
@@ -76,7 +84,7 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
                 os.environ[f"BN_{name.upper()}"] = (
                     value.get_secret_value() if isinstance(value, SecretStr) else str(value)
                 )
-        supervisor = Multiprocess(_config(f"{__name__}:create_worker_app", settings), [listener])
+        supervisor = _Supervisor(_config(f"{__name__}:create_worker_app", settings), [listener])
         supervisor.run()
     if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
         raise SetupError("worker_failed", "a worker could not start; the log above says why")

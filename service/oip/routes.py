@@ -164,9 +164,8 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     reply = wire.encode(envelope, layer, output)
     frame = wire.frame_of(call.body, json_length, envelope) if suits_stencil(call, batch) else None
     if frame:
-        call.repeat = Stencil(
-            engine, layer, InferOptions(pin, query.bound, source, query.record), batch, frame, reply
-        ).answer
+        options = InferOptions(pin, query.bound, source, query.record)
+        call.repeat = Stencil(engine, layer, options, batch, frame, reply).answer
     return reply
 
 

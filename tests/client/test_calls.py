@@ -97,6 +97,12 @@ def test_a_body_of_many_pieces_arrives_whole(server, client, name, rng):
         assert_close(output, train_output(x), 1e-10)
 
 
+@pytest.mark.parametrize(("cell", "cause"), [(None, "NaN, not None"), ("abc", "got text")])
+def test_a_list_with_something_else_than_numbers_is_refused_with_the_cause(client, name, cell, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        client.infer(name, [[1.0, 2.0, cell]])
+
+
 def test_masked_values_are_missing(client):
     name = client.create(unique_name(), 1, averaging="exact", missing="skip").name
     client.observe(name, np.ma.masked_equal([[1], [-999], [3]], -999))

@@ -1,7 +1,9 @@
 """Processes that are killed or stopped, and what their clients see."""
 
+import errno
 import json
 import signal
+import socket
 from pathlib import Path
 
 import httpx
@@ -47,6 +49,24 @@ def test_sigterm_finishes_the_request_in_flight_and_saves_its_traffic(tmp_path):
         assert all(json.loads(line)["level"] == "info" for line in server.log.read_text().splitlines())
         server.start()
         assert (layer.document()["version"], layer.get("drift").json()["samples"]) == (1, 2)
+
+
+@pytest.mark.slow
+def test_workers_that_finish_their_last_request_refuse_new_connections(tmp_path):
+    def is_refused():
+        with socket.socket() as probe:
+            probe.settimeout(5)
+            return probe.connect_ex(("127.0.0.1", server.port)) == errno.ECONNREFUSED
+
+    with Server(tmp_path, workers=2) as server:
+        eventually(lambda: server.log.read_text().count('"ready"') == 2)
+        layer, body = HttpLayer.create(server.http), to_npy(np.array([[1.0], [3.0]]))
+        with begin_request(server, f"{layer.path}/train", len(body)) as connection:
+            connection.sendall(body[:50])
+            server.process.terminate()
+            eventually(is_refused)
+            connection.sendall(body[50:])
+            assert read_answer(connection)[0] == 200
 
 
 @pytest.mark.slow
