@@ -15,11 +15,14 @@ import psutil
 from benchmarks import servers
 from benchmarks.load import LOAD_CORE, Request, load, loading
 from benchmarks.wires import JSON, npy_request, random_batch
+from bn_engine.alarm_settings import DEFAULT_ALARM
 from bn_engine.arrays import Array
 
 MIB = 1 << 20
 LAYERS = 10_000
 SCRAPE_SECONDS = 15
+# Seconds into an alarm's step. That step is then judged under the load, and none ends while reports are timed.
+_TRAFFIC_STARTS_AT = 150
 HEALTHY_ROWS = np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1)
 
 
@@ -66,6 +69,7 @@ def _many_layers(rows: Array, baseline: Array | None = None) -> Iterator[str]:
         spread = replace(sole, port=many.port, more_paths=[f"/v1/layers/{name}/infer" for name in names[1:]])
         for name in names[:: LAYERS // 100]:  # these drift, as some always do
             npy_request(many.port, name, "infer", random_batch((1000, 64)) + 3).send()
+        time.sleep((_TRAFFIC_STARTS_AT - time.time()) % DEFAULT_ALARM.step)
         load(spread, 16, 60)  # until its history is being thinned as well as written
         rates = [load(sole, 16, 10).rate, load(spread, 16, 120).rate, load(sole, 16, 10).rate]
         yield f"infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
