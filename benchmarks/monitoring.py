@@ -22,7 +22,7 @@ MIB = 1 << 20
 LAYERS = 10_000
 SCRAPE_SECONDS = 15
 # Seconds into an alarm's step. That step is then judged under the load, and none ends while reports are timed.
-_TRAFFIC_STARTS_AT = 150
+_TRAFFIC_STARTS_AT = 190
 HEALTHY_ROWS = np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1)
 
 
