@@ -46,7 +46,7 @@ class BatchUpdate:
         batch.require_values(2 if output is Output.BATCH else fewest_values(batch.config))
         self._core, self._layer, self._batch, self._output, self._clip = core, layer, batch, output, clip
         self._measured = core.normalizer.measure(batch)
-        self._moments = self._measured.require_finite()
+        self._measured.require_finite()
         self._checked: Transform | None = None
         if conditions.key is not None:
             conditions = conditions._replace(fingerprint=self._fingerprint(conditions))
@@ -73,7 +73,7 @@ class BatchUpdate:
         return self._batch.values
 
     def _change(self, draft: Draft) -> Layer:
-        layer = writes.folded(draft.layer, self._batch.config, self._moments)
+        layer = writes.folded(draft.layer, self._batch.config, self._measured.moments)
         if self._output is not Output.NONE:  # an output that overflows is refused while nothing has changed
             self._checked = self._transform(layer)
             self._core.normalizer.require_fit(self._measured, self._checked, self._clip)
@@ -81,7 +81,7 @@ class BatchUpdate:
 
     def _transform(self, layer: Layer) -> Transform:
         if self._output is Output.BATCH:
-            return Transform.of_batch(layer.config, layer.state, self._moments)
+            return Transform.of_batch(layer.config, layer.state, self._measured.moments)
         return Transform.running(layer.config, layer.state)
 
     def _fingerprint(self, conditions: Conditions) -> bytes:
