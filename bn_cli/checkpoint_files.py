@@ -4,22 +4,26 @@ The readers of ONNX and Keras files share its checks on damage and size.
 """
 
 import argparse
+import dataclasses
 import io
 import re
 import stat
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import IO, Any
+from typing import IO, Any, cast
 
+import numpy as np
 import safetensors.torch
 import torch
 
 from bn_cli.failure import Failure
-from bn_client import BatchNormError
+from bn_cli.manifest import MANIFEST, Manifest
+from bn_client import BatchNormError, LayerInfo
 from bn_client.torch.entries import batchnorm_paths
 from bn_engine.config import MAX_FEATURES
 
@@ -30,6 +34,7 @@ _MEMORY_PER_BYTE = 32  # weights seldom deflate to a tenth, and a float32 passed
 _CHUNK_BYTES = 1 << 20  # a checksum needs no more of a member in memory
 _LONGEST_CAUSE = 200  # a library's message may quote any amount of the file
 _UNREADABLE_PROTOCOLS = (b"\x80\x04", b"\x80\x05")  # how pickles start that torch's weights-only reader cannot take
+_TORCH_EPS = 1e-5  # the default of its BatchNorm modules
 _USUAL_KEY = "state_dict"
 _DEEPEST_NESTING = 3
 _ONE_WAY = "the JSON and npz exports cannot be imported again, and .safetensors can"
@@ -110,9 +115,9 @@ def _matches_checksum(member: IO[bytes]) -> bool:
     return True
 
 
-def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]:
+def find_state_dict(path: Path, checkpoint: object, key: str | None) -> tuple[str, StateDict]:
     """The model's state dict, and the key that it is nested under, which is empty at the top."""
-    found = dict(_state_dicts(_load(path)))
+    found = dict(_state_dicts(checkpoint))
     if not found:
         raise Failure(f"{path} holds no BatchNorm layer: no key ends in running_mean or running_var")
     if key is None:
@@ -125,22 +130,42 @@ def read_state_dict(path: Path, key: str | None = None) -> tuple[str, StateDict]
     return key, _unwrapped(found[key])
 
 
-def state_dict_bytes(tensors: dict[str, torch.Tensor], suffix: str) -> bytes:
+def with_room_for_eps(layer: LayerInfo) -> LayerInfo:
+    """Return a layer with the same output, whose every σ a torch module can divide by. γ makes up for a small one."""
+    if layer.sigma is None or layer.weight is None:
+        return layer
+    sigma = np.where(layer.sigma**2 < _TORCH_EPS, np.sqrt(layer.sigma**2 + 2 * _TORCH_EPS), layer.sigma)
+    return dataclasses.replace(layer, sigma=sigma, weight=layer.weight * (sigma / layer.sigma))
+
+
+def state_dict_bytes(tensors: dict[str, torch.Tensor], manifest: Manifest, suffix: str) -> bytes:
     if suffix == ".safetensors":
-        return safetensors.torch.save(tensors, {"format": "pt"})
-    torch.save(tensors, buffer := io.BytesIO())
+        return safetensors.torch.save(tensors, {"format": "pt", MANIFEST: manifest.model_dump_json()})
+    torch.save(_with_manifest(tensors, manifest.model_dump_json()), buffer := io.BytesIO())
     return buffer.getvalue()
 
 
-def _load(path: Path) -> object:
+def manifest_text(checkpoint: object) -> str | None:
+    text: str | None = getattr(checkpoint, "_metadata", {}).get(MANIFEST, {}).get("manifest")
+    return text
+
+
+def _with_manifest(tensors: Mapping[str, torch.Tensor], text: str | None) -> StateDict:
+    """torch keeps notes on a state dict's modules in `_metadata`, and passes over those of modules that it lacks."""
+    state_dict: Any = OrderedDict(tensors)
+    state_dict._metadata = {MANIFEST: {"manifest": text}}
+    return cast(StateDict, state_dict)
+
+
+def load_checkpoint(path: Path) -> object:
     """By content, since names mislead: a hub's cache has no suffixes, and `.bin` is either format."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise Failure(f"{path} is a Git LFS pointer, not the checkpoint; run `git lfs pull`")
     if head[8:9] == b"{":
-        with reading(path, "is a truncated or damaged safetensors file"):
-            return safetensors.torch.load_file(path)
+        with reading(path, "is a truncated or damaged safetensors file"), safetensors.safe_open(path, "pt") as stored:
+            return _with_manifest(safetensors.torch.load_file(path), (stored.metadata() or {}).get(MANIFEST))
     if head.startswith(b"\x89HDF"):
         raise Failure(f"{path} is an HDF5 file, such as Keras's older format; save the model as .keras")
     if head.startswith(b'{"'):

@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bn_cli.connection import add_connection_flags, connect
 from bn_cli.display import add_json_flag, counted, print_json, print_line, print_note, print_table
@@ -23,6 +23,7 @@ _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 _BASE_SECONDS = 60
 _BYTES_PER_SECOND = 1 << 20
 _MOST_NAMED = 3
+_EDITED = "the tensors have changed since the export, so the exported settings, names and counts are left out"
 
 
 class _Contents(NamedTuple):
@@ -31,6 +32,7 @@ class _Contents(NamedTuple):
     in_order: bool = True
     note: str | None = None
     repeats: dict[str, str] | None = None  # modules' further names, each with the first
+    whole: bool | None = None  # of a file that `export` wrote: whether the model was put whole
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -88,7 +90,7 @@ def _import(arguments: argparse.Namespace) -> None:
 
     with reading(arguments.checkpoint, "cannot be read"):
         contents = _read_confined(arguments) if sys.platform == "linux" else _read(arguments)
-    uploads, origin, in_order, note, repeats = contents
+    uploads, origin, in_order, note, repeats, whole = contents
     with (
         connect(arguments) as client,
         warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
@@ -98,9 +100,9 @@ def _import(arguments: argparse.Namespace) -> None:
         has_own_layer = arguments.prefix in names
         existing = {relative(arguments.prefix, name) for name in earlier} | ({""} if has_own_layer else set())
         # A layer's variance is fixed, and one that came from a checkpoint must still take its model's ONNX file.
-        flexible = existing if is_onnx(arguments.checkpoint) else set()
+        flexible = existing if whole is None and is_onnx(arguments.checkpoint) else set()
         sent = [_with_any_variance(item) if item.name in flexible else item for item in uploads]
-        layers = send(client, arguments.prefix, sent, in_order=in_order, repeats=repeats)
+        layers = send(client, arguments.prefix, sent, in_order=in_order, repeats=repeats, whole=whole is not False)
     for text in filter(None, [note, _other_variance(uploads, layers), *(str(warning.message) for warning in caught)]):
         print_note(text)
     others = earlier - {layer.name for layer in layers} - {f"{arguments.prefix}.{path}" for path in repeats or ()}
@@ -185,7 +187,7 @@ def _confine(path: Path) -> None:
 
 
 def _read(arguments: argparse.Namespace) -> _Contents:
-    from bn_cli.checkpoint_files import read_state_dict
+    from bn_cli.checkpoint_files import find_state_dict, load_checkpoint, manifest_text
     from bn_cli.keras_files import is_keras, keras_uploads
     from bn_cli.onnx_files import KEEP_BATCHNORM, OnnxModel, is_onnx
     from bn_client.torch.entries import has_own_order, second_names
@@ -199,23 +201,45 @@ def _read(arguments: argparse.Namespace) -> _Contents:
         if keras:
             return _Contents(keras_uploads(path, prefix), origin)
         model = OnnxModel(path)
+        if (text := model.manifest_text()) and (exported := _as_exported(arguments, text, model.tensors())):
+            return exported
         note = (
             f"{path} seems to have a BatchNorm folded into {counted(model.folded(), 'convolution')}, and those "
             f"statistics are gone. To get every layer, import the checkpoint, or {KEEP_BATCHNORM}"
         )
-        return _Contents(model.uploads(prefix), origin, note=note if model.folded() else None)
-    key, state_dict = read_state_dict(path, arguments.key)
+        return _Contents(model.uploads(prefix), origin, note=_EDITED if text else note if model.folded() else None)
+    checkpoint = load_checkpoint(path)
+    key, state_dict = find_state_dict(path, checkpoint, arguments.key)
+    if (text := manifest_text(checkpoint)) and (exported := _as_exported(arguments, text, checkpoint)):
+        return exported
     eps, momentum = given.get("eps", 1e-5), given.get("momentum", 0.1)
     uploads = uploads_of(state_dict, prefix, eps, momentum)
     origin = f"{f' (under {key!r})' if key else ''}, with eps {eps} and momentum {momentum}"
     repeats = second_names(state_dict)
     same = ", ".join(f"{path!r} is {first!r}" for path, first in list(repeats.items())[:_MOST_NAMED])
     note = f"a module with several names is one layer, under the first: {same}"
-    return _Contents(uploads, origin, has_own_order(state_dict), note if repeats else None, repeats)
+    return _Contents(
+        uploads, origin, has_own_order(state_dict), _EDITED if text else note if repeats else None, repeats
+    )
+
+
+def _as_exported(arguments: argparse.Namespace, text: str, tensors: Any) -> _Contents | None:
+    """Return the layers of a file that `export` wrote, unless its tensors have been edited since."""
+    from bn_cli.manifest import Manifest
+
+    manifest = Manifest.read(arguments.checkpoint, text)
+    uploads = [*manifest.uploads(tensors)]
+    for item in uploads:
+        for flag in vars(arguments).keys() & {"eps", "momentum"}:
+            if item.config[flag] != getattr(arguments, flag):
+                own = f"{item.name or arguments.prefix!r} has {flag} {item.config[flag]}"
+                raise Failure(f"{arguments.checkpoint} has each layer's own settings, and {own}; leave --{flag} out")
+    return _Contents(uploads, ", each with its own settings and counts", whole=manifest.whole) if uploads else None
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from bn_cli.checkpoint_files import reading, state_dict_bytes
+    from bn_cli.checkpoint_files import reading, state_dict_bytes, with_room_for_eps
+    from bn_cli.manifest import Manifest
     from bn_cli.onnx_files import OnnxModel, onnx_bytes
     from bn_cli.plain_files import json_bytes, npz_bytes
     from bn_client.layer_names import relative
@@ -229,13 +253,17 @@ def _export(arguments: argparse.Namespace) -> None:
     with connect(arguments) as client:
         layers = fetch(client, prefix, arguments.snapshot)
         modules = [relative(prefix, layer.name) for layer in layers]
+        whole = any(model.name == prefix and model.whole for model in client.models(prefix))
         if arguments.into:
             with reading(arguments.into, "cannot be read as ONNX"):
                 content, modules = OnnxModel(arguments.into).with_statistics(prefix, layers, arguments.partial)
-        elif encode := {".onnx": onnx_bytes, ".json": json_bytes, ".npz": npz_bytes}.get(suffix):
+        elif suffix == ".onnx":
+            content = onnx_bytes(prefix, layers, whole)
+        elif encode := {".json": json_bytes, ".npz": npz_bytes}.get(suffix):
             content = encode(prefix, layers)
         else:
-            content = state_dict_bytes(as_state_dict(prefix, layers), suffix)
+            tensors = as_state_dict(prefix, [*map(with_room_for_eps, layers)])
+            content = state_dict_bytes(tensors, Manifest.of(prefix, layers, whole, tensors), suffix)
     with whole_output(output) as file, writing(output):
         file.write(content)
     if suffix not in (".onnx", ".json", ".npz", ".safetensors", *_TORCH_SUFFIXES):

@@ -9,7 +9,7 @@ from bn_cli.display import counted
 from bn_cli.report_file import Report
 from bn_cli.table_survey import Survey
 from bn_client import Client, Drift, NotFound, Shard
-from bn_client.names import key_layer
+from bn_client.names import layers_by_key
 
 _MOST_PICTURED = 60  # columns, and as many keys
 _MOST_LISTED = 1000
@@ -31,8 +31,11 @@ def compare_report(
     troubled = {key: own for key, own in keys.items() if own and (own.drifted or own.unusual)}
     worst = {key: _rows(own, survey)[0] for key, own in troubled.items()}
     in_order = sorted(worst, key=lambda key: _rank(worst[key]))
+    layers = (
+        layers_by_key(arguments.name, [each.name for each in client.layers(f"{arguments.name}.")]) if troubled else {}
+    )
     for key in in_order[:_MOST_PICTURED]:
-        layer = key_layer(arguments.name, key)
+        layer = layers[key]
         _add_pictures(client, layer, arguments.snapshot, troubled[key], survey.shards_by_key[key], [worst[key]])
     key_rows = [worst[key] | {"title": f"{key}: {worst[key]['title']}"} for key in in_order]
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())

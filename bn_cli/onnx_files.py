@@ -14,6 +14,7 @@ from bn_cli.checkpoint_files import check_vector, reading
 from bn_cli.display import counted
 from bn_cli.extras import optional
 from bn_cli.failure import Failure
+from bn_cli.manifest import MANIFEST, Manifest
 from bn_client import LayerInfo
 from bn_client.layer_names import dotted, relative
 from bn_client.torch.entries import equivalent_entries, own_eps
@@ -49,15 +50,23 @@ class OnnxModel:
         convolutions = (node for node in self._model.graph.node if "Conv" in node.op_type)
         return sum(self._graphs.shows_folding(node.input[1:]) for node in convolutions)
 
+    def manifest_text(self) -> str | None:
+        return next((each.value for each in self._model.metadata_props if each.key == MANIFEST), None)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The layers' vectors, named as in a state dict."""
+        return {
+            dotted(path, field): self._vector(name)
+            for path, (node, *_) in self._nodes.items()
+            for field, name in zip(_FIELDS, node.input[1:], strict=True)
+        }
+
     def uploads(self, prefix: str) -> list[Upload]:
-        found = []
-        for path, (node, *_) in self._nodes.items():
-            entries = {
-                dotted(path, field): self._vector(name) for field, name in zip(_FIELDS, node.input[1:], strict=True)
-            }
-            eps, momentum = self._graphs.settings_of(node)
-            found.append(Upload.of(entries, prefix, path, eps, momentum, axis=1, variance="biased"))  # as ONNX trains
-        return found
+        tensors = self.tensors()
+        return [  # ONNX trains with the biased variance
+            Upload.of(tensors, prefix, path, *self._graphs.settings_of(node), axis=1, variance="biased")
+            for path, (node, *_) in self._nodes.items()
+        ]
 
     def with_statistics(self, prefix: str, layers: Sequence[LayerInfo], partial: bool) -> tuple[bytes, list[str]]:
         """The model with every node set from its layer, and those layers' paths."""
@@ -78,6 +87,8 @@ class OnnxModel:
                 kept = [each for each in node.attribute if each.name != "epsilon"]
                 del node.attribute[:]
                 node.attribute.extend([*kept, self._onnx.helper.make_attribute("epsilon", own_eps(layer))])
+        notes = {each.key: each.value for each in self._model.metadata_props if each.key != MANIFEST}
+        self._onnx.helper.set_model_props(self._model, notes)  # an earlier export's manifest would now be wrong
         if not partial:
             self._require_all([layer.name for path, layer in by_path.items() if path not in self._nodes])
         if graph.ByteSize() >= 2**31:
@@ -156,7 +167,7 @@ class OnnxModel:
             raise ValueError(f"the checksum of {location!r} is wrong")
 
 
-def onnx_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:
+def onnx_bytes(prefix: str, layers: Sequence[LayerInfo], whole: bool) -> bytes:
     """A model with one node for each layer, from its own input [N, C] to its own output."""
     onnx = optional("onnx", "onnx")
     paths = {relative(prefix, layer.name): layer for layer in layers}
@@ -177,6 +188,7 @@ def onnx_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:
         )
     graph = onnx.helper.make_graph(nodes, prefix, inputs, outputs, constants)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    onnx.helper.set_model_props(model, {MANIFEST: Manifest.of(prefix, layers, whole, tensors).model_dump_json()})
     return bytes(model.SerializeToString())
 
 

@@ -12,7 +12,7 @@ from bn_cli.failure import Failure
 from bn_cli.report_file import report_to
 from bn_cli.table_survey import Survey, surveyed
 from bn_client import ChannelDrift, Client, Drift
-from bn_client.names import key_layer
+from bn_client.names import layers_by_key
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
 from bn_engine.tuning import TUNING
@@ -74,16 +74,15 @@ def compare(arguments: argparse.Namespace) -> int:
 
 def _compare_keys(client: Client, arguments: argparse.Namespace, survey: Survey) -> Keys:
     model = client.get_model(arguments.name, snapshot=arguments.snapshot, partial=arguments.snapshot is not None)
-    fitted = {layer.name for layer in model.layers if layer.count.any()}
-    if not fitted - {arguments.name}:
+    fitted = layers_by_key(arguments.name, [layer.name for layer in model.layers if layer.count.any()])
+    if not fitted:
         under = f" under the tag {arguments.snapshot}" if arguments.snapshot else ""
         raise Failure(
             f"{arguments.name} has no keys{under}; `bnserve fit --by` makes them, and its --snapshot tags them"
         )
     keys: dict[str, Drift | None] = {}
     for key, shard in sorted(survey.shards_by_key.items()):
-        layer = key_layer(arguments.name, key)
-        keys[key] = client.compare(layer, shards=[shard], snapshot=arguments.snapshot) if layer in fitted else None
+        keys[key] = client.compare(fitted[key], shards=[shard], snapshot=arguments.snapshot) if key in fitted else None
     if not any(keys.values()):
         raise Failure(f"{arguments.name} has statistics for none of the file's keys, such as {listed(list(keys))}")
     return keys

@@ -22,6 +22,7 @@ from bn_engine.monitor.alarm.subject import WHOLE, Subject
 from bn_engine.monitor.alarm.timeline import Step
 from bn_engine.monitor.blame import first_look
 from bn_engine.monitor.measured_table import split_groups
+from bn_engine.names import key_layer
 
 INCIDENT_STATUS = 3
 _LEARNING_SHARE = 1 / 3  # of a file's steps, unless `--learning` says otherwise
@@ -78,7 +79,8 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
 
 def history_of(table: Measured, step: int) -> History:
     """Return a table's steps, as the server reads them from `fit`."""
-    _, history = split_groups("table", *group_tensors(table))
+    keys, tensors = group_tensors(table)
+    _, history = split_groups([key_layer("table", key) for key in keys], tensors)
     if history is None:
         raise InvalidInput("empty_batch", "there are no rows")
     replay.check_span(history, step)

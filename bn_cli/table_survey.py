@@ -15,7 +15,7 @@ from bn_cli.display import print_line
 from bn_cli.failure import Failure
 from bn_cli.table_input import Input, in_threads, note_empty_rows, open_input
 from bn_client import Shard
-from bn_client.names import key_layer
+from bn_client.names import key_layer, key_text
 from bn_client.plans.fitting import NEW_LAYER
 from bn_client.summaries import measuring
 from bn_client.summaries.measuring import Keys, Measured, Measuring
@@ -149,7 +149,7 @@ def _survey_table(
 def _keys(table: Table, chunk: Chunk, place: int, model: str) -> Keys:
     name = table.names[place]
     distinct, codes = distinct_keys(table.key_cells(chunk.others[place], name), name, chunk.row_number)
-    keys = Keys.of([str(key) for key in distinct], codes)
+    keys = Keys.of([key_text(key, name) for key in distinct], codes)
     for key in keys.labels:
         key_layer(model, key)  # refuses a key that no layer can have, before the rest is read
     return keys

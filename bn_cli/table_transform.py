@@ -19,11 +19,13 @@ from bn_cli.output_file import whole_output, writing
 from bn_cli.table_formats import ARRAY, CSV, PARQUET
 from bn_cli.table_input import Input, in_threads, note_empty_rows, open_input
 from bn_client import Client, LayerInfo, NotFound
+from bn_client.names import key_text, layers_by_key
 from bn_engine.arrays import LARGEST, Array, Floats
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
 from bn_engine.layer import Layer
+from bn_engine.names import key_layer
 from bn_engine.operations import keyed
 from bn_engine.state import STATE_FIELDS, State
 from bn_engine.transform import Transform
@@ -135,10 +137,12 @@ def _by_key(
     on_pooled: Callable[[int], None],
 ) -> Callable[[Chunk], object]:
     min_count, unknown = _min_count(arguments), np.zeros(own.config.num_features)
+    layer_of = layers_by_key(own.name, layers)
 
     def scale(chunk: Chunk) -> None:
         cells = table.key_cells(chunk.others[key], table.names[key])
-        names, codes = keyed.Grouping.of(own.name, *distinct_keys(cells, table.names[key], chunk.row_number))
+        distinct, codes = distinct_keys(cells, table.names[key], chunk.row_number)
+        names = [layer_of.get(key_text(each, table.names[key])) or key_layer(own.name, each) for each in distinct]
         tables = keyed.coefficients(own, [*map(layers.get, names)], min_count, arguments.inverse)
         counts = np.array([layers[name].state.count if name in layers else unknown for name in names])
         thin = counts.reshape(-1, len(unknown))[:, channels] < min_count

@@ -2,14 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
+from typing import TypeVar
 from urllib.parse import unquote
 
 from bn_client.errors import InvalidInput
 
+T = TypeVar("T")
+
 _LONGEST_NAME = 200
 _ESCAPED = re.compile(rb"[^A-Za-z0-9-]")
+PADDING = " \t\xa0\u2009\u202f"  # what exports and fixed-width columns put around a key. It is no part of the key
 _MARKED_FORMULA = re.compile(r"'(\s*[=+\-@]|[\t\r])")  # as a CSV keeps a spreadsheet from running a name
 
 
@@ -70,12 +74,12 @@ def column_name(label: object, option: str) -> str:
 
 
 def key_text(cell: object, column: str) -> str:
-    """Return a key as text, so that 7 and "7" are one key."""
-    if cell is None or (isinstance(cell, str) and not cell):
+    """Return a key as text, so that 7, "7" and "7 " are one key."""
+    if cell is None or (isinstance(cell, str) and not cell.strip(PADDING)):
         raise InvalidInput("invalid_value", f"the key {column!r} is missing in a row")
     if isinstance(cell, bool) or not isinstance(cell, str | Integral):
         raise InvalidInput("invalid_value", f"the key {column!r} must be text or an integer, got {cell!r:.60}")
-    return str(cell)
+    return str(cell).strip(PADDING)
 
 
 def key_layer(table: str, key: str) -> str:
@@ -93,3 +97,14 @@ def key_layer(table: str, key: str) -> str:
 def key_of(layer: str) -> str:
     """Undo `key_layer`."""
     return unquote(layer.rpartition(".")[2].replace("_", "%"), errors="replace")
+
+
+def without_padding(by_key: Mapping[str, T]) -> dict[str, T]:
+    """Return a table's stored keys as `key_text` spells them. A padded key serves unless the plain key is there too."""
+    padded = {key.strip(PADDING): by_key[key] for key in sorted(by_key, reverse=True)}
+    return {key: by_key.get(key, value) for key, value in padded.items()}
+
+
+def layers_by_key(table: str, layers: Iterable[str]) -> dict[str, str]:
+    """Return the names directly under a table, by their keys."""
+    return without_padding({key_of(layer): layer for layer in layers if layer.rpartition(".")[0] == table})

@@ -71,7 +71,9 @@ class LayerConfig(StrictSchema):
         default="unbiased", description="Whether `running_var` divides by m-1, as in PyTorch, or by m."
     )
     init: Literal["standard", "first_batch"] = Field(
-        default="standard", description="Under `ema`: start at mean 0 and variance 1, or at the first batch."
+        default="standard",
+        description="Under `ema`: start at mean 0 and variance 1, or at the first batch. "
+        "With `scaling: standard`, the default is `first_batch`.",
     )
     affine: bool = Field(default=True, strict=True, description="Whether the layer has γ and β.")
     missing: Literal["error", "skip"] = Field(
@@ -97,6 +99,8 @@ class LayerConfig(StrictSchema):
             fields["averaging"] = "cumulative"
         if self.averaging != "ema":
             fields["momentum"] = None
+        elif self.scaling == "standard" and "init" not in self.model_fields_set:
+            fields["init"] = "first_batch"
         if (self.averaging == "decay") != (self.half_life is not None):
             raise ValueError("averaging 'decay' and a half_life go together; give both, or neither")
         if self.averaging == "decay":
@@ -117,6 +121,11 @@ class LayerConfig(StrictSchema):
             return cls(**fields)
         except ValidationError as error:
             raise InvalidInput("invalid_value", explain(error)) from None
+
+    def describes(self, stored: "LayerConfig") -> bool:
+        """Whether a stored config is this one. An `init` that is not given fits any, since its default has changed."""
+        follows_scaling = self.scaling == "standard" and "init" not in self.model_fields_set
+        return dict(self) | ({"init": stored.init} if follows_scaling else {}) == dict(stored)
 
     def reads_batches_like(self, other: "LayerConfig") -> bool:
         """Whether moments measured under one config mean the same under the other."""

@@ -1,7 +1,7 @@
 """The operations as a library: each call blocks its thread until it is done."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from bn_engine.batch import Batch
 from bn_engine.catalog.writer import Write
 from bn_engine.config import LayerConfig
 from bn_engine.core import Core
+from bn_engine.errors import Conflict, InvalidInput
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.normalizer import Gradients
@@ -42,19 +43,20 @@ class Engine(Core):
 
     def train(self, name: str, x: ArrayLike, *, key: str | None = None) -> Array:
         """Normalize `x` with its own statistics, and update the running ones, once for each idempotency `key`."""
-        update = BatchUpdate(self, *self._batch(name, x), Output.BATCH, Conditions(key=key))
-        return update.finish(self.commit(update.write))
+        return self._on_current(name, lambda layer: self._learn(layer, x, Output.BATCH, key))[0]
 
     def observe(self, name: str, x: ArrayLike, *, key: str | None = None) -> int:
         """Update the running statistics, and return the version made."""
-        update = BatchUpdate(self, *self._batch(name, x), Output.NONE, Conditions(key=key))
-        update.finish(outcome := self.commit(update.write))
-        return outcome.version
+        return self._on_current(name, lambda layer: self._learn(layer, x, Output.NONE, key))[1]
 
     def merge(self, name: str, shards: Sequence[Shard], *, key: str | None = None) -> int:
         """`observe` for a batch that is known by its shards' moments."""
-        update = ShardsUpdate(self, {self.layer(name): shards}, Conditions(key=key))
-        return update.finish(self.commit(update.write))[name]
+
+        def merge_into(layer: Layer) -> int:
+            update = ShardsUpdate(self, {layer: shards}, Conditions(key=key))
+            return update.finish(self.commit(update.write))[name]
+
+        return self._on_current(name, merge_into)
 
     def infer(
         self,
@@ -71,8 +73,12 @@ class Engine(Core):
 
     def put_baseline(self, name: str, x: ArrayLike, *, key: str | None = None) -> int:
         """Take `x` for normal traffic, and return the version made."""
-        change = baselines.taking(self, *self._batch(name, x))
-        return self.commit(writes.update(name, change, Conditions(key=key))).version
+
+        def take(layer: Layer) -> int:
+            change = baselines.taking(self, layer, Batch(as_array(x, "data"), layer.config))
+            return self.commit(writes.update(name, change, Conditions(key=key))).version
+
+        return self._on_current(name, take)
 
     def compare(self, name: str, x: ArrayLike, pin: Pin = CURRENT) -> Drift:
         """The drift of `x` alone. Records nothing."""
@@ -88,6 +94,21 @@ class Engine(Core):
         layer, batch = self._batch(name, x, pin)
         upstream = Batch(as_array(grad_output, "grad_output"), layer.config)
         return self.normalizer.backward(layer, batch, upstream, training=training)
+
+    def _learn(self, layer: Layer, x: ArrayLike, output: Output, key: str | None) -> tuple[Array, int]:
+        update = BatchUpdate(self, layer, Batch(as_array(x, "data"), layer.config), output, Conditions(key=key))
+        outcome = self.commit(update.write)
+        return update.finish(outcome), outcome.version
+
+    def _on_current(self, name: str, write: Callable[[Layer], T]) -> T:
+        """Run a write with the cached layer, and again if that was refused by a layer that another process replaced."""
+        layer = self.layer(name)
+        try:
+            return write(layer)
+        except (InvalidInput, Conflict):
+            if not self.cache.were_replaced([layer]):
+                raise
+        return write(self.layer(name))
 
     def _batch(self, name: str, x: ArrayLike, pin: Pin = CURRENT) -> tuple[Layer, Batch]:
         layer = self.layer(name, pin)

@@ -66,6 +66,10 @@ def naming(layer: str) -> Iterator[None]:
         raise InvalidInput(error.code, f"layer {layer!r}: {error.detail}") from None
 
 
+def needs_admin(what: str) -> Forbidden:
+    return Forbidden("insufficient_scope", f"{what} needs a key with the scope admin")
+
+
 def whole_number(name: str, value: object, least: int = 0) -> int:
     """Python would take True for 1, and 2.0 for 2."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:

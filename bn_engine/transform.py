@@ -43,9 +43,7 @@ class Transform:
 
     @classmethod
     def inverse(cls, config: LayerConfig, state: State) -> Self:
-        if not state.weight.all():
-            channel = config.describe_channel(int((state.weight == 0).argmax()))
-            raise InvalidInput("not_invertible", f"the weight of {channel} is 0, so its input is lost")
+        require_invertible(config, state)
         with np.errstate(over="ignore"):
             scale = divisor(config, state) / state.weight
         return cls(np.array([state.bias, scale, state.running_mean]))
@@ -53,6 +51,12 @@ class Transform:
     def keeps_within(self, limit: float, batch: Moments) -> bool:
         """True if no value of a batch with these moments can come out beyond ±`limit`."""
         return _keeps_within(self.table, batch.table, limit)
+
+
+def require_invertible(config: LayerConfig, state: State) -> None:
+    if not state.weight.all():
+        channel = config.describe_channel(int((state.weight == 0).argmax()))
+        raise InvalidInput("not_invertible", f"the weight of {channel} is 0, so its input is lost")
 
 
 @per_channel

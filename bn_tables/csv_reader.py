@@ -75,7 +75,7 @@ class CsvTable:
         return {place: reason for place, reason in reasons.items() if reason}
 
     def key_cells(self, column: pa.Array, name: str) -> list[Any]:
-        return from_text(numbers.unpadded(column).to_pylist())
+        return from_text(column.to_pylist())
 
     def scan(self, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper = map) -> Iterator[T]:
         def work(block: Block) -> tuple[Block, Floats, Floats, int, T]:

@@ -9,9 +9,11 @@ import numpy as np
 from bn_engine.arrays import Array
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
+from bn_engine.names import PADDING
 from bn_tables.names import Features, listed, mismatch
 
 _FRACTION = re.compile(r"[-+]?[0-9]+\.[0-9]+")
+_QUOTED_AFTER_A_SPACE = re.compile(f'[{PADDING}]+"(.*)"[{PADDING}]*')
 
 
 class Keys(NamedTuple):
@@ -39,8 +41,12 @@ def distinct_keys(
 ) -> tuple[list[str | int], Array]:
     """The keys in the order in which they first come, and each row's place among them."""
     for row, cell in enumerate(cells):
-        if type(cell) not in (str, int) or cell == "":
-            fault = "is missing" if cell is None or cell == "" else f"must be text or an integer, got {excerpt(cell)}"
+        if type(cell) is not int and not (type(cell) is str and cell.strip(PADDING)):
+            fault = (
+                "is missing"
+                if cell is None or type(cell) is str
+                else f"must be text or an integer, got {excerpt(cell)}"
+            )
             raise InvalidInput("invalid_value", f"the key {excerpt(name)} in row {row_number(row)} {fault}")
     places: dict[str | int, int] = {}
     codes = np.array([places.setdefault(cell, len(places)) for cell in cells], np.intp)
@@ -48,5 +54,13 @@ def distinct_keys(
 
 
 def from_text(cells: Sequence[str | None]) -> list[str | float | None]:
-    """In a CSV, 7.0 is the float that pandas makes of 7 when a key is missing. It must not pass for another key."""
-    return [float(cell) if cell and "." in cell and _FRACTION.fullmatch(cell) else cell for cell in cells]
+    """Return a CSV's cells as keys, in their own spelling."""
+    keys = {cell: cell and _key_in(cell) for cell in set(cells)}
+    return [keys[cell] for cell in cells]
+
+
+def _key_in(cell: str) -> str | float:
+    if quoted := _QUOTED_AFTER_A_SPACE.fullmatch(cell):  # the parser has left these quotes
+        cell = quoted[1].replace('""', '"')
+    # 7.0 is the float that pandas makes of 7 when a key is missing. It must not pass for another key.
+    return float(cell) if _FRACTION.fullmatch(cell.strip(PADDING)) else cell

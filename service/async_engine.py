@@ -15,12 +15,15 @@ from bn_engine.catalog.writer import Write, Writer
 from bn_engine.core import Core
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
+from service.http.preconditions import Preconditions
 from service.lanes import lane_for
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)  # of the request's writes; the gateway sets it
+# Of the request's writes. The gateway sets them, so that no route can forget them.
+AUTHOR: ContextVar[str | None] = ContextVar("author", default=None)
+PRECONDITIONS: ContextVar[Preconditions | None] = ContextVar("preconditions", default=None)
 
 _QUIET_TURNS = 8  # a group closes after so many turns without a new write. A large body takes several to arrive
 _LONGEST_GATHERING_SECONDS = 0.005  # about what sixteen large batches take
@@ -48,6 +51,8 @@ class AsyncEngine(Core):
 
     async def commit(self, write: Write[T]) -> T:
         write.author = AUTHOR.get()
+        if preconditions := PRECONDITIONS.get():
+            write = preconditions.guarding(write)
         if self._group is None or self._group.is_enqueued:
             self._group = _WriteGroup(self.writer)
         return await self._group.add(write)

@@ -29,6 +29,10 @@ class Reply(Response):
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_UTC_Z
         return cls([orjson.dumps(document, option=options)], JSON_TYPE, status)
 
+    def with_etag(self, etag: str) -> Self:
+        self.raw_headers.append((b"etag", f'"{etag}"'.encode()))
+        return self
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         if self.size < JOIN_BELOW:

@@ -36,7 +36,7 @@ from bn_engine.monitor.packing import Packing
 from bn_engine.monitor.record.buckets import TIERS
 from bn_engine.monitor.sketch import Part, Sketch
 from bn_engine.operations import alarms, publishing
-from bn_engine.operations.model_writes import ModelConditions
+from bn_engine.operations.conditions import Conditions
 from bn_engine.shards import merge_shards
 
 _DAY = 86_400
@@ -163,7 +163,7 @@ def month_of_buckets(baseline: Report, report: Report, store: Path) -> float:
     """Return the bytes of one camera's drift history. It reports just often enough to fill each bucket that is left."""
     parts = [publishing.Part(path, _config(np.size(x.mean)), {}, [x]) for path, x in baseline.items()]
     with mock.patch.object(Clock, "now", return_value=time.time()) as clock, Engine(str(store)) as engine:
-        engine.commit(publishing.put("m", parts, ModelConditions()))
+        engine.commit(publishing.put("m", parts, Conditions()))
         engine.commit(alarms.patch(engine, "m", {"step": 7 * _DAY}, True))
         for younger, tier in reversed(list(zip((None, *TIERS), TIERS, strict=False))):
             for _ in range((tier.age - (younger.age if younger else 0)) // tier.width):

@@ -33,10 +33,10 @@ class Scaling:
     def of(
         cls, layer: LayerInfo, by: str | None = None, keys: Sequence[LayerInfo] = (), min_count: int = 1
     ) -> "Scaling":
-        """A key's channel with fewer than `min_count` values takes the coefficients of the layer itself."""
-        config, own = _defining(layer), _coefficients(layer)
+        """A key has its own statistics in the channels with `min_count` values, and always the layer's γ, β and ε."""
+        config, own = _defining(layer), _coefficients(layer, layer)
         keys = [key for key in keys if _defining(key) == config]  # a layer with other channels is no key
-        tables = [np.where(key.count >= max(min_count, 1), _coefficients(key), own) for key in keys]
+        tables = [np.where(key.count >= max(min_count, 1), _coefficients(key, layer), own) for key in keys]
         places = {names.key_of(key.name): place for place, key in enumerate(keys, start=1)}
         unfitted = (layer.count == 0) & (layer.running_mean == 0) & (layer.running_var == 1)
         return cls(layer.name, layer.version, config, np.array([own, *tables]), by, places, int(unfitted.sum()))
@@ -47,9 +47,13 @@ class Scaling:
         center, scale, shift = self.coefficients[0, :, np.newaxis]
         return center, scale, shift if shift.any() else None
 
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return names.without_padding(self.keys)
+
     def place_of(self, key: str) -> int:
         """Return the place of a key's coefficients. An unknown key takes the layer's own."""
-        place = self.keys.get(key)
+        place = self._places.get(key)
         if place is None:
             names.key_layer(self.name, key)  # refuses one that the server would
         return place or 0
@@ -135,8 +139,9 @@ def _defining(layer: LayerInfo) -> dict[str, Any]:
 
 
 @np.errstate(over="ignore")
-def _coefficients(layer: LayerInfo) -> Array:
-    divisor = np.sqrt(layer.running_var + layer.config["eps"]) if layer.sigma is None else layer.sigma
-    weight = 1.0 if layer.weight is None else layer.weight
-    bias = np.zeros_like(divisor) if layer.bias is None else layer.bias
+def _coefficients(layer: LayerInfo, table: LayerInfo) -> Array:
+    """Return a layer's statistics with the γ, β and ε of `table`, as [3, C]."""
+    divisor = np.sqrt(layer.running_var + table.config["eps"]) if layer.sigma is None else layer.sigma
+    weight = 1.0 if table.weight is None else table.weight
+    bias = np.zeros_like(divisor) if table.bias is None else table.bias
     return np.array([layer.running_mean, weight / divisor, bias])

@@ -34,6 +34,7 @@ def fit(
     step: int | None = None,
     by: str | None = None,
     columns: Iterable[str] | None = None,
+    idempotency_key: str | None = None,
     **config: Any,
 ) -> Plan[LayerInfo]:
     """Add a frame or a summary to a layer and its baseline, as `bnserve fit` adds a file. A new layer takes `config`.
@@ -57,7 +58,7 @@ def fit(
     unchosen = [channel for channel, column in enumerate(in_order) if column is None and is_chosen]
     [whole] = table["whole"].shards(unchosen)
     body = table_body(config, whole, table, summary._options.step, unchosen)
-    layer = yield from _fit(session, name, body, replace, snapshot)
+    layer = yield from _fit(session, name, body, replace, snapshot, idempotency_key)
     for note in leftovers(layer, summary.rows, replace or snapshot is not None):
         warnings.warn(note.format(replace="replace=True", by="by="), stacklevel=_CALLER)
     return layer
@@ -74,10 +75,12 @@ def leftovers(fitted: LayerInfo, rows: int, replaces_or_tags: bool) -> Iterator[
         yield f"the layers under {fitted.name!r} were neither replaced nor tagged; if they are its keys, give {{by}}"
 
 
-def _fit(session: Session, name: str, table: Body, replace: bool, snapshot: str | None) -> Plan[LayerInfo]:
+def _fit(
+    session: Session, name: str, table: Body, replace: bool, snapshot: str | None, key: str | None = None
+) -> Plan[LayerInfo]:
     """Send a measured table."""
     response = yield from session.write(
-        "POST", name, "fit", table, {"replace": replace, "snapshot": snapshot}, new_key()
+        "POST", name, "fit", table, {"replace": replace, "snapshot": snapshot}, new_key() if key is None else key
     )
     return LayerInfo.read(response.json())
 

@@ -107,8 +107,9 @@ def send(
     *,
     in_order: bool = True,
     repeats: Mapping[str, str] | None = None,
+    whole: bool = True,
 ) -> list[LayerInfo]:
-    """Put the model whole, and return these layers of it. Unless they are `in_order`, a model keeps its own.
+    """Put the model, `whole` or not, and return these layers of it. Unless they are `in_order`, a model keeps its own.
 
     `repeats` are modules' further names, each with the first. One that is a layer already gets the same values.
     """
@@ -116,13 +117,13 @@ def send(
     layers = [_entry(item) for item in ordered + _stored_repeats(client, prefix, uploads, repeats or {})]
     known = None if in_order else next((x for x in client.models(prefix) if x.name == prefix and x.whole), None)
     try:
-        model = client.put_model(prefix, layers, snapshot=snapshot, replace=True, ordered=known is None)
+        model = client.put_model(prefix, layers, snapshot=snapshot, replace=True, ordered=whole and known is None)
     except InvalidInput as error:
         if "fingerprint" not in error.detail or not any(item.fingerprint for item in uploads):
             raise
         warnings.warn(f"the layers are stored without a fingerprint, which this server refuses: {error}", stacklevel=3)
         plain = [item._replace(fingerprint=None) for item in uploads]
-        return send(client, prefix, plain, snapshot, in_order=in_order, repeats=repeats)
+        return send(client, prefix, plain, snapshot, in_order=in_order, repeats=repeats, whole=whole)
     except Conflict as error:
         if error.code != "model_conflict" or snapshot is not None or any(item.baseline for item in uploads):
             raise

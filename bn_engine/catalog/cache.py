@@ -6,13 +6,14 @@ import threading
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from bn_engine.baseline import Baseline
 from bn_engine.catalog import pins
 from bn_engine.config import check_name
 from bn_engine.errors import Unavailable
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.names import covers, family_of, within
+from bn_engine.names import covers, family_of, key_layer, within, without_padding
 from bn_engine.store import floors, layers
 from bn_engine.store.database import CATALOG, Database, Revisions, Session
 from bn_engine.store.layers import Head
@@ -43,6 +44,7 @@ class Cache:
         self.heads = _Heads()
         self._families: defaultdict[str, set[str]] = defaultdict(set)
         self._whole_models: dict[str, set[str]] = {}  # the layers that have a place in each
+        self._padded: dict[str, str] = {}  # the layers of padded keys, by their names without the padding
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
         self._pinned_bytes = self.layer_count = self.channel_count = 0
         self._floor = 0  # no name that is missing from `heads` has had a higher revision
@@ -115,6 +117,22 @@ class Cache:
         current = head.layer if (head := self.heads.get(layer.name)) else None
         return current.baseline if current and current.first_version == layer.first_version else None
 
+    def key_layer(self, table: str, key: str | int) -> str:
+        """Return the name of a key's layer. A stored layer of the padded key serves unless the plain key has one."""
+        name = key_layer(table, key)
+        padded = self._padded.get(name)
+        return padded if padded and self.heads[padded].layer and not self.heads[name].layer else name
+
+    def were_replaced(self, used: Sequence[Layer]) -> bool:
+        """Ask the store whether any of these layers has been deleted since, and perhaps created again."""
+        with suppress(Unavailable):
+            if self.in_touch:
+                with self._database.reading() as session:
+                    behind = [x.name for x in used if layers.revision(session, x.name) != self.revision(x.name)]
+                self.refresh(behind)
+        current = (self.heads[layer.name].layer for layer in used)
+        return any(not now or now.first_version != then.first_version for now, then in zip(current, used, strict=True))
+
     def current_layers(self) -> list[Layer]:
         return [head.layer for head in list(self.heads.values()) if head.layer]
 
@@ -176,7 +194,7 @@ class Cache:
             newer = {head.name: head for head in heads if head.revision > self.revision(head.name)}
             for name, head in newer.items():
                 if (before := self.heads.get(name)) is None:
-                    self._families[family_of(name)].add(name)
+                    self._note_name(name)
                 self._count(before, -1)
                 self._count(head, 1)
             self.heads.update(newer)
@@ -194,7 +212,7 @@ class Cache:
             self._whole_models.clear()
             self.layer_count = self.channel_count = 0
             for name, head in heads.items():
-                self._families[family_of(name)].add(name)
+                self._note_name(name)
                 self._count(head, 1)
         self.catch_up()  # with whatever was committed meanwhile
 
@@ -259,6 +277,11 @@ class Cache:
     def _newer(self, session: Session, stored: Revisions) -> list[Head]:
         behind = [name for name, revision in stored.items() if revision > self.revision(name)]
         return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
+
+    def _note_name(self, name: str) -> None:
+        self._families[family_of(name)].add(name)
+        if (plain := without_padding(name)) != name:
+            self._padded[plain] = min(name, self._padded.get(plain, name))
 
     def _count(self, head: Head | None, sign: int) -> None:
         if head and head.layer:

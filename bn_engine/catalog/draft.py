@@ -71,10 +71,13 @@ class Draft:
         self.head = Head(name, revision, layer.version, oldest_version, layer, *rest)  # type: ignore[arg-type]
         self.ledger.versions.append(layer)
         if idempotency_key is not None:
-            receipt = Receipt(fingerprint, layer.version, layer.updated_at + self.ledger.policy.idempotency_seconds)
-            self.receipts[idempotency_key] = receipt
-            self.ledger.receipts.append((name, idempotency_key, receipt))
+            self.keep_receipt(idempotency_key, fingerprint, layer.version)
         return layer
+
+    def keep_receipt(self, idempotency_key: str, fingerprint: bytes, version: int) -> None:
+        receipt = Receipt(fingerprint, version, self.ledger.clock.now() + self.ledger.policy.idempotency_seconds)
+        self.receipts[idempotency_key] = receipt
+        self.ledger.receipts.append((self.head.name, idempotency_key, receipt))
 
     def delete(self) -> None:
         if self._created:  # its row is needed all the same, so that its versions never repeat
@@ -86,7 +89,7 @@ class Draft:
         self.receipts.clear()
         self.head = self.head._replace(layer=None, created_config=None, tags={}, place=None, alarm=DEFAULT_ALARM)
 
-    def move_to(self, place: Place) -> None:
+    def move_to(self, place: Place | None) -> None:
         if place != self.head.place:
             self.head = self.head._replace(place=place)
 

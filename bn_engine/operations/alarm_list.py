@@ -8,8 +8,8 @@ from typing import Literal
 from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
 from bn_engine.core import Core
 from bn_engine.errors import InvalidInput
-from bn_engine.names import covers, key_layer, key_of, within
-from bn_engine.operations.model_writes import is_key_of
+from bn_engine.names import covers, key_layer, key_of, within, without_padding
+from bn_engine.operations.keyed_tables import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.layers import Head
 
@@ -88,7 +88,7 @@ def _is_key(head: Head, table: Head) -> bool:
 
 def _writes_back(table: str, label: str) -> bool:
     try:
-        return key_layer(table, key_of(label)) == f"{table}.{label}"
+        return key_layer(table, key_of(label)) == without_padding(f"{table}.{label}")
     except InvalidInput:
         return False
 

@@ -15,7 +15,7 @@ from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.config import LayerConfig, check_name
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, Forbidden, InvalidInput, NotFound, Unavailable
+from bn_engine.errors import Conflict, InvalidInput, NotFound, Unavailable, needs_admin
 from bn_engine.layer import Layer
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.feed import Feed
@@ -29,7 +29,7 @@ from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.sketch import Served, Sketch
 from bn_engine.names import within
 from bn_engine.operations import models
-from bn_engine.operations.model_writes import is_key_of
+from bn_engine.operations.keyed_tables import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head
@@ -101,7 +101,7 @@ def lessons_of(core: Core, name: str, config: LayerConfig, history: History, ste
     replay.check_span(history, step)
     head = core.cache.heads.get(name)
     if head and head.layer:
-        _require_teachable(head, step, as_admin)
+        _require_right_to_step(head, step, as_admin)
     return replay.lessons_of(Subject(name, "", AlarmSettings(step), [(name, config)]), history)
 
 
@@ -111,7 +111,9 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, 
     Sources are left alone, since a file says nothing of them.
     """
     name, session = draft.head.name, draft.ledger.session
-    _require_teachable(draft.head, step, as_admin)
+    if draft.head.place:
+        raise _belongs_to_a_model(draft.head)
+    _require_right_to_step(draft.head, step, as_admin)
     _apply_settings(core, [draft], dataclasses.replace(draft.head.alarm, step=step, step_is_set=True))
     subject, has_feeds = _lock(core, session, [draft.head])
     stored = {FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)} if has_feeds else set()
@@ -212,14 +214,9 @@ def _watched(name: str, members: Sequence[Head], as_model: bool) -> list[Head]:
     return watched
 
 
-def _require_teachable(head: Head, step: int, as_admin: bool) -> None:
-    pins.current(head)
-    if head.place:
-        raise _belongs_to_a_model(head)
+def _require_right_to_step(head: Head, step: int, as_admin: bool) -> None:
     if head.alarm.step_is_set and head.alarm.step != step and not as_admin:
-        raise Forbidden(
-            "insufficient_scope", f"changing the step from {head.alarm.step} seconds needs a key with the scope admin"
-        )
+        raise needs_admin(f"changing the step from {head.alarm.step} seconds")
 
 
 def _require_room_for_keys(name: str, feeds: set[FeedId]) -> None:

@@ -1,22 +1,22 @@
 """Fitting a layer to a whole table: its statistics, its baseline, its keys, what is usual and a tag, in one commit."""
 
-from collections.abc import Sequence
 from dataclasses import replace as replaced
 
 from bn_engine.averaging import fold
 from bn_engine.baseline import FEWEST_ROWS, Profile
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import check_name, check_tag
+from bn_engine.config import LayerConfig, check_name, check_tag
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, Forbidden, naming
+from bn_engine.errors import Conflict, InvalidInput, naming
 from bn_engine.layer import Layer
 from bn_engine.monitor.measured_table import MeasuredTable
 from bn_engine.monitor.score import batch_shift
 from bn_engine.operations import alarms, baselines, writes
 from bn_engine.operations.changes import Change, Described
 from bn_engine.operations.conditions import Conditions
-from bn_engine.operations.model_writes import Drafts, ModelConditions, ModelOutcome, is_key_of, on_model, tag_layer
+from bn_engine.operations.keyed_tables import drop_order, is_key_of, is_keyed_table, key_config, require_tag_stays_whole
+from bn_engine.operations.model_writes import Drafts, ModelOutcome, on_model, tag_all
 from bn_engine.shards import merge_shards, require_enough
 from bn_engine.store.layers import Head
 
@@ -44,6 +44,8 @@ class TableFit:
         self._profiles = {name: merge_shards(table.config, [table.whole])}
         if table.by_key:
             keys, groups = table.by_key
+            if len(set(keys)) < len(keys):
+                raise InvalidInput("invalid_value", "two keys differ only in the spaces around them; strip those")
             # A key without a value has nothing to teach, and the table's own layer serves it.
             self._profiles |= {key: groups.profile(at) for at, key in enumerate(keys) if groups.moments[at].any()}
         for layer, profile in self._profiles.items():
@@ -56,7 +58,7 @@ class TableFit:
 
     @property
     def write(self) -> Write[ModelOutcome]:
-        return on_model(self._name, self._apply, ModelConditions(once=self._once), self._profiles.keys())
+        return on_model(self._name, self._apply, self._once, self._profiles.keys())
 
     def finish(self, outcome: ModelOutcome) -> Layer:
         """Return the version that the table's own layer made."""
@@ -72,28 +74,37 @@ class TableFit:
     def _apply(self, drafts: Drafts, members: list[Head]) -> bool:
         own = drafts[self._name]
         is_new = own.head.layer is None
-        if is_new and members and self._table.by_key and not self._replace:
+        strangers = [head for head in members if self._once.key not in drafts[head.name].receipts]
+        if is_new and strangers and self._table.by_key and not self._replace:
             raise Conflict(
                 "config_conflict",
-                f"there is no layer {self._name!r}, but there are layers under it, such as {members[0].name!r}, "
+                f"there is no layer {self._name!r}, but there are layers under it, such as {strangers[0].name!r}, "
                 "which its keys would add to; replace them, or delete the model first",
             )
+        if is_keyed_table(own.head, members, gets_keys=bool(self._table.by_key)):
+            drop_order(drafts, self._name, members)
         if own.head.place and self._table.by_key:
             raise Conflict("model_conflict", f"layer {self._name!r} is part of a whole model, so it can have no keys")
+        # A repeat gets here only if some layers have been deleted since. It leaves the others alone.
+        pending = [name for name in self._profiles if self._once.key not in drafts[name].receipts]
+        is_first_time = self._name in pending
         self._create_layers(drafts)
         for name, profile in self._profiles.items():
-            self._update(drafts, name, _replacing(profile) if self._replace else _adding(profile))
+            table = None if name == self._name else own.layer.config
+            self._update(drafts, name, _replacing(profile) if self._replace else _adding(profile, table))
         # Nothing marks a key's layer. So without keys, the layers under this one are not taken for any.
         others = [head.name for head in members if head.name not in self._profiles and is_key_of(own.head, head)]
         self.keys_left_alone = 0 if self._table.by_key else len(others)
-        absent_keys = others if self._table.by_key else []
+        absent_keys = others if self._table.by_key and is_first_time else []
         for name in absent_keys if self._replace else ():
             if drafts[name].layer.state.count.any() or drafts[name].layer.baseline:
                 self._update(drafts, name, _forgetting)
-        if self.lessons and self._table.step:
+        if self.lessons and self._table.step and is_first_time:
             alarms.teach(self._core, own, self.lessons, self._table.step, self._replace, self._as_admin)
         if self._tag is not None:
-            self._tag_all(drafts, [*self._profiles, *absent_keys], self._tag)
+            if not self._table.by_key:
+                require_tag_stays_whole(own.head, self._tag, own.layer, members)
+            tag_all(drafts, [*pending, *absent_keys], self._tag, True, self._as_admin)
         return is_new
 
     def _create_layers(self, drafts: Drafts) -> None:
@@ -101,8 +112,9 @@ class TableFit:
         new = [name for name in self._profiles if drafts[name].head.layer is None]
         if new:
             own.ledger.require_room(len(new))
+        of_keys = key_config(own.head.layer.config if own.head.layer else config)
         for name in new:
-            drafts[name].create(own.head.layer.config if own.head.layer else config)
+            drafts[name].create(config if name == self._name else of_keys)
         for name in self._profiles:
             if not drafts[name].layer.config.reads_batches_like(config):
                 remedy = "fit it again" if name == self._name else "delete it"
@@ -110,21 +122,15 @@ class TableFit:
 
     def _update(self, drafts: Drafts, name: str, change: Change) -> None:
         with naming(name):
-            writes.update(name, change, self._once if name == self._name else Conditions()).apply(drafts)
-
-    def _tag_all(self, drafts: Drafts, names: Sequence[str], tag: str) -> None:
-        for name in names:
-            held = drafts[name].head.tags.get(tag)
-            if held and held.version != drafts[name].head.version and not self._as_admin:
-                raise Forbidden("insufficient_scope", f"moving the snapshot {tag!r} needs a key with the scope admin")
-            tag_layer(drafts, name, tag, replace=True)
+            writes.update(name, change, self._once).apply(drafts)
 
 
-def _adding(profile: Profile) -> Change:
-    """Too few rows for a baseline only update the statistics."""
+def _adding(profile: Profile, table: LayerConfig | None) -> Change:
+    """Too few rows for a baseline only update the statistics. `table` is the config of a key's table."""
 
     def learn(draft: Draft) -> Layer:
-        return writes.folding(draft.layer.config, profile.moments)(draft)
+        layer = draft.layer
+        return writes.learnt(layer, key_config(table, layer.config) if table else layer.config, profile.moments)
 
     return Described(baselines.extending(learn, profile) if profile.samples >= FEWEST_ROWS else learn, "moments", {})
 

@@ -1,13 +1,13 @@
 """Statistics for each key: a table's rows go to the layers `MODEL.KEY`, and the layer `MODEL` stands behind them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bn_engine.arrays import Array, Floats
-from bn_engine.averaging import fewest_values, fold
+from bn_engine.averaging import fewest_values
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.batch import Batch
 from bn_engine.catalog import pins
@@ -18,12 +18,13 @@ from bn_engine.errors import Conflict, InvalidInput, NotFound
 from bn_engine.layer import Layer, Pin
 from bn_engine.moments import Moments
 from bn_engine.monitor.record.traffic import Series
-from bn_engine.monitor.score import batch_shift
-from bn_engine.names import key_layer
+from bn_engine.names import within
 from bn_engine.operations import inference, models, writes
 from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
-from bn_engine.transform import Transform
+from bn_engine.operations.keyed_tables import drop_order, is_keyed_table, key_config
+from bn_engine.scaling import divisor
+from bn_engine.transform import require_invertible
 
 DEFAULT_MIN_COUNT = 30
 
@@ -33,10 +34,10 @@ class Grouping(NamedTuple):
     codes: Array  # for each row, a place in `names`
 
     @classmethod
-    def of(cls, model: str, keys: Sequence[str | int], codes: Array) -> "Grouping":
-        """7 and "7" are one key."""
+    def of(cls, names: Iterable[str], codes: Array) -> "Grouping":
+        """From the layer of each of a table's distinct keys. Two spellings, such as 7 and "7", may share a layer."""
         places: dict[str, int] = {}
-        merged = np.array([places.setdefault(key_layer(model, key), len(places)) for key in keys], np.intp)
+        merged = np.array([places.setdefault(name, len(places)) for name in names], np.intp)
         return cls([*places], merged[codes])
 
     def moments(self, rows: Array) -> Iterator[tuple[str, int, Moments]]:
@@ -57,6 +58,7 @@ class KeyedUpdate:
                 "limit_reached", f"the table has {len(grouping.names)} keys, and the limit of layers is {limit}"
             )
         self._core, self._layer, self._rows = core, layer, batch.samples
+        self._was_put_whole = core.cache.heads[layer.name].place is not None
         whole = writes.folding(layer.config, core.normalizer.measure(batch).require_finite())
         self._parts = {}
         for name, rows, moments in grouping.moments(batch.values):
@@ -75,7 +77,8 @@ class KeyedUpdate:
     @property
     def write(self) -> Write[writes.Outcome]:
         names = [self._layer.name, *self._parts]
-        return Write(names, self._apply, self._own.idempotency_key, creates=True, compound=True)
+        model = self._layer.name if self._was_put_whole else None
+        return Write(names, self._apply, self._own.idempotency_key, creates=True, model=model, compound=True)
 
     def finish(self, outcome: writes.Outcome) -> None:
         if not outcome.replayed:
@@ -85,14 +88,19 @@ class KeyedUpdate:
         outcome = self._own.apply(drafts)
         if outcome.replayed:
             return outcome
+        table, own = outcome.layer, drafts[self._layer.name]
+        if self._was_put_whole:
+            members = [draft.head for name, draft in drafts.items() if draft.head.layer and within(name, table.name)]
+            if is_keyed_table(own.head, members, gets_keys=True):
+                drop_order(drafts, table.name, members)
         if new := sum(drafts[name].head.layer is None for name in self._parts):
-            drafts[self._layer.name].ledger.require_room(new)
+            own.ledger.require_room(new)
+        of_new_keys = key_config(table.config)
         for name, moments in self._parts.items():
             draft = drafts[name]
-            layer = writes.unfrozen(draft.head.layer or draft.create(outcome.layer.config))
-            _require_same_channels(layer, self._layer)
-            state = fold(layer.config, layer.state, moments)
-            draft.advance(layer.next(state, batch_shift=batch_shift(layer, moments)), "observe")
+            layer = writes.unfrozen(draft.head.layer or draft.create(of_new_keys))
+            _require_same_channels(layer, table)
+            draft.advance(writes.learnt(layer, key_config(table.config, layer.config), moments), "observe")
         return outcome
 
 
@@ -120,18 +128,27 @@ def layers_of(core: Core, model: str, keys: Sequence[str], snapshot: str | None)
 
 
 def coefficients(own: Layer, layers: Sequence[Layer | None], min_count: int, inverse: bool = False) -> Floats:
-    """[3, keys, C]. A key's channel with fewer than `min_count` values takes those of the model's own layer."""
+    """Return [3, keys, C]: each key's statistics, with the γ, β and ε of the table's own layer.
 
-    def table(layer: Layer) -> Floats:
-        return (Transform.inverse(layer.config, layer.state) if inverse else layer.transform).table
+    A key's channel with fewer than `min_count` values takes that layer's statistics too.
+    """
 
-    serving = [layer or own for layer in layers]
-    for layer in serving:
+    def statistics(layer: Layer) -> Floats:
         _require_same_channels(layer, own)
-    channels = own.config.num_features
-    tables = np.array([table(layer) for layer in serving]).reshape(-1, 3, channels)
+        if layer.config.eps == own.config.eps:
+            return layer.yardstick
+        config = layer.config.model_copy(update={"eps": own.config.eps})
+        return np.array([layer.state.running_mean, divisor(config, layer.state)])
+
+    serving, channels = [layer or own for layer in layers], own.config.num_features
+    of_keys = np.array([statistics(layer) for layer in serving]).reshape(-1, 2, channels)
     counts = np.array([layer.state.count for layer in serving]).reshape(-1, 1, channels)
-    return np.where(counts >= max(min_count, 1), tables, table(own)).transpose(1, 0, 2)
+    mean, sigma = np.where(counts >= max(min_count, 1), of_keys, own.yardstick).transpose(1, 0, 2)
+    weight, bias = own.state.weight, np.broadcast_to(own.state.bias, mean.shape)
+    if inverse:
+        require_invertible(own.config, own.state)
+    with np.errstate(over="ignore"):
+        return np.array([bias, sigma / weight, mean] if inverse else [mean, weight / sigma, bias])
 
 
 @np.errstate(all="ignore")

@@ -1,27 +1,23 @@
 """Changes to all the layers of a model, each in one transaction. They are made of the writes to single layers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.config import check_name, check_tag
-from bn_engine.errors import Conflict, naming
+from bn_engine.errors import Conflict, naming, needs_admin
 from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.names import within
+from bn_engine.names import above, within
 from bn_engine.operations import models, writes
 from bn_engine.operations.conditions import Conditions, key_reused
-from bn_engine.store import alarms, receipts
+from bn_engine.operations.keyed_tables import is_key_of, require_tag_stays_whole
+from bn_engine.store import alarms
 from bn_engine.store.layers import Head
 from bn_engine.store.receipts import Receipt
 
 Drafts = Mapping[str, Draft]
-
-
-class ModelConditions(NamedTuple):
-    if_match: Collection[str] | None = None  # ETags, of which the model must have one; `*` is any
-    once: Conditions = Conditions()  # with a fingerprint, if it has a key
 
 
 class ModelOutcome(NamedTuple):
@@ -31,9 +27,7 @@ class ModelOutcome(NamedTuple):
     replayed: bool
 
 
-def snapshot(
-    model: str, tag: str, source: str | None, replace: bool, conditions: ModelConditions
-) -> Write[ModelOutcome]:
+def snapshot(model: str, tag: str, source: str | None, replace: bool, once: Conditions) -> Write[ModelOutcome]:
     check_tag(tag)
 
     def apply(drafts: Drafts, members: list[Head]) -> bool:
@@ -41,7 +35,7 @@ def snapshot(
         chosen = {head.name for head in (members if source is None else models.holding(model, members, source))}
         for head in members:
             if head.name in chosen:
-                tag_layer(drafts, head.name, tag, Pin(source), replace)
+                _tag_layer(drafts, head.name, tag, Pin(source), replace)
                 if source and len(chosen) < len(members):  # its date is what shows that the others came later
                     drafts[head.name].tag(tag, drafts[head.name].read(Pin(source)), head.tags[source].tagged_at)
             elif tag in head.tags:  # it came after the source, so a copy of that must lack it too
@@ -50,10 +44,10 @@ def snapshot(
                 drafts[head.name].untag(tag)
         return not any(tag in head.tags for head in members)
 
-    return on_model(model, apply, conditions)
+    return on_model(model, apply, once)
 
 
-def delete_snapshot(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOutcome]:
+def delete_snapshot(model: str, tag: str, once: Conditions) -> Write[ModelOutcome]:
     def apply(drafts: Drafts, members: list[Head]) -> None:
         holding, ledger = (
             models.holding(model, models.require_any(model, members), tag, partial=True),
@@ -64,10 +58,10 @@ def delete_snapshot(model: str, tag: str, conditions: ModelConditions) -> Write[
         watched = sorted({head.watched_as for head in holding if within(head.watched_as, model)})
         alarms.forget_feed(ledger.session, watched, "tag", tag, ledger.clock.now())
 
-    return on_model(model, apply, conditions)
+    return on_model(model, apply, once)
 
 
-def rollback(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOutcome]:
+def rollback(model: str, tag: str, once: Conditions) -> Write[ModelOutcome]:
     """Layers that came after the snapshot stay as they are, except those of keys, which start again."""
     back = writes.rolling_back(Pin(snapshot=tag))
 
@@ -78,23 +72,31 @@ def rollback(model: str, tag: str, conditions: ModelConditions) -> Write[ModelOu
             if tag in head.tags or (tag in own.tags and is_key_of(own, head)):
                 change = back if tag in head.tags else writes.resetting
                 with naming(head.name):
-                    writes.update(head.name, change, conditions.once).apply(drafts)
+                    writes.update(head.name, change, once).apply(drafts)
 
-    return on_model(model, apply, conditions)
+    return on_model(model, apply, once)
 
 
-def delete(model: str, force: bool, conditions: ModelConditions) -> Write[ModelOutcome]:
+def delete(model: str, force: bool, once: Conditions) -> Write[ModelOutcome]:
     def apply(drafts: Drafts, members: list[Head]) -> None:
         for head in models.require_any(model, members):
             writes.delete(head.name, force=force).apply(drafts)
-        receipts.forget(drafts[model].ledger.session, _receipts_name(model))
 
-    return on_model(model, apply, conditions)
+    return on_model(model, apply, once, deletes=True)
 
 
-def tag_layer(drafts: Drafts, name: str, tag: str, source: Pin = CURRENT, replace: bool = False) -> None:
+def tag_all(drafts: Drafts, names: Iterable[str], tag: str, replace: bool, as_admin: bool) -> None:
+    """Tag these layers' current versions. Moving a tag takes both `replace` and `as_admin`."""
+    for name in names:
+        held = drafts[name].head.tags.get(tag)
+        if replace and held and held.version != drafts[name].head.version and not as_admin:
+            raise needs_admin(f"moving the snapshot {tag!r}")
+        _tag_layer(drafts, name, tag, CURRENT, replace)
+
+
+def _tag_layer(drafts: Drafts, name: str, tag: str, source: Pin, replace: bool) -> None:
     try:
-        writes.snapshot(name, tag, source, replace=replace).apply(drafts)
+        writes.place_tag(drafts[name], tag, drafts[name].read(source), replace)
     except Conflict as error:
         raise Conflict(error.code, error.detail if name in error.detail else f"layer {name!r}: {error}") from None
 
@@ -102,40 +104,63 @@ def tag_layer(drafts: Drafts, name: str, tag: str, source: Pin = CURRENT, replac
 def on_model(
     model: str,
     change: Callable[[Drafts, list[Head]], bool | None],
-    conditions: ModelConditions,
+    once: Conditions,
     names: Collection[str] = (),
+    deletes: bool = False,
 ) -> Write[ModelOutcome]:
-    """`change` is given the model's layers, and says whether it created something. It may also create `names`."""
+    """`change` is given the model's layers, and says whether it created something. It may also create `names`.
+
+    An idempotency key, which needs a fingerprint, is kept by each layer and goes with it. Only the key of a change
+    that `deletes` them all outlives the layers, or its repeat would delete a model that has been made since.
+    """
     check_name(model, "model name")
-    once, own_name = conditions.once, _receipts_name(model)
+    own_name = _receipts_name(model)
 
     def members(drafts: Drafts) -> list[Head]:
         return in_order(model, (draft.head for name, draft in drafts.items() if within(name, model)))
 
+    def replay(drafts: Drafts, before: list[Head], key: str) -> ModelOutcome | None:
+        receipt = drafts[own_name].receipts.get(key)
+        if receipt is None:
+            return None
+        is_kept = any(key in drafts[head.name].receipts for head in before)
+        if not once.recognizes(receipt.fingerprint):
+            if is_kept:
+                raise key_reused(key, f"changed model {model!r}")
+            return None
+        if not deletes and not (is_kept and all(drafts[name].head.layer for name in names)):
+            return None
+        if any(_was_made_again(drafts[name], key, receipt) for name in names):
+            return None
+        made = [_made_under(drafts[head.name], key) for head in before]
+        return ModelOutcome(made, before, bool(receipt.version), replayed=True)
+
     def apply(drafts: Drafts) -> ModelOutcome:
-        ledger, before = drafts[own_name].ledger, members(drafts)
-        if once.key and (receipt := drafts[own_name].receipts.get(once.key)):
-            if not once.recognizes(receipt.fingerprint):
-                raise key_reused(once.key, f"changed model {model!r}")
-            made = [_made_under(drafts[head.name], once.key) for head in before]
-            return ModelOutcome(made, before, bool(receipt.version), replayed=True)
-        _require_match(model, before, conditions.if_match)
+        before = members(drafts)
+        if once.key and (outcome := replay(drafts, before, once.key)):
+            return outcome
+        own = drafts[model].head
         created = bool(change(drafts, before))
-        if once.key:  # a model has no version, so that field keeps whether something was created
-            receipt = Receipt(once.fingerprint, int(created), ledger.clock.now() + ledger.policy.idempotency_seconds)
-            drafts[own_name].receipts[once.key] = receipt
-            ledger.receipts.append((own_name, once.key, receipt))
+        for tag, held in drafts[model].head.tags.items() if above(model) else ():  # it may be one key of a table
+            if held != own.tags.get(tag):
+                layer = drafts[model].read(Pin(tag))
+                require_tag_stays_whole(own._replace(layer=layer), tag, layer, [drafts[x].head for x in above(model)])
         after = members(drafts)
+        if once.key:
+            for head in after:
+                if once.key not in drafts[head.name].receipts:
+                    drafts[head.name].keep_receipt(once.key, once.fingerprint, head.version)
+            # A model has no version, so that field keeps whether something was created.
+            drafts[own_name].keep_receipt(once.key, once.fingerprint, int(created))
         return ModelOutcome([drafts[head.name].layer for head in after], after, created, replayed=False)
 
-    return Write([own_name, model, *names], apply, once.key, model=model, compound=True)
+    return Write([own_name, model, *above(model), *names], apply, once.key, model=model, compound=True)
 
 
-def is_key_of(own: Head, head: Head) -> bool:
-    """Nothing marks a key's layer, but it lies directly under the model's own, and has that one's channels."""
-    if own.place or not (own.layer and head.layer) or head.name.rpartition(".")[0] != own.name:
-        return False
-    return head.layer.config.reads_batches_like(own.layer.config)
+def _was_made_again(draft: Draft, key: str, receipt: Receipt) -> bool:
+    """Whether a layer is younger than a write that named it. In a stored fit of format 3, keys have no receipts."""
+    written_at = receipt.expires_at - draft.ledger.policy.idempotency_seconds
+    return key not in draft.receipts and draft.layer.created_at > written_at
 
 
 def _receipts_name(model: str) -> str:
@@ -145,9 +170,3 @@ def _receipts_name(model: str) -> str:
 def _made_under(draft: Draft, key: str) -> Layer:
     receipt = draft.receipts.get(key)
     return draft.read(Pin(version=max(receipt.version, draft.head.oldest_version))) if receipt else draft.layer
-
-
-def _require_match(model: str, members: list[Head], if_match: Collection[str] | None) -> None:
-    if if_match is not None and not (members and ("*" in if_match or models.etag(members) in if_match)):
-        state = f'has the ETag "{models.etag(members)}"' if members else "does not exist"
-        raise Conflict("precondition_failed", f"If-Match does not hold: model {model!r} {state}")

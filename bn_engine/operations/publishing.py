@@ -12,11 +12,13 @@ from bn_engine.baseline import Profile
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
-from bn_engine.errors import Conflict, Forbidden, InvalidInput, excerpt, naming
+from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, needs_admin
 from bn_engine.layer import Layer
 from bn_engine.operations import baselines, models, writes
 from bn_engine.operations.changes import Described
-from bn_engine.operations.model_writes import Drafts, ModelConditions, ModelOutcome, on_model, tag_layer
+from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.keyed_tables import drop_order, is_keyed_table
+from bn_engine.operations.model_writes import Drafts, ModelOutcome, on_model, tag_all
 from bn_engine.shards import Shard, merge_shards
 from bn_engine.store import layers
 from bn_engine.store.layers import Head, Place
@@ -37,14 +39,14 @@ class Part(NamedTuple):
 def put(
     model: str,
     parts: Sequence[Part],
-    conditions: ModelConditions,
+    once: Conditions,
     *,
     tag: str | None = None,
     replace: bool = False,
     ordered: bool = True,
     as_admin: bool = True,
 ) -> Write[ModelOutcome]:
-    """The parts are in forward order. Layers that are left out stay, and come last."""
+    """The parts are in forward order. Layers that are left out stay, and come last. A keyed table gets no order."""
     check_name(model, "model name")
     names = [f"{model}.{part.name}" if part.name else model for part in parts]
     _check_names(names)
@@ -57,6 +59,7 @@ def put(
         if ordered:
             _require_no_nesting(model, drafts, members)
         new = {name for name in names if drafts[name].head.layer is None}
+        repeated = set()  # the layers that this very write has reached before. The others have been deleted since
         for name in sorted(names, key=new.__contains__):  # a layer that is in the way is the likelier fault
             if name in new:
                 drafts[name].ledger.require_room(len(new))
@@ -65,20 +68,21 @@ def put(
             else:
                 _require_compatible(drafts[name].layer, configs[name])
             with naming(name):
-                writes.update(name, changes[name], conditions.once).apply(drafts)
-        alarm = next((head.alarm for head in members if head.place), DEFAULT_ALARM)
-        for depth, name in enumerate(dict.fromkeys([*names, *(head.name for head in members)])):
-            if ordered:
-                drafts[name].move_to(Place(model, depth))
-                drafts[name].set_alarm(alarm)
-            if tag is not None:
-                held = drafts[name].head.tags.get(tag)
-                if replace and held and held.version != drafts[name].head.version and not as_admin:
-                    raise _needs_admin(f"moving the snapshot {tag!r}")
-                tag_layer(drafts, name, tag, replace=replace)
+                if writes.update(name, changes[name], once).apply(drafts).replayed:
+                    repeated.add(name)
+        in_order = [drafts[name].head for name in dict.fromkeys([*names, *(head.name for head in members)])]
+        if is_keyed_table(drafts[model].head, in_order):
+            drop_order(drafts, model, in_order)
+        elif ordered:
+            alarm = next((head.alarm for head in members if head.place), DEFAULT_ALARM)
+            for depth, head in enumerate(in_order):
+                drafts[head.name].move_to(Place(model, depth))
+                drafts[head.name].set_alarm(alarm)
+        if tag is not None:
+            tag_all(drafts, [head.name for head in in_order if head.name not in repeated], tag, replace, as_admin)
         return not members
 
-    return on_model(model, apply, conditions, names)
+    return on_model(model, apply, once, names)
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -100,7 +104,7 @@ def _overwriting(name: str, part: Part, as_admin: bool) -> writes.Change:
         settings = {field: value for field, value in part.config if field in given}
         config = layer.config.model_copy(update=settings)
         if config != layer.config and not as_admin:
-            raise _needs_admin(f"changing the settings of layer {name!r}")
+            raise needs_admin(f"changing the settings of layer {name!r}")
         layer = layer.next(layer.state.imported(config, part.state), config=config)
         layer = replaced(layer, fingerprint=part.fingerprint)
         return baselines.with_baseline(layer, profile, layer.yardstick, "the shards") if profile else layer
@@ -130,7 +134,3 @@ def _require_no_nesting(model: str, drafts: Drafts, members: list[Head]) -> None
         raise Conflict("model_conflict", f"models cannot nest, and {model!r} would lie within one; use another name")
     if inner := min(holders, default=""):
         raise Conflict("model_conflict", f"models cannot nest, and {model!r} would with {inner!r}; use another name")
-
-
-def _needs_admin(what: str) -> Forbidden:
-    return Forbidden("insufficient_scope", f"{what} needs a key with the scope admin")

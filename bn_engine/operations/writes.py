@@ -15,9 +15,11 @@ from bn_engine.errors import Conflict, InvalidInput, NotFound, OffsetConflict, e
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.moments import Moments
 from bn_engine.monitor.score import batch_shift
+from bn_engine.names import above
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
 from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, Offsets, key_reused
+from bn_engine.operations.keyed_tables import require_tag_stays_whole
 from bn_engine.store import alarms, streams
 from bn_engine.store.layers import Tag
 
@@ -47,7 +49,7 @@ def create(name: str, config: LayerConfig, if_version: int | None = None) -> Wri
                 raise Conflict("version_conflict", f"expected version {if_version}, but {name!r} does not exist")
             return draft.create(config), True
         layer = _at_version(draft, if_version)
-        if config not in (layer.config, draft.head.created_config):
+        if not any(config.describes(own) for own in (layer.config, draft.head.created_config) if own):
             differences = ", ".join(
                 f"{field} is {excerpt(value)}, not {excerpt(getattr(config, field))}"
                 for field, value in layer.config
@@ -90,21 +92,31 @@ def delete(name: str, *, force: bool = False, if_version: int | None = None) -> 
 def snapshot(
     name: str, tag: str, source: Pin = CURRENT, *, replace: bool = False, if_version: int | None = None
 ) -> Write[Snapshot]:
+    check_name(name)
     check_tag(tag)
 
-    def apply(draft: Draft) -> Snapshot:
+    def apply(drafts: Mapping[str, Draft]) -> Snapshot:
+        draft = drafts[name]
         _at_version(draft, if_version)
-        layer, held = draft.read(source), draft.head.tags.get(tag)
-        if held and held.version == layer.version:
-            return Snapshot(layer, held, created=False)
-        if held and not replace:
-            raise Conflict(
-                "snapshot_conflict",
-                f"snapshot {tag!r} holds version {held.version}, not {layer.version}; replace=true moves it",
-            )
-        return Snapshot(layer, draft.tag(tag, layer), created=held is None)
+        layer = draft.read(source)
+        if replace or tag not in draft.head.tags:
+            require_tag_stays_whole(draft.head, tag, layer, (other.head for other in drafts.values()))
+        return place_tag(draft, tag, layer, replace)
 
-    return _on_layer(name, apply)
+    return Write([name, *above(name)], apply, model=name)
+
+
+def place_tag(draft: Draft, tag: str, layer: Layer, replace: bool) -> Snapshot:
+    """Within a write, tag one version of the draft's layer."""
+    held = draft.head.tags.get(tag)
+    if held and held.version == layer.version:
+        return Snapshot(layer, held, created=False)
+    if held and not replace:
+        raise Conflict(
+            "snapshot_conflict",
+            f"snapshot {tag!r} holds version {held.version}, not {layer.version}; replace=true moves it",
+        )
+    return Snapshot(layer, draft.tag(tag, layer), created=held is None)
 
 
 def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write[int]:
@@ -157,9 +169,14 @@ def update_all(changes: Mapping[str, Change], conditions: Conditions) -> Write[d
 
 
 def folded(layer: Layer, measured_as: LayerConfig, batch: Moments) -> Layer:
-    """Return the version that has learnt from the batch."""
+    """Return the version that has learnt from the batch, unless the layer has had other channels since."""
     require_same_channels(layer, measured_as)
-    return layer.next(fold(layer.config, layer.state, batch), batch_shift=batch_shift(layer, batch))
+    return learnt(layer, layer.config, batch)
+
+
+def learnt(layer: Layer, averaging: LayerConfig, batch: Moments) -> Layer:
+    """Return the version that has averaged a batch in, by the rules of this config."""
+    return layer.next(fold(averaging, layer.state, batch), batch_shift=batch_shift(layer, batch))
 
 
 def folding(measured_as: LayerConfig, batch: Moments) -> Change:

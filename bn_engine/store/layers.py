@@ -1,6 +1,7 @@
 """Layers, their versions and their snapshots as rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -101,6 +102,17 @@ def count(session: Session) -> int:
     """Both counts take only an index."""
     sql = "SELECT (SELECT COUNT(*) FROM bn_layers) - (SELECT COUNT(*) FROM bn_layers WHERE config IS NULL)"
     return int(session.run(sql)[0][0])
+
+
+def require_intact(session: Session) -> None:
+    """Verify each layer's current version, in a store of any format."""
+    sql = (
+        "SELECT l.name, l.version, v.checksum, v.state FROM bn_layers l "
+        "LEFT JOIN bn_versions v ON v.name = l.name AND v.version = l.version WHERE l.config IS NOT NULL"
+    )
+    with closing(session.stream(sql)) as rows:
+        for name, version, checksum, state in rows:
+            _require_checksum(name, version, checksum, state)
 
 
 def read_head(session: Session, name: str, known: Head | None = None) -> Head:
@@ -242,8 +254,7 @@ def _to_row(layer: Layer) -> Sequence[object]:
 def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
     version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row[:10]
     taken_at, kind, by, fingerprint = row[10:]
-    if not isinstance(blob, bytes) or xxhash.xxh3_64_digest(blob) != checksum:
-        raise _corrupt(sibling.name, version)
+    _require_checksum(sibling.name, version, checksum, blob)
     settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
     config = sibling.config.model_copy(update=settings)
     state = State(np.frombuffer(blob, "<f8").reshape(-1, config.num_features), tracked)
@@ -266,6 +277,11 @@ def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
         by,
         fingerprint,
     )
+
+
+def _require_checksum(name: str, version: int, checksum: bytes, state: object) -> None:
+    if not isinstance(state, bytes) or xxhash.xxh3_64_digest(state) != checksum:
+        raise _corrupt(name, version)
 
 
 def _corrupt(name: str, version: int) -> Unavailable:

@@ -168,30 +168,31 @@ MIGRATIONS: list[list[str]] = [
 ]
 
 
-def migrate(database: Database, *, create: bool = True) -> None:
-    """Apply, in one transaction, the migrations that the store lacks."""
+def migrate(database: Database, to_format: int | None = None) -> None:
+    """Apply, in one transaction, the migrations that the store lacks. By default they lead to this release's format."""
+    to_format = to_format or len(MIGRATIONS)
     try:
         with database.writing() as session:
             session.lock_catalog()
-            found = _format_version(session)
-            if found > len(MIGRATIONS):
-                raise SetupError(
-                    "store_too_new",
-                    f"the store {database.label} has format {found}, and this release reads up to "
-                    f"{len(MIGRATIONS)}; run a newer release, or restore a backup from before the upgrade",
-                )
-            if not found and not create:
-                raise SetupError("store_unusable", f"there is no store at {database.label}")
-            if found < len(MIGRATIONS):
+            found = stored_format(session, database.label)
+            if found < to_format:
                 session.run("CREATE TABLE IF NOT EXISTS bn_format (version INTEGER NOT NULL)")
-                for migration in MIGRATIONS[found:]:
+                for migration in MIGRATIONS[found:to_format]:
                     for statement in migration:
                         session.run(statement.format(blob=database.blob_type, name=database.name_type))
                 session.run("DELETE FROM bn_format")
-                session.run("INSERT INTO bn_format VALUES (?)", [len(MIGRATIONS)])
+                session.run("INSERT INTO bn_format VALUES (?)", [to_format])
     except Unavailable as error:
         raise SetupError("store_unusable", f"cannot open the store {database.label}: {error}") from None
 
 
-def _format_version(session: Session) -> int:
-    return int(session.run("SELECT version FROM bn_format")[0][0]) if session.has_table("bn_format") else 0
+def stored_format(session: Session, label: str) -> int:
+    """Return the store's format, or 0 for an empty database."""
+    found = int(session.run("SELECT version FROM bn_format")[0][0]) if session.has_table("bn_format") else 0
+    if found > len(MIGRATIONS):
+        raise SetupError(
+            "store_too_new",
+            f"the store {label} has format {found}, and this release reads up to "
+            f"{len(MIGRATIONS)}; run a newer release, or restore a backup from before the upgrade",
+        )
+    return found

@@ -31,10 +31,6 @@ def write(session: Session, receipts: Sequence[tuple[str, str, Receipt]]) -> Non
     )
 
 
-def forget(session: Session, name: str) -> None:
-    session.run("DELETE FROM bn_receipts WHERE name = ?", [name])
-
-
 def delete_expired(session: Session, now: float, most: int) -> int:
     """Delete up to `most`, so that writers never wait long, and return how many went."""
     rows = session.run(

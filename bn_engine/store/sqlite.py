@@ -1,8 +1,10 @@
 """SQLite in WAL mode, synced at every commit. Any number of processes on one machine may share the file."""
 
 import logging
+import os
 import queue
 import sqlite3
+import stat
 import threading
 import time
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
@@ -62,7 +64,7 @@ class SqliteDatabase:
     blob_type = "BLOB"
     name_type = "TEXT"
 
-    def __init__(self, path: str, *, create: bool = True) -> None:
+    def __init__(self, path: str) -> None:
         self.label = path
         self._path = Path(path).expanduser().absolute()
         self._idle: queue.LifoQueue[sqlite3.Connection] = queue.LifoQueue()
@@ -73,14 +75,13 @@ class SqliteDatabase:
                 f"this Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or later; "
                 "use a newer Python, or PostgreSQL",
             )
-        if not create and not self._path.is_file():
-            raise SetupError("store_unusable", f"there is no store at {path}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            _require_access(self._path, os.R_OK | os.W_OK)
             self._writer = self._open_checked()
             self._alone_at = self._data_version() if has_wal_reset_bug() else None
         except (OSError, sqlite3.Error) as error:
-            raise SetupError("store_unusable", f"cannot open the store {path}: {error}") from None
+            raise _unusable(path, error) from None
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -154,12 +155,7 @@ class SqliteDatabase:
     def _open_checked(self) -> sqlite3.Connection:
         """Nothing is written to a file until it is known to be sound, and empty or ours."""
         with closing(self._connect()) as probe:
-            [(verdict,)] = probe.execute("PRAGMA quick_check(1)")
-            tables = [name for (name,) in probe.execute("SELECT name FROM sqlite_master")]
-        if verdict != "ok":
-            raise sqlite3.DatabaseError(f"it is corrupt ({' '.join(verdict.split())}); restore a backup")
-        if tables and "bn_format" not in tables:
-            raise sqlite3.DatabaseError("it is another program's database")
+            _require_sound(probe)
         connection = self._connect()
         connection.execute("PRAGMA page_size = 16384")  # for a new file; a version is kilobytes, and a page two writes
         connection.execute("PRAGMA journal_mode = WAL")
@@ -180,18 +176,48 @@ class SqliteDatabase:
             raise Unavailable(code, f"the store failed: {error}") from error
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """Copy one moment of a store's file, and write nothing beside it."""
-    # Reading a file in WAL mode needs a writable folder, unless it is in use or is declared immutable.
-    access = "mode=ro" if Path(f"{source.resolve()}-wal").exists() else "immutable=1"
+@contextmanager
+def reading_file(path: str) -> Iterator[Session]:
+    """Give one moment of a store's file, and write nothing to it or beside it."""
     try:
-        with (
-            closing(sqlite3.connect(f"{source.resolve().as_uri()}?{access}", uri=True)) as reader,
-            closing(sqlite3.connect(target)) as writer,
-        ):
-            reader.backup(writer)
-    except sqlite3.Error as error:
-        raise SetupError("store_unusable", f"cannot copy the store {source}: {error}") from None
+        file = Path(path).expanduser().resolve()
+        if not file.is_file():
+            raise SetupError("store_unusable", f"there is no store at {path}")
+        _require_access(file, os.R_OK)
+        # SQLite makes a log beside a file that has none, unless the file is declared immutable.
+        has_log, modified = Path(f"{file}-wal").exists(), file.stat().st_mtime_ns
+        uri = f"{file.as_uri()}?{'mode=ro' if has_log else 'immutable=1'}"
+        with closing(sqlite3.connect(uri, PATIENCE_SECONDS, isolation_level=None, uri=True)) as connection:
+            connection.execute("BEGIN")
+            _require_sound(connection)
+            yield _Session(connection)
+        if not has_log and file.stat().st_mtime_ns != modified:
+            raise sqlite3.OperationalError("a server started to write it meanwhile; try again")
+    except (OSError, sqlite3.Error) as error:
+        raise _unusable(path, error) from None
+
+
+def _require_access(file: Path, mode: int) -> None:
+    """SQLite would only say that it is unable to open the file. A writer also needs the folder, for its log."""
+    needs = [(file, mode), *([(file.parent, os.W_OK)] if mode & os.W_OK else [])]
+    for path, wanted in needs:
+        if path.exists() and not os.access(path, wanted):
+            status, verb = path.stat(), "write" if wanted & os.W_OK else "read"
+            owner = f"belongs to user {status.st_uid} with mode {stat.S_IMODE(status.st_mode):o}"
+            raise PermissionError(f"user {os.getuid()} has no permission to {verb} {path}, which {owner}")
+
+
+def _require_sound(connection: sqlite3.Connection) -> None:
+    [(verdict,)] = connection.execute("PRAGMA quick_check(1)")
+    tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(f"it is corrupt ({' '.join(verdict.split())}); restore a backup")
+    if tables and "bn_format" not in tables:
+        raise sqlite3.DatabaseError("it is another program's database")
+
+
+def _unusable(path: str, error: Exception) -> SetupError:
+    return SetupError("store_unusable", f"cannot open the store {path}: {error}")
 
 
 def has_wal_reset_bug() -> bool:

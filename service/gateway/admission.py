@@ -11,19 +11,25 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.types import Scope
 
+from bn_engine.layer import CURRENT, Pin
 from service.errors import RequestError
 from service.gateway.bodies import BodyRules, body_rules
 from service.http.access import Access
 from service.http.budget import Budget
 from service.http.call import Repeat
 from service.http.exchange import Headers, RequestLine
+from service.http.headers import check_single_headers
 from service.http.keys import NOTHING, Grant
+from service.http.preconditions import Preconditions
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED, Route, RouteTable
 from service.metrics.counters import UNKNOWN_OPERATION
 from service.runtime import Runtime
 
 # The only headers that an admission gets to see. So the others, such as X-Request-ID, may differ in every request.
-_DECIDING = (b"authorization", b"origin", b"host", b"content-type", b"accept", b"inference-header-content-length")
+_DECIDING = (
+    *(b"authorization", b"origin", b"host", b"content-type", b"inference-header-content-length"),
+    *(b"accept", b"if-match", b"if-none-match"),
+)
 _PASSING = {"if_version", "start"}  # a query with one of these hardly comes twice
 
 
@@ -37,6 +43,8 @@ class Admission:
     layer_name: str = ""
     audited: bool = False
     writes: bool = False
+    preconditions: Preconditions | None = None
+    pin: Pin = CURRENT  # of a read with preconditions
     body: BodyRules | None = None  # None if the route reads no body
     endpoint: Any = None  # a direct route's, which takes the call and then `arguments`
     arguments: list[Any] = field(default_factory=list)
@@ -65,7 +73,8 @@ class Admissions:
             admission.refusal = error
             return admission
         size = len(line.path) + len(line.query) + sum(map(len, headers.values()))
-        if admission.endpoint and size < LONGEST_REMEMBERED and _PASSING.isdisjoint(query.model_fields_set):
+        may_return = not admission.preconditions and _PASSING.isdisjoint(query.model_fields_set)
+        if admission.endpoint and size < LONGEST_REMEMBERED and may_return:
             if len(self._remembered) >= MOST_REMEMBERED:
                 self._remembered.clear()
             self._remembered[head] = admission
@@ -74,6 +83,7 @@ class Admissions:
     def _admit(self, admission: Admission, line: RequestLine, headers: Headers) -> BaseModel:
         """Fill in the admission, or raise its refusal. Returns the query."""
         runtime = self._runtime
+        check_single_headers(headers)
         route, path = self._routes.match(line.method, line.path)
         admission.operation = route.name
         admission.grant = grant = runtime.guard.identify(headers, route.requirement)
@@ -86,6 +96,9 @@ class Admissions:
         runtime.guard.authorize(headers, grant.scope, needed)
         _require_within_prefix(grant, route, path)
         admission.writes = needed >= Access.WRITE
+        admission.preconditions = Preconditions.of(line.method, headers, path)
+        if admission.preconditions:
+            admission.pin = Pin(getattr(query, "snapshot", None), getattr(query, "version", None))
         if admission.writes:
             admission.budget = runtime.budget_for_writes
         elif not route.direct:

@@ -1,6 +1,5 @@
 """The routes whose bodies FastAPI validates. Their answers and errors come back to the gateway like the others'."""
 
-import asyncio
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI, Request
@@ -25,7 +24,6 @@ def skip_matching(app: FastAPI) -> None:
 
 
 async def ask_fastapi(app: ASGIApp, call: Call, scope: Scope, matched: Scope) -> Reply:
-    await asyncio.sleep(0)  # FastAPI and its routes expect a task, which a request gets when it first waits
     content_type = call.headers.get(b"content-type", b"")
     if call.body and media_type_of(content_type) not in ("", JSON.media_type, "application/merge-patch+json"):
         raise unsupported_media_type(content_type, [JSON.media_type])

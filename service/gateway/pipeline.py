@@ -5,7 +5,8 @@ import time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from service.async_engine import AUTHOR
+from bn_engine.errors import BatchNormError
+from service.async_engine import AUTHOR, PRECONDITIONS
 from service.errors import as_refusal, drop_tracebacks, error_reply
 from service.gateway import bodies, journal
 from service.gateway.admission import Admission, Admissions
@@ -19,6 +20,11 @@ from service.reply import Reply
 from service.runtime import Runtime
 
 log = logging.getLogger(__name__)
+
+# The refusals that depend on a layer's config. All come before the body or the store is changed.
+_REFUSED_BY_A_CONFIG = frozenset(
+    ["shape_mismatch", "column_mismatch", "config_conflict", "non_finite_input", "batch_too_small", "not_acceptable"]
+)
 
 
 class Gateway:
@@ -49,6 +55,10 @@ class Gateway:
                     raise admission.refusal
                 if admission.writes:
                     AUTHOR.set(admission.grant.label)
+                    PRECONDITIONS.set(admission.preconditions)
+                elif admission.preconditions:
+                    engine = self._runtime.engine
+                    await engine.look_up(admission.preconditions.check_read, engine, admission.pin)
                 if admission.body and not bodies.take_if_here(call, exchange, admission.body):
                     await bodies.read(call, exchange, admission.body)
                 reply = (admission.repeat and admission.repeat(call)) or await self._route(admission, call, exchange)
@@ -62,7 +72,18 @@ class Gateway:
     async def _route(self, admission: Admission, call: Call, exchange: Exchange) -> Reply:
         if not admission.endpoint:
             return await ask_fastapi(self._app, call, exchange.scope(), admission.matched)
-        reply: Reply = await admission.endpoint(call, *admission.arguments)
+        held, engine = call.reserved, self._runtime.engine
+        try:
+            reply: Reply = await admission.endpoint(call, *admission.arguments)
+        except BatchNormError as error:
+            # Another process may have created the layer again a moment ago, and the body may be right for the new one.
+            if error.code not in _REFUSED_BY_A_CONFIG or not call.layers:
+                raise
+            if not await engine.look_up(engine.cache.were_replaced, call.layers):
+                raise
+            drop_tracebacks(error)
+            call.reserve(held - call.reserved)
+            reply = await admission.endpoint(call, *admission.arguments)
         admission.repeat = call.repeat or admission.repeat
         return reply
 

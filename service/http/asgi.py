@@ -4,14 +4,17 @@ import asyncio
 
 from starlette.types import Receive, Scope, Send
 
-from service.http.exchange import RequestLine, client_left
+from service.http.exchange import Headers, RequestLine, client_left
+from service.http.headers import add_header
 from service.reply import Buffer, Reply
 
 
 class AsgiExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, stall_seconds: float) -> None:
         self.line = RequestLine(scope["method"], scope["path"], scope["query_string"])
-        self.headers = dict(scope["headers"])
+        self.headers: Headers = {}
+        for name, value in scope["headers"]:
+            add_header(self.headers, name, value)
         self._scope, self._receive, self._send = scope, receive, send
         self._stall_seconds = stall_seconds
 

@@ -12,7 +12,6 @@ from fastapi import Depends, Request
 from bn_engine.errors import excerpt
 from bn_engine.layer import Layer
 from bn_engine.operations.conditions import Conditions, Offsets
-from bn_engine.operations.model_writes import ModelConditions
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError
 from service.http.budget import Budget
@@ -39,6 +38,7 @@ class Call:
         "grant",
         "headers",
         "heavy",
+        "layers",
         "line",
         "repeat",
         "reserved",
@@ -54,6 +54,7 @@ class Call:
         self.body: Buffer = b""
         self.heavy = False  # whether its work would hold up the event loop
         self.reserved = 0
+        self.layers: tuple[Layer, ...] = ()  # the cached ones that its body is read for
         self.version: int | None = None  # for BN-Version, where that is not the layer's current one
         self.answer_headers: list[tuple[bytes, bytes]] = []
         self.repeat: Repeat | None = None  # a route may set it, to answer the next request with this head
@@ -77,7 +78,7 @@ class Call:
         return await self.compute(work, *args, **kwargs)
 
     def uses(self, layer: Layer) -> Layer:
-        self.version, config = layer.version, layer.config
+        self.layers, self.version, config = (layer,), layer.version, layer.config
         if config.feature_names and config.missing == "skip":  # then `{}` is a whole row
             self.heavy |= len(self.body) * config.num_features > _LIGHT_RECORD_CELLS
         return layer
@@ -105,11 +106,11 @@ class Call:
             raise RequestError("malformed_header", f"{rule}; got {excerpt(header)}")
         return Conditions(if_version, (match[1] or match[2]).decode(), former_fingerprint=self._digest, offsets=offsets)
 
-    def model_conditions(self) -> ModelConditions:
-        once, header = self.conditions(None), self.headers.get(b"if-match")
-        if once.key is not None:
-            once = Conditions(None, once.key, xxhash.xxh3_128_digest(self.line.method.encode() + self._digest()))
-        return ModelConditions(None if header is None else entity_tags(header), once)
+    def model_conditions(self) -> Conditions:
+        """For a write to a whole model, which is known again by the request's bytes."""
+        key = self.conditions(None).key
+        fingerprint = b"" if key is None else xxhash.xxh3_128_digest(self.line.method.encode() + self._digest())
+        return Conditions(key=key, fingerprint=fingerprint)
 
     def _digest(self) -> bytes:
         query = sorted(self.line.query.split(b"&"))
@@ -119,11 +120,6 @@ class Call:
 
 
 Repeat = Callable[[Call], Reply | None]  # answers as its route would, without waiting; None if it cannot
-
-
-def entity_tags(header: bytes) -> list[str]:
-    """A proxy that compresses marks an ETag as weak, which here changes nothing."""
-    return [tag.strip().removeprefix("W/").strip('"') for tag in header.decode("latin-1").split(",")]
 
 
 async def _current_call(request: Request) -> Any:

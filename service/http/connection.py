@@ -17,6 +17,7 @@ from uvicorn.server import ServerState
 
 from service.http.cycle import Cycle
 from service.http.exchange import Answerer, Headers, RequestLine
+from service.http.headers import add_header
 from service.http.known_head import KnownHead
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED
 from service.http.turns import Turns
@@ -135,7 +136,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._arriving is None:  # else it is a chunked body's trailer
-            self._headers[name.lower()] = value.rstrip(b" \t")
+            add_header(self._headers, name.lower(), value.rstrip(b" \t"))
 
     def on_headers_complete(self) -> None:
         parser = self._parser
@@ -143,8 +144,12 @@ class Connection(asyncio.BufferedProtocol):
             return
         read_line = _remembered_line if len(self._url) < LONGEST_REMEMBERED else _request_line
         line = read_line(parser.get_method(), self._url)
-        keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-        self._arriving = self._begin(line, self._headers, keep_alive)
+        is_current = parser.get_http_version() == "1.1"
+        if not is_current:
+            self._headers.pop(b"expect", None)  # HTTP/1.0 has no 100 Continue
+        elif b"host" not in self._headers:
+            raise ValueError("HTTP/1.1 needs a Host header")  # the parser then refuses the request
+        self._arriving = self._begin(line, self._headers, is_current and parser.should_keep_alive())
         self._url, self._headers, self._head_bytes = b"", {}, 0
 
     def on_body(self, chunk: bytes) -> None:
@@ -224,12 +229,12 @@ class Connection(asyncio.BufferedProtocol):
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             # Java's client and curl offer HTTP/2 this way. The parser has skipped the body, so it starts over.
-            method, url = self._parser.get_method(), self._url
+            method, url, version = self._parser.get_method(), self._url, self._parser.get_http_version().encode()
             headers = b"".join(b"%b: %b\r\n" % header for header in self._headers.items() if header[0] != b"upgrade")
             if method == b"CONNECT":
                 return self._refuse(b"400 Bad Request")
             self._new_parser()
-            self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, headers, bytes(data[upgrade.args[0] :])))
+            self._parse(b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, url, version, headers, bytes(data[upgrade.args[0] :])))
         except httptools.HttpParserError as error:
             log.debug("a request is not HTTP: %s", error)
             self._refuse(b"400 Bad Request")

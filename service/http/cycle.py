@@ -168,7 +168,7 @@ class Cycle:
             raise TimeoutError
 
     def _expects_continue(self) -> bool:
-        return self.headers.get(b"expect", b"").lower() == b"100-continue"
+        return b"100-continue" in self.headers.get(b"expect", b"").lower()
 
     def _wake(self, stalled: bool = False) -> None:
         if self._arrival and not self._arrival.done():

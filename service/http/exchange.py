@@ -8,7 +8,7 @@ from starlette.types import Scope
 from service.errors import RequestError
 from service.reply import Buffer, Reply
 
-Headers = dict[bytes, bytes]  # by their names in lower case; of a repeated one, the last
+Headers = dict[bytes, bytes]  # by their names in lower case; `add_header` joins a repeated one
 
 
 class RequestLine(NamedTuple):
@@ -44,7 +44,7 @@ class Exchange(Protocol):
 
 class Answerer(Protocol):
     def answer(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
-        """Answer one request. Until it first waits, it may be running outside any task."""
+        """Answer one request."""
 
 
 def client_left() -> RequestError:

@@ -19,6 +19,7 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 MOST_REMEMBERED = 1 << 14  # requests that differ in their heads; room for one to every layer, and some more
 LONGEST_REMEMBERED = 512  # bytes
+_NOT_OFFERED = "Triton's statistics, tracing, logging, shared memory and loading are not offered; see /docs"
 
 
 class _Declaration(NamedTuple):
@@ -63,8 +64,7 @@ class Route:
         self.pattern, self.documented = route.path_regex, route.include_in_schema
         declared = _DECLARATIONS.get(route.endpoint, _Declaration())
         self.requirement, self.direct, self.budgeted, self.heeds_prefix, self.audited = declared
-        # Monitors ask with HEAD whether a page is there.
-        self.allowed = {*self.methods, *(["HEAD"] if self.requirement is Access.OPEN else [])}
+        self.allowed = {*self.methods, *(["HEAD"] if "GET" in self.methods else [])}
         self.open_inference = route.path.startswith("/v2")
         # A keyed request is traffic of the layer that has its model's name, so its refusals are that layer's too.
         self.layer_parameter = "model" if route.name.endswith("_by_key") else "name"
@@ -116,4 +116,9 @@ class RouteTable:
                 return route, found.groupdict()
         if methods := self.methods(path):
             raise RequestError("method_not_allowed", f"{excerpt(path)} takes {', '.join(methods)}, not {method}")
-        raise RequestError("route_not_found", f"there is no route {excerpt(path)}; /docs lists them")
+        raise no_route(path)
+
+
+def no_route(path: str) -> RequestError:
+    hint = _NOT_OFFERED if path.startswith("/v2/") else "/docs lists them"
+    return RequestError("route_not_found", f"there is no route {excerpt(path)}; {hint}")

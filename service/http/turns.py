@@ -1,9 +1,11 @@
-"""Running the requests of one turn of the event loop together, and giving a task only to one that has to wait."""
+"""Running the requests of one turn of the event loop together, without making a task for each."""
 
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable, Coroutine, Generator
+import types
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -15,46 +17,70 @@ class Turns:
     """First every request that has arrived runs, and then every answer is written.
 
     A system call between each two requests would leave all of them to run on cold caches.
+
+    One task, the runner, starts each request. If a request has to wait, it keeps that task, and a new runner takes
+    over. So a request is within its own task wherever that matters, as under `asyncio.timeout`.
     """
 
     def __init__(self, tasks: set[asyncio.Task[None]]) -> None:
         """`tasks` holds the work that waits, for as long as it does."""
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._arrived: list[Work] = []
+        self._arrived: deque[Work] = deque()
         self._writes: list[Callable[[], None]] = []
-        self._is_scheduled = False
+        self._runner: asyncio.Task[None] | None = None
+        self._next_turn: asyncio.Future[None] | None = None  # set while the runner sleeps
 
     def start(self, work: Work) -> None:
         self._arrived.append(work)
-        if not self._is_scheduled:
-            self._schedule()
+        self._wake()
 
     def write(self, write: Callable[[], None]) -> None:
         self._writes.append(write)
-        if not self._is_scheduled:
-            self._schedule()
+        self._wake()
 
-    def _schedule(self) -> None:
-        self._is_scheduled = True
-        self._loop.call_soon(self._run)
+    def _wake(self) -> None:
+        if self._next_turn:
+            if not self._next_turn.done():
+                self._next_turn.set_result(None)
+            self._next_turn = None
+        elif self._runner is None:
+            self._runner = self._loop.create_task(self._run())
 
-    def _run(self) -> None:
-        arrived, self._arrived = self._arrived, []
-        for work in arrived:
+    async def _run(self) -> None:
+        runner = self._runner
+        assert runner
+        try:
+            while (waiting := self._start_arrived()) is None:
+                self._write_answers()
+                if self._arrived:  # pipelined ones, which let the other connections go first
+                    await asyncio.sleep(0)
+                else:
+                    self._next_turn = self._loop.create_future()
+                    await self._next_turn
+        finally:
+            self._runner = self._next_turn = None
+            if self._arrived or self._writes:
+                self._wake()
+        self._tasks.add(runner)
+        runner.add_done_callback(self._tasks.discard)
+        await waiting
+
+    def _start_arrived(self) -> Awaitable[None] | None:
+        """Run requests until one has to wait, and return the rest of that one."""
+        while self._arrived:
+            work = self._arrived.popleft()
             context = contextvars.Context()  # or one request's variables would be the next one's
             try:
-                awaited = context.run(work.send, None)
+                return _resumed(work, context, context.run(work.send, None))
             except StopIteration:
-                continue
+                pass
             except (Exception, asyncio.CancelledError):  # the other requests still run
-                log.exception("a request failed before it had a task")
-                continue
-            task = self._loop.create_task(_Waiting(work, awaited), context=context)
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+                log.exception("a request failed before it waited")
+        return None
+
+    def _write_answers(self) -> None:
         writes, self._writes = self._writes, []
-        self._is_scheduled = False
         for write in writes:
             try:
                 write()
@@ -62,33 +88,16 @@ class Turns:
                 log.exception("an answer could not be written")
 
 
-class _Waiting(Work):
-    """A coroutine that has run up to its first wait, for a task to take over. Python 3.12 calls this an eager start."""
-
-    def __init__(self, work: Work, awaited: object) -> None:
-        self._work = work
-        self._untold = [awaited]  # what it waits for, until the task knows
-        _mark_as_yielded(awaited, False)  # or nobody else could wait for it meanwhile
-
-    def send(self, value: Any) -> Any:
-        if not self._untold:
-            return self._work.send(value)
-        awaited = self._untold.pop()
-        _mark_as_yielded(awaited, True)
-        return awaited
-
-    def throw(self, *error: Any) -> Any:
-        self._untold.clear()
-        return self._work.throw(*error)
-
-    def close(self) -> None:
-        self._work.close()
-
-    def __await__(self) -> Generator[Any, None, None]:
-        raise TypeError("only a task can run this")
-
-
-def _mark_as_yielded(awaited: object, is_yielded: bool) -> None:
-    """Set the flag that a future raises when it is awaited, and that the task lowers when it takes note."""
-    if asyncio.isfuture(awaited):
-        awaited._asyncio_future_blocking = is_yielded
+@types.coroutine
+def _resumed(work: Work, context: contextvars.Context, awaited: object) -> Generator[Any, None, None]:
+    """Go on with a coroutine that has run up to its first wait, in its own context."""
+    while True:
+        try:
+            try:
+                yield awaited
+            except BaseException as error:
+                awaited = context.run(work.throw, error)
+            else:
+                awaited = context.run(work.send, None)
+        except StopIteration:
+            return

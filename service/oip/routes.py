@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request
 
-from bn_engine.errors import InvalidInput
+from bn_engine.errors import InvalidInput, NotFound
 from bn_engine.layer import CURRENT, Layer, Pin
 from bn_engine.operations import inference, listing
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -12,7 +12,7 @@ from service.codecs.base import extent
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE
 from service.http.access import Access
 from service.http.call import Call, CurrentCall
-from service.http.routing import serves
+from service.http.routing import no_route, serves
 from service.oip import schemas, wire
 from service.openapi import json_request
 from service.reply import Reply
@@ -86,7 +86,12 @@ async def v2_index(call: CurrentCall, engine: CurrentEngine) -> Reply:
 @serves(Access.READ)
 async def v2_model(call: CurrentCall, engine: CurrentEngine, name: LayerName) -> Reply:
     """A layer as a model. Its shape and type are the simplest that it takes; any rank and numeric type will do."""
-    return _metadata(engine, call.uses(await engine.layer(name)))
+    try:
+        return _metadata(engine, call.uses(await engine.layer(name)))
+    except NotFound:
+        if name == "stats":  # in Triton, this path has the statistics of all models
+            raise no_route(call.line.path) from None
+        raise
 
 
 @router.get("/models/{name}/versions/{version}", response_model=schemas.ModelMetadata)

@@ -11,7 +11,6 @@ from bn_engine.monitor import blame
 from bn_engine.monitor.alarm.documents import incident_document
 from bn_engine.monitor.alarm.incident import ModelKind
 from bn_engine.monitor.alarm.verdict import REASONS
-from bn_engine.names import key_layer
 from bn_engine.operations import incidents
 from bn_engine.store.incidents import Filter, StoredIncident
 from service.async_engine import AsyncEngine, CurrentEngine
@@ -47,11 +46,11 @@ class IncidentQuery(StrictSchema):
             raise ValueError("key needs the name of its table")
         return self
 
-    def within(self, visible: str) -> Filter:
+    def within(self, engine: AsyncEngine, visible: str) -> Filter:
         start, _, last = self.after.partition(".")
         since, until = (None if time is None else time.timestamp() for time in (self.since, self.until))
         after = (int(start), last) if last else None
-        label = None if self.key is None else key_layer(self.name or "", self.key).rpartition(".")[2]
+        label = None if self.key is None else engine.cache.key_layer(self.name or "", self.key).rpartition(".")[2]
         return Filter(self.prefix, visible, self.open, since, until, after, self.name, label)
 
 
@@ -126,7 +125,7 @@ async def list_incidents(call: CurrentCall, engine: CurrentEngine, query: Annota
     call.reserve(query.limit * _INCIDENT_BYTES)
 
     def answer() -> Reply:
-        found = incidents.search(engine, query.within(call.grant.prefix), query.limit + 1)
+        found = incidents.search(engine, query.within(engine, call.grant.prefix), query.limit + 1)
         page = found[: query.limit]
         cursor = f"{page[-1].starts_at}.{page[-1].id}" if len(found) > query.limit else None
         return Reply.json({"incidents": [_document(engine, each) for each in page], "next": cursor})

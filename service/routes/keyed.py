@@ -10,7 +10,7 @@ from bn_engine.monitor.record.traffic import Series
 from bn_engine.operations import keyed
 from bn_engine.operations.changes import require_same_channels
 from bn_engine.operations.keyed import Grouping, KeyedUpdate
-from service.async_engine import CurrentEngine
+from service.async_engine import AsyncEngine, CurrentEngine
 from service.codecs.options import FormatQuery
 from service.errors import RequestError
 from service.http.access import Access
@@ -57,7 +57,7 @@ async def observe_by_key(
 
     def prepare() -> tuple[KeyedUpdate, int]:
         conditions = call.conditions(query.if_version, query.offsets)
-        body, grouping = _read(call, layer, query, answers=False)
+        body, grouping = _read(call, engine, layer, query, answers=False)
         if len(grouping.names) * layer.config.num_features > _MOST_KEYED_CHANNELS:
             most = _MOST_KEYED_CHANNELS // layer.config.num_features
             raise RequestError(
@@ -81,7 +81,7 @@ async def infer_by_key(
     pin = Pin(query.snapshot)
     layer = call.uses(await engine.layer(model, pin, query.min_version))
     call.heavy |= len(call.body) > 1 << 14
-    body, grouping = await call.compute(_read, call, layer, query, answers=True)
+    body, grouping = await call.compute(_read, call, engine, layer, query, answers=True)
     heads = [] if query.snapshot is None else engine.cache.heads_of(grouping.names)
     if all(engine.cache.peek(head.name, pin) for head in heads if query.snapshot in head.tags):
         call.heavy |= query.snapshot is not None  # should the tag move just now, it reads the store after all
@@ -99,8 +99,8 @@ async def infer_by_key(
     return await call.compute(answer)
 
 
-def _read(call: Call, layer: Layer, query: KeyQuery, answers: bool) -> tuple[TensorBody, Grouping]:
+def _read(call: Call, engine: AsyncEngine, layer: Layer, query: KeyQuery, answers: bool) -> tuple[TensorBody, Grouping]:
     body = TensorBody(call, layer.config, query, answers=answers, key=query.key)
     assert body.keys
     call.reserve(32 * body.batches[0].values.size + len(body.keys.distinct) * (2048 + 4 * layer.state.table.nbytes))
-    return body, Grouping.of(layer.name, body.keys.distinct, body.keys.codes)
+    return body, Grouping.of((engine.cache.key_layer(layer.name, key) for key in body.keys.distinct), body.keys.codes)

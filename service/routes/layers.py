@@ -12,6 +12,7 @@ from bn_engine.operations import listing
 from service.async_engine import CurrentEngine
 from service.http.access import Access
 from service.http.call import CurrentCall
+from service.http.preconditions import layer_etag, names_etag
 from service.http.routing import serves
 from service.reply import Reply
 from service.routes.documents import (
@@ -96,14 +97,17 @@ async def create_layer(
     return await document_reply(call, layer, 201 if created else 200)
 
 
-@router.get("/{name}", response_model=LayerDocument)
+@router.get("/{name}", response_model=LayerDocument, responses={304: {"description": "It has that ETag."}})
 @serves(Access.READ)
 async def get_layer(
     call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[ReadQuery, Query()]
 ) -> Reply:
-    """The layer's config and state."""
-    reserve_document(call, layer := call.uses(await engine.layer(name, query.pin, query.min_version)))
-    return await document_reply(call, layer)
+    """The layer's config and state. Its ETag is its version in quotes. Takes `If-None-Match`."""
+    layer = call.uses(await engine.layer(name, query.pin, query.min_version))
+    if names_etag(call.headers.get(b"if-none-match", b""), layer_etag(layer)):
+        return Reply(status=304).with_etag(layer_etag(layer))
+    reserve_document(call, layer)
+    return (await document_reply(call, layer)).with_etag(layer_etag(layer))
 
 
 @router.patch("/{name}", response_model=LayerDocument)

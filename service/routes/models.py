@@ -15,7 +15,8 @@ from bn_engine.operations import model_writes, models, publishing
 from bn_engine.operations.model_writes import ModelOutcome
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.access import Access
-from service.http.call import REPLAYED, Call, CurrentCall, entity_tags
+from service.http.call import REPLAYED, Call, CurrentCall
+from service.http.preconditions import names_etag
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
@@ -27,8 +28,6 @@ from service.routes.state import StateChanges
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-_IF_MATCH = {"name": "If-Match", "in": "header", "description": "412 unless the model has this ETag."}
-_CONDITIONAL = {"parameters": [*IDEMPOTENT["parameters"], _IF_MATCH | {"schema": {"type": "string"}}]}
 _LONGEST_FINGERPRINT = 1 << 16  # room for the 300 tensors of a transformer that ends in one BatchNorm
 _EXAMPLE = {"layers": [{"name": "bn1", "config": {"num_features": 2}, "state": {"running_mean": [0.5, 2.0]}}]}
 
@@ -131,7 +130,7 @@ async def list_models(call: CurrentCall, engine: CurrentEngine, query: Annotated
     status_code=201,
     response_model=ModelDocument,
     responses={200: {"model": ModelDocument, "description": "It existed, and was overwritten."}},
-    openapi_extra=json_request(WholeModel, _EXAMPLE) | _CONDITIONAL,
+    openapi_extra=json_request(WholeModel, _EXAMPLE) | IDEMPOTENT,
 )
 @serves(Access.WRITE, direct=True, audited=True)
 async def put_model(
@@ -164,14 +163,14 @@ async def get_model(
 ) -> Reply:
     """The layers in their order, as they were at one moment. Takes `If-None-Match`."""
     layers = await engine.look_up(models.read, engine, model, query.snapshot, query.partial)
-    if {etag := models.etag(layers), "*"} & {*entity_tags(call.headers.get(b"if-none-match", b""))}:
-        return _with_etag(Reply(status=304), etag)
+    if names_etag(call.headers.get(b"if-none-match", b""), etag := models.etag(layers)):
+        return Reply(status=304).with_etag(etag)
     call.reserve(sum(document_bytes(layer.config) for layer in layers))
     call.heavy = True
     return await call.compute(_model_reply, model, layers)
 
 
-@router.delete("/{model}", status_code=204, openapi_extra=_CONDITIONAL)
+@router.delete("/{model}", status_code=204, openapi_extra=IDEMPOTENT)
 @serves(Access.ADMIN)
 async def delete_model(
     call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[ForceQuery, Query()]
@@ -194,7 +193,7 @@ async def list_model_snapshots(engine: CurrentEngine, model: ModelName) -> Reply
     status_code=201,
     response_model=ModelSnapshot,
     responses={200: {"model": ModelSnapshot, "description": "The tag held these versions, or was moved to them."}},
-    openapi_extra=_CONDITIONAL,
+    openapi_extra=IDEMPOTENT,
 )
 @serves(lambda query: Access.ADMIN if query.replace else Access.WRITE)
 async def put_model_snapshot(
@@ -212,7 +211,7 @@ async def put_model_snapshot(
     return Reply.json(_snapshot_document(held), 201 if outcome.created else 200)
 
 
-@router.delete("/{model}/snapshots/{tag}", status_code=204, openapi_extra=_CONDITIONAL)
+@router.delete("/{model}/snapshots/{tag}", status_code=204, openapi_extra=IDEMPOTENT)
 @serves(Access.ADMIN)
 async def delete_model_snapshot(call: CurrentCall, engine: CurrentEngine, model: ModelName, tag: TagName) -> Reply:
     """Delete the snapshot from every layer."""
@@ -220,7 +219,7 @@ async def delete_model_snapshot(call: CurrentCall, engine: CurrentEngine, model:
     return Reply(status=204)
 
 
-@router.post("/{model}/rollback", response_model=ModelDocument, openapi_extra=_CONDITIONAL)
+@router.post("/{model}/rollback", response_model=ModelDocument, openapi_extra=IDEMPOTENT)
 @serves(Access.ADMIN)
 async def rollback_model(
     call: CurrentCall,
@@ -244,12 +243,7 @@ async def _commit(call: Call, engine: AsyncEngine, write: Write[ModelOutcome]) -
 
 def _model_reply(model: str, layers: Sequence[Layer], status: int = 200) -> Reply:
     reply = Reply.json({"name": model, "layers": [*map(layer_document, layers)]}, status)
-    return _with_etag(reply, models.etag(layers))
-
-
-def _with_etag(reply: Reply, etag: str) -> Reply:
-    reply.raw_headers.append((b"etag", f'"{etag}"'.encode()))
-    return reply
+    return reply.with_etag(models.etag(layers))
 
 
 def _snapshot_document(held: models.ModelTag) -> dict[str, Any]:

@@ -120,6 +120,7 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
         if entry.version is not None and (layer := await unless_expired(engine, name, entry.version)):
             own_pins[name] = Pin(query.snapshot, entry.version)
         shards[layer or await engine.layer(name, pin)] = entry.parts()
+    call.layers = tuple(shards)
     weigh(call, shards)
     if query.mode == "infer":
         await call.compute(inference.watch, engine, shards, pin, query.source, own_pins, body.unmeasured)

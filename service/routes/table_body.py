@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from bn_engine.alarm_settings import LONGEST_STEP, SHORTEST_STEP
 from bn_engine.arrays import Array
+from bn_engine.catalog.cache import Cache
 from bn_engine.config import MAX_FEATURES, LayerConfig, StrictSchema
 from bn_engine.errors import InvalidInput, excerpt, explain
 from bn_engine.moments import COUNT, SQUARES
@@ -47,7 +48,7 @@ class _Head(StrictSchema):
     unchosen: list[NonNegativeInt] = Field(default=[], max_length=MAX_FEATURES, fail_fast=True)
 
 
-def read_table(call: Call, name: str) -> MeasuredTable:
+def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
     """Return the checked table in a request's body. `name` is that of its layer."""
     content_type = call.headers.get(b"content-type", b"")
     if media_type_of(content_type) != SAFETENSORS.media_type:
@@ -64,7 +65,7 @@ def read_table(call: Call, name: str) -> MeasuredTable:
         call.reserve(_BYTES_A_NUMBER * sum(tensor.size for tensor in tensors.values()))
         tensors = {field: x.astype(np.int64 if field in _WHOLE_NUMBERS else np.float64) for field, x in tensors.items()}
         _check_groups(tensors, head)
-    by_key, history = split_groups(name, head.keys, tensors, head.unchosen)
+    by_key, history = split_groups([cache.key_layer(name, key) for key in head.keys], tensors, head.unchosen)
     if (history is None) != (head.step is None):
         raise InvalidInput("invalid_value", "a table has a step if, and only if, some of its groups have a start")
     if history:

@@ -9,11 +9,13 @@ from pydantic import BaseModel, Field
 from bn_engine.config import StrictSchema, check_tag
 from bn_engine.layer import Pin
 from bn_engine.monitor.alarm.documents import lessons_document
+from bn_engine.monitor.measured_table import MeasuredTable
 from bn_engine.operations import local_traffic
+from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.fitting import TableFit
 from service.async_engine import CurrentEngine
 from service.http.access import Access
-from service.http.call import REPLAYED, CurrentCall
+from service.http.call import REPLAYED, Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT
 from service.reply import Reply
@@ -67,8 +69,8 @@ class FittedDocument(LayerDocument):
 async def fit(call: CurrentCall, engine: CurrentEngine, name: LayerName, query: Annotated[FitQuery, Query()]) -> Reply:
     """Fit a layer, its baseline, its keys and its alarm to a table, in one commit. It creates the layers it needs."""
     call.heavy = True
-    once, as_admin = call.model_conditions().once, call.grant.scope is Access.ADMIN
-    table = await call.compute(read_table, call, name)
+    table = await call.compute(read_table, call, engine.cache, name)
+    once, as_admin = _known_by_its_moments(call, table), call.grant.scope is Access.ADMIN
     call.reserve(document_bytes(table.config))
     fitting = await call.compute(
         TableFit, engine, name, table, once, replace=query.replace, tag=query.snapshot, as_admin=as_admin
@@ -98,6 +100,17 @@ async def traffic(
     pin = Pin(tag, served.version if served else None)
     layer = call.uses(served or await engine.layer(name, pin))
     call.heavy = True
-    table = await call.compute(read_table, call, name)
+    table = await call.compute(read_table, call, engine.cache, name)
     await call.compute(local_traffic.record, engine, layer, pin, query.source, table)
     return Reply.json({"version": layer.version})
+
+
+def _known_by_its_moments(call: Call, table: MeasuredTable) -> Conditions:
+    """Return a fit's idempotency key. Two measurements of one table draw different samples, but they are one fit."""
+    by_bytes = call.model_conditions()
+    if by_bytes.key is None:
+        return by_bytes
+    query = b"&".join(sorted(call.line.query.split(b"&")))
+    return Conditions(
+        key=by_bytes.key, fingerprint=table.digest(query), former_fingerprint=lambda: by_bytes.fingerprint
+    )

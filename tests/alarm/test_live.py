@@ -13,6 +13,7 @@ from bn_engine.monitor.alarm import documents, replay
 from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.record import crowds
 from bn_engine.monitor.record.traffic import Series
+from bn_engine.names import key_layer
 from bn_engine.operations import alarms, incidents, keyed
 from bn_engine.store.copying import back_up, restore
 from bn_engine.store.incidents import Filter
@@ -28,7 +29,7 @@ def brief(world):
 
 def infer_by_key(engine, name, keys, rows):
     distinct, codes = np.unique(keys, return_inverse=True)
-    grouping = keyed.Grouping.of(name, distinct.tolist(), codes)
+    grouping = keyed.Grouping.of([key_layer(name, key) for key in distinct.tolist()], codes)
     own, layers = keyed.layers_of(engine, name, grouping.names, None)
     keyed.infer(engine, own, layers, Batch(rows, own.config), grouping, 30, Series())
 

@@ -8,7 +8,7 @@ from torch import nn
 from bn_engine import Conflict, LayerConfig, Pin, Shard
 from bn_engine.monitor import blame
 from bn_engine.operations import model_writes, publishing
-from bn_engine.operations.model_writes import ModelConditions
+from bn_engine.operations.conditions import Conditions
 from tests.alarm.test_live import brief
 
 CAMERAS = ("cam1", "cam2", "cam3")
@@ -31,7 +31,7 @@ class Site:
             f"m.{name}": x for name, x in self.network.eval().named_modules() if isinstance(x, nn.BatchNorm2d)
         }
         self.publish("good")
-        world.engine.commit(model_writes.snapshot("m", "prod", "good", False, ModelConditions()))
+        world.engine.commit(model_writes.snapshot("m", "prod", "good", False, Conditions()))
         world.patch("m", model=True, step=world.step, learning=12 * world.step)
 
     def publish(self, tag):
@@ -43,7 +43,7 @@ class Site:
             )
             for name, layer in self.layers.items()
         ]
-        self.world.engine.commit(publishing.put("m", parts, ModelConditions(), tag=tag, replace=True))
+        self.world.engine.commit(publishing.put("m", parts, Conditions(), tag=tag, replace=True))
 
     def send(self, frames_measured=16, **faults):
         for camera in CAMERAS * 2:
@@ -120,5 +120,5 @@ def test_the_layers_have_no_alarm_of_their_own_and_the_model_keeps_its_settings(
     with pytest.raises(Conflict, match="no alarm of its own"):
         world.patch("m.1", step=10)
     site.run(1, cam1=lambda x: x * 9)
-    world.engine.commit(model_writes.delete("m", True, ModelConditions()))
+    world.engine.commit(model_writes.delete("m", True, Conditions()))
     assert ([each.state for each in world.incidents()], world.count("bn_feeds")) == (["ended"], 0)

@@ -26,7 +26,7 @@ def test_pipelined_requests_of_any_size_are_answered_in_order(wire, new_layer, r
         + post("/nowhere", large, npy)
         + post(f"{layer.path}/observe", b'{"data": [[1], [3]]}')
         + post(f"{layer.path}/observe", large, npy)
-        + b"HEAD /healthz HTTP/1.1\r\n\r\nGET /healthz HTTP/1.1\r\nConnection: close\r\n\r\n",
+        + b"HEAD /healthz HTTP/1.1\r\nHost: x\r\n\r\nGET /healthz HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n",
     )
     assert answer(wire) == (200, b'{"version":1}')
     assert answer(wire)[0] == 404
@@ -74,8 +74,8 @@ def test_http_1_0_closes_after_its_answer(wire):
     [
         (b"\x16\x03\x01 not http", 400),
         (b"GET /\xff HTTP/1.1\r\n\r\n", 400),
-        (b"POST /v1/moments HTTP/1.1\r\nContent-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
-        (b"POST /v1/moments HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (b"POST /v1/moments HTTP/1.1\r\nHost: x\r\nContent-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        (b"POST /v1/moments HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
         (b"GET / HTTP/1.1\r\nX: " + b"a" * 100_000, 431),
     ],
     ids=["tls", "url", "two lengths", "chunk", "endless head"],
@@ -86,7 +86,7 @@ def test_what_is_not_http_is_refused(wire, request_bytes, status):
 
 
 def test_endless_trailers_are_refused(wire):
-    send(wire, b"POST /v1/moments HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: " + b"a" * 100_000)
+    send(wire, b"POST /v1/moments HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: " + b"a" * 100_000)
     assert answer(wire)[0] == 431
 
 

@@ -166,9 +166,9 @@ def test_only_work_that_waits_gets_a_task_and_it_can_be_cancelled():
         turns, answered, never = Turns(tasks), loop.create_future(), loop.create_future()
         for each in (work("at once"), work("later", answered), work("never", never)):
             turns.start(each)
-        await asyncio.sleep(0)
+        while len(tasks) < 2:
+            await asyncio.sleep(0)
         assert events == [("at once", None)]
-        assert len(tasks) == 2
         answered.set_result(5)
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
@@ -178,3 +178,27 @@ def test_only_work_that_waits_gets_a_task_and_it_can_be_cancelled():
 
     asyncio.run(main())
     assert events[1:] == [("later", 5), ("never", "cancelled")]
+
+
+def test_work_has_a_task_of_its_own_before_it_first_waits():
+    events = []
+
+    async def with_timeout(seconds, awaited):
+        try:
+            async with asyncio.timeout(seconds):
+                events.append(await asyncio.wait_for(awaited, 30))
+        except TimeoutError:
+            events.append("timed out")
+
+    async def main():
+        tasks, loop = set(), asyncio.get_running_loop()
+        turns, never, later = Turns(tasks), loop.create_future(), loop.create_future()
+        turns.start(with_timeout(0.01, never))
+        turns.start(with_timeout(30, later))
+        while not events:
+            await asyncio.sleep(0.01)
+        later.set_result("answered")
+        await asyncio.wait(tasks)
+
+    asyncio.run(main())
+    assert events == ["timed out", "answered"]

@@ -15,7 +15,7 @@ def keyed_write(engine, table, keys, value=1.0, idempotency_key=None):
     """One row of `value` for each key."""
     layer = engine.layer(table)
     batch = Batch(np.full((len(keys), layer.config.num_features), value), layer.config, table=True)
-    grouping = Grouping.of(table, list(keys), np.arange(len(keys)))
+    grouping = Grouping.of([engine.cache.key_layer(table, key) for key in keys], np.arange(len(keys)))
     return KeyedUpdate(engine, layer, batch, grouping, Conditions(key=idempotency_key)).write
 
 
@@ -24,7 +24,7 @@ def observe_keys(engine, *arguments, **options):
 
 
 def delete_model(engine, model):
-    engine.commit(model_writes.delete(model, True, model_writes.ModelConditions()))
+    engine.commit(model_writes.delete(model, True, Conditions()))
 
 
 def count_rows(engine, table):
