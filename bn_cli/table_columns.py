@@ -1,14 +1,14 @@
 """Which of a file's columns a command uses."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.names import Columns, Features, listed, match_columns, mismatch, without_text_mark
+from bn_tables.names import Columns, Features, listed, loosely, match_columns, mismatch, without_text_mark
 from bn_tables.npy_file import NpyFile, Piece
 from bn_tables.numbers import EMPTY
 from bn_tables.source import INFINITY_REMEDY, Table
@@ -41,8 +41,8 @@ def choose_columns(
 ) -> Choice:
     """For a layer, or with no `config` for one that is yet to be made. Columns with other `roles` are no features."""
     everything = range(len(table.names))
-    left_out = dict.fromkeys(_find(table, excluded, "--exclude"), "excluded")
-    places = _find(table, chosen, "--columns") if chosen else [*everything]
+    left_out = dict.fromkeys(_all_named(table, excluded), "excluded")
+    places = _chosen_places(table, chosen) if chosen else [*everything]
     left_out |= dict.fromkeys(set(everything) - set(places), "not chosen")
     left_out |= roles
     places = [place for place in places if place not in left_out]
@@ -121,10 +121,20 @@ def require_valid(array: NpyFile, piece: Piece, config: LayerConfig) -> None:
         raise InvalidInput("non_finite_input", f"the values must be finite, got {value} at index {index}{remedy}")
 
 
-def _find(table: Table, names: list[str], flag: str) -> list[int]:
+def _chosen_places(table: Table, names: list[str]) -> list[int]:
     """The places of the named columns, in the names' order."""
     features = Features(names)
     found = features.match(table.names)
     if absent := features.absent(found):
-        raise mismatch(f"{flag} has {listed(absent)}, but the columns are {listed(table.names, 20)}")
+        raise mismatch(f"--columns has {listed(absent)}, but the columns are {listed(table.names, 20)}")
     return sorted(found, key=found.__getitem__)
+
+
+def _all_named(table: Table, names: list[str]) -> Iterator[int]:
+    """Yield the place of every column that has one of these names: exactly, or else loosely."""
+    for name in names:
+        spelt = str if name in table.names else loosely
+        places = [place for place, column in enumerate(table.names) if spelt(column) == spelt(name)]
+        if not places:
+            raise mismatch(f"--exclude has {excerpt(name)}, but the columns are {listed(table.names, 20)}")
+        yield from places

@@ -4,10 +4,13 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from bn_cli import spans
 from bn_cli.backtest_charts import Charts
 from bn_cli.backtest_report import backtest_report
-from bn_cli.display import counted, print_json, print_line
+from bn_cli.clock_changes import steps_cut_short
+from bn_cli.display import counted, print_json, print_line, print_note
 from bn_cli.failure import Failure
 from bn_cli.incidents import print_incidents, print_lessons
 from bn_cli.report_file import Report, report_to
@@ -20,12 +23,14 @@ from bn_engine.monitor.alarm import documents, replay
 from bn_engine.monitor.alarm.replay import History
 from bn_engine.monitor.alarm.subject import WHOLE, Subject
 from bn_engine.monitor.alarm.timeline import Step
+from bn_engine.monitor.alarm.wording import utc
 from bn_engine.monitor.blame import first_look
 from bn_engine.monitor.measured_table import split_groups
 from bn_engine.names import key_layer
+from bn_engine.tuning import TUNING
 
 INCIDENT_STATUS = 3
-_LEARNING_SHARE = 1 / 3  # of a file's steps, unless `--learning` says otherwise
+_LEARNING_SHARE = 1 / 3  # of the steps that have rows, unless `--learning` says otherwise
 
 
 def backtest(arguments: argparse.Namespace) -> int:
@@ -36,9 +41,9 @@ def backtest(arguments: argparse.Namespace) -> int:
 def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], None] | None) -> int:
     step = arguments.step
     with surveyed(arguments, None, {}) as survey:
-        history = history_of(survey.table, step)
+        history = _without_strays(history_of(survey.table, step))
         steps = (history.last - history.first) // step + 1
-        learning = round(steps * _LEARNING_SHARE) * step if arguments.learning is None else arguments.learning
+        learning = _learning_end(history) - history.first if arguments.learning is None else arguments.learning
         until = history.first + -(-learning // step) * step
         settings = AlarmSettings(step, until - history.first)
         subject = Subject(arguments.file.name, "backtest", settings, [(arguments.file.name, survey.config)])
@@ -47,13 +52,17 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
                 f"--learning {spans.written(learning)} leaves nothing to judge, since the file has "
                 f"{counted(steps, 'step')} of {spans.written(step)}; make it shorter"
             )
+        cut_short = steps_cut_short(survey.occupancy, step) if survey.occupancy else set()
         try:
-            timeline, lessons = replay.taught(subject, history, until)
+            timeline, lessons = replay.taught(subject, history, until, cut_short)
         except InvalidInput as error:
             raise InvalidInput(error.code, f"{error.detail}. --learning says how much of the file is history") from None
+    if cut_short:
+        days = ", ".join(sorted({utc(start)[:10] for start in cut_short}))
+        print_note(f"the rows that are lacking on {days} are taken for a change of the clocks, and not for an outage")
     judged = (history.last - until) // step + 1
     charts = Charts(timeline, history, lessons, until) if write_report else None
-    for each in _with_progress(replay.steps_of(history, step, until), judged):
+    for each in _with_progress(replay.steps_of(history, step, until, cut_short), judged):
         verdicts = timeline.advance(each)
         if charts:
             charts.add(each.start, verdicts[WHOLE])
@@ -85,6 +94,25 @@ def history_of(table: Measured, step: int) -> History:
         raise InvalidInput("empty_batch", "there are no rows")
     replay.check_span(history, step)
     return history
+
+
+def _learning_end(history: History) -> int:
+    """Return the start of the first step to judge, by default."""
+    starts = np.unique(history.starts)
+    return int(starts[min(round(len(starts) * _LEARNING_SHARE), len(starts) - 1)])
+
+
+def _without_strays(history: History) -> History:
+    """Leave out a few early steps, if more time follows them in silence than all the learning then takes."""
+    starts, end = np.unique(history.starts), _learning_end(history)
+    early = range(1, min(TUNING.learning.fewest_file_steps, len(starts[starts < end]) // 2))
+    first = max((starts[at] for at in early if starts[at] - starts[at - 1] > end - starts[at]), default=None)
+    if first is None:
+        return history
+    kept = history.starts >= first
+    rows = int(history.groups.rows[~kept & (history.keys == replay.NO_KEY)].sum())
+    print_note(f"left out {counted(rows, 'row')} from {utc(history.first)} on, long before the rest at {utc(first)}")
+    return History(history.starts[kept], history.keys[kept], history.labels, history.groups.only(kept))
 
 
 def _with_progress(steps: Iterable[Step], total: int) -> Iterable[Step]:

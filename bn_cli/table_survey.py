@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bn_cli import table_columns
+from bn_cli.clock_changes import QUARTER, Occupancy
 from bn_cli.display import print_line
 from bn_cli.failure import Failure
 from bn_cli.table_input import Input, in_threads, note_empty_rows, open_input
@@ -19,7 +20,6 @@ from bn_client.names import key_layer, key_text
 from bn_client.plans.fitting import NEW_LAYER
 from bn_client.summaries import measuring
 from bn_client.summaries.measuring import Keys, Measured, Measuring
-from bn_client.summaries.times import TimeColumn
 from bn_engine.alarm_settings import check_step
 from bn_engine.config import LayerConfig
 from bn_engine.errors import InvalidInput
@@ -28,12 +28,17 @@ from bn_tables.names import Features
 from bn_tables.npy_file import NpyFile
 from bn_tables.source import Chunk, Table, Wanted
 
+if TYPE_CHECKING:
+    from bn_client.summaries.times import TimeColumn
+
 _SEED = 0  # so the same file always gives the same samples
 
 
 class _Clock(NamedTuple):
     column: str
     step: int
+    time_format: str | None
+    zone: str | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Survey:
     labels: Mapping[int, str] = field(default_factory=dict)  # each channel's column number, if there is no header
     unchosen: Sequence[int] = ()  # the channels that `--columns` leaves out, whose values are unknown and not missing
     empty_rows: int = 0  # that were left out, without a word from the caller
+    occupancy: Occupancy | None = None  # if it has a time column
 
     def title(self, channel: int) -> str:
         """Return what to call a channel's column."""
@@ -91,9 +97,11 @@ def _clock_of(arguments: argparse.Namespace) -> _Clock | None:
     if (column is None) != (step is None):
         raise Failure("--time and --step go together, as in --time departed --step 1h")
     if column is None or step is None:
+        if vars(arguments).get("time_format") or vars(arguments).get("zone"):
+            raise Failure("--time-format and --zone are about the time column, which --time names")
         return None
     check_step(step)
-    return _Clock(column, step)
+    return _Clock(column, step, arguments.time_format, arguments.zone)
 
 
 def _survey_table(
@@ -117,16 +125,16 @@ def _survey_table(
         names = [table_columns.feature_name(table.names[place]) for place in columns] if table.has_header else None
         config = LayerConfig.of(num_features=len(columns), feature_names=names, **NEW_LAYER, **settings)
     wanted = Wanted([*columns], config.missing == "skip", [*roles], key, guessed)
-    times = None if time is None else TimeColumn(table.names[time])
-    gathered, empty_rows = Measuring(seed=_SEED), 0
+    times = None if time is None or clock is None else _settled_times(table, wanted, time, clock)
+    gathered, empty_rows, quarters = Measuring(seed=_SEED), 0, set()
     for chunk in source.tracked(table.scan(wanted, lambda chunk: chunk, in_threads)):
         starts = None
         if times and clock and time is not None:
-            starts = times.seconds(chunk.others[time], chunk.row_number) // clock.step * clock.step
+            seconds = times.seconds(chunk.others[time], chunk.row_number)
+            starts = seconds // clock.step * clock.step
+            quarters.update(np.unique(seconds // QUARTER * QUARTER).tolist())
         gathered.add(chunk.values.T, starts, None if key is None else _keys(table, chunk, key, model))
         empty_rows += chunk.empty_rows
-    if times:
-        times.finish()
     note_empty_rows(empty_rows)
     places = {channel: place for place, channel in enumerate(columns.values())}
     channels = range(config.num_features)
@@ -143,7 +151,16 @@ def _survey_table(
         {} if table.has_header else {channel: table.names[place] for place, channel in columns.items()},
         unchosen,
         empty_rows,
+        Occupancy(np.array(sorted(quarters)), times.is_wall_clock, clock.zone) if times and clock else None,
     )
+
+
+def _settled_times(table: Table, wanted: Wanted, place: int, clock: _Clock) -> "TimeColumn":
+    from bn_client.summaries.times import TimeColumn  # it loads pandas
+
+    times = TimeColumn(table.names[place], clock.time_format, clock.zone, as_flags=True)
+    times.settle(table.scan(wanted, lambda chunk: (chunk.others[place], chunk.row_number)))
+    return times
 
 
 def _keys(table: Table, chunk: Chunk, place: int, model: str) -> Keys:

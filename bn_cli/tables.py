@@ -75,7 +75,10 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     _add_file_flags(backtest)
     _add_time_flags(backtest, required=True)
     backtest.add_argument(
-        "--learning", type=spans.span, metavar="SPAN", help="How much of the file to learn from. Default: a third."
+        "--learning",
+        type=spans.span,
+        metavar="SPAN",
+        help="How much of the file to learn from. Default: a third of the steps that have rows.",
     )
     backtest.add_argument("--by", metavar="COLUMN", help="Also judge each value of this key column by itself.")
     backtest.set_defaults(run=_backtest, name="table")
@@ -121,8 +124,15 @@ def _add_time_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         "--time",
         required=required,
         metavar="COLUMN",
-        help="When each row happened: ISO times, dates, or epoch seconds or milliseconds. Without a zone, UTC.",
+        help="When each row happened: timestamps, dates, text or epoch numbers.",
     )
+    group.add_argument(
+        "--time-format",
+        metavar="FORMAT",
+        help="How the times are written, if they have two readings: strptime's format, such as %%d/%%m/%%Y, "
+        "or %%s for epoch numbers, or excel for a spreadsheet's days.",
+    )
+    group.add_argument("--zone", help="The zone of times that have none, such as Europe/Berlin. Default: UTC.")
     group.add_argument(
         "--step",
         required=required,

@@ -1,6 +1,6 @@
 """What the server says about layers, as typed values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -64,6 +64,7 @@ class LayerInfo(_Document):
     updated_at: datetime
     sigma: Vector | None = None  # what each channel is divided by, under `scaling: "standard"`
     fingerprint: str | None = None  # of the weights that its statistics were published with
+    left_out: Sequence[Mapping[str, str]] = ()  # by `fit`: each `column` that is no feature, with its `reason`
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal
@@ -15,7 +15,8 @@ from bn_client import tables
 from bn_client.arrays import FLOAT64, Array, float_type, is_instance
 from bn_client.errors import InvalidInput
 
-Kind = Literal["number", "boolean", "empty", "other"]  # an empty column has no type, and no value
+# An empty column has no type, and no value. An index is pandas' own, of numbers, which Arrow holds as a column.
+Kind = Literal["number", "boolean", "index", "empty", "other"]
 
 _CELLS_LOOKED_AT = 100
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
@@ -27,6 +28,7 @@ class Frame(ABC):
 
     names: list[str]
     rows: int
+    indices: Collection[str] = ()  # the columns that hold pandas' named index
 
     @staticmethod
     def of(table: Any) -> "Frame":
@@ -156,13 +158,20 @@ class _PandasFrame(Frame):
 class _ArrowFrame(Frame):
     def __init__(self, table: Any) -> None:
         self._pyarrow = tables.pyarrow()
-        self._given = table
-        self._table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
+        self._is_polars = is_instance(table, "polars", "DataFrame")
+        self._table = tables.without_row_labels(table.to_arrow() if self._is_polars else table)
+        self.indices = tables.pandas_indices(self._table.schema)
         self.names = self._table.column_names
         self.rows = self._table.num_rows
 
     def arrow(self, place: int) -> Any:
         return self._table.column(place)
+
+    def kind(self, place: int) -> Kind:
+        kind = super().kind(place)
+        if b"ARROW:extension:name" in (self._table.field(place).metadata or {}):  # such as a period, stored as a count
+            return "other"
+        return "index" if kind == "number" and self.names[place] in self.indices else kind
 
     def _head(self, place: int, rows: int) -> list[Any]:
         column = self.arrow(place)
@@ -182,7 +191,7 @@ class _ArrowFrame(Frame):
         ]
         names = [place if isinstance(place, str) else self.names[place] for place in columns]
         table = type(self._table).from_arrays(arrays, names)
-        return table if self._given is self._table else sys.modules["polars"].from_arrow(table)
+        return sys.modules["polars"].from_arrow(table) if self._is_polars else table
 
 
 def is_number(cell: object) -> bool:

@@ -1,6 +1,7 @@
 """pandas, Polars and Arrow tables as Arrow streams, and back. None of them is imported until one is passed."""
 
 import io
+import json
 import sys
 from typing import Any
 
@@ -31,20 +32,36 @@ def pyarrow() -> Any:
     return pyarrow
 
 
+def without_row_labels(table: Any) -> Any:
+    """Return an Arrow table without the columns in which pandas keeps an index that has no name."""
+    kept = [place for place, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
+    return table if len(kept) == table.num_columns else table.select(kept)
+
+
+def pandas_indices(schema: Any) -> set[str]:
+    """Return the names of the columns that pandas' note on an Arrow schema calls its index."""
+    try:
+        return {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
+    except (ValueError, TypeError, KeyError):
+        return set()
+
+
 def write(table: Any, key: str | None = None) -> bytes:
-    pa = pyarrow()
+    pa, note = pyarrow(), None
     if is_instance(table, "pandas", "DataFrame"):
         names = _names(table)
         columns = [from_pandas(column, is_key(str(label), key)) for label, column in table.items()]
     else:
         table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
         names, columns = table.column_names, table.columns
+        if indices := pandas_indices(table.schema):
+            note = {"pandas": json.dumps({"index_columns": sorted(indices)})}
     # The server ignores or refuses any other column by its name and type alone, so ids and text stay here.
     columns = [
         column if _may_be_a_feature(column.type) or is_key(name, key) else pa.nulls(len(column), column.type)
         for name, column in zip(names, columns, strict=True)
     ]
-    table, stream = pa.Table.from_arrays(columns, names), io.BytesIO()
+    table, stream = pa.Table.from_arrays(columns, names, metadata=note), io.BytesIO()
     with pa.ipc.new_stream(stream, table.schema) as writer:
         writer.write_table(table)
     return stream.getvalue()

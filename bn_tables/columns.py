@@ -61,6 +61,8 @@ def non_numeric_fields(schema: pa.Schema) -> dict[int, str]:
             reasons[place] = "pandas' index"
         elif pa.types.is_boolean(field.type):
             reasons[place] = BOOLEANS
+        elif extension := (field.metadata or {}).get(b"ARROW:extension:name"):  # such as a period, stored as a count
+            reasons[place] = f"of type {excerpt(extension.decode(errors='replace'))}"
         elif not is_numeric(field.type):
             reasons[place] = f"of type {excerpt(str(field.type))}"
     return reasons

@@ -1,16 +1,23 @@
 """JSON Lines: one object a line, one field a column. A first pass finds the columns and their types."""
 
 import codecs
+import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
+from bn_engine.errors import excerpt
 from bn_tables.csv_blocks import LONGEST_ROW, utf8_chunks
 from bn_tables.options import CsvOptions, malformed
 from bn_tables.typed import Batch, TypedTable
+
+_TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN')
+_HUGE_INTEGERS = pa.decimal128(38, 0)
 
 
 class JsonLinesTable(TypedTable):
@@ -19,7 +26,7 @@ class JsonLinesTable(TypedTable):
         self._rewind, self._share_read, self._options = rewind, share_read, options
         schema = pa.schema([])
         for line, text in self._blocks():
-            own = _with_times_as_text(_parse(text, line).schema)
+            own = _schema_of(text, line)
             try:
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
             except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -51,6 +58,19 @@ class JsonLinesTable(TypedTable):
 
 
 def _parse(text: bytes, line: int, schema: pa.Schema | None = None) -> pa.Table:
+    table = _read(text, schema)
+    if not isinstance(table, str):
+        return table
+    # PyArrow seldom says where the fault is, so the first line is sought with which the block fails.
+    lines = text.splitlines(keepends=True)
+    at = bisect_left(range(len(lines) - 1), True, key=lambda last: _fails(b"".join(lines[: last + 1]), schema))
+    raise malformed(f"line {line + at} is not JSON Lines of this table: {_fault(lines[at]) or table[:200]}")
+
+
+def _read(text: bytes, schema: pa.Schema | None) -> pa.Table | str:
+    """Return the table, or what is wrong. NaN is a missing value, as Python writes it."""
+    if b"NaN" in text:
+        text = _TEXT_OR_NAN.sub(lambda found: found[1] or b"null", text)
     try:
         return pyarrow.json.read_json(
             pa.BufferReader(text),
@@ -58,14 +78,35 @@ def _parse(text: bytes, line: int, schema: pa.Schema | None = None) -> pa.Table:
             pyarrow.json.ParseOptions(explicit_schema=schema),
         )
     except pa.ArrowInvalid as error:
-        # PyArrow counts from 0, and within the block.
-        fault = re.sub(r" in row (\d+)", lambda row: f" in row {line + int(row[1])}", str(error))
-        raise malformed(f"the lines from {line} on are not JSON Lines of one table: {fault[:200]}") from None
+        return re.sub(r" in row \d+", "", str(error))
 
 
-def _with_times_as_text(schema: pa.Schema) -> pa.Schema:
-    """PyArrow takes text that looks like a time for one, which would change a key and drop a zone."""
-    return pa.schema([field.with_type(_as_text(field.type)) for field in schema])
+def _fails(text: bytes, schema: pa.Schema | None) -> bool:
+    return bool(text.strip()) and isinstance(_read(text, schema), str)
+
+
+def _fault(line: bytes) -> str | None:
+    """Return why one line is not JSON, or None if it is."""
+    shown = excerpt(line.decode().strip())
+    constants: list[str] = []
+    try:
+        json.loads(line, parse_constant=constants.append)
+    except json.JSONDecodeError as error:
+        return f"{error.msg.lower()} at column {error.colno} of {shown}. JSON has no comments, and no trailing commas"
+    except (ValueError, RecursionError):
+        return None
+    return f"JSON has no Infinity, so write null in {shown}" if set(constants) - {"NaN"} else None
+
+
+def _schema_of(text: bytes, line: int) -> pa.Schema:
+    """PyArrow would change two kinds of value: text that looks like a time, and whole numbers beyond int64."""
+    table, fields = _parse(text, line), []
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if field.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**63:
+            whole = field.with_type(_HUGE_INTEGERS)
+            field = field if _fails(text, pa.schema([whole])) else whole
+        fields.append(field.with_type(_as_text(field.type)))
+    return pa.schema(fields)
 
 
 def _as_text(kind: pa.DataType) -> pa.DataType:

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from bn_engine.errors import InvalidInput, excerpt
 from bn_tables import numbers
-from bn_tables.columns import FLOAT64, copy_column, key_cells, non_numeric_fields, retyped_metadata
+from bn_tables.columns import FLOAT64, copy_column, is_pandas_index, key_cells, non_numeric_fields, retyped_metadata
 from bn_tables.csv_layout import Dialect
+from bn_tables.json_lines import JsonLinesTable
 from bn_tables.names import listed, mismatch
 from bn_tables.options import CsvOptions, malformed, mark_missing
 from bn_tables.source import Chunk, Mapper, T, Table, Wanted, require_finite
@@ -39,6 +40,7 @@ class PartedTable:
         self.annotations = first.table.annotations
         self.names: list[str] = [field.name for field in self._fields]
         self._from_folders = self.names[len(first.table.names) :]
+        self._has_records = isinstance(first.table, JsonLinesTable)
         for part in parts[1:]:
             with part.open() as opened:
                 self._take_in(part, opened)
@@ -83,21 +85,28 @@ class PartedTable:
                 f"this is {opened.kind}, and {first} is {self.kind}; a glob such as '*.parquet' picks parts"
             )
         fields = _fields_of(opened.table, part)
+        for name in opened.table.names:
+            if self._may_be_absent(name) and name not in self.names:
+                place = len(self.names) - len(self._from_folders)
+                self.names.insert(place, name)
+                self._fields.insert(place, pa.field(name, pa.null()))
         for place, own in enumerate(self._places_in(part, opened.table)):
-            known, field = self._fields[place], fields[own]
-            if field.equals(known):
-                continue
+            known = self._fields[place]
+            field = fields[own] if own < len(fields) else known.with_nullable(True)
             try:
-                [self._fields[place]] = pa.unify_schemas(
-                    [pa.schema([known]), pa.schema([field])], promote_options="permissive"
-                )
+                self._fields[place] = known if field.equals(known) else _common_field(known, field)
             except (pa.ArrowInvalid, pa.ArrowTypeError):
                 kinds = f"{excerpt(str(field.type))} here, and {excerpt(str(known.type))} in the parts before it"
                 raise malformed(f"column {excerpt(field.name)} is {kinds}") from None
 
+    def _may_be_absent(self, name: str) -> bool:
+        """Any record may lack a field, and pandas saves an index only if it is not 0, 1, 2 and so on."""
+        return name not in self._from_folders and (self._has_records or is_pandas_index(name))
+
     def _places_in(self, part: Part, table: Table) -> Sequence[int]:
-        """Where each column is in a part. Those of its folders follow its own."""
+        """Where each column is in a part. Those of its folders follow its own, and then those that it may lack."""
         names = [*table.names, *_added(table, part)]
+        names += [name for name in self.names if self._may_be_absent(name) and name not in names]
         if names == self.names:
             return range(len(names))
         places = {name: place for place, name in enumerate(names)}
@@ -112,13 +121,14 @@ class PartedTable:
         self, part: Part, table: Table, wanted: Wanted, process: Callable[[Chunk], T], mapper: Mapper
     ) -> Iterator[T]:
         in_file = {place: own for place, own in enumerate(self._places_in(part, table)) if own < len(table.names)}
+        elsewhere = {name: part.partition.get(name, pa.NA) for name in self.names}
         constants = {
-            index: self._number(self.names[place], part.partition[self.names[place]])
+            index: self._number(self.names[place], elsewhere[self.names[place]])
             for index, place in enumerate(wanted.places)
             if place not in in_file
         }
         read = [index for index in range(len(wanted.places)) if index not in constants]
-        if not read:
+        if all(self.names[wanted.places[index]] in self._from_folders for index in constants) and not read:
             raise mismatch("only the folders' names hold features, and at least one has to be in the files")
 
         def as_whole(chunk: Chunk) -> T:
@@ -131,7 +141,7 @@ class PartedTable:
             others = {
                 place: _as_type(chunk.others[in_file[place]], self._fields[place].type)
                 if place in in_file
-                else _as_type(pa.repeat(part.partition[self.names[place]], rows), self._fields[place].type)
+                else _as_type(pa.repeat(elsewhere[self.names[place]], rows), self._fields[place].type)
                 for place in wanted.others
             }
             return process(chunk._replace(values=values, others=others))
@@ -162,6 +172,17 @@ def _added(table: Table, part: Part) -> list[str]:
 def _fields_of(table: Table, part: Part) -> list[pa.Field]:
     own = [pa.field(name, pa.string()) for name in table.names] if table.schema is None else table.schema
     return [*own, *(pa.field(name, part.partition[name].type) for name in _added(table, part))]
+
+
+def _common_field(first: pa.Field, second: pa.Field) -> pa.Field:
+    """Return a field that holds the values of both. Times in two zones go to UTC, and categories to their values."""
+    fields = [first, second]
+    if pa.types.is_dictionary(first.type) != pa.types.is_dictionary(second.type):
+        fields = [x.with_type(x.type.value_type) if pa.types.is_dictionary(x.type) else x for x in fields]
+    zones = {getattr(field.type, "tz", None) for field in fields}
+    if len(zones) > 1 and None not in zones:
+        fields = [field.with_type(pa.timestamp(field.type.unit, "UTC")) for field in fields]
+    return pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive")[0]
 
 
 def _as_type(column: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -50,7 +50,7 @@ class TypedTable(ABC):
 
         def work(item: tuple[int, Batch]) -> T:
             first_row, columns = item
-            values = np.empty((len(wanted.places), len(columns[wanted.places[0]])))
+            values = np.empty((len(wanted.places), len(next(iter(columns.values())))))
             for place, target, dtype, is_exact in zip(wanted.places, values, dtypes, exact, strict=True):
                 copy_column(columns[place], target)
                 mark_missing(target, na_numbers, FLOAT64 if is_exact else dtype)
@@ -58,7 +58,7 @@ class TypedTable(ABC):
             require_finite(chunk, self.names, wanted, self._options)
             return process(chunk)
 
-        return mapper(work, self._numbered(sorted([*wanted.places, *wanted.others])))
+        return mapper(work, self._numbered(sorted([*wanted.places, *wanted.others]) or [0]))
 
     def _numbered(self, places: list[int]) -> Iterator[tuple[int, Batch]]:
         rows = 0

@@ -4,7 +4,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator
-from datetime import date, time
+from datetime import date, datetime, time, timedelta
 from typing import Any, BinaryIO
 from zipfile import ZipFile
 
@@ -104,6 +104,8 @@ def _text(cell: Any, options: CsvOptions) -> str:
             )
         # An error such as #N/A is no text, and so no key.
         return value if cell.data_type == "e" else '"' + value.replace('"', '""') + '"'
+    if isinstance(value, datetime) and ".0" not in cell.number_format:  # as Excel shows it: 13:59:59.996 is 14:00
+        value = (value + timedelta(seconds=0.5)).replace(microsecond=0)
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, float):

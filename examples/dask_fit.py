@@ -18,13 +18,14 @@ def main() -> None:
     parser.add_argument("files", help="A folder, or a quoted pattern.")
     parser.add_argument("--time", metavar="COLUMN")
     parser.add_argument("--step", type=int, metavar="SECONDS")
+    parser.add_argument("--time-format", metavar="FORMAT")
+    parser.add_argument("--zone")
     parser.add_argument("--by", metavar="COLUMN")
     arguments = parser.parse_args()
+    options = {option: getattr(arguments, option) for option in ("time", "step", "time_format", "zone", "by")}
     table = dd.read_parquet(arguments.files)
     with Client() as client:
-        layer = client.fit(
-            arguments.name, table, replace=True, time=arguments.time, step=arguments.step, by=arguments.by
-        )
+        layer = client.fit(arguments.name, table, replace=True, **options)
     print(f"Fitted {layer.name} to {layer.count.max():,} rows; it is at version {layer.version}.")
 
 

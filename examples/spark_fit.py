@@ -25,6 +25,7 @@ def summarize_on_executors(table: DataFrame, **options: Any) -> Summary:
     time = options.get("time")
     if time and dict(table.dtypes)[time] == "timestamp":  # a Row would give it in the executor's own zone
         table = table.withColumn(time, functions.unix_seconds(time))
+        options["time_format"] = "%s"
     schema = to_arrow_schema(table.schema)
 
     def of_partition(rows: Iterator[Row]) -> Iterator[Summary]:
@@ -41,11 +42,14 @@ def main() -> None:
     parser.add_argument("files", help="A folder, or a quoted pattern.")
     parser.add_argument("--time", metavar="COLUMN")
     parser.add_argument("--step", type=int, metavar="SECONDS")
+    parser.add_argument("--time-format", metavar="FORMAT")
+    parser.add_argument("--zone")
     parser.add_argument("--by", metavar="COLUMN")
     arguments = parser.parse_args()
+    options = {option: getattr(arguments, option) for option in ("time", "step", "time_format", "zone", "by")}
     with SparkSession.builder.appName("fit a scaler").getOrCreate() as spark:
         table = spark.read.parquet(arguments.files)
-        summary = summarize_on_executors(table, time=arguments.time, step=arguments.step, by=arguments.by)
+        summary = summarize_on_executors(table, **options)
     with Client() as client:
         layer = client.fit(arguments.name, summary, replace=True)
     print(f"Fitted {layer.name} to {summary.rows:,} rows; it is at version {layer.version}.")

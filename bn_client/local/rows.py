@@ -170,7 +170,7 @@ class Reader:
         return answers if isinstance(given, list | tuple) else answers[0]
 
     def _frame(self, frame: Frame) -> Rows:
-        layout = self._layout_of(tuple(frame.names))
+        layout = self._layout_of(tuple(frame.names), self._spare_indices(frame) if frame.indices else ())
         for place in () if self._lenient else layout.channels:
             if frame.kind(place) == "other":
                 raise InvalidInput("unsupported_dtype", f"column {frame.names[place]!r} must hold numbers or booleans")
@@ -179,6 +179,12 @@ class Reader:
             keys = self._keys(frame, layout.key)
         values = frame.values(layout.channels, self.width)
         return Rows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
+
+    def _spare_indices(self, frame: Frame) -> tuple[str, ...]:
+        """pandas' index is ignored, unless it is a feature, or a layer without names needs it to fill its channels."""
+        if self._features is None and len(frame.names) - (self._scaling.by is not None) <= self.width:
+            return ()
+        return tuple(name for name in frame.indices if name not in (self._features or ()))
 
     @np.errstate(over="ignore")
     def _as_frame(self, frame: Frame, layout: _Layout, output: Array) -> Any:

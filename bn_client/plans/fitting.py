@@ -19,6 +19,13 @@ from bn_client.wire import Body
 NEW_LAYER = {"averaging": "exact", "missing": "skip"}
 
 _FIXED_FEATURES = "a layer's features cannot change, so for other ones fit another name"
+_REASONS = {
+    "number": "not in the layer",
+    "boolean": "true or false, which count as 1 and 0 if columns= names the column",
+    "index": "pandas' index",
+    "empty": "empty",
+    "other": "not numbers",
+}
 _CALLER = 3  # a warning's stack level, past the plan and the client's method
 
 
@@ -34,15 +41,18 @@ def fit(
     step: int | None = None,
     by: str | None = None,
     columns: Iterable[str] | None = None,
+    time_format: str | None = None,
+    zone: str | None = None,
     idempotency_key: str | None = None,
     **config: Any,
 ) -> Plan[LayerInfo]:
     """Add a frame or a summary to a layer and its baseline, as `bnserve fit` adds a file. A new layer takes `config`.
 
     `replace` makes them those of this data alone, and `snapshot` tags the result. With `time` and `step` the alarm
-    learns what is usual, and with `by` each key gets statistics and a baseline of its own.
+    learns what is usual, and with `by` each key gets statistics and a baseline of its own. `time_format` and
+    `zone` are as for `summarize`.
     """
-    options = Options.of(time, step, by, columns)
+    options = Options.of(time, step, by, columns, time_format, zone)
     existing = yield from _existing_config(session, name, config)
     summary = data if isinstance(data, Summary) else summary_of(data, options, Rooms())
     for option, given, used in zip(Options._fields, options, summary._options, strict=True):
@@ -61,7 +71,15 @@ def fit(
     layer = yield from _fit(session, name, body, replace, snapshot, idempotency_key)
     for note in leftovers(layer, summary.rows, replace or snapshot is not None):
         warnings.warn(note.format(replace="replace=True", by="by="), stacklevel=_CALLER)
-    return layer
+    return LayerInfo.read(layer.document | {"left_out": _left_out(summary, in_order)})
+
+
+def _left_out(summary: Summary, features: list[str | None]) -> list[dict[str, str]]:
+    """List the columns that were not fitted, as `bnserve fit --json` does."""
+    reasons = {name: _REASONS[kind] if name else "no name" for name, kind in summary._kinds.items()}
+    reasons |= dict.fromkeys(summary._unchosen, "not chosen")
+    used = set(features)
+    return [{"column": name, "reason": reason} for name, reason in reasons.items() if name not in used]
 
 
 def leftovers(fitted: LayerInfo, rows: int, replaces_or_tags: bool) -> Iterator[str]:

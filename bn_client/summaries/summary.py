@@ -1,12 +1,13 @@
 """`summarize`, and the summary that it makes of a data frame."""
 
+import copy
 import functools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from bn_client.frames import Frame, Kind
 from bn_client.summaries import measuring
 from bn_client.summaries.measuring import Keys, Measured, Measuring, Rooms
 from bn_client.tables import is_table
+
+if TYPE_CHECKING:
+    from bn_client.summaries.times import TimeColumn
 
 SHORTEST_STEP, LONGEST_STEP = 2, 7 * 86_400
 
@@ -30,9 +34,15 @@ class Options(NamedTuple):
     step: int | None = None
     by: str | None = None
     columns: tuple[str, ...] | None = None
+    time_format: str | None = None
+    zone: str | None = None
 
     @classmethod
-    def of(cls, time: object, step: object, by: object, columns: Iterable[object] | None) -> "Options":
+    def of(
+        cls, time: object, step: object, by: object, columns: Iterable[object] | None, time_format: object, zone: object
+    ) -> "Options":
+        if time is None and (time_format or zone):
+            raise InvalidInput("invalid_value", "time_format and zone are about the time column, which time= names")
         if (time is None) != (step is None):
             raise InvalidInput("invalid_value", 'time and step go together, as in time="departed", step=3600')
         if step is not None and not _is_step(step):
@@ -46,7 +56,16 @@ class Options(NamedTuple):
             int(float(step)) if isinstance(step, Real) else None,
             None if by is None else names.column_name(by, "by"),
             None if columns is None else tuple(names.column_name(each, "each of columns") for each in columns),
+            None if time_format is None else str(time_format),
+            None if zone is None else str(zone),
         )
+
+    def time_column(self) -> "TimeColumn":
+        try:
+            from bn_client.summaries.times import TimeColumn
+        except ImportError:
+            raise ImportError("time= needs `pip install pandas pyarrow`") from None
+        return TimeColumn(self.time or "", self.time_format, self.zone)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +77,7 @@ class Summary:
     _measured: Measured  # of those that may be features
     _has_names: bool = True  # an array's columns have none
     _spoilt: frozenset[str] = frozenset()  # the columns of other kinds that mostly hold numbers
+    _unchosen: tuple[str, ...] = ()  # the columns that `columns` leaves out
 
     @property
     def rows(self) -> int:
@@ -98,19 +118,23 @@ def summarize(
     step: int | None = None,
     by: str | None = None,
     columns: Iterable[str] | None = None,
+    time_format: str | None = None,
+    zone: str | None = None,
 ) -> Summary:
     """Measure a pandas, Polars, Arrow or Dask frame, or an array of rows, for `client.fit`.
 
     `time` and `step` also measure each step of so many seconds, and `by` each key. `columns` picks the features.
+    `time_format` is strptime's, for times with two readings, and `zone` is that of times which have none.
     """
-    return summary_of(frame, Options.of(time, step, by, columns), _ROOMS_OF_A_PART)
+    return summary_of(frame, Options.of(time, step, by, columns, time_format, zone), _ROOMS_OF_A_PART)
 
 
-def summary_of(data: Any, options: Options, rooms: Rooms) -> Summary:
+def summary_of(data: Any, options: Options, rooms: Rooms, times: "TimeColumn | None" = None) -> Summary:
+    """Measure a table or an array. `times` knows how to read the time column, from the rest of a larger table."""
     if is_instance(data, "dask.dataframe", "DataFrame"):
         return _of_dask_frame(data, options)
     if is_table(data):
-        return _of_frame(Frame.of(data), options, rooms)
+        return _of_frame(_frame_of(data, options), options, rooms, times)
     if not isinstance(data, np.ndarray):
         expected = "a pandas, Polars, Arrow or Dask frame, an array or a summary"
         raise InvalidInput("invalid_value", f"expected {expected}; got {type(data).__name__}")
@@ -122,7 +146,17 @@ def summary_of(data: Any, options: Options, rooms: Rooms) -> Summary:
     return Summary(options, {str(place): "number" for place in range(values.shape[1])}, table.finished(), False)
 
 
-def _of_frame(frame: Frame, options: Options, rooms: Rooms) -> Summary:
+def _frame_of(table: Any, options: Options) -> Frame:
+    """Return a table with its time and its key among the columns, though pandas may hold them in its index."""
+    for name in (options.time, options.by) if is_instance(table, "pandas", "DataFrame") else ():
+        levels = [str("index" if level is None else level) for level in table.index.names]
+        if name is not None and not names.match([name], [str(label) for label in table.columns]):
+            for level in names.match([name], levels):
+                table = table.assign(**{levels[level]: table.index.get_level_values(level)})
+    return Frame.of(table)
+
+
+def _of_frame(frame: Frame, options: Options, rooms: Rooms, times: "TimeColumn | None") -> Summary:
     key = None if options.by is None else names.find(frame.names, options.by, "key")
     time = None if options.time is None else names.find(frame.names, options.time, "time")
     if key is not None and key == time:
@@ -133,9 +167,8 @@ def _of_frame(frame: Frame, options: Options, rooms: Rooms) -> Summary:
     values = frame.values(channels, len(channels))
     starts = keys = None
     if time is not None and options.step and frame.rows:
-        from bn_client.summaries.times import step_starts  # it needs PyArrow
-
-        starts = step_starts(frame.arrow(time), frame.names[time], options.step)
+        seconds = (copy.deepcopy(times) or options.time_column()).seconds(frame.arrow(time), int)
+        starts = seconds // options.step * options.step
     if key is not None:
         cells, codes = frame.distinct(key)
         keys = Keys.of([names.key_text(cell, frame.names[key]) for cell in cells], codes)
@@ -143,7 +176,9 @@ def _of_frame(frame: Frame, options: Options, rooms: Rooms) -> Summary:
     for rows in _chunks(*values.shape):
         table.add(values[rows], None if starts is None else starts[rows], keys and keys.of_rows(rows))
     spoilt = frozenset(name for name, kind in kinds.items() if kind == "other" and frame.looks_numeric(places[name]))
-    return Summary(options, kinds, measuring.checked(table.finished()), _spoilt=spoilt)
+    used = {key, time, *places.values()}
+    unchosen = tuple(name for place, name in enumerate(frame.names) if place not in used)
+    return Summary(options, kinds, measuring.checked(table.finished()), _spoilt=spoilt, _unchosen=unchosen)
 
 
 def _candidates(header: Sequence[str], chosen: Sequence[str] | None, taken: set[int | None]) -> dict[str, int]:
@@ -169,7 +204,12 @@ def _chunks(rows: int, width: int) -> Iterator[slice]:
 def _of_dask_frame(frame: Any, options: Options) -> Summary:
     """The workers summarize the partitions, and add the summaries up in a tree."""
     delayed = sys.modules["dask"].delayed
-    of_partition = functools.partial(summary_of, options=options, rooms=_ROOMS_OF_A_PART)
+    times = None
+    if options.time is not None:  # one partition's dates may have two readings, where the whole column has one
+        times = options.time_column()
+        parts = (_frame_of(partition.compute(), options) for partition in frame.to_delayed())
+        times.settle((part.arrow(names.find(part.names, options.time, "time")), int) for part in parts)
+    of_partition = functools.partial(summary_of, options=options, rooms=_ROOMS_OF_A_PART, times=times)
     level = [delayed(of_partition)(partition) for partition in frame.to_delayed()]
     while len(level) > 1:
         groups = [level[first : first + _SUMMARIES_A_TASK] for first in range(0, len(level), _SUMMARIES_A_TASK)]

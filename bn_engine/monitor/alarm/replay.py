@@ -1,7 +1,7 @@
 """A table's rows in their own time, as steps: to learn from, and to judge as live traffic is judged."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -97,7 +97,7 @@ def lessons_of(subject: Subject, history: History, until: float = np.inf) -> Les
     return Lessons(len(by_key[NO_KEY]), by_feed, too_short)
 
 
-def taught(subject: Subject, history: History, until: int) -> tuple[Timeline, Lessons]:
+def taught(subject: Subject, history: History, until: int, cut_short: Container[int] = ()) -> tuple[Timeline, Lessons]:
     """Return a timeline that has learnt from the steps before `until` as from live traffic, volume included."""
     timeline, lessons = Timeline(subject), lessons_of(subject, history, until)
     for key, groups in history.groups_by_key(until).items():
@@ -105,12 +105,12 @@ def taught(subject: Subject, history: History, until: int) -> tuple[Timeline, Le
         if feed in lessons.by_feed:
             timeline.teach(feed, lessons.by_feed[feed], follows_on=True)
             rows = zip(history.starts[groups].tolist(), history.groups.rows[groups].tolist(), strict=True)
-            timeline.teach_volume(feed, dict(rows), until)
+            timeline.teach_volume(feed, dict(rows), until, cut_short)
     return timeline, lessons
 
 
-def steps_of(history: History, step: int, since: int) -> Iterator[Step]:
-    """Yield every step from `since` on, also the empty ones. The last may be cut short, so it counts as incomplete."""
+def steps_of(history: History, step: int, since: int, cut_short: Container[int] = ()) -> Iterator[Step]:
+    """Yield every step from `since` on, also the empty ones. The last and those `cut_short` count as incomplete."""
     by_start: defaultdict[int, list[int]] = defaultdict(list)
     for group, start in enumerate(history.starts.tolist()):
         by_start[start].append(group)
@@ -118,7 +118,7 @@ def steps_of(history: History, step: int, since: int) -> Iterator[Step]:
     for start in range(since, last + step, step):
         keys = ((group, int(history.keys[group])) for group in by_start.get(start, ()))
         parts = [Part(history.sketch(group), key=None if key == NO_KEY else history.labels[key]) for group, key in keys]
-        yield Step(start, parts, complete=start < last)
+        yield Step(start, parts, complete=start < last and start not in cut_short)
 
 
 def measured_steps(history: History, groups: Sequence[int]) -> Iterator[tuple[int, int, Measures]]:

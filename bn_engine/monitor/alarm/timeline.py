@@ -4,7 +4,7 @@ It is pure: it has no store, cache, clock or randomness. So the same steps alway
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -93,11 +93,15 @@ class Timeline:
             feed.unlearn()
             self.changed.add(feed.id)
 
-    def teach_volume(self, identity: FeedId, rows_by_start: Mapping[int, int], end: int) -> None:
+    def teach_volume(
+        self, identity: FeedId, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()
+    ) -> None:
         """Teach a feed its volume from a history of all its traffic, up to the step that starts at `end`."""
         state, length = self._feed(identity).state, self.subject.settings.step
         state.first_step, state.last_step = min(rows_by_start), max(rows_by_start)
         for start in range(state.first_step + length, end, length):
+            if start in cut_short:
+                continue
             rows = rows_by_start.get(start, 0)
             state.rhythm.count_silence(length, rows, learn=True)
             state.rhythm.learn(start, length, rows)
