@@ -53,6 +53,12 @@ def retyped_metadata(source: pa.Schema, fields: list[pa.Field]) -> dict[bytes, b
     return metadata
 
 
+def extension_of(field: pa.Field) -> str:
+    """Return the name of a field's extension type, whether or not this process knows the type. Empty if it has none."""
+    noted = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+    return str(getattr(field.type, "extension_name", noted))
+
+
 def non_numeric_fields(schema: pa.Schema) -> dict[int, str]:
     """The columns that are no features unless they are named, each with the reason."""
     indices, reasons = pandas_indices(schema), {}
@@ -61,8 +67,8 @@ def non_numeric_fields(schema: pa.Schema) -> dict[int, str]:
             reasons[place] = "pandas' index"
         elif pa.types.is_boolean(field.type):
             reasons[place] = BOOLEANS
-        elif extension := (field.metadata or {}).get(b"ARROW:extension:name"):  # such as a period, stored as a count
-            reasons[place] = f"of type {excerpt(extension.decode(errors='replace'))}"
+        elif extension := extension_of(field):  # such as a period, stored as a count
+            reasons[place] = f"of type {excerpt(extension)}"
         elif not is_numeric(field.type):
             reasons[place] = f"of type {excerpt(str(field.type))}"
     return reasons

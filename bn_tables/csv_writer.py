@@ -46,7 +46,7 @@ def number_cells(values: Array, dialect: Dialect) -> list[pa.Array]:
 
 def text_cells(column: pa.Array, dialect: Dialect, *, are_keys: bool = False) -> pa.Array:
     """Quoted where they need it, which a key such as None does, or it would be read back as missing."""
-    cells = column.cast(pa.string())
+    cells = _as_text(column)
     special = pc.match_substring_regex(cells, f'["\r\n{dialect.separator}]')
     if are_keys:
         special = pc.or_(special, are_missing(unpadded(cells), CsvOptions()))
@@ -55,6 +55,19 @@ def text_cells(column: pa.Array, dialect: Dialect, *, are_keys: bool = False) ->
     quote = text_scalar('"')
     quoted = pc.binary_join_element_wise(quote, pc.replace_substring(cells, '"', '""'), quote, text_scalar(""))
     return pc.if_else(special, quoted, cells)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    kind = column.type
+    if isinstance(kind, pa.UuidType):
+        return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.string())
+    cells = column.cast(pa.string())
+    if pa.types.is_timestamp(kind) and kind.tz:
+        # Arrow writes an offset without its seconds, which zones had before standard time.
+        in_utc, local = column.cast(pa.timestamp(kind.unit, "UTC")), pc.local_timestamp(column)
+        is_exact = pc.and_(pc.equal(pc.second(local), pc.second(in_utc)), pc.less(pc.year(local), 10_000))
+        return cells if pc.all(is_exact).as_py() else pc.if_else(is_exact, cells, in_utc.cast(pa.string()))
+    return cells
 
 
 def rows_text(cells: Sequence[pa.Array], dialect: Dialect) -> memoryview:

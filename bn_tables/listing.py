@@ -19,6 +19,7 @@ from bn_tables.options import malformed
 
 _WILDCARD = re.compile(r"[*?[]")
 _NOTES = ("_", ".")  # as Spark and Dask start the names of what is no part, such as _SUCCESS
+_ROWLESS_WHEN_EMPTY = (".json", ".jsonl", ".ndjson")  # they have no header, so Spark writes no bytes for no rows
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".hoodie_partition_metadata": "Hudi"}
 _ICEBERG_METADATA = re.compile(r"(v\d+|\d+-.+)(\.gz)?\.metadata\.json(\.gz)?")
 
@@ -80,7 +81,7 @@ def _matches(filesystem: FileSystem, folder: str, pattern: list[str]) -> Iterato
             )
         if is_folder:
             yield from _matches(filesystem, entry.path, rest)
-        elif not rest:
+        elif not rest and not (entry.size == 0 and name.lower().endswith(_ROWLESS_WHEN_EMPTY)):
             yield entry.path
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bn_engine.arrays import Array
 from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.columns import retyped_metadata, to_column
+from bn_tables.columns import extension_of, retyped_metadata, to_column
 from bn_tables.csv_layout import Dialect
 from bn_tables.csv_writer import header_text, number_cells, rows_text, text_cells
 from bn_tables.names import as_spreadsheet_text
@@ -18,6 +18,7 @@ from bn_tables.parquet_types import annotate
 from bn_tables.source import Table
 
 _ROW_GROUP_BYTES = 1 << 25
+_EXTENSIONS_WITH_TEXT = ("arrow.json", "arrow.uuid")  # any other would show how it is stored, such as a period's count
 
 
 class Sink(Protocol):
@@ -52,11 +53,13 @@ class CsvSink:
             alike = {place: values for place, values in numbers.items() if values.dtype == dtype}
             cells.update(zip(alike, number_cells(np.array([*alike.values()]), dialect), strict=True))
         for place, column in others.items():
+            extension = self._table.schema and extension_of(self._table.schema.field(place))
+            if extension and extension not in _EXTENSIONS_WITH_TEXT:
+                raise _cannot_hold("a CSV", self._names[place], extension)
             try:
                 cells[place] = text_cells(column, dialect, are_keys=place == self._key)
             except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-                name, kind = excerpt(self._names[place]), excerpt(str(column.type))
-                raise InvalidInput("unsupported_dtype", f"a CSV cannot hold column {name}, of type {kind}") from None
+                raise _cannot_hold("a CSV", self._names[place], column.type) from None
         return rows_text([cells[place] for place in sorted(cells)], dialect)
 
     def write(self, encoded: memoryview) -> None:
@@ -91,11 +94,7 @@ class ParquetSink:
 
     def write(self, encoded: pa.RecordBatch) -> None:
         if self._writer is None:
-            import pyarrow.parquet
-
-            schema = encoded.schema
-            repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
-            self._writer = pyarrow.parquet.ParquetWriter(self._file, schema, use_dictionary=repetitive)
+            self._writer = _parquet_writer(self._file, encoded.schema)
         self._waiting.append(encoded)
         self._waiting_bytes += encoded.nbytes
         if self._waiting_bytes > _ROW_GROUP_BYTES:
@@ -121,3 +120,20 @@ class ParquetSink:
             for place, name in enumerate(self._table.names)
         ]
         return pa.schema(fields, None if source is None else retyped_metadata(source, fields))
+
+
+def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> Any:
+    from pyarrow.parquet import ParquetWriter
+
+    for field in schema:
+        try:
+            ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+        except pa.ArrowNotImplementedError:
+            raise _cannot_hold("Parquet", field.name, field.type) from None
+    repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    return ParquetWriter(file, schema, use_dictionary=repetitive)
+
+
+def _cannot_hold(output: str, column: str, kind: object) -> InvalidInput:
+    detail = f"{output} cannot hold column {excerpt(column)}, of type {excerpt(str(kind))}"
+    return InvalidInput("unsupported_dtype", detail)

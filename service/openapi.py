@@ -22,6 +22,10 @@ IDEMPOTENT: Schema = {
         }
     ]
 }
+_CONDITIONS = {
+    "If-Match": "Refuse with 412, unless the layer or model has one of these ETags, or exists if this is `*`.",
+    "If-None-Match": "Refuse a write with 412 if the layer or model has one of these ETags, or exists if this is `*`.",
+}
 _VERSION_HEADER = {"BN-Version": {"description": "The version used or made.", "schema": {"type": "integer"}}}
 
 
@@ -72,6 +76,13 @@ def _complete(entry: Schema, route: Route, schemas: Schema) -> None:
     for parameter in entry.get("parameters", ()):  # a query can leave a parameter out, but not make it null
         schema = parameter["schema"]
         schema |= schema.pop("anyOf", [{}])[0]
+    if route.path.startswith("/v1") and ("{name}" in route.path or "{model}" in route.path):
+        declared = {parameter["name"].lower() for parameter in entry["parameters"]}
+        entry["parameters"] += [
+            {"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}}
+            for name, meaning in _CONDITIONS.items()
+            if name.lower() not in declared
+        ]
     responses = entry["responses"]
     responses.pop("422", None)
     if "{name}" in route.path:

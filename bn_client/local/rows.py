@@ -225,12 +225,12 @@ class Reader:
             raise
         return key
 
-    def _layout(self, fields: tuple[Any, ...]) -> _Layout:
+    def _layout(self, fields: tuple[Any, ...], ignored: tuple[str, ...] = ()) -> _Layout:
         header, by = [str(field) for field in fields], self._scaling.by
         key = None
         if by is not None and (not self._lenient or names.match([by], header)):
             key = names.find(header, by, "key")
-        places = [place for place in range(len(header)) if place != key]
+        places = [place for place in range(len(header)) if place != key and header[place] not in ignored]
         others = [header[place] for place in places]
         matched = self.by_position(len(others)) if self._features is None else self.by_name(others)
         channels = {places[index]: channel for index, channel in matched.items()}

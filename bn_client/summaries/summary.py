@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bn_client import names
-from bn_client.arrays import is_instance, to_array
+from bn_client.arrays import Array, is_instance, to_array
 from bn_client.errors import InvalidInput
 from bn_client.frames import Frame, Kind
 from bn_client.summaries import measuring
@@ -27,6 +28,7 @@ SHORTEST_STEP, LONGEST_STEP = 2, 7 * 86_400
 _ROOMS_OF_A_PART = Rooms(whole=1 << 14)  # it has to travel. The quantiles are still within 0.01 in rank
 _VALUES_AT_ONCE = 1 << 21  # grouping needs about ten copies of these
 _SUMMARIES_A_TASK = 8
+_ROWS_IN_A_SEED = 1000  # enough to tell parts apart, at no cost that shows
 
 
 class Options(NamedTuple):
@@ -141,7 +143,7 @@ def summary_of(data: Any, options: Options, rooms: Rooms, times: "TimeColumn | N
     values = to_array(data, "the table")
     if values.ndim != 2 or options != Options():
         raise InvalidInput("invalid_value", "an array must be [rows, columns], and takes no time, by or columns")
-    table = Measuring(rooms)
+    table = Measuring(rooms, _seed(values))
     table.add(values)
     return Summary(options, {str(place): "number" for place in range(values.shape[1])}, table.finished(), False)
 
@@ -172,7 +174,7 @@ def _of_frame(frame: Frame, options: Options, rooms: Rooms, times: "TimeColumn |
     if key is not None:
         cells, codes = frame.distinct(key)
         keys = Keys.of([names.key_text(cell, frame.names[key]) for cell in cells], codes)
-    table = Measuring(rooms)
+    table = Measuring(rooms, _seed(values))
     for rows in _chunks(*values.shape):
         table.add(values[rows], None if starts is None else starts[rows], keys and keys.of_rows(rows))
     spoilt = frozenset(name for name, kind in kinds.items() if kind == "other" and frame.looks_numeric(places[name]))
@@ -194,6 +196,11 @@ def _candidates(header: Sequence[str], chosen: Sequence[str] | None, taken: set[
     own = [header[place].strip() for place in places]
     names.match(own, own)  # refuses a name that comes twice
     return dict(zip(own, places, strict=True))
+
+
+def _seed(values: Array) -> int:
+    """The same table draws the same lots, so that the server knows a repeated fit. Its parts each draw their own."""
+    return zlib.crc32(values[:: len(values) // _ROWS_IN_A_SEED + 1].tobytes())
 
 
 def _chunks(rows: int, width: int) -> Iterator[slice]:

@@ -18,7 +18,6 @@ from service.errors import RequestError
 from service.reply import Buffer
 
 BYTES_PER_KEY_CELL = 160  # as a Python object, beside its text
-PARSED_GROWTH = 24  # JSON as Python objects, at worst
 _LARGEST_EXTENT = 1 << 40
 _MOST_EMPTY_LISTS = 1 << 16  # they take no bytes in the request, but would in a JSON answer
 

@@ -25,6 +25,7 @@ LISTS: Any = (simdjson.Array, list) if simdjson else list
 OBJECTS: Any = (simdjson.Object, dict) if simdjson else dict
 ANSWER_BYTES_PER_VALUE = 26
 
+_PARSED_A_BYTE, _PARSED_AN_ITEM, _PARSED_A_CONTAINER = 8, 128, 400  # measured, on the documents that grow most
 _MOST_FIELDS = 64  # simdjson finds each key by a scan
 _SHORT_BYTES = 1 << 13
 _VALUES_AT_ONCE = 1 << 16  # between chances for other threads to take the GIL
@@ -159,6 +160,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < 19 else float(digits)
+
+
+def parsed_bytes(text: Buffer) -> int:
+    """Return the memory that JSON may need as Python objects, and then as a checked document."""
+    containers = _occurrences(text, b"[") + _occurrences(text, b"{")
+    return _PARSED_A_BYTE * len(text) + _PARSED_AN_ITEM * _occurrences(text, b",") + _PARSED_A_CONTAINER * containers
 
 
 def _occurrences(body: Buffer, byte: bytes) -> int:

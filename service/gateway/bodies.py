@@ -8,7 +8,7 @@ import numpy as np
 
 from bn_engine.errors import excerpt
 from service.codecs import codec_for
-from service.codecs.base import PARSED_GROWTH
+from service.codecs.json_arrays import parsed_bytes
 from service.errors import RequestError
 from service.http.call import Call
 from service.http.exchange import Exchange, Headers
@@ -34,7 +34,7 @@ class BodyRules:
     limit: int
     stall_seconds: float
     heavy_from: float = math.inf  # the size from which its work belongs in a thread
-    growth: int = 0  # the bytes that each of its bytes takes once FastAPI has parsed it
+    is_document: bool = False  # FastAPI will parse it
     json_length: int = 0  # of a JSON part that a tensor's bytes follow
     json_limit: float = math.inf
 
@@ -42,7 +42,7 @@ class BodyRules:
 def body_rules(route: Route, headers: Headers, runtime: Runtime) -> BodyRules:
     settings = runtime.settings
     if not route.direct:
-        return BodyRules(min(settings.max_text_bytes, _DOCUMENT_BYTES), settings.upload_timeout, growth=PARSED_GROWTH)
+        return BodyRules(min(settings.max_text_bytes, _DOCUMENT_BYTES), settings.upload_timeout, is_document=True)
     json_length = header_length(headers) if route.open_inference else None
     codec = codec_for(headers.get(b"content-type", b""))
     binary = codec.binary or json_length is not None
@@ -82,8 +82,8 @@ def _hand_over(call: Call, body: Buffer, rules: BodyRules) -> None:
     size = len(body)
     if size > rules.json_limit and (rules.json_length or size) > rules.json_limit:
         raise RequestError("body_too_large", f"the JSON part of a body may have {rules.json_limit} bytes")
-    if rules.growth:
-        call.reserve(size * rules.growth)
+    if rules.is_document and size:
+        call.reserve(parsed_bytes(body))
     call.body, call.heavy = body, size >= rules.heavy_from
 
 

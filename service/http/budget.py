@@ -19,7 +19,7 @@ class Budget:
             raise RequestError(
                 "body_too_large",
                 f"this request needs {held + size} bytes to decode and answer, and the server allows "
-                f"{self.capacity} in flight; send smaller batches, or a binary format",
+                f"{self.capacity} in flight; send smaller batches or a binary format, or raise BN_MAX_INFLIGHT_BYTES",
             )
         raise _overloaded()
 

@@ -10,7 +10,7 @@ from bn_engine.config import MAX_FEATURES, LayerConfig
 from bn_engine.errors import explain
 from bn_engine.layer import Layer
 from service.codecs import JSON, media_type_of, unsupported_media_type
-from service.codecs.base import PARSED_GROWTH
+from service.codecs.json_arrays import parsed_bytes
 from service.errors import RequestError
 from service.http.call import Call
 from service.reply import Reply
@@ -92,7 +92,7 @@ def read_document(call: Call, model: type[Document]) -> Document:
     content_type = call.headers.get(b"content-type", b"")
     if media_type_of(content_type) not in ("", JSON.media_type):
         raise unsupported_media_type(content_type, [JSON.media_type])
-    call.reserve(len(call.body) * PARSED_GROWTH)
+    call.reserve(parsed_bytes(call.body))
     try:
         return model.model_validate_json(bytes(call.body).removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:

@@ -18,7 +18,7 @@ from bn_engine.shards import Shard
 from bn_engine.state import MAX_COUNT
 from bn_engine.summary import MOST_CHANNELS, MOST_POINTS
 from service.codecs import media_type_of, unsupported_media_type
-from service.codecs.base import PARSED_GROWTH
+from service.codecs.json_arrays import parsed_bytes
 from service.codecs.safetensors import SAFETENSORS, read_tensors
 from service.http.call import Call
 from service.routes.shards import ShardBody
@@ -35,7 +35,7 @@ _WHOLE_NUMBERS = ("start", "key", "rows", "sampled")
 _GROUP_FIELDS = (*_WHOLE_NUMBERS, "moments", "sample")
 _MOST_KEYS = 20_000
 _BYTES_A_POINT = 32  # padded, sorted and merged
-_BYTES_A_NUMBER = 24  # in float64, in its part of the groups, and as a point
+_BYTES_A_NUMBER = 48  # in float64, in its part of the groups, in a sample while that is thinned, and as a point
 _BYTES_A_CELL = 1024  # to measure one channel of one step, and to hold the blocks of a feed's steps
 _FARTHEST_TIME = 10**10  # in seconds from 1970, either way
 
@@ -75,9 +75,9 @@ def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
 
 
 def _read_head(call: Call, text: Array) -> _Head:
-    call.reserve(text.nbytes * PARSED_GROWTH)
+    call.reserve(parsed_bytes(document := text.tobytes()))
     try:
-        return _Head.model_validate_json(text.tobytes())
+        return _Head.model_validate_json(document)
     except ValidationError as error:
         raise InvalidInput("invalid_value", f"in the tensor 'table', {explain(error)}") from None
 

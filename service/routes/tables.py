@@ -26,6 +26,9 @@ from service.routes.table_body import MEASURED_TABLE, read_table
 
 router = APIRouter(prefix="/v1/layers/{name}", tags=["moments"])
 
+# What a fit needs for each key's layer: its versions, its baseline and their rows for the store. Both are measured.
+_BYTES_A_KEY, _BYTES_A_CHANNEL = 12 << 10, 700
+
 
 class FitQuery(StrictSchema):
     replace: bool = Field(default=False, description="Forget the statistics and baselines of all earlier data.")
@@ -71,7 +74,8 @@ async def fit(call: CurrentCall, engine: CurrentEngine, name: LayerName, query: 
     call.heavy = True
     table = await call.compute(read_table, call, engine.cache, name)
     once, as_admin = _known_by_its_moments(call, table), call.grant.scope is Access.ADMIN
-    call.reserve(document_bytes(table.config))
+    keys = len(table.by_key.names) if table.by_key else 0
+    call.reserve(document_bytes(table.config) + keys * (_BYTES_A_KEY + table.config.num_features * _BYTES_A_CHANNEL))
     fitting = await call.compute(
         TableFit, engine, name, table, once, replace=query.replace, tag=query.snapshot, as_admin=as_admin
     )

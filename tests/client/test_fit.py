@@ -173,7 +173,7 @@ BAD = {
     "go together": lambda table: (table, {"time": "when"}),
     "whole seconds": lambda table: (table, {"time": "when", "step": "1h"}),
     "no time column 'day'": lambda table: (table, {"time": "day", "step": 60}),
-    "the day or the month first": lambda table: (table.assign(when="03/04/2013"), {"time": "when", "step": 60}),
+    "has two readings": lambda table: (table.assign(when="03/04/2013"), {"time": "when", "step": 60}),
     "takes 7 steps": lambda table: (table[:900], {"time": "when", "step": 86_400}),
     "no key column": lambda table: (table, {"by": "store"}),
     "must be text or an integer": lambda table: (table, {"by": "price"}),
@@ -286,3 +286,27 @@ def test_columns_that_may_have_been_meant_as_features_are_not_left_out_in_silenc
         client.fit(name, table.assign(new=1), by="id", replace=True)
     status, output = run("compare", table.assign(id=list("XYZ")), "--by", "id")
     assert (status, "none of the file's keys" in output) == (1, True)
+
+
+def test_a_fit_with_a_key_counts_once_and_again_when_its_layers_are_gone(client, name):
+    for _ in range(2):
+        fits = [client.fit(name, sales(), idempotency_key="nightly", **BY_DAY_AND_SHOP) for _ in range(2)]
+        assert fits[0].version == fits[1].version
+        assert_fitted_to(client, name, sales())
+        client.delete_model(name)
+
+
+def test_the_result_lists_the_columns_that_are_no_features(client, name):
+    months = pd.period_range("2025-01", periods=2, freq="M")
+    frame = pd.DataFrame({"x": [1.0, 3], "shop": ["a", "b"], "open": [True, False], "month": months})
+    fitted = client.fit(name, frame)
+    assert fitted.config["feature_names"] == ["x"]
+    assert [each["column"] for each in fitted.left_out] == ["shop", "open", "month"]
+
+
+@pytest.mark.parametrize("index", [pd.Index([7, 3, 5]), pd.Index([7, 3, 5], name="id")], ids=["unnamed", "named"])
+def test_pandas_index_in_an_arrow_table_is_no_feature_by_any_way_in(client, name, index):
+    table = pa.Table.from_pandas(pd.DataFrame({"x": [1.0, 2, 3]}, index))
+    assert client.fit(name, table).config["feature_names"] == ["x"]
+    with client.local(name) as local:
+        assert local.infer(table)["x"].to_pylist() == client.infer(name, table)["x"].to_pylist() == [-1, 0, 1]

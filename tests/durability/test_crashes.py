@@ -133,3 +133,11 @@ def test_replicas_ride_out_each_others_and_the_databases_death(tmp_path):
         ok(b.http.get("/readyz"))
         eventually(lambda: on_a.get("drift").json().get("samples") == 2)  # one of them from during the outage
         assert PASSWORD not in a.log.read_text() + b.log.read_text()
+
+
+def test_a_process_that_is_behind_takes_a_write_to_a_layer_that_was_made_again(tmp_path):
+    with Server(tmp_path) as first, Server(tmp_path) as second:
+        for width in range(1, 30):
+            layer = HttpLayer.create(first.http, width, name="again")
+            ok(HttpLayer(second.http, "again").post("observe", np.eye(2, width)))
+            ok(first.http.delete(layer.path), 204)

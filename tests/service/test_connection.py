@@ -1,11 +1,14 @@
 """HTTP/1.1 itself, on raw sockets."""
 
+import asyncio
 import json
 import socket
+import time
 
 import numpy as np
 import pytest
 
+from service.http.turns import Turns
 from tests.support.api import ok, to_npy
 from tests.support.wire import answer, post, send
 
@@ -102,3 +105,66 @@ def test_a_client_that_closes_its_side_still_gets_its_answer(server, new_layer):
         sock.shutdown(socket.SHUT_WR)
         assert answer(stream) == (200, b'{"version":1}')
         assert stream.read() == b""
+
+
+def test_repeated_lines_of_a_list_all_count(wire, new_layer):
+    layer = new_layer()
+    send(wire, post(f"{layer.path}/infer", b'{"data": [4]}', "Accept: application/x-npy", "Accept: */*;q=0.1"))
+    assert answer(wire)[1].startswith(b"\x93NUMPY")
+    lines = ['If-None-Match: "0"', 'If-None-Match: "9"', "Connection: close", "Connection: TE"]
+    send(wire, "\r\n".join([f"GET {layer.path} HTTP/1.1", "Host: x", *lines, "", ""]).encode())
+    assert (answer(wire)[0], wire.read()) == (304, b"")
+
+
+@pytest.mark.parametrize(
+    "lines", [b"Host: a\r\nHost: b\r\n", b"Host: a b\r\n", b"Host: a\r\nAuthorization: x\r\nAuthorization: y\r\n", b""]
+)
+def test_a_request_has_one_host_and_one_key(server, wire, lines):
+    if not lines and server.http_protocol == "uvicorn":
+        pytest.skip("uvicorn's parser does not ask for a Host")
+    send(wire, b"GET /healthz HTTP/1.1\r\n%b\r\n" % lines)
+    assert answer(wire)[0] == 400
+
+
+def test_http_1_0_is_not_invited_to_continue(server, wire, new_layer):
+    if server.http_protocol == "uvicorn":
+        pytest.skip("uvicorn invites it")
+    request = post(f"{new_layer().path}/infer", b'{"data": [4]}', "Expect: 100-continue").replace(b"/1.1", b"/1.0")
+    send(wire, request[:-1])
+    time.sleep(0.1)
+    send(wire, request[-1:])
+    assert answer(wire)[0] == 200
+
+
+def test_head_answers_as_get_does_without_the_body(http, new_layer):
+    layer = new_layer()
+    for path in (
+        layer.path,
+        f"{layer.path}/state",
+        f"{layer.path}/versions",
+        f"/v2/models/{layer.name}",
+        "/v1/layers/-",
+    ):
+        got, head = http.get(path), http.head(path)
+        assert (head.status_code, head.headers["content-length"]) == (got.status_code, str(len(got.content)))
+
+
+def test_a_request_is_in_a_task_of_its_own_before_it_first_waits():
+    async def request(outcomes):
+        try:
+            async with asyncio.timeout(0.01 * len(outcomes)):
+                outcomes.append(asyncio.current_task())
+                await asyncio.wait_for(asyncio.sleep(10), 5)
+        except TimeoutError:
+            timed_out.release()
+
+    async def serve():
+        turns, tasks = Turns(set()), []
+        for _ in range(3):
+            turns.start(request(tasks))
+        for _ in range(3):
+            await asyncio.wait_for(timed_out.acquire(), 5)
+        return tasks
+
+    timed_out = asyncio.Semaphore(0)
+    assert len(set(asyncio.run(serve()))) == 3

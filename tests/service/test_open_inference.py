@@ -123,3 +123,8 @@ def test_wrong_requests_get_the_protocols_own_errors(http, layer, tensors, raw, 
 def test_a_pin_in_the_query_is_not_ignored(http, layer):
     body = {"inputs": [{**TENSOR, "data": [1, 2, 3]}]}
     ok(http.post(f"/v2/models/{layer.name}/infer?snapshot=prod", json=body), 422)
+
+
+@pytest.mark.parametrize("path", ["models/stats", "models/m/stats", "trace/setting", "systemsharedmemory/status"])
+def test_tritons_other_routes_say_that_they_are_not_offered(http, path):
+    assert "not offered" in ok(http.get(f"/v2/{path}"), 404).json()["error"]

@@ -104,3 +104,11 @@ def test_an_answer_says_how_many_channels_were_never_fitted(new_layer, http):
     assert http.post(f"/v2/models/{layer.name}/infer", json={"inputs": [tensor]}).headers["BN-Unfitted"] == "1"
     ok(layer.put("state", {"running_mean": [0, 0, 0], "count": 5}))
     assert "BN-Unfitted" not in ok(layer.post("infer", [[250, 1, 1]])).headers
+
+
+@pytest.mark.parametrize("constant", [0.1, 5.0, 1e6 + 0.1])
+def test_a_standard_scaler_starts_from_its_first_batch_and_a_constant_stays_one(new_layer, constant):
+    layer = new_layer(scaling="standard")
+    for rows in range(2, 40):
+        ok(layer.post("observe", {"data": [[constant]] * rows}))
+        assert ok(layer.post("infer", {"data": [constant + 1]})).json()["data"] == [pytest.approx(1)]

@@ -83,7 +83,7 @@ def test_booleans_are_features_only_when_named(cli, name):
     [
         (b'[{"x": 1}, {"x": 2}]', "one JSON document"),
         (b'{\n  "x": [1, 2]\n}', "one JSON document"),
-        (b'{"x": 1}\n{"x": "2"}\n', "in row 2"),
+        (b'{"x": 1}\n{"x": "2"}\n', "line 2 "),
         (zipped(a="x\n1\n", b="x\n2\n"), "has 'a', 'b'"),
         (gzip.compress(b"PAR1\x15\x04", mtime=0), "unpack it"),
         (zipped(**{"META-INF/manifest.xml": ""}), "OpenDocument"),
@@ -167,3 +167,31 @@ def test_transform_keeps_parquets_own_intervals_and_enums(cli):
     cli("transform", "t.parquet", "-o", "out.parquet")
     assert [column.converted_type for column in pq.ParquetFile("out.parquet").schema] == ["NONE", "INTERVAL", "ENUM"]
     assert pq.read_table("out.parquet").drop_columns("x") == pq.read_table("t.parquet").drop_columns("x")
+
+
+def test_nan_in_json_lines_is_missing_as_python_writes_it(cli):
+    Path("t.jsonl").write_text('{"x": 1, "note": "NaN"}\n{"x": NaN, "note": "a NaN"}\n{"x": 3, "note": NaN}\n')
+    assert cli.means("t.jsonl") == {"x": 2}
+    assert [line.split(",")[1] for line in cli("transform", "t.jsonl").out.splitlines()[1:]] == ["NaN", "a NaN", ""]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('{"x": Infinity}', "no Infinity"), ('{"x": 1,}', "trailing commas"), ("// a note", "no comments")],
+)
+def test_a_line_that_is_not_json_is_named(cli, line, cause):
+    Path("t.jsonl").write_text('{"x": 1}\n\n' * 50 + line + '\n{"x": 2}\n')
+    refusal = cli.refusal("t.jsonl")
+    assert "line 101 " in refusal
+    assert cause in refusal
+
+
+def test_a_whole_number_beyond_int64_passes_through_json_lines(cli):
+    Path("t.jsonl").write_text('{"x": 1, "id": 18446744073709551615}\n{"x": 3, "id": 7}\n')
+    cli("fit", "t.jsonl", "--exclude", "id")
+    assert cli("transform", "t.jsonl").out.splitlines()[1].endswith(",18446744073709551615")
+
+
+def test_a_name_that_the_header_has_twice_can_be_excluded(cli):
+    Path("t.csv").write_text("note,x,note\n1,1,5\n2,3,6\n")
+    assert cli.means("t.csv", "--exclude", "note") == {"x": 2}

@@ -147,3 +147,28 @@ def test_a_bucket_is_read_and_its_secret_is_not_printed(cli, monkeypatch):
             assert cli.means(url.format("t.csv")) == {"x": 6}
         finally:
             store.shutdown()
+
+
+def test_parts_with_times_in_two_zones_are_one_column(cli):
+    times = [pd.Timestamp("2025-03-14 15:30", tz=zone) for zone in ("Europe/Berlin", "America/New_York")]
+    for place, time in enumerate(times):
+        write(f"t/{place}.parquet", when=[time], x=[1.0 + place])
+    assert cli.means("t") == {"x": 1.5}
+    cli("transform", "t", "-o", "out.parquet")
+    assert pd.read_parquet("out.parquet").when.tolist() == times
+
+
+def test_daily_records_in_which_fields_stop_and_start_are_read_as_one_file_is(cli):
+    days = ['{"x": 1, "old": 4, "shop": "a"}\n', "", '{"x": 3, "shop": "b", "new": 5}\n', '{"shop": "b"}\n']
+    for place, day in enumerate(days):
+        write(f"t/{place}.jsonl", day)
+    write("all.jsonl", "".join(days))
+    assert cli.means("t", "--by", "shop") == {"x": 2, "old": 4, "new": 5}
+    assert cli("transform", "t").out == cli("transform", "all.jsonl").out
+
+
+def test_pandas_may_save_an_index_with_only_some_parts(cli):
+    Path("t").mkdir()
+    SALES[["x"]].to_parquet("t/0.parquet")
+    SALES[["x"]].iloc[[3, 0, 1]].to_parquet("t/1.parquet")
+    assert cli.means("t") == {"x": pytest.approx(78 / 7)}

@@ -16,7 +16,8 @@ from bn_engine.summary import MOST_CHANNELS, Summary
 Group = TypeVar("Group", bound=Hashable)
 
 _MOST_ROWS_A_GROUP = 2048  # as many as are sampled of a whole feed's step
-_FEWEST_ROWS_A_GROUP = 32  # fewer would show no distribution
+_FEWEST_ROWS_A_GROUP = 32  # fewer hardly show a distribution
+_OVERDRAFT = 2  # the samples may take this many times their share, before a group gives up any of those rows
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class GroupedRows(Generic[Group]):
     """Takes rows of any groups in any order, at a cost that does not depend on the number of groups.
 
     Each row draws a lot, and a group's sample is the rows with its lowest lots. When the samples outgrow
-    `most_values`, every group keeps fewer, down to 32 rows each.
+    `most_values`, every group keeps fewer.
     """
 
     def __init__(self, channels: int, most_values: int, seed: int = 0) -> None:
@@ -116,8 +117,9 @@ class GroupedRows(Generic[Group]):
         drawn = lots < self._highest_lots[places]
         places, lots, rows = places[drawn], lots[drawn], rows[drawn]
         sizes = np.bincount(places, minlength=len(self._rows))
-        while self._room > _FEWEST_ROWS_A_GROUP and np.minimum(sizes, self._room).sum() > self._most_rows:
-            self._room //= 2
+        for fewest, most_rows in ((_FEWEST_ROWS_A_GROUP, self._most_rows), (1, _OVERDRAFT * self._most_rows)):
+            while self._room > fewest and np.minimum(sizes, self._room).sum() > most_rows:
+                self._room //= 2
         order = np.argsort(places + lots)  # by place, and then by lot
         ranks = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
         first_left_out = order[ranks == self._room]

@@ -38,6 +38,7 @@ _MOST_SKETCHES = 16  # of one sender, before they are merged
 _KEY_VALUES = 1 << 20  # in the samples of one table's keys
 _KEY_VALUES_DEFERRED = 1 << 14
 _MOST_KEYS = 20_000  # beyond these, only keys that have a layer are told apart
+_MOST_KEY_CHANNELS = 1 << 19  # likewise, for a wide table: their moments take 12 MiB
 _MOST_UNSENT = 20_000  # parts of one layer, while the store is away
 _NO_KEY = ""
 
@@ -62,6 +63,7 @@ class _Keys:
 
     def __init__(self, channels: int) -> None:
         self._grouped = GroupedRows[str](channels, _KEY_VALUES)
+        self._most_keys = min(_MOST_KEYS, _MOST_KEY_CHANNELS // channels)
         self._served: dict[str, tuple[Layer, str | None]] = {}
         self._deferred: list[tuple[Sequence[str], Array, Array]] = []
         self._deferred_values = 0
@@ -100,10 +102,10 @@ class _Keys:
 
     def _admitted(self, names: Sequence[str]) -> Sequence[str]:
         known = self._grouped.places
-        if len(known) + len(names) <= _MOST_KEYS:
+        if len(known) + len(names) <= self._most_keys:
             return names
         strangers = [name for name in dict.fromkeys(names) if name not in known and name not in self._served]
-        left_out = set(strangers[max(_MOST_KEYS - len(known), 0) :])
+        left_out = set(strangers[max(self._most_keys - len(known), 0) :])
         return [_NO_KEY if name in left_out else name for name in names]
 
 
