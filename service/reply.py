@@ -11,6 +11,7 @@ Buffer = bytes | bytearray | memoryview
 
 JSON_TYPE = b"application/json"
 JOIN_BELOW = 1 << 16  # copying this much is cheaper than a second write
+_SENT_AT_ONCE = 1 << 20  # through ASGI, whose server copies what it is given
 
 
 class Reply(Response):
@@ -38,7 +39,8 @@ class Reply(Response):
         if self.size < JOIN_BELOW:
             await send({"type": "http.response.body", "body": b"".join(self.parts)})
             return
-        for part in self.parts:
-            await send({"type": "http.response.body", "body": part, "more_body": True})
+        for part in map(memoryview, self.parts):
+            for start in range(0, len(part), _SENT_AT_ONCE):
+                await send({"type": "http.response.body", "body": part[start:][:_SENT_AT_ONCE], "more_body": True})
         # This last send waits for the socket to drain, so the memory counts as in flight for as long as it is.
         await send({"type": "http.response.body", "body": b""})

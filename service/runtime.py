@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _CLOSING_SECONDS = 3
+_KEPT_ONE_IN = 16  # of the budget's bytes: freed memory that is kept for the next request
+_MOST_KEPT = 128 << 20  # glibc takes no threshold above a quarter of this
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
@@ -32,7 +34,7 @@ class Runtime:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.guard = Guard(settings)
-        _keep_freed_memory()
+        _keep_freed_memory(settings.max_inflight_bytes)
         self.budget = Budget(settings.max_inflight_bytes)
         self.budget_for_writes, self.budget_for_reports = Share(self.budget, 1 / 2), Share(self.budget, 1 / 4)
         self.draining = False
@@ -74,10 +76,11 @@ class Runtime:
             log.warning("stopping without the store, which does not answer; the latest drift traffic may be lost")
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(budget: int) -> None:
     """glibc would hand a body's pages back after each request, and fault them in again, zeroed, for the next."""
     if platform.libc_ver()[0] == "glibc":
+        kept = min(budget // _KEPT_ONE_IN, _MOST_KEPT)
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_TRIM_THRESHOLD, kept)
+        mallopt(_M_MMAP_THRESHOLD, kept // 4)  # a larger block goes back at once
         mallopt(_M_ARENA_MAX, 1)  # or each thread would keep as much, and no other could use it

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_HEAD = 64 << 10
 _SCRATCH = memoryview(bytearray(32 << 10))  # one for all connections: what is kept of it is copied
+_READ_AT_ONCE = 1 << 20  # of a large body, before the gateway counts it. A socket may hold 32 MiB
 _RELEARN_EVERY = 16  # parsed requests. Learning a head takes longer than parsing it, and some callers never repeat one
 
 
@@ -84,7 +85,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if self._direct_bytes and self._arriving:
-            return self._arriving.destination or _SCRATCH[: self._direct_bytes]
+            return (self._arriving.destination or _SCRATCH)[: min(self._direct_bytes, _READ_AT_ONCE)]
         return _SCRATCH
 
     def buffer_updated(self, nbytes: int) -> None:
@@ -94,6 +95,8 @@ class Connection(asyncio.BufferedProtocol):
             if not self._direct_bytes:
                 self.on_message_complete()
                 self._new_parser()  # the old one still waits for those bytes
+            elif nbytes == _READ_AT_ONCE:
+                self._pause_reading()
             return
         data = _SCRATCH[:nbytes].tobytes()
         is_alone = self._between_requests and not self._cycles
@@ -108,8 +111,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._head_bytes > _LONGEST_HEAD + len(_SCRATCH):
             self._refuse(b"431 Request Header Fields Too Large")
         if len(self._cycles) > 1 or (self._arriving and self._arriving.arrived):
-            self._paused = True  # until the application asks for more
-            self.transport.pause_reading()
+            self._pause_reading()
 
     def eof_received(self) -> bool:
         """A client may close its side after a whole request, and still wait for the answer."""
@@ -212,6 +214,10 @@ class Connection(asyncio.BufferedProtocol):
         if len(self._cycles) == 1:
             self.turns.start(cycle.run(self._answerer))
         return cycle
+
+    def _pause_reading(self) -> None:
+        self._paused = True  # until the application asks for more
+        self.transport.pause_reading()
 
     def _learn_head(self, data: bytes, cycle: Cycle) -> None:
         if cycle.keep_alive and self._parsed_alone % _RELEARN_EVERY == 0:

@@ -158,7 +158,8 @@ def test_a_checkpoint_saved_without_checksums_is_imported(server, path, monkeypa
     assert imported(server, path).keys() == {".a", ".b"}
 
 
-def test_external_onnx_data_is_read_checked_and_carried_into_an_export(server, path, refusal):
+def test_external_onnx_data_is_read_checked_and_carried_into_an_export(server, path, refusal, monkeypatch):
+    monkeypatch.chdir(path.parent)  # onnx refuses to write a file whose name exists in the working directory
     model, data, output = onnx_model(), path.with_name("data"), path.with_name("out.onnx")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2), "other"))
     onnx.save(model, path, save_as_external_data=True, location=data.name, size_threshold=0)

@@ -119,16 +119,12 @@ def test_repeated_lines_of_a_list_all_count(wire, new_layer):
 @pytest.mark.parametrize(
     "lines", [b"Host: a\r\nHost: b\r\n", b"Host: a b\r\n", b"Host: a\r\nAuthorization: x\r\nAuthorization: y\r\n", b""]
 )
-def test_a_request_has_one_host_and_one_key(server, wire, lines):
-    if not lines and server.http_protocol == "uvicorn":
-        pytest.skip("uvicorn's parser does not ask for a Host")
+def test_a_request_has_one_host_and_one_key(wire, lines):
     send(wire, b"GET /healthz HTTP/1.1\r\n%b\r\n" % lines)
     assert answer(wire)[0] == 400
 
 
-def test_http_1_0_is_not_invited_to_continue(server, wire, new_layer):
-    if server.http_protocol == "uvicorn":
-        pytest.skip("uvicorn invites it")
+def test_http_1_0_is_not_invited_to_continue(wire, new_layer):
     request = post(f"{new_layer().path}/infer", b'{"data": [4]}', "Expect: 100-continue").replace(b"/1.1", b"/1.0")
     send(wire, request[:-1])
     time.sleep(0.1)

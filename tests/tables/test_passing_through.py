@@ -138,7 +138,7 @@ def test_every_type_of_one_value_comes_out_equal(transform, suffix):
         if suffix == "parquet":
             is_equal = same(pq.read_table("out.parquet")["c"], given)
         else:
-            with open(f"out.{suffix}", newline="", encoding="utf-8") as file:
+            with Path(f"out.{suffix}").open(newline="", encoding="utf-8") as file:
                 cells = [row["c"] for row in csv.DictReader(file, delimiter="," if suffix == "csv" else "\t")]
             if "string" in str(kind) or isinstance(kind, pa.BaseExtensionType):
                 is_equal = cells == [str(cell or "") for cell in given.to_pylist()]
