@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The commit that `make bench` also measures the working tree against.
 AGAINST ?= e900642
 
-.PHONY: run test test-slow test-uvicorn test-lowest lint bench soak lock
+.PHONY: run test test-slow test-uvicorn test-image-python test-lowest lint bench soak lock
 
 run: .venv/runtime
 	@$(BIN)/bnserve serve $(ARGS)
@@ -17,6 +17,11 @@ test-slow: .venv/development
 
 test-uvicorn: .venv/development
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" --http-protocol uvicorn tests/service tests/tables/test_http.py tests/durability/test_limits.py
+
+# The event loop differs between Pythons. These tests need no torch, which saves several GB.
+test-image-python: .venv/image-python/installed
+	.venv/image-python/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS) tests/durability/test_limits.py \
+		$$(grep -LE 'torch|oracle|sklearn|triton|schemathesis' tests/service/test_*.py)
 
 test-lowest:
 	$(PYTHON) -m venv .venv/lowest
@@ -55,4 +60,13 @@ $(BIN)/python:
 
 .venv/development: .venv/runtime requirements/development.txt
 	$(BIN)/python -m pip install --quiet -r requirements/runtime.txt -r requirements/development.txt
+	touch $@
+
+.venv/image-python/installed: Dockerfile requirements/runtime.txt requirements/development.txt
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge pip \
+		python=$$(sed -n 's/^ARG BASE_IMAGE=python:\([0-9.]*\).*/\1/p' Dockerfile)
+	grep -v '^torch==' requirements/runtime.txt > $(@D)/runtime.txt
+	$(@D)/bin/pip install --quiet -r $(@D)/runtime.txt -c requirements/development.txt pytest-xdist hypothesis psutil
+	$(@D)/bin/pip install --quiet --no-deps -e .
+	$(@D)/bin/python -m bn_engine.warmup
 	touch $@

@@ -143,7 +143,7 @@ def _text(file: StoredFile, rewind: Callable[[], BinaryIO], packing: str, readin
     start = head.decode(reading.options.encoding, "ignore").lstrip("\ufeff \t\r\n")
     if re.match(r'\[\s*(\{\s*"|\[\s*[-0-9"])|\{\s*\n\s*"', start):
         raise malformed("this is one JSON document; save it as JSON Lines, with one object on each line")
-    if re.match(r'\{\s*["}]', start):
+    if re.match(r'((#|//|/\*|```).*\n\s*)*\{\s*["}]', start):  # its reader names the line of a comment
         from bn_tables.json_lines import JsonLinesTable
 
         return Opened(JsonLinesTable(rewind, file.share_read, reading.options), f"JSON Lines{packing}", file.share_read)

@@ -39,8 +39,9 @@ class Reply(Response):
         if self.size < JOIN_BELOW:
             await send({"type": "http.response.body", "body": b"".join(self.parts)})
             return
-        for part in map(memoryview, self.parts):
+        for part in self.parts:
             for start in range(0, len(part), _SENT_AT_ONCE):
-                await send({"type": "http.response.body", "body": part[start:][:_SENT_AT_ONCE], "more_body": True})
+                piece = memoryview(part)[start : start + _SENT_AT_ONCE]
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
         # This last send waits for the socket to drain, so the memory counts as in flight for as long as it is.
         await send({"type": "http.response.body", "body": b""})

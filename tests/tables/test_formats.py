@@ -195,3 +195,8 @@ def test_a_whole_number_beyond_int64_passes_through_json_lines(cli):
 def test_a_name_that_the_header_has_twice_can_be_excluded(cli):
     Path("t.csv").write_text("note,x,note\n1,1,5\n2,3,6\n")
     assert cli.means("t.csv", "--exclude", "note") == {"x": 2}
+
+
+def test_a_comment_above_json_lines_is_named(cli):
+    Path("t.jsonl").write_text('// exported today\n{"x": 1}\n')
+    assert "line 1 is not JSON Lines" in cli.refusal("t.jsonl")
