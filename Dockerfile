@@ -18,7 +18,7 @@ COPY service service
 RUN /opt/batchnorm/bin/pip install --no-deps .
 
 FROM ${BASE_IMAGE}
-RUN useradd --uid 10001 --no-create-home batchnorm && install -d -o batchnorm /data /var/cache/batchnorm
+RUN useradd --uid 10001 --no-create-home batchnorm && install -d -o batchnorm /data /metrics /var/cache/batchnorm
 COPY --from=build /opt/batchnorm /opt/batchnorm
 ENV PATH=/opt/batchnorm/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/batchnorm \

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The commit that `make bench` also measures the working tree against.
 AGAINST ?= e900642
 
-.PHONY: run test test-slow test-uvicorn test-image-python test-lowest lint bench soak lock
+.PHONY: run test test-slow test-uvicorn test-image-python test-compose test-lowest lint bench soak lock
 
 run: .venv/runtime
 	@$(BIN)/bnserve serve $(ARGS)
@@ -22,6 +22,9 @@ test-uvicorn: .venv/development
 test-image-python: .venv/image-python/installed
 	.venv/image-python/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS) tests/durability/test_limits.py \
 		$$(grep -LE 'torch|oracle|sklearn|triton|schemathesis' tests/service/test_*.py)
+
+test-compose: .venv/development
+	$(BIN)/pytest tests/compose -rP $(ARGS)
 
 test-lowest:
 	$(PYTHON) -m venv .venv/lowest
@@ -66,7 +69,7 @@ $(BIN)/python:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge pip \
 		python=$$(sed -n 's/^ARG BASE_IMAGE=python:\([0-9.]*\).*/\1/p' Dockerfile)
 	grep -v '^torch==' requirements/runtime.txt > $(@D)/runtime.txt
-	$(@D)/bin/pip install --quiet -r $(@D)/runtime.txt -c requirements/development.txt pytest-xdist hypothesis psutil
+	$(@D)/bin/pip install --quiet -r $(@D)/runtime.txt -c requirements/development.txt pytest-xdist hypothesis polars psutil
 	$(@D)/bin/pip install --quiet --no-deps -e .
 	$(@D)/bin/python -m bn_engine.warmup
 	touch $@

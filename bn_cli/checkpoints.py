@@ -241,7 +241,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from bn_cli.checkpoint_files import reading, state_dict_bytes, with_room_for_eps
     from bn_cli.manifest import Manifest
     from bn_cli.onnx_files import OnnxModel, onnx_bytes
-    from bn_cli.plain_files import json_bytes, npz_bytes
+    from bn_cli.plain_files import as_keyed_table, json_bytes, npz_bytes
     from bn_client.layer_names import relative
     from bn_client.torch.state_dicts import as_state_dict, fetch
 
@@ -260,7 +260,7 @@ def _export(arguments: argparse.Namespace) -> None:
         elif suffix == ".onnx":
             content = onnx_bytes(prefix, layers, whole)
         elif encode := {".json": json_bytes, ".npz": npz_bytes}.get(suffix):
-            content = encode(prefix, layers)
+            content = encode(prefix, as_keyed_table(prefix, layers))
         else:
             tensors = as_state_dict(prefix, [*map(with_room_for_eps, layers)])
             content = state_dict_bytes(tensors, Manifest.of(prefix, layers, whole, tensors), suffix)

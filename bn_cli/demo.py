@@ -2,8 +2,10 @@
 
 import argparse
 import math
+import signal
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -79,6 +81,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("--prefix", default="demo", help="The start of the layers' names. Default: demo.")
     parser.add_argument("--shift-after", type=_seconds, default=35, metavar="SECONDS", help="Default: 35.")
     parser.add_argument("--duration", type=_seconds, default=600, metavar="SECONDS", help="In all. Default: 600.")
+    parser.add_argument("--link", metavar="URL", help="Where a browser finds the server. Default: as --url.")
     parser.set_defaults(run=_demo)
 
 
@@ -92,13 +95,11 @@ def _seconds(text: str) -> float:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    with connect(arguments) as client:
+    with _interrupted_by_sigterm(), connect(arguments) as client:
         city = _City(client, arguments.prefix)
         city.set_up()
-        print(
-            f"Trained {', '.join(city.configs)} and the model {city.doorcam.name}.\nWatch them at {client.url}/",
-            flush=True,
-        )
+        print(f"Trained {', '.join(city.configs)} and the model {city.doorcam.name}.")
+        print(f"Watch them at {(arguments.link or str(client.url)).rstrip('/')}/")
         print(f"Streaming for {arguments.duration:g} s; the shift comes after {arguments.shift_after:g} s.", flush=True)
         shift_tick = math.ceil(arguments.shift_after * _TICKS_A_SECOND)
         try:
@@ -110,6 +111,16 @@ def _demo(arguments: argparse.Namespace) -> None:
             print(f"{name}: {verdict.text}")
         opened = counted(len(city.incidents(city.streets)), "incident")
         print(f"{city.streets}: {opened} in {arguments.duration / _DAY_SECONDS:.0f} days and nights")
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """A demo that is stopped must still pause its alarms, or all its feeds would page as silent."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _stream(city: "_City", shift_tick: int, ticks: int) -> None:

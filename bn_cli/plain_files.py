@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,16 @@ def npz_bytes(prefix: str, layers: Sequence[LayerInfo]) -> bytes:
     }
     np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
     return file.getvalue()
+
+
+def as_keyed_table(prefix: str, layers: Sequence[LayerInfo]) -> Sequence[LayerInfo]:
+    """Return the layers as they serve rows by key, with the table's γ, β and ε, if they are a keyed table."""
+    table, *keys = sorted(layers, key=lambda layer: layer.name)
+    channels = {(layer.name.rpartition(".")[0], *(layer.config["feature_names"] or ())) for layer in keys}
+    if table.name != prefix or channels != {(prefix, *(table.config["feature_names"] or [None]))}:
+        return layers
+    eps = {"eps": table.config["eps"]}
+    return [replace(layer, weight=table.weight, bias=table.bias, config=layer.config | eps) for layer in layers]
 
 
 def _fields(layer: LayerInfo) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`bnserve serve`."""
 
 import argparse
+from typing import Any
 
 from pydantic import SecretStr, ValidationError
 
@@ -18,7 +19,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         if not field.exclude:
             shown = field.default not in (None, "") and not isinstance(field.default, SecretStr)
             default = f" Default: {field.default}." if shown else ""
-            parser.add_argument(f"--{name.replace('_', '-')}", metavar="X", help=f"{field.description}{default}")
+            alone: dict[str, Any] = {"nargs": "?", "const": True} if field.annotation is bool else {}
+            flag = f"--{name.replace('_', '-')}"
+            parser.add_argument(flag, metavar="X", help=f"{field.description}{default}", **alone)
     parser.set_defaults(run=_serve)
 
 

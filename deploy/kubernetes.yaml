@@ -1,5 +1,5 @@
 # Two replicas on PostgreSQL. Push the image to your registry, set it below, and create the secret:
-#   kubectl create secret generic batchnorm --from-literal=store=postgresql://... --from-literal=keys=KEY:admin
+#   kubectl create secret generic batchnorm --from-literal=store=postgresql://... --from-literal=keys=KEY:admin,KEY2:read
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -60,6 +60,19 @@ kind: Service
 metadata:
   name: batchnorm
 spec:
+  selector: {app: batchnorm}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+# For Prometheus, which must scrape each replica itself. This name has the address of every pod, ready or not.
+apiVersion: v1
+kind: Service
+metadata:
+  name: batchnorm-replicas
+  labels: {app: batchnorm}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
   selector: {app: batchnorm}
   ports:
     - {name: http, port: 8000, targetPort: http}

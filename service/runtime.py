@@ -7,10 +7,12 @@ import logging
 import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from bn_engine import Policy
 from bn_engine.backends.devices import usable_cores, wants_gpu
 from bn_engine.operations import incidents
+from bn_engine.store import open_store
 from bn_engine.warmup import warm_up
 from service.async_engine import AsyncEngine
 from service.codecs.json_arrays import HAS_FAST_PARSER
@@ -38,6 +40,8 @@ class Runtime:
         self.budget = Budget(settings.max_inflight_bytes)
         self.budget_for_writes, self.budget_for_reports = Share(self.budget, 1 / 2), Share(self.budget, 1 / 4)
         self.draining = False
+        with closing(open_store(settings.store)) as store:  # before anything is slow, or runs in the background
+            self.guard.protect(store)
         cores = max(usable_cores() // settings.workers, 1)
         if settings.preload or not settings.fused_kernels or wants_gpu(settings.device):
             TORCH.load()

@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,8 @@ def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT. What is wrong with the set-up raises `SetupError` before any request."""
     logging.config.dictConfig(log_config(settings.log_level))
     logging.captureWarnings(True)
+    if os.getpid() == 1:  # in a container, where a signal without a handler is ignored
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     has_api_keys = Guard(settings).has_api_keys
     with _bind(settings) as listener:
         address = listener.getsockname()[0]
@@ -71,7 +74,8 @@ class _Supervisor(Multiprocess):
 
 
 def _supervise(settings: Settings, listener: socket.socket) -> None:
-    open_store(settings.store).close()  # migrate once, and fail once
+    with closing(open_store(settings.store)) as store:  # migrate once, and fail once
+        Guard(settings).protect(store)
     if not is_postgres(settings.store):
         warn_of_sharing()
     if settings.device not in ("auto", "cpu"):  # only then is it worth loading torch into the supervisor

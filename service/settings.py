@@ -35,6 +35,10 @@ class Settings(BaseSettings):
     """KEY:SCOPE [prefix=START] [label=WORD] entries, separated by commas. With none, every route is open."""
     api_keys_file: Path | None = None
     """A file of more such entries, one a line."""
+    metrics_key_file: Path | None = None
+    """A file with one more key, of the scope read, for Prometheus. It is made if absent, and turns no keys on."""
+    allow_no_keys: bool = False
+    """Serve without keys even a store that has been served with them."""
     allowed_origins: str = ""
     """Other origins whose pages may call the service, separated by commas."""
 

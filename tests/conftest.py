@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--http-protocol", default="builtin", choices=["builtin", "uvicorn"], help="of every server")
+    parser.addoption("--offline", action="store_true", help="for compose: build no image, and leave Grafana out")
 
 
 def pytest_configure(config):

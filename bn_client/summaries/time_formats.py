@@ -20,6 +20,8 @@ RESPELLINGS = {  # of what strptime has no directive for, as RE2's patterns
     r"([AP])\.M\.": r"\1M",
     r"([.,]\d{9})\d+": r"\1",
     r"(:\d\d(?:[.,]\d+)? ?[+-]\d\d)$": r"\100",
+    r"(GMT|UTC)([+-])(\d)$": r"\1\20\300",
+    r"(GMT|UTC)([+-]\d\d)$": r"\1\200",
     r"(-W\d\d)$": r"\1-1",
 }
 
@@ -48,13 +50,22 @@ class Format(NamedTuple):
 
     @classmethod
     def given(cls, text: str) -> "Format":
-        return cls(text, text, bool(re.search("%[HIXc]", text)), 0 if "%z" in text.lower() else None)
+        return cls(text, text, bool(re.search("%[HIXc]", text)), 0 if re.search("%[zZ]|(Z|UTC|GMT)$", text) else None)
 
     @property
     def digits(self) -> int:
         """Count the digits of a format that has nothing else. Any other has 0."""
         fields = self.text.split("%")
         return sum(_WIDTHS[x] for x in fields[1:]) if not fields[0] and _WIDTHS.keys() >= set(fields[1:]) else 0
+
+
+def fault_of(given: str) -> str | None:
+    """Return why a user's format cannot be right, where strptime would take it all the same."""
+    if not re.search("%[YyGcx]", given):
+        return "is no format with a year, such as '%d/%m/%Y %H:%M'"
+    if ("%p" in given) != ("%I" in given):
+        return "would lose AM and PM; %I and %p go together, and %H stands alone"
+    return None
 
 
 def format_of(shape: str, order: str, zones: Mapping[str, int]) -> Format | None:

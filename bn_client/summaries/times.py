@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from bn_client.arrays import Array
 from bn_client.errors import InvalidInput
-from bn_client.summaries.time_formats import DIGIT_FORMATS, ORDERS, RESPELLINGS, Format, format_of
+from bn_client.summaries.time_formats import DIGIT_FORMATS, ORDERS, RESPELLINGS, Format, fault_of, format_of
 from bn_client.tables import is_numeric
 
 RowNumber = Callable[[int], int]  # where a row of a chunk is in its table
@@ -28,7 +28,7 @@ _FIRST_IN_TICKS = 1e8  # 1973. From then on, no count of a finer unit could be o
 _EXCEL_DAYS = (20_000, 80_000)  # what a spreadsheet makes of the dates from 1954 to 2119
 _EXCEL_1970 = 25_569
 _TRIED_FIRST = 16  # numbers, which rule out most formats before all are parsed
-_NUMBER = re.compile(r"[-+]?0+(\.0*)?(E[-+]?0+)?")
+_NUMBER = re.compile(r"[-+]?0+([.,]0*)?(E[-+]?0+)?")
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
@@ -55,8 +55,8 @@ class TimeColumn:
         self._option = "--time-format " if as_flags else "time_format="
         self._zone_option = "--zone" if as_flags else "zone="
         self._zone = None if zone is None else self._zone_named(zone)
-        if time_format is not None and time_format != _EXCEL and "%" not in time_format:
-            raise InvalidInput("invalid_value", f"{self._option}{time_format!r} is no format, such as '%d/%m/%Y %H:%M'")
+        if time_format not in (None, _EPOCH, _EXCEL) and (fault := fault_of(time_format)):
+            raise InvalidInput("invalid_value", f"{self._option}{time_format!r} {fault}")
         units = [*_TICKS_A_SECOND]
         guesses = {None: [*units, _EXCEL, *DIGIT_FORMATS], _EPOCH: units}
         self._of_numbers = guesses.get(time_format, [time_format or ""])
@@ -123,14 +123,18 @@ class TimeColumn:
         is_number = np.ones(len(cells), bool)
         if cells.type == pa.large_string():
             texts = _Texts(cells)
-            takes_numbers = self._given in (None, _EPOCH, _EXCEL)
-            is_number = np.array([takes_numbers and bool(_NUMBER.fullmatch(x)) for x in texts.shapes])[texts.codes]
+            is_number = np.array([*map(self._is_a_number, texts.shapes)])[texts.codes]
             if not is_number.all():
                 texts = _Texts(cells.filter(~is_number)) if is_number.any() else texts
                 yield everywhere[~is_number], self._of_texts, self._text_reader(texts)
         if is_number.any():
             numbers = _as_numbers(cells.filter(is_number))
             yield everywhere[is_number], self._of_numbers, lambda reading: self._number_reading(numbers, reading)
+
+    def _is_a_number(self, shape: str) -> bool:
+        """Only a format for numbers makes one of 45,730, which could have a decimal comma or none."""
+        takes_it = self._given in (_EPOCH, _EXCEL) or (self._given is None and "," not in shape)
+        return takes_it and bool(_NUMBER.fullmatch(shape))
 
     def _narrowed(
         self, left: list[str], read: Callable[[str], _Reading], places: Array, cell: Callable[[int], str]
@@ -141,9 +145,12 @@ class TimeColumn:
         if all(flags.any() for flags in unfit.values()):
             at = max(int(flags.argmax()) for flags in unfit.values())
             fault = "is no time from 1748 to 2191, or is not written as the other rows are"
-            advice = f"correct it, or give {self._option.strip()}. A name such as CET needs {self._zone_option}"
+            advice = f"correct it, or give {self._option.strip()}"
             if self._given:
                 fault, advice = f"does not fit {self._option}{self._given!r}", "correct one of them"
+            if re.search(r"(?!in|row)\b[^\W\d]{3,}", cell(int(places[at]))):
+                zones = ", ".join(_abbreviations(self._zone)) or f"those of {self._zone_option}"
+                advice += f". Months are read in English, and the names of zones are UTC, GMT and {zones}"
             raise self._refusal(f"has {cell(int(places[at]))}, which {fault}; {advice}")
         left[:] = [each for each in left if not unfit[each].any()]
         return [*{id(readings[each]): readings[each] for each in left}.values()]
@@ -266,7 +273,8 @@ class _Texts:
 
 
 def _as_numbers(cells: pa.Array) -> Array:
-    """Whole numbers stay exact, since float64 cannot hold epoch nanoseconds."""
+    """Whole numbers stay exact, since float64 cannot hold epoch nanoseconds. A comma is a decimal one."""
+    cells = pc.replace_substring(cells, ",", ".") if cells.type == pa.large_string() else cells
     try:
         return np.asarray(cells.cast(pa.int64()).to_numpy())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -44,4 +44,4 @@ def check_idempotency_key(key: object) -> None:
 
 
 def key_reused(key: str | None, effect: str) -> InvalidInput:
-    return InvalidInput("idempotency_key_reused", f"the key {excerpt(key)} {effect} with another request")
+    return InvalidInput("idempotency_key_reused", f"the idempotency key {excerpt(key)} {effect} with another request")

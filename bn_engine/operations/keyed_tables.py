@@ -64,5 +64,5 @@ def require_tag_stays_whole(head: Head, tag: str, layer: Layer, others: Iterable
                 "snapshot_conflict",
                 f"{other.name!r} has the snapshot {tag!r} too, so tagging {head.name!r} alone would mix two "
                 f"versions of a keyed table. Tag all of it: `bnserve snapshot {table} {tag} --model --replace`, "
-                f"or PUT /v1/models/{table}/snapshots/{tag}?replace=true",
+                f"or by the route PUT /v1/models/{table}/snapshots/{tag}",
             )

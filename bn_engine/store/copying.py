@@ -28,6 +28,7 @@ _TABLES = (
     "bn_memories",
     "bn_trails",
     "bn_incidents",
+    "bn_marks",
 )  # not bn_runs: the time until a copy is served from is downtime
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB
 

@@ -165,6 +165,12 @@ MIGRATIONS: list[list[str]] = [
             flushed_until DOUBLE PRECISION NOT NULL,
             reports BIGINT NOT NULL)""",
     ],
+    [
+        # What has happened to the store as a whole. See `marks.py`.
+        "CREATE TABLE bn_marks (mark {name} PRIMARY KEY)",
+        # Earlier formats show it only where a key with a label has made a version.
+        "INSERT INTO bn_marks SELECT 'served with keys' FROM bn_versions WHERE author IS NOT NULL LIMIT 1",
+    ],
 ]
 
 

@@ -1,26 +1,41 @@
-# POSTGRES_PASSWORD=... docker compose -f docker-compose.yml -f deploy/compose/postgres.yml up
-# Two stateless replicas on PostgreSQL, behind a proxy on :8000.
+# Two stateless replicas on PostgreSQL, behind a proxy on :8000. COMPOSE_FILE in .env adds this file.
+x-replica: &replica
+  environment:
+    BN_STORE: ${BN_STORE:-postgresql://batchnorm@postgres/batchnorm}
+    PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+  depends_on:
+    postgres:
+      condition: service_healthy
+
 services:
   batchnorm:
-    environment:
-      BN_STORE: postgresql://batchnorm@postgres/batchnorm
-      PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+    <<: *replica
     ports: !reset []
-    volumes: !reset []
-    deploy:
-      replicas: 2
-    depends_on:
-      postgres:
-        condition: service_healthy
+    volumes: &volumes
+      - layers:/data:ro # `restore` can read an earlier SQLite store, and no replica can serve one by mistake
 
-  prometheus: # finds each replica by DNS
-    command: [--config.file=/etc/prometheus/replicas.yml, --storage.tsdb.path=/prometheus]
+  batchnorm-2:
+    <<: *replica
+    profiles: !reset []
+    volumes: *volumes
+
+  prometheus:
+    command:
+      - --config.file=/etc/prometheus/replicas.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.external-url=http://127.0.0.1:9090
+      - --enable-feature=expand-external-labels
+
+  demo:
+    environment:
+      BN_URL: http://proxy:8000
+    depends_on: [proxy]
 
   postgres:
     image: postgres:17.5-bookworm
     environment:
       POSTGRES_USER: batchnorm
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
     volumes:
       - postgres:/var/lib/postgresql/data
     healthcheck:
@@ -32,10 +47,10 @@ services:
   proxy:
     image: nginx:1.28.0-alpine
     ports:
-      - 127.0.0.1:8000:8000
+      - ${BN_HOST:-127.0.0.1}:${BN_PORT:-8000}:8000
     volumes:
       - ./deploy/compose/nginx.conf:/etc/nginx/conf.d/default.conf:ro
-    depends_on: [batchnorm]
+    depends_on: [batchnorm, batchnorm-2]
     restart: unless-stopped
 
 volumes:

@@ -11,10 +11,13 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.name }} has an open incident"
-          description: "`bnserve incidents --open --prefix {{ $labels.name }}` says what happened, and what to do."
+          description: >-
+            `docker compose exec batchnorm bnserve incidents --open --prefix {{ $labels.name }}` says what happened,
+            and what to do. Without compose, start at `bnserve`.
           # The time makes the link last: it leads to the incident that was open then.
           link: >-
-            {{ or $externalLabels.batchnorm_url "http://127.0.0.1:8000" }}/#/incidents?of={{ $labels.name }}&at=
+            {{ or (reReplaceAll "^[$].*|/$" "" $externalLabels.batchnorm_url) "http://127.0.0.1:8000" -}}
+            /#/incidents?of={{ $labels.name }}&at=
             {{- query "time()" | first | value | printf "%.0f" }}
 
       # The drift alerts say that it may be time to retrain. Real traffic drifts most of the time, so they do not page.

@@ -20,7 +20,9 @@ tests:
           - exp_labels: { job: batchnorm, name: eta, severity: critical }
             exp_annotations:
               summary: eta has an open incident
-              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+              description: >-
+                `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
+                and what to do. Without compose, start at `bnserve`.
               link: https://tools.example/bn/#/incidents?of=eta&at=15
       - eval_time: 45s
         alertname: BatchNormIncident
@@ -28,7 +30,9 @@ tests:
           - exp_labels: { job: batchnorm, name: eta, severity: critical }
             exp_annotations:
               summary: eta has an open incident
-              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+              description: >-
+                `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
+                and what to do. Without compose, start at `bnserve`.
               link: https://tools.example/bn/#/incidents?of=eta&at=45
       - eval_time: 60s
         alertname: BatchNormIncident
@@ -36,7 +40,9 @@ tests:
           - exp_labels: { job: batchnorm, name: eta, severity: critical }
             exp_annotations:
               summary: eta has an open incident
-              description: "`bnserve incidents --open --prefix eta` says what happened, and what to do."
+              description: >-
+                `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
+                and what to do. Without compose, start at `bnserve`.
               link: https://tools.example/bn/#/incidents?of=eta&at=60
       - { eval_time: 1m15s, alertname: BatchNormIncident }
 

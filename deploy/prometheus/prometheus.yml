@@ -1,6 +1,8 @@
 global:
   scrape_interval: 5s
   evaluation_interval: 5s
+  external_labels:
+    batchnorm_url: ${BN_URL} # where the alerts' links lead
 
 rule_files:
   - alerts.yml

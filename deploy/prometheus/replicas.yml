@@ -1,7 +1,9 @@
-# In place of prometheus.yml when the name `batchnorm` stands for several replicas: each address becomes a target.
+# In place of prometheus.yml, for two replicas. Each is listed by its name, so one that is gone counts as down.
 global:
   scrape_interval: 5s
   evaluation_interval: 5s
+  external_labels:
+    batchnorm_url: ${BN_URL} # where the alerts' links lead
 
 rule_files:
   - alerts.yml
@@ -15,8 +17,5 @@ scrape_configs:
   - job_name: batchnorm
     authorization:
       credentials_file: /run/secrets/metrics_key
-    dns_sd_configs:
-      - names: [batchnorm]
-        type: A
-        port: 8000
-        refresh_interval: 10s
+    static_configs:
+      - targets: ["batchnorm:8000", "batchnorm-2:8000"]

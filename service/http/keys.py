@@ -1,8 +1,13 @@
 """The API keys, as the settings give them: `KEY:SCOPE`, and after spaces any of `prefix=` and `label=`."""
 
 import hashlib
+import os
 import re
+import secrets
+import tempfile
+from contextlib import suppress
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from bn_engine.config import NAME_PATTERN
@@ -58,12 +63,28 @@ def read_api_keys(settings: Settings) -> dict[bytes, Grant]:
         entries += from_file
     elif settings.api_keys.get_secret_value() and not entries:
         raise SetupError("invalid_setting", "BN_API_KEYS is set, but holds no key")
+    if settings.metrics_key_file and (key := _metrics_key(settings.metrics_key_file)) and entries:
+        entries.append(f"{key}:read")
     keys: dict[bytes, Grant] = {}
     for number, entry in enumerate(entries, 1):
         key, grant = _parse(entry, f"API key number {number}")
         if keys.setdefault(hashlib.sha256(key.encode()).digest(), grant) != grant:
             raise SetupError("invalid_setting", f"API key number {number} repeats a key with another scope or option")
     return keys
+
+
+def _metrics_key(path: Path) -> str:
+    """Return the key in a file, which the first of several replicas makes."""
+    try:
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                print(secrets.token_hex(24), file=draft, flush=True)
+                os.fchmod(draft.fileno(), 0o644)  # Prometheus runs as another user
+                os.link(draft.name, path)
+        return path.read_text(encoding="ascii").strip()
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not ASCII")
+        raise SetupError("invalid_setting", f"cannot read or make the metrics key file {path}: {reason}") from None
 
 
 def _parse(entry: str, which: str) -> tuple[str, Grant]:

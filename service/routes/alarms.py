@@ -53,15 +53,18 @@ class AlarmPatch(StrictSchema):
     learning: Seconds = Field(  # type: ignore[assignment]
         default=None, ge=0, le=LONGEST_LEARNING, description="The seconds for which a new feed is observed."
     )
-    muted: tuple[StrictStr | StrictInt, ...] = Field(
-        default=(), max_length=MAX_FEATURES, description="The names or indices of channels that open no incident."
+    # Null, because a generated Java client would otherwise send an empty list, and so unmute every channel.
+    muted: tuple[StrictStr | StrictInt, ...] | None = Field(
+        default=None, max_length=MAX_FEATURES, description="The names or indices of channels that open no incident."
     )
     paused_until: Time | None = Field(default=None, description="Nothing is judged or learnt before then.")
 
     def changes(self) -> dict[str, Any]:
         changes = {field: getattr(self, field) for field in self.model_fields_set}
         changes |= {field: int(changes[field]) for field in changes.keys() & {"step", "learning"}}
-        if self.muted:
+        if self.muted is None:
+            changes.pop("muted", None)
+        else:
             changes["muted"] = tuple(dict.fromkeys(self.muted))
         if self.paused_until:
             changes["paused_until"] = self.paused_until.timestamp()

@@ -14,7 +14,7 @@ from bn_engine.layer import Layer
 from bn_engine.operations import model_writes, models, publishing
 from bn_engine.operations.model_writes import ModelOutcome
 from service.async_engine import AsyncEngine, CurrentEngine
-from service.http.access import Access
+from service.http.access import Access, tagging
 from service.http.call import REPLAYED, Call, CurrentCall
 from service.http.preconditions import names_etag
 from service.http.routing import serves
@@ -195,7 +195,7 @@ async def list_model_snapshots(engine: CurrentEngine, model: ModelName) -> Reply
     responses={200: {"model": ModelSnapshot, "description": "The tag held these versions, or was moved to them."}},
     openapi_extra=IDEMPOTENT,
 )
-@serves(lambda query: Access.ADMIN if query.replace else Access.WRITE)
+@serves(tagging)
 async def put_model_snapshot(
     call: CurrentCall,
     engine: CurrentEngine,

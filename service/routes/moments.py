@@ -69,6 +69,7 @@ class MomentsQuery(ModeQuery, ReadQuery, WriteQuery, StreamQuery):
 
 
 def _access(query: ModeQuery) -> Access:
+    """`write`, or `read` with `mode=infer`."""
     return Access.READ if query.mode == "infer" else Access.WRITE
 
 

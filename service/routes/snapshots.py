@@ -11,7 +11,7 @@ from bn_engine.config import StrictSchema
 from bn_engine.operations import listing
 from bn_engine.store.layers import Tag
 from service.async_engine import CurrentEngine
-from service.http.access import Access
+from service.http.access import Access, tagging
 from service.http.call import Call, CurrentCall
 from service.http.routing import serves
 from service.openapi import IDEMPOTENT
@@ -108,7 +108,7 @@ async def list_snapshots(
     response_model=SnapshotDocument,
     responses={200: {"model": SnapshotDocument, "description": "The tag held this version, or was moved to it."}},
 )
-@serves(lambda query: Access.ADMIN if query.replace else Access.WRITE)
+@serves(tagging)
 async def put_snapshot(
     call: CurrentCall,
     engine: CurrentEngine,

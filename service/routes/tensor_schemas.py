@@ -72,7 +72,7 @@ BACKWARD = _operation(
 def _rows_request(name: str, example: object, **more: Any) -> dict[str, Any]:
     """Exactly one of the fields that hold rows. As a `oneOf` it would trouble generated clients."""
     shards = {"type": ["array", "null"], "items": reference("ShardBody"), "description": "In place of `data`."}
-    schema = _object(name, {}, data={"type": ["array", "null"], "items": {}}, shape=_SHAPE, shards=shards, **more)
+    schema = _object(name, {}, data={"anyOf": [_TENSOR, {"type": "null"}]}, shape=_SHAPE, shards=shards, **more)
     return {"requestBody": {"required": True, "content": content(CODECS, schema, example)}}
 
 
@@ -85,10 +85,15 @@ BASELINE = _rows_request(
 
 _RECORDS = {"data": [{"sensor": "north", "a": 1.0, "b": 10.0}, {"sensor": "north", "a": 3.0, "b": 30.0}]}
 _TABLE_CODECS = [codec for codec in CODECS if codec.tables_only or not codec.binary]
-_TABLE = content(_TABLE_CODECS, _object("KeyedRequest", {"data": _TENSOR}), _RECORDS)
+_KEYED = {
+    "type": "array",
+    "description": "Records: the key, and numbers by feature name.",
+    "items": {"type": "object", "additionalProperties": True},
+}
+_TABLE = content(_TABLE_CODECS, _object("KeyedRequest", {"data": _KEYED}), _RECORDS)
 
 KEYED_INFER = _operation(
     _TABLE,
-    content(_TABLE_CODECS, _object("KeyedAnswer", {"data": _TENSOR, "version": _VERSION}), _RECORDS | {"version": 1}),
+    content(_TABLE_CODECS, _object("KeyedAnswer", {"data": _KEYED, "version": _VERSION}), _RECORDS | {"version": 1}),
 )
 KEYED_OBSERVE = {"requestBody": {"required": True, "content": _TABLE}}

@@ -54,3 +54,13 @@ def test_edited_tensors_are_imported_as_they_are_with_a_note(client, run, prefix
     client.delete_model(prefix)
     run("import", file, notes=["the tensors have changed since the export"])
     assert client.get(prefix).running_mean == pytest.approx(ROWS.age.mean() + 1)
+
+
+def test_a_plain_export_of_a_keyed_table_gives_its_keyed_answers(client, run, prefix, tmp_path):
+    rows = pd.DataFrame({"k": "a", "x": np.arange(40.0)})
+    client.fit(prefix, pd.concat([rows, rows.assign(k="b", x=rows.x * 9)]), by="k", scaling="batchnorm")
+    client.put_state(prefix, weight=[10], bias=[100])
+    client.patch(prefix, eps=50.0)
+    run("export", "-o", tmp_path / "table.npz")
+    with np.load(tmp_path / "table.npz") as exported, client.local(prefix, by="k") as local:
+        np.testing.assert_allclose(rows.x * exported["a.scale"] + exported["a.shift"], local.infer(rows).x)

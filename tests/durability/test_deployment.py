@@ -19,7 +19,9 @@ import pytest
 import yaml
 
 from bn_engine import Engine
-from tests.support.api import NPY, HttpLayer, ok, to_npy
+from service.http.access import Guard
+from service.settings import Settings
+from tests.support.api import NPY, HttpLayer, ok, refused, to_npy
 from tests.support.nginx import nginx
 from tests.support.programs import eventually, require_program
 from tests.support.server import Server
@@ -62,6 +64,12 @@ def test_a_rolling_restart_behind_our_nginx_drops_and_doubles_nothing(tmp_path, 
         statuses = sum((sender.result() for sender in senders), Counter())
         assert statuses.keys() == {("infer", 200), ("train", 200)}
         assert layer.document(min_version=statuses["train", 200])["version"] == statuses["train", 200]
+        a.kill()
+        nobody = httpx.get(f"http://127.0.0.1:{port}/index.html")
+        assert (refused(nobody, 503, "no_replica"), nobody.headers["Retry-After"]) == (
+            "no replica answers; try again",
+            "1",
+        )
 
 
 def test_a_draining_server_is_not_ready_but_serves_and_sends_its_callers_away(tmp_path):
@@ -118,11 +126,11 @@ def test_head_asks_whether_the_open_pages_are_there(http):
         assert (head.content, head.headers["Content-Length"]) == (b"", get.headers["Content-Length"])
 
 
-def composed(*overrides):
-    """The services, as Compose itself makes them of the main file and these overrides."""
+def composed(*overrides, settings=os.devnull):
+    """The services, as Compose itself makes them of the main file, these overrides and a file of settings."""
     files = ["docker-compose.yml", *(f"deploy/compose/{name}.yml" for name in overrides)]
     program = require_program("docker-compose", f"{ROOT / '.venv/compose/bin'}{os.pathsep}{os.environ['PATH']}")
-    command = [program, *(f"--file={file}" for file in files), "--profile=demo", "config"]
+    command = [program, *(f"--file={file}" for file in files), f"--env-file={settings}", "--profile=demo", "config"]
     done = subprocess.run(command, cwd=ROOT, env={"POSTGRES_PASSWORD": "x"}, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return yaml.safe_load(done.stdout)["services"]
@@ -131,9 +139,33 @@ def composed(*overrides):
 @pytest.mark.parametrize("overrides", [(), ("cuda",), ("postgres",), ("cuda", "postgres")])
 def test_compose_takes_the_files_and_every_mounted_file_exists(overrides):
     services = composed(*overrides)
-    tag = "cuda" if "cuda" in overrides else "local"
-    assert services["batchnorm"]["image"] == services["demo"]["image"] == f"batchnorm-service:{tag}"
-    assert ("ports" in services["batchnorm"]) == ("postgres" not in overrides)
+    ours = {name: service["image"] for name, service in services.items() if name.startswith(("batchnorm", "demo"))}
+    assert set(ours.values()) == {f"batchnorm-service:{'cuda' if 'cuda' in overrides else 'local'}"}
+    assert ("batchnorm-2" in ours) == ("ports" not in services["batchnorm"]) == ("postgres" in overrides)
     mounts = [mount for service in services.values() for mount in service.get("volumes", ()) if mount["type"] == "bind"]
     assert mounts
     assert all(Path(mount["source"]).exists() for mount in mounts)
+
+
+@pytest.mark.parametrize("overrides", [(), ("cuda", "postgres")])
+def test_every_setting_reaches_every_replica(tmp_path, overrides):
+    names = {f"BN_{name.upper()}" for name, field in Settings.model_fields.items() if not field.exclude}
+    given = dict.fromkeys(names, "given") | {"BN_HOST": "127.0.0.2", "BN_PORT": "9000", "BN_API_KEYS_FILE": __file__}
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
+    services = composed(*overrides, settings=tmp_path / ".env")
+    for name in services.keys() & {"batchnorm", "batchnorm-2"}:
+        passed = {variable for variable, value in services[name]["environment"].items() if value == "given"}
+        assert names - passed == {"BN_HOST", "BN_PORT", "BN_API_KEYS_FILE", "BN_METRICS_KEY_FILE"}
+        assert services[name]["environment"]["BN_API_KEYS_FILE"] == "/run/secrets/api_keys"
+    [published] = services["proxy" if overrides else "batchnorm"]["ports"]
+    assert (published["host_ip"], published["published"]) == ("127.0.0.2", "9000")
+    assert services["prometheus"]["environment"]["BN_URL"] == services["demo"]["command"][-1] == "http://127.0.0.1:9000"
+
+
+def test_the_example_of_settings_works_once_its_lines_are_switched_on(tmp_path):
+    example = (ROOT / ".env.example").read_text().replace("#BN_API_KEY=", "BN_API_KEY=secret")
+    (tmp_path / ".env").write_text(re.sub(r"(?m)^#(?=BN_)", "", example))
+    environment = composed(settings=tmp_path / ".env")["batchnorm"]["environment"]
+    assert (
+        Guard(Settings(api_keys=environment["BN_API_KEYS"])).identify({b"authorization": b"Bearer secret"}, None).label
+    )

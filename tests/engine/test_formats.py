@@ -16,7 +16,7 @@ from bn_engine.batch import Batch
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.record import bucket_rows as buckets
 from bn_engine.operations import alarms, incidents
-from bn_engine.store import migrations, open_store
+from bn_engine.store import marks, migrations, open_store
 from bn_engine.store.database import placeholders
 from bn_engine.store.incidents import Filter
 from bn_engine.store.migrations import MIGRATIONS
@@ -26,7 +26,8 @@ EVER = 10**10  # seconds, so that a report reaches back to when the stores were 
 
 def load(store, version):
     """Each later store holds the earlier ones' layers too. PostgreSQL gets the same rows in its own schema."""
-    script = (Path(__file__).parent / f"stores/format-{version}.sql").read_text("utf-8")
+    files = ["format-3.sql", "format-4.sql"] if version == 4 else [f"format-{version}.sql"]
+    script = "".join((Path(__file__).parent / "stores" / file).read_text("utf-8") for file in files)
     on_postgres = store.startswith("postgres")
     with (
         closing(sqlite3.connect(":memory:" if on_postgres else store)) as source,
@@ -103,10 +104,13 @@ def test_a_released_format_opens(store, version):
             assert (channels.missing_rate, channels.distance > 0) == (0.25, True)
         if version >= 3:
             assert_the_alarm_is_whole(engine)
+        if version >= 4:
+            with engine.database.reading() as session:
+                assert marks.has(session, marks.SERVED_WITH_KEYS)
 
 
 @pytest.mark.parametrize(
-    ("version", "dying_in", "share"), [(1, 1, 0.1), (1, 1, 1), (1, 2, 0.5), (2, 2, 0.1), (2, 2, 1)]
+    ("version", "dying_in", "share"), [(1, 1, 0.1), (1, 1, 1), (1, 2, 0.5), (2, 2, 0.1), (2, 2, 1), (3, 3, 0.5)]
 )
 def test_a_kill_in_mid_migration_loses_nothing(store, version, dying_in, share):
     load(store, version)

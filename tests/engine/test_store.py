@@ -249,7 +249,7 @@ def test_a_newer_format_is_refused_and_an_older_one_migrated(connect, store, mon
                 database.close()
         with connect() as engine:
             assert engine.layer("a").version == 0
-    with pytest.raises(SetupError, match="has format 4, and this release reads up to 3"):
+    with pytest.raises(SetupError, match="has format 5, and this release reads up to 4"):
         connect()
 
 

@@ -7,11 +7,12 @@ from fastapi import APIRouter
 
 from bn_engine import SetupError
 from service import app as application
-from service.http.access import Guard
+from service.http.access import Access, Guard
 from service.settings import Settings
 from tests.support.api import ok, refused
 from tests.support.postgres import PASSWORD
-from tests.support.server import Server
+from tests.support.programs import free_port
+from tests.support.server import Server, bnserve
 
 KEYS = {"read": "secret-r", "write": "secret:w", "admin": "secret-a"}
 OPEN = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"}
@@ -137,3 +138,23 @@ def test_a_new_route_is_refused_until_it_declares_a_scope(tmp_path, monkeypatch)
             return await client.get("http://app/v1/forgotten", headers={"Authorization": "Bearer k"})
 
     refused(asyncio.run(ask()), 403)
+
+
+@pytest.mark.slow
+def test_a_store_that_has_had_keys_is_not_served_without_them_by_accident(tmp_path, store):
+    with Server(tmp_path, store=store, api_keys="root:admin"):
+        assert bnserve("backup", tmp_path / "backup.db", store=store).returncode == 0
+    assert bnserve("restore", tmp_path / "backup.db", store=tmp_path / "restored.db").returncode == 0
+    with Server(tmp_path, store=store, allow_no_keys=True) as opened:
+        ok(opened.http.get("/v1/layers"))
+    for location, workers in ((store, 1), (store, 2), (tmp_path / "restored.db", 1)):
+        start = bnserve("serve", store=location, workers=workers, port=free_port(), api_keys="")
+        assert (start.returncode, "--allow-no-keys" in start.stderr.splitlines()[-1]) == (1, True)
+
+
+def test_the_metrics_key_is_made_once_reads_only_and_turns_no_keys_on(tmp_path):
+    file = tmp_path / "metrics_key"
+    assert not Guard(Settings(metrics_key_file=file)).has_api_keys
+    headers = {b"authorization": b"Bearer " + file.read_bytes()}
+    assert Guard(Settings(metrics_key_file=file, api_keys="root:admin")).identify(headers, None).scope is Access.READ
+    assert [*tmp_path.iterdir()] == [file]

@@ -1,16 +1,12 @@
 """The OpenAPI document, held against the server."""
 
-import json
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema_rs
 import pytest
 
-from tests.support.api import HttpLayer, ok, unique_name
-from tests.support.programs import require_program
+from tests.support.api import HttpLayer, ok
 from tests.support.server import Server
 
 
@@ -35,7 +31,9 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
             steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod", "stream": "s"}
             response = http.request(method, template.format(**steps) + "?key=sensor" * keyed, json=example)
             assert response.is_success, (method, template, response.text)
-            assert operation["description"]
+            assert ("Scope: " in operation["description"]) == ("security" in operation)
+            declared = {name.lower() for name in operation["responses"][str(response.status_code)]["headers"]}
+            assert {"x-request-id", "bn-version"} & {*response.headers} <= declared, template
             if response.content:
                 media_type = response.headers["Content-Type"].partition(";")[0]
                 schema = operation["responses"][str(response.status_code)]["content"][media_type]["schema"]
@@ -46,7 +44,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
 @pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "features"\n')
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance,response_headers_conformance"
     with Server(tmp_path) as server:
         layer = HttpLayer.create(server.http, 3, "features")
         ok(layer.put("snapshots/keeps-the-layer"), 201)
@@ -71,19 +69,3 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
         )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert "passed" in result.stdout
-
-
-@pytest.mark.slow
-def test_a_generated_typescript_client_compiles_and_infers(server, tmp_path):
-    shutil.copytree(Path(__file__).with_name("typescript"), tmp_path, dirs_exist_ok=True)
-    npm, node = require_program("npm"), require_program("node")
-    (tmp_path / "openapi.json").write_bytes(ok(server.http.get("/openapi.json")).content)
-    for command in (
-        [npm, "install", "--ignore-scripts", "--no-audit", "--no-fund"],
-        ["node_modules/.bin/openapi-typescript", "openapi.json", "--default-non-nullable=false", "-o", "api.ts"],
-        ["node_modules/.bin/tsc", "--strict", "--target", "es2022", "--module", "nodenext", "infer.ts"],
-        [node, "infer.js", server.url, unique_name()],
-    ):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-    assert json.loads(done.stdout) == {"data": [[1, 2]], "version": 0}

@@ -15,13 +15,10 @@ def nginx(home, servers, prefix="/"):
     """The shipped configuration, with these servers in the place of Docker's DNS, under a path. Gives its port."""
     program, port = require_program("nginx", f"{os.environ['PATH']}:/usr/sbin"), free_port()
     site = re.sub(r" +resolver .*\n", "", SHIPPED.read_text()).replace("listen 8000", f"listen 127.0.0.1:{port}")
-    site = re.sub(
-        r"server batchnorm:8000 resolve(.*?;)",
-        lambda found: " ".join(f"server 127.0.0.1:{server.port}{found[1]}" for server in servers),
-        site,
-    )
+    for name, server in (("batchnorm", servers[0]), ("batchnorm-2", servers[-1])):
+        site = site.replace(f"server {name}:8000 resolve", f"server 127.0.0.1:{server.port}")
     if prefix != "/":
-        site = re.sub(r"(proxy_pass \S+);", r"\1/;", site.replace("location / ", f"location {prefix} "))
+        site = re.sub(r"(proxy_pass \S+);", r"\1/;", site.replace("location / ", f"location {prefix} "), count=1)
     folders = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     main = "daemon off; master_process off; pid nginx.pid; events {}"
     (home / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders}\n{site} }}")

@@ -26,6 +26,7 @@ def read(cells, time_format=None, zone=None):
         "2025-03-14T15:30:00Z",
         "2025-03-14 16:30:00.000 +0100",
         "2025-03-14 16:30:00+01",
+        "2025-03-14 16:30:00 GMT+1",
         "2025-03-14T21:00:00.123456789012+05:30",
         "2025-03-14T16:30:00+01:00[Europe/Berlin]",
         "2025-03-14 16:30:00 +0100 CET",
@@ -90,11 +91,15 @@ def test_two_readings_are_refused_and_each_offered_format_gives_its_own(cell, re
         (["2025-03-14", "now"], {}, "'now' in row 3"),
         (["2025-02-28", "2025-02-30"], {}, "'2025-02-30' in row 3"),
         (["14/3/2025", "3/14/2025"], {}, "'3/14/2025' in row 3"),
-        (["2025-03-14 15:30 CET"], {}, "needs --zone"),
+        (["2025-03-14 15:30 CET"], {}, "UTC, GMT and those of --zone"),
+        (["2025-03-14 15:30 PST"], {"zone": "Europe/Berlin"}, "UTC, GMT and CET, CEST"),
+        (["14. Januar 2025"], {"time_format": "%d. %B %Y"}, "Months are read in English"),
+        (["Mar 14 15:30:00"], {"time_format": "%b %d %H:%M:%S"}, "is no format with a year"),
+        (["3/14/2025 3:30 PM"], {"time_format": "%m/%d/%Y %H:%M %p"}, "would lose AM and PM"),
         (["15:30"], {}, "is no time"),
         (["2025-03-14"], {"time_format": "%d/%m/%Y"}, "does not fit --time-format '%d/%m/%Y'"),
         (["2025-03-14"], {"time_format": "YYYY-MM-DD"}, "is no format"),
-        (["2025-03-14"], {"time_format": "%Q"}, "cannot be used"),
+        (["2025-03-14"], {"time_format": "%Y%Q"}, "cannot be used"),
         ([date(2025, 3, 14)], {"time_format": "%Y-%m-%d"}, "leave --time-format out"),
         (["2025-03-14"], {"zone": "Berlin"}, "--zone must name a zone"),
         ([True], {}, "has the type 'bool'"),
@@ -110,6 +115,8 @@ def test_a_zone_applies_to_wall_clocks_alone():
     cells = ["2025-01-14 16:30", "2025-07-14 17:30", "2025-07-14 17:30 CEST", "2025-07-14 15:30Z"]
     assert {time[11:] for time in read(cells, zone="Europe/Berlin")} == {"15:30:00"}
     assert read([datetime(2025, 1, 14, 16, 30)], zone="Europe/Berlin") == ["2025-01-14 15:30:00"]
+    assert read(["2025-03-14T15:30Z"], "%Y-%m-%dT%H:%MZ", "Europe/Berlin") == ["2025-03-14 15:30:00"]
+    assert read(["45730,6875"], "excel", "Europe/Berlin") == ["2025-03-14 15:30:00"]
     assert read([1_741_966_200_000], zone="Europe/Berlin") == ["2025-03-14 15:30:00"]
 
 
@@ -159,6 +166,13 @@ def test_a_change_of_the_clocks_opens_no_incident(backtest, times, step, flags):
 def test_an_hour_without_rows_on_another_night_is_still_an_outage(backtest):
     [incident] = backtest(feed(BERLIN_SPRING.drop("2025-03-26 02:00")), "1h")["incidents"]
     assert (incident["start"], incident["reasons"]) == ("2025-03-26T02:00:00Z", ["silent"])
+
+
+@pytest.mark.parametrize("year", [1800, 1969, 2150])
+def test_a_fault_is_found_in_any_year(backtest, year):
+    table = feed(pd.date_range(f"{year}-11-01", periods=90))
+    table.loc[table.when == f"{year}-12-20", "x"] += 50
+    assert [each["start"] for each in backtest(table, "1d")["incidents"]] == [f"{year}-12-20T00:00:00Z"]
 
 
 def test_one_stray_time_does_not_use_up_the_learning(backtest):

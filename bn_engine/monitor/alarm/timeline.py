@@ -45,7 +45,7 @@ class Timeline:
     def advance(self, step: Step) -> dict[FeedId, Verdict]:
         """Judge the next step, and return the verdict of each feed that it means something to."""
         subject, moment = self.subject, Moment(step.start, step.complete)
-        if step.start < (subject.settings.paused_until or 0):
+        if (paused_until := subject.settings.paused_until) and step.start < paused_until:
             for feed in self.feeds.values():
                 feed.state.rhythm.break_off()
             self.changed.update(self.feeds)
