@@ -40,7 +40,7 @@ x-server: &server
     - metrics_key:/metrics
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
-  stop_grace_period: 10m # the server itself gives up after BN_SHUTDOWN_TIMEOUT, whatever that is set to
+  stop_grace_period: 10m # ample, since the server itself gives up after BN_SHUTDOWN_TIMEOUT
   restart: unless-stopped
 
 services:

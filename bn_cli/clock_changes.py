@@ -37,7 +37,7 @@ class _Change(NamedTuple):
 def steps_cut_short(rows: Occupancy, step: int) -> set[int]:
     """Return the start of each step whose lack of rows some zone's change of the clocks explains."""
     first, last = int(rows.quarters[0]), int(rows.quarters[-1])
-    zones = [rows.zone] if rows.zone and rows.is_wall_clock else available_timezones()
+    zones = [rows.zone] if rows.zone else available_timezones()
     starts: set[int] = set()
     for change in {change for zone in zones for change in _changes(zone, first, last)}:
         hour = _lost_hour(rows, change)

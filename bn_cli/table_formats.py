@@ -56,6 +56,7 @@ class Reading:
     options: CsvOptions
     features: Features | None  # that its header is expected to have
     sheet: str | None
+    has_time: bool  # whether a column says when each row happened
 
 
 class Opened(NamedTuple):
@@ -74,7 +75,8 @@ def opened(file: StoredFile, reading: Reading) -> Iterator[Opened]:
         yield _packed_text(file, _only_table(entries), reading) if entries else _plain(file, head, reading)
         return
     with tempfile.TemporaryFile() as text:
-        write_sheet(optional("openpyxl", "excel"), ZipFile(file.rewind()), reading.sheet, reading.options, text)
+        openpyxl, archive = optional("openpyxl", "excel"), ZipFile(file.rewind())
+        write_sheet(openpyxl, archive, reading.sheet, reading.options, text, rounds_times=reading.has_time)
         size = text.tell()
 
         def rewind() -> BinaryIO:

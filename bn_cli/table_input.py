@@ -62,7 +62,7 @@ class Input:
 @contextmanager
 def open_input(arguments: argparse.Namespace, features: Features | None) -> Iterator[Input]:
     """Open the command's file. An error within the block names it, and the part that was being read."""
-    reading = Reading(_options(arguments), features, arguments.sheet)
+    reading = Reading(_options(arguments), features, arguments.sheet, bool(getattr(arguments, "time", None)))
     opener = _Opener(arguments.file, reading)
     try:
         with opener.open() as found:

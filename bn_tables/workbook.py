@@ -4,7 +4,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator
-from datetime import date, datetime, time, timedelta
+from datetime import MAXYEAR, date, datetime, time, timedelta
 from typing import Any, BinaryIO
 from zipfile import ZipFile
 
@@ -20,13 +20,18 @@ _UNCALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')  # how a program says 
 _COMMA_NUMBER = re.compile(r"\s*[-+]?[1-9][0-9]{0,2},[0-9]{3}\s*")
 
 
-def write_sheet(openpyxl: Any, archive: ZipFile, sheet: str | None, options: CsvOptions, output: BinaryIO) -> None:
-    """Write a sheet's values in UTF-8, separated by commas, with the options' decimal mark or else a point."""
+def write_sheet(
+    openpyxl: Any, archive: ZipFile, sheet: str | None, options: CsvOptions, output: BinaryIO, rounds_times: bool
+) -> None:
+    """Write a sheet's values in UTF-8, separated by commas, with the options' decimal mark or else a point.
+
+    With `rounds_times`, a time is written as Excel shows it, so 13:59:59.996 is 14:00.
+    """
     _require_small(archive)
     with tempfile.TemporaryFile() as ragged:
         shapes: list[tuple[int, int]] = []  # each row's bytes and cells
         for cells in _rows(openpyxl, archive, sheet):
-            texts = [_text(cell, options) for cell in cells]
+            texts = [_text(cell, options, rounds_times) for cell in cells]
             while texts and not texts[-1]:  # cells that only have a format
                 texts.pop()
             shapes.append((ragged.write(",".join(texts).encode()), max(len(texts), 1)))
@@ -90,7 +95,7 @@ def _titles(sheets: list[Any]) -> str:
     return listed([sheet.title for sheet in sheets], 20)
 
 
-def _text(cell: Any, options: CsvOptions) -> str:
+def _text(cell: Any, options: CsvOptions, rounds_times: bool) -> str:
     value = cell.value
     if value is None or value == "":
         return ""
@@ -104,7 +109,7 @@ def _text(cell: Any, options: CsvOptions) -> str:
             )
         # An error such as #N/A is no text, and so no key.
         return value if cell.data_type == "e" else '"' + value.replace('"', '""') + '"'
-    if isinstance(value, datetime) and ".0" not in cell.number_format:  # as Excel shows it: 13:59:59.996 is 14:00
+    if rounds_times and isinstance(value, datetime) and ".0" not in cell.number_format and value.year < MAXYEAR:
         value = (value + timedelta(seconds=0.5)).replace(microsecond=0)
     if isinstance(value, date | time):
         return value.isoformat()

@@ -13,7 +13,7 @@ DIGIT_FORMATS = [
     date + clock
     for date in ("%Y%m%d", "%d%m%Y", "%m%d%Y", "%y%m%d", "%d%m%y", "%m%d%y")
     for clock in ("", "%H", "%H%M", "%H%M%S")
-] + ["%Y%j"]
+] + ["%Y%j", "%Y%m", "%Y"]
 RESPELLINGS = {  # of what strptime has no directive for, as RE2's patterns
     r"[\x{a0}\x{202f}]": " ",
     r"SEPT\b": "SEP",

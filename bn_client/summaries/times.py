@@ -196,7 +196,7 @@ class TimeColumn:
                 own = np.isin(texts.codes, shapes[form])
                 parsed = self._parsed(texts.respelt.filter(own), form) + _DAY * texts.ends_a_day[own]
                 is_wall_clock = form.offset is None and has_clock
-                seconds[own] = self._from_wall_clock(parsed) if is_wall_clock else parsed - (form.offset or 0)
+                seconds[own] = self._from_wall_clock(parsed) if is_wall_clock else self._from_named(parsed, form.offset)
             return _Reading(seconds, lambda place: getattr(forms[texts.codes[place]], "text", ""))
 
         def in_order(order: str) -> _Reading:
@@ -237,6 +237,14 @@ class TimeColumn:
         times = pd.DatetimeIndex(np.where(fits, seconds, 0).astype(np.int64).view("M8[s]"))
         zoned = times.tz_localize(self._zone, ambiguous=np.ones(len(times), bool), nonexistent=pd.Timedelta(hours=1))
         return np.where(fits, _seconds_of(zoned), np.nan)
+
+    def _from_named(self, seconds: Array, offset: int | None) -> Array:
+        """Take off the offset of a name such as CEST. A time at which the zone had another offset has no reading."""
+        if not offset:
+            return seconds
+        seconds = np.where(np.abs(seconds) <= _LATEST, seconds - offset, np.nan)
+        on_the_wall = pd.to_datetime(seconds, unit="s", utc=True).tz_convert(self._zone).tz_localize(None)
+        return np.where(_seconds_of(on_the_wall) == seconds + offset, seconds, np.nan)
 
     def _zone_named(self, zone: str) -> ZoneInfo:
         try:

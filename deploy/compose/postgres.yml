@@ -12,7 +12,7 @@ services:
     <<: *replica
     ports: !reset []
     volumes: &volumes
-      - layers:/data:ro # `restore` can read an earlier SQLite store, and no replica can serve one by mistake
+      - layers:/data:ro # so that a BN_STORE that still names a SQLite file fails, and is not served
 
   batchnorm-2:
     <<: *replica
@@ -20,11 +20,8 @@ services:
     volumes: *volumes
 
   prometheus:
-    command:
-      - --config.file=/etc/prometheus/replicas.yml
-      - --storage.tsdb.path=/prometheus
-      - --web.external-url=http://127.0.0.1:9090
-      - --enable-feature=expand-external-labels
+    volumes:
+      - ./deploy/prometheus/replicas.yml:/etc/prometheus/prometheus.yml:ro
 
   demo:
     environment:

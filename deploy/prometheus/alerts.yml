@@ -13,7 +13,7 @@ groups:
           summary: "{{ $labels.name }} has an open incident"
           description: >-
             `docker compose exec batchnorm bnserve incidents --open --prefix {{ $labels.name }}` says what happened,
-            and what to do. Without compose, start at `bnserve`.
+            and what to do. Without compose, leave out `docker compose exec batchnorm`.
           # The time makes the link last: it leads to the incident that was open then.
           link: >-
             {{ or (reReplaceAll "^[$].*|/$" "" $externalLabels.batchnorm_url) "http://127.0.0.1:8000" -}}
@@ -134,8 +134,9 @@ groups:
           summary: "{{ $labels.instance }} cannot store or judge its traffic"
           description: No incident can open meanwhile. Its log says why, such as a full disk.
 
+      # A target that went while Prometheus was down keeps its last sample for five minutes, so only fresh ones count.
       - alert: BatchNormDown
-        expr: up{job="batchnorm"} == 0 or absent(up{job="batchnorm"})
+        expr: up{job="batchnorm"} == 0 and count_over_time(up[1m]) or absent(up{job="batchnorm"})
         for: 1m
         labels:
           severity: critical

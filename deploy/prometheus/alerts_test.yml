@@ -22,7 +22,7 @@ tests:
               summary: eta has an open incident
               description: >-
                 `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
-                and what to do. Without compose, start at `bnserve`.
+                and what to do. Without compose, leave out `docker compose exec batchnorm`.
               link: https://tools.example/bn/#/incidents?of=eta&at=15
       - eval_time: 45s
         alertname: BatchNormIncident
@@ -32,7 +32,7 @@ tests:
               summary: eta has an open incident
               description: >-
                 `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
-                and what to do. Without compose, start at `bnserve`.
+                and what to do. Without compose, leave out `docker compose exec batchnorm`.
               link: https://tools.example/bn/#/incidents?of=eta&at=45
       - eval_time: 60s
         alertname: BatchNormIncident
@@ -42,7 +42,7 @@ tests:
               summary: eta has an open incident
               description: >-
                 `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
-                and what to do. Without compose, start at `bnserve`.
+                and what to do. Without compose, leave out `docker compose exec batchnorm`.
               link: https://tools.example/bn/#/incidents?of=eta&at=60
       - { eval_time: 1m15s, alertname: BatchNormIncident }
 
@@ -175,6 +175,7 @@ tests:
     input_series:
       - { series: 'up{job="batchnorm", instance="a"}', values: 1 0x8 }
       - { series: 'up{job="batchnorm", instance="b"}', values: 1x3 0 0 1x3 }
+      - { series: 'up{job="batchnorm", instance="gone while Prometheus was down"}', values: 0 }
       - { series: 'up{job="another", instance="c"}', values: 0x9 }
       - { series: 'bn_store_up{job="batchnorm", instance="b"}', values: 1 0 1x3 0 0 0 }
     alert_rule_test:

@@ -16,6 +16,7 @@ import yaml
 ROOT = Path(__file__).parents[2]
 RELEASED = "92b0514"
 PROJECT = "batchnorm-test"  # and the images' name, so that a real deployment on this engine is left alone
+EXPORTED_KEY = "exported"  # for a server whose key is not in .env
 WEBHOOK_PORT = 5001
 # Each command gets a new shell, which knows only how to reach the engine.
 SHELL = {name: value for name, value in os.environ.items() if re.match("PATH|HOME|DOCKER_|XDG_|TORCH_INDEX", name)}
@@ -43,9 +44,9 @@ class Deployment:
         main.write_text(text.replace("  grafana:\n", "  grafana:\n    profiles: [absent]\n") if self.offline else text)
 
     def run(self, commands, check=True):
-        commands = commands.replace("docker compose build\n", "") if self.offline else commands
+        commands = commands.replace("docker compose build", "true") if self.offline else commands
         # `set -e` passes over a failure before &&, so each list's own status is checked.
-        script = re.sub(r"&&\n(.*)", r"&& \1 || exit 1", commands)
+        script = re.sub(r"(?m)(&&\n.*[^&\n])$", r"\1 || exit 1", commands)
         options = {"cwd": self.folder, "env": SHELL, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
         done = subprocess.run(["bash", "-ec", script], **options)
         assert done.returncode == 0 or not check, f"{commands}\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}"
@@ -61,7 +62,7 @@ class Deployment:
     def key(self):
         settings = self.folder / ".env"
         found = settings.exists() and re.search("^BN_API_KEY=(.*)", settings.read_text(), re.MULTILINE)
-        return found[1] if found else "none"
+        return found[1] if found else EXPORTED_KEY
 
     def query(self, expression):
         answer = httpx.get("http://127.0.0.1:9090/api/v1/query", params={"query": expression}, trust_env=False)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.compose.deployment import RELEASED, SHELL, Deployment, webhook
+from tests.compose.deployment import EXPORTED_KEY, RELEASED, SHELL, Deployment, webhook
 from tests.support.api import HttpLayer, ok, refused
 from tests.support.programs import eventually
 
@@ -51,15 +51,12 @@ def deployment(request, tmp_path, replicas):
 
 
 def wait_until_scraped(deployment, replicas):
-    """Each replica is a target that is up, and there is no other."""
+    """Each replica is a target that is up, and no other is scraped."""
     since = time.time()
 
     def are_up():
         try:
-            fresh = deployment.query(f"up and timestamp(up) > {since}")
-            return (
-                [value for _, value in fresh] == [value for _, value in deployment.query("up")] == [1] * len(replicas)
-            )
+            return [value for _, value in deployment.query(f"up and timestamp(up) > {since}")] == [1] * len(replicas)
         except (httpx.TransportError, ValueError):
             return False
 
@@ -124,7 +121,7 @@ def restart_under_load(deployment, replicas):
 def test_a_life(deployment, replicas):
     layer = HttpLayer(deployment.http, "orders")
     deployment.check_out()
-    deployment.run("docker compose build\n")
+    deployment.run("docker compose build")
     with webhook() as notifications:
         deployment.paste("Start")
         HttpLayer.create(deployment.http, name=layer.name)
@@ -132,6 +129,7 @@ def test_a_life(deployment, replicas):
         wait_until_scraped(deployment, replicas)
 
         assert layer.name in deployment.paste("Add keys")
+        assert "No open incidents" in deployment.run("docker compose exec batchnorm bnserve incidents --open")
         wait_until_scraped(deployment, replicas)
         deployment.run("docker compose down")
         deployment.paste("Start")
@@ -173,9 +171,7 @@ def test_a_life(deployment, replicas):
 def test_an_upgrade_from_the_released_image_and_the_way_back(deployment, replicas):
     layer = HttpLayer(deployment.http, "orders")
     deployment.check_out(RELEASED)
-    deployment.paste("Start")
-    deployment.run("echo BN_API_KEY=k >> .env; echo BN_API_KEYS=k:admin >> .env")
-    deployment.run("docker compose up -d --wait")
+    deployment.run(f"BN_API_KEYS={EXPORTED_KEY}:admin docker compose up -d --wait")  # as that release's manual says
     eventually(lambda: deployment.http.get("/readyz").is_success)
     HttpLayer.create(deployment.http, name=layer.name)
     ok(layer.post("train", BATCH))
@@ -183,6 +179,7 @@ def test_an_upgrade_from_the_released_image_and_the_way_back(deployment, replica
     deployment.check_out()
     deployment.paste("Upgrade")
     assert served(deployment) == 1
+    refused(httpx.get("http://127.0.0.1:8000/v1/layers", trust_env=False), 401)
     wait_until_scraped(deployment, replicas)
     ok(layer.post("train", BATCH))
 

@@ -96,6 +96,8 @@ def test_two_readings_are_refused_and_each_offered_format_gives_its_own(cell, re
         (["14. Januar 2025"], {"time_format": "%d. %B %Y"}, "Months are read in English"),
         (["Mar 14 15:30:00"], {"time_format": "%b %d %H:%M:%S"}, "is no format with a year"),
         (["3/14/2025 3:30 PM"], {"time_format": "%m/%d/%Y %H:%M %p"}, "would lose AM and PM"),
+        (["2012-03-14 15:30 MSK"], {"zone": "Europe/Moscow"}, "'2012-03-14 15:30 MSK' in row 2"),
+        ([202503, 202504], {}, "has two readings"),
         (["15:30"], {}, "is no time"),
         (["2025-03-14"], {"time_format": "%d/%m/%Y"}, "does not fit --time-format '%d/%m/%Y'"),
         (["2025-03-14"], {"time_format": "YYYY-MM-DD"}, "is no format"),
@@ -126,7 +128,7 @@ def feed(times, rows=30):
 
 
 @pytest.fixture
-def backtest(tmp_path, capsys):
+def backtest(tmp_path, capfd):
     """The report on a table or a file, with what was noted beside it."""
 
     def backtest(table, step, *flags):
@@ -134,7 +136,7 @@ def backtest(tmp_path, capsys):
             table.to_csv(path := tmp_path / "feed.csv", index=False)
             table = path
         status = main(["backtest", str(table), "--time", "when", "--step", step, "--json", *flags])
-        printed = capsys.readouterr()
+        printed = capfd.readouterr()
         assert status in (0, 3), printed.err
         return json.loads(printed.out) | {"notes": printed.err}
 
@@ -189,7 +191,7 @@ def test_the_order_of_a_long_file_may_be_settled_by_its_last_rows(backtest):
     assert backtest(table, "6h")["steps"] == 49
 
 
-def test_a_workbook_time_counts_as_excel_shows_it(backtest, tmp_path):
+def test_a_workbook_time_counts_as_excel_shows_it(backtest, tmp_path, cli):
     book = openpyxl.Workbook()
     book.active.append(["when", "x"])
     table = feed(pd.date_range("2025-03-14", periods=30, freq="h"))
@@ -198,6 +200,8 @@ def test_a_workbook_time_counts_as_excel_shows_it(backtest, tmp_path):
         book.active.append([row.when.to_pydatetime(), row.x])
     book.save(tmp_path / "feed.xlsx")
     assert backtest(tmp_path / "feed.xlsx", "1h")["incidents"] == []
+    cli("fit", "feed.xlsx")
+    assert "T13:59:59.996" in cli("transform", "feed.xlsx").out
 
 
 @pytest.mark.parametrize("as_arrow", [False, True])
