@@ -257,3 +257,9 @@ def test_evidence_and_the_list_of_alarms_fit_their_schemas_and_heed_a_prefix(pas
     assert table.open == len(client.incidents(name="shops", open=True))
     refused(past.http.get(f"/v1/incidents/{shop.id}/evidence", headers=key("team")), 404, "incident_not_found")
     assert [line["name"] for line in past.http.get("/v1/alarms", headers=key("team")).json()["alarms"]] == ["team.late"]
+
+
+def test_a_patch_with_null_for_muted_keeps_the_muted_channels(new_layer):
+    layer = new_layer(2)
+    layer.set_alarm(muted=[1])
+    assert (layer.set_alarm(muted=None, step=60)["muted"], layer.set_alarm(muted=[])["muted"]) == ([1], [])

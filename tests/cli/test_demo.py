@@ -1,8 +1,11 @@
+import subprocess
+import time
+
 import pytest
 
 from tests.support.api import HttpLayer, ok, scrape, series, unique_name
 from tests.support.programs import free_port
-from tests.support.server import Server, bnserve
+from tests.support.server import BNSERVE, Server, bnserve, environment
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +89,15 @@ def test_a_duration_must_be_seconds(seconds):
     result = bnserve("demo", f"--duration={seconds}")
     assert result.returncode == 2
     assert f"expected seconds, from 0 up, got '{seconds}'" in result.stderr
+
+
+@pytest.mark.slow
+def test_sigterm_pauses_the_alarms_as_sigint_does(server, http):
+    prefix = unique_name("demo")
+    command = [*BNSERVE, "demo", "--prefix", prefix, "--url", server.url, "--link", "https://shown.example"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) as running:
+        assert "Watch them at https://shown.example/\n" in running.stdout
+        time.sleep(1)
+        running.terminate()
+        assert running.wait(60) == 130
+    assert ok(http.get(f"/v1/layers/{prefix}.orders/alarm")).json()["paused_until"]

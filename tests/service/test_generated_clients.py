@@ -1,6 +1,7 @@
 """Clients that are generated from the OpenAPI document create a layer, train with a retry, pin a tag and infer."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from tests.support.programs import require_program
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parents[2]
 PRINTED = "true 1 2.0\n"  # the retry was replayed, the tag holds version 1, and (6 - 2) / √(2 + 2)
 
 
@@ -35,6 +37,11 @@ def test_typescript(server, run):
     run("node_modules/.bin/openapi-typescript", "openapi.json", "-o", "api.ts")
     run("node_modules/.bin/tsc", "--strict", "--target", "es2022", "--module", "nodenext", "caller.ts")
     assert run(require_program("node"), "caller.js", server.url, unique_name()) == PRINTED
+
+    require_program("jq")
+    run("sh", "-c", re.search("^jq .*", (ROOT / "docs/api.md").read_text(), re.MULTILINE)[0])
+    run("node_modules/.bin/openapi-typescript", "any-tensor.json", "-o", "any-tensor.ts")
+    run("node_modules/.bin/tsc", "--strict", "--target", "es2022", "--module", "nodenext", "records.ts")
 
 
 def test_java(server, run, tmp_path):
