@@ -18,8 +18,8 @@ class Turns:
 
     A system call between each two requests would leave all of them to run on cold caches.
 
-    One task, the runner, starts each request. If a request has to wait, it keeps that task, and a new runner takes
-    over. So a request is within its own task wherever that matters, as under `asyncio.timeout`.
+    One task, the runner, starts each request. If a request has to wait, it keeps that task, and the rest of its turn
+    each get their own. So a request is within its own task wherever that matters, as under `asyncio.timeout`.
     """
 
     def __init__(self, tasks: set[asyncio.Task[None]]) -> None:
@@ -60,11 +60,15 @@ class Turns:
                     await self._next_turn
         finally:
             self._runner = self._next_turn = None
-            if self._arrived or self._writes:
-                self._wake()
-        self._tasks.add(runner)
-        runner.add_done_callback(self._tasks.discard)
+        self._keep(runner)
+        while self._arrived:  # a new runner for each that waits would start only one in each turn of the loop
+            self._keep(self._loop.create_task(self._arrived.popleft(), context=contextvars.Context()))
+        self._write_answers()
         await waiting
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _start_arrived(self) -> Awaitable[None] | None:
         """Run requests until one has to wait, and return the rest of that one."""
