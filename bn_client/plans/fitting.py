@@ -54,7 +54,8 @@ def fit(
     """
     options = Options.of(time, step, by, columns, time_format, zone)
     existing = yield from _existing_config(session, name, config)
-    summary = data if isinstance(data, Summary) else summary_of(data, options, Rooms())
+    # The server knows a repeated fit by its moments, whose last bits depend on the samples that were drawn.
+    summary = data if isinstance(data, Summary) else summary_of(data, options, Rooms(), seed=0)
     for option, given, used in zip(Options._fields, options, summary._options, strict=True):
         if given not in (None, used):
             raise InvalidInput("invalid_value", f"the summary was made with {option}={used!r}; give it to summarize")

@@ -4,7 +4,6 @@ import copy
 import functools
 import operator
 import sys
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bn_client import names
-from bn_client.arrays import Array, is_instance, to_array
+from bn_client.arrays import is_instance, to_array
 from bn_client.errors import InvalidInput
 from bn_client.frames import Frame, Kind
 from bn_client.summaries import measuring
@@ -28,7 +27,6 @@ SHORTEST_STEP, LONGEST_STEP = 2, 7 * 86_400
 _ROOMS_OF_A_PART = Rooms(whole=1 << 14)  # it has to travel. The quantiles are still within 0.01 in rank
 _VALUES_AT_ONCE = 1 << 21  # grouping needs about ten copies of these
 _SUMMARIES_A_TASK = 8
-_ROWS_IN_A_SEED = 1000  # enough to tell parts apart, at no cost that shows
 
 
 class Options(NamedTuple):
@@ -131,19 +129,24 @@ def summarize(
     return summary_of(frame, Options.of(time, step, by, columns, time_format, zone), _ROOMS_OF_A_PART)
 
 
-def summary_of(data: Any, options: Options, rooms: Rooms, times: "TimeColumn | None" = None) -> Summary:
-    """Measure a table or an array. `times` knows how to read the time column, from the rest of a larger table."""
+def summary_of(
+    data: Any, options: Options, rooms: Rooms, times: "TimeColumn | None" = None, seed: int | None = None
+) -> Summary:
+    """Measure a table or an array. `times` knows how to read the time column, from the rest of a larger table.
+
+    With a `seed`, the same table gives the same bits. Parts that will be added up must not share one.
+    """
     if is_instance(data, "dask.dataframe", "DataFrame"):
-        return _of_dask_frame(data, options)
+        return _of_dask_frame(data, options, seed)
     if is_table(data):
-        return _of_frame(_frame_of(data, options), options, rooms, times)
+        return _of_frame(_frame_of(data, options), options, rooms, times, seed)
     if not isinstance(data, np.ndarray):
         expected = "a pandas, Polars, Arrow or Dask frame, an array or a summary"
         raise InvalidInput("invalid_value", f"expected {expected}; got {type(data).__name__}")
     values = to_array(data, "the table")
     if values.ndim != 2 or options != Options():
         raise InvalidInput("invalid_value", "an array must be [rows, columns], and takes no time, by or columns")
-    table = Measuring(rooms, _seed(values))
+    table = Measuring(rooms, seed)
     table.add(values)
     return Summary(options, {str(place): "number" for place in range(values.shape[1])}, table.finished(), False)
 
@@ -158,7 +161,7 @@ def _frame_of(table: Any, options: Options) -> Frame:
     return Frame.of(table)
 
 
-def _of_frame(frame: Frame, options: Options, rooms: Rooms, times: "TimeColumn | None") -> Summary:
+def _of_frame(frame: Frame, options: Options, rooms: Rooms, times: "TimeColumn | None", seed: int | None) -> Summary:
     key = None if options.by is None else names.find(frame.names, options.by, "key")
     time = None if options.time is None else names.find(frame.names, options.time, "time")
     if key is not None and key == time:
@@ -174,7 +177,7 @@ def _of_frame(frame: Frame, options: Options, rooms: Rooms, times: "TimeColumn |
     if key is not None:
         cells, codes = frame.distinct(key)
         keys = Keys.of([names.key_text(cell, frame.names[key]) for cell in cells], codes)
-    table = Measuring(rooms, _seed(values))
+    table = Measuring(rooms, seed)
     for rows in _chunks(*values.shape):
         table.add(values[rows], None if starts is None else starts[rows], keys and keys.of_rows(rows))
     spoilt = frozenset(name for name, kind in kinds.items() if kind == "other" and frame.looks_numeric(places[name]))
@@ -198,17 +201,12 @@ def _candidates(header: Sequence[str], chosen: Sequence[str] | None, taken: set[
     return dict(zip(own, places, strict=True))
 
 
-def _seed(values: Array) -> int:
-    """The same table draws the same lots, so that the server knows a repeated fit. Its parts each draw their own."""
-    return zlib.crc32(values[:: len(values) // _ROWS_IN_A_SEED + 1].tobytes())
-
-
 def _chunks(rows: int, width: int) -> Iterator[slice]:
     step = max(_VALUES_AT_ONCE // max(width, 1), 1)
     return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
 
-def _of_dask_frame(frame: Any, options: Options) -> Summary:
+def _of_dask_frame(frame: Any, options: Options, seed: int | None) -> Summary:
     """The workers summarize the partitions, and add the summaries up in a tree."""
     delayed = sys.modules["dask"].delayed
     times = None
@@ -217,7 +215,8 @@ def _of_dask_frame(frame: Any, options: Options) -> Summary:
         parts = (_frame_of(partition.compute(), options) for partition in frame.to_delayed())
         times.settle((part.arrow(names.find(part.names, options.time, "time")), int) for part in parts)
     of_partition = functools.partial(summary_of, options=options, rooms=_ROOMS_OF_A_PART, times=times)
-    level = [delayed(of_partition)(partition) for partition in frame.to_delayed()]
+    seeds = np.random.SeedSequence(seed).generate_state(len(partitions := frame.to_delayed()), np.uint64).tolist()
+    level = [delayed(of_partition)(part, seed=own) for part, own in zip(partitions, seeds, strict=True)]
     while len(level) > 1:
         groups = [level[first : first + _SUMMARIES_A_TASK] for first in range(0, len(level), _SUMMARIES_A_TASK)]
         level = [delayed(functools.reduce)(operator.add, group) for group in groups]
