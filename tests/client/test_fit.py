@@ -166,7 +166,10 @@ def test_moving_a_tag_needs_admin_and_a_refusal_changes_nothing(tmp_path, store)
             writer.fit("a", sales(level=5).replace("Bern", "Graz"), replace=True, snapshot="prod", **BY_DAY_AND_SHOP)
         assert writer.get_model("a").etag == before
         assert_knows_the_shops(writer, "a", sales())
-        assert root.fit("a", sales(), replace=True, snapshot="prod").version == root.get("a", snapshot="prod").version
+        with pytest.raises(Conflict, match="would mix two versions"):
+            root.fit("a", sales(), replace=True, snapshot="prod")
+        moved = root.fit("a", sales(), replace=True, snapshot="prod", by="shop")
+        assert moved.version == root.get("a", snapshot="prod").version
 
 
 BAD = {
@@ -267,7 +270,8 @@ def test_a_fit_of_many_keys_with_their_history_is_worked_out_beside_the_writer(s
         alarms, "teach", lambda *given: threads.append(threading.current_thread().name) or teach(*given)
     )
     summary = summarize(table, **BY_DAY_AND_SHOP)._measured
-    by_key, history = split_groups("t", *group_tensors(summary))
+    keys, tensors = group_tensors(summary)
+    by_key, history = split_groups([f"t.{key}" for key in keys], tensors)
     whole = Shard(**vars(summary["whole"].shards()[0]))
     measured = MeasuredTable(LayerConfig.of(num_features=1, averaging="exact"), whole, by_key, history, 86_400)
     with Engine(store, device="cpu") as engine:

@@ -40,7 +40,7 @@ export function showLive() {
 
 export function showTrouble(error) {
   if (!(error instanceof ApiError)) reportError(error);
-  setState("trouble", error.status === 0 ? "Disconnected" : "Unavailable");
+  setState("trouble", error.status === 0 || error.code === "no_replica" ? "Disconnected" : "Unavailable");
   const age = shownAt ? ` This is how things stood at ${format.moment(shownAt)}.` : "";
   update(byId("trouble"), `Cannot update: ${error.message}.${age} Trying again.`);
 }
