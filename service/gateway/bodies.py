@@ -90,6 +90,8 @@ def _hand_over(call: Call, body: Buffer, rules: BodyRules) -> None:
 async def _receive(call: Call, exchange: Exchange, rules: BodyRules) -> Buffer:
     """Return the body as it was sent. The byte after a JSON part is aligned, so a tensor can be used in place."""
     declared = call.headers.get(b"content-length")
+    if declared and b"transfer-encoding" in call.headers:  # uvicorn's parser lets that through
+        raise RequestError("malformed_header", "a request may have Content-Length or Transfer-Encoding, not both")
     size = int(declared[-20:]) if declared else 0  # the parser allows 64 bits, after any number of zeros
     if size > rules.limit:
         raise _too_large(rules.limit, f"{size} bytes")
