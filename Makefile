@@ -21,7 +21,7 @@ test-uvicorn: .venv/development
 # The event loop differs between Pythons. These tests need no torch, which saves several GB.
 test-image-python: .venv/image-python/installed
 	.venv/image-python/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS) tests/durability/test_limits.py \
-		$$(grep -LE 'torch|oracle|sklearn|triton|schemathesis' tests/service/test_*.py)
+		$$(grep -LE 'torch|oracle|sklearn|triton|schemathesis|pyspark' tests/service/test_*.py)
 
 test-compose: .venv/development
 	$(BIN)/pytest tests/compose -rP $(ARGS)
