@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from bn_engine.errors import SetupError
-from bn_engine.store import is_postgres, layers, open_store, read_only
+from bn_engine.store import is_postgres, layers, marks, open_store, read_only
 from bn_engine.store.database import Database, Session, placeholders
-from bn_engine.store.migrations import migrate
+from bn_engine.store.migrations import MIGRATIONS, migrate, stored_format
 from bn_engine.store.sqlite import SqliteDatabase
 
 _TABLES = (
@@ -28,7 +28,6 @@ _TABLES = (
     "bn_memories",
     "bn_trails",
     "bn_incidents",
-    "bn_marks",
 )  # not bn_runs: the time until a copy is served from is downtime
 _ROWS_AT_ONCE = 32  # a row can hold 3 MiB
 
@@ -88,8 +87,15 @@ def _copy(reader: Session, target: Database) -> int:
             with closing(reader.stream(f"SELECT * FROM {table}")) as rows:
                 while some := list(islice(rows, _ROWS_AT_ONCE)):
                     writer.run_many(f"INSERT INTO {table} VALUES ({placeholders(len(some[0]))})", some)
-        layers.require_intact(writer)
-        writer.announce(layers.revisions(writer))
+        if reader.has_table("bn_marks") and marks.has(reader, marks.SERVED_WITH_KEYS):
+            marks.add(writer, marks.SERVED_WITH_KEYS)  # an empty target may have been served with keys too
+        revisions = layers.revisions(writer)
+        if stored_format(writer, target.label) == len(MIGRATIONS):
+            for name in revisions:
+                layers.read_head(writer, name)  # verifies its checksums, the baseline's too
+        else:
+            layers.require_intact(writer)
+        writer.announce(revisions)
         return layers.count(writer)
 
 

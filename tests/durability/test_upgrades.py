@@ -74,3 +74,18 @@ def test_a_backup_that_cannot_be_read_is_refused_for_its_permission(tmp_path):
     without_privileges = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
     command = [*without_privileges, *BNSERVE, "restore", backup, "--store", tmp_path / "restored.db"]
     assert "has no permission to read" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_a_restore_fills_an_empty_store_that_has_been_served_with_keys(store, tmp_path):
+    load(str(backup := tmp_path / "backup.db"), 4)
+    with closing(open_store(store)) as database, database.writing() as session:
+        marks.add(session, marks.SERVED_WITH_KEYS)
+    assert bnserve("restore", backup, store=store).returncode == 0
+
+
+def test_a_damaged_baseline_is_neither_backed_up_nor_restored(tmp_path):
+    load(str(damaged := tmp_path / "damaged.db"), 4)
+    with closing(sqlite3.connect(damaged)) as connection, connection:
+        connection.execute("UPDATE bn_baselines SET checksum = x'00'")
+    assert bnserve("backup", tmp_path / "backup.db", store=damaged).returncode == 1
+    assert bnserve("restore", damaged, store=tmp_path / "restored.db").returncode == 1

@@ -31,6 +31,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
             steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod", "stream": "s"}
             response = http.request(method, template.format(**steps) + "?key=sensor" * keyed, json=example)
             assert response.is_success, (method, template, response.text)
+            assert operation["description"]
             assert ("Scope: " in operation["description"]) == ("security" in operation)
             declared = {name.lower() for name in operation["responses"][str(response.status_code)]["headers"]}
             assert {"x-request-id", "bn-version"} & {*response.headers} <= declared, template
@@ -44,7 +45,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
 @pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "features"\n')
-    checks = "not_a_server_error,status_code_conformance,response_schema_conformance,response_headers_conformance"
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks += ",response_headers_conformance"
     with Server(tmp_path) as server:
         layer = HttpLayer.create(server.http, 3, "features")
         ok(layer.put("snapshots/keeps-the-layer"), 201)
