@@ -12,6 +12,7 @@ RUN /opt/batchnorm/bin/pip install ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_
 COPY pyproject.toml README.md ./
 COPY bn_cli bn_cli
 COPY bn_client bn_client
+COPY bn_core bn_core
 COPY bn_engine bn_engine
 COPY bn_tables bn_tables
 COPY service service

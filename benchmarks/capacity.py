@@ -20,6 +20,7 @@ from benchmarks import servers
 from benchmarks.load import BOTH_CORES, LOAD_CORE, Request, interleaved, load, loading
 from benchmarks.peers.reference import SHAPES
 from benchmarks.wires import JSON, create_layer, npy_request, random_batch
+from bn_engine.backends.normalizer import MeasuredBatch
 
 MIB = 1 << 20
 
@@ -115,12 +116,11 @@ def keys() -> Iterator[str]:
 def drift() -> Iterator[str]:
     """What inference could skip if nothing watched it, as a share of a request's whole time."""
     from bn_engine import Engine
-    from bn_engine.batch import Batch
-    from bn_engine.layer import Layer
-    from bn_engine.monitor.record.traffic import PLAIN
-    from bn_engine.normalizer import Measured
+    from bn_engine.layers.batch import Batch
+    from bn_engine.layers.layer import Layer
+    from bn_engine.monitor.record.series import PLAIN
 
-    def record(layer: Layer, measured: Measured) -> None:
+    def record(layer: Layer, measured: MeasuredBatch) -> None:
         engine.recorder.count(layer, PLAIN, measured.batch, engine.recorder.look_at(layer, PLAIN, measured))
 
     with servers.service() as server, tempfile.TemporaryDirectory() as home, Engine(f"{home}/db") as engine:

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.faults import DISTRIBUTIONS, FAULTS, HARMLESS, MOVED, Rng, with_wild_value
+from bn_core.arrays import Floats
 from bn_engine import Engine, writes
-from bn_engine.arrays import Floats
 from bn_engine.monitor.drift.comparison import Comparison
 
 BASELINE_ROWS, WINDOW_ROWS = 10_000, 1000

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Floats
+from bn_core.arrays import Floats
 
 Rng = np.random.Generator
 MOVED = {"shape", "mean", "spread"}

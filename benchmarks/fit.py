@@ -20,7 +20,7 @@ from typing import NamedTuple
 from benchmarks import servers
 from benchmarks.load import BOTH_CORES, Request
 
-BNSERVE = [sys.executable, "-m", "service"]
+BNSERVE = [sys.executable, "-m", "bn_cli"]
 TOLERANCE = 1e-10
 
 # Both are programs of their own. A child's peak memory starts at its parent's, so this process stays small.

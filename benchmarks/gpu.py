@@ -12,8 +12,8 @@ import torch
 
 from bn_engine import Layer, LayerConfig, SetupError
 from bn_engine.backends.devices import resolve
-from bn_engine.batch import Batch
-from bn_engine.normalizer import Normalizer
+from bn_engine.backends.normalizer import Normalizer
+from bn_engine.layers.batch import Batch
 
 SHAPES = [(1, 64), (256, 256), (4, 64, 56, 56), (32, 64, 56, 56), (320, 64, 56, 56)]
 

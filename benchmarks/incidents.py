@@ -15,18 +15,19 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.time_ordered import CASES, FAULTS, ROUNDED_FAULTS, UNSEEN, Case, Column, Table, moment, spoilt
-from bn_cli.table_history import history_of
-from bn_client.summaries.measuring import Measuring
-from bn_engine.alarm_settings import AlarmSettings
-from bn_engine.arrays import Floats
-from bn_engine.baseline import Profile
-from bn_engine.config import LayerConfig
-from bn_engine.moments import Moments
+from bn_cli.tables.backtest import history_of
+from bn_core.arrays import Floats
+from bn_core.profile.accumulator import Accumulator
+from bn_core.profile.moments import Missing, Moments, moments_of_rows
+from bn_core.profile.profile import Profile
+from bn_engine.layers.alarm_settings import AlarmSettings
+from bn_engine.layers.config import LayerConfig
 from bn_engine.monitor.alarm import replay
-from bn_engine.monitor.alarm.subject import WHOLE, Subject
-from bn_engine.monitor.sketch import Sketch
-from bn_engine.summary import Summary
-from bn_engine.tuning import TUNING
+from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.checks.volume import Volume
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
+from bn_engine.monitor.judging.ranges import Ranges
+from bn_engine.monitor.judging.subject import WHOLE
 
 _STEPS_WITH_FAULTS = 40  # of each table, spread evenly; NannyML takes a while for each
 
@@ -49,12 +50,9 @@ class Replay(NamedTuple):
     incidents: int
 
 
-def sketch_of(rows: Floats) -> Sketch:
-    count = (~np.isnan(rows)).sum(axis=0).astype(float)
-    mean = np.nansum(rows, axis=0) / np.maximum(count, 1)
-    var = np.nansum((rows - mean) ** 2, axis=0) / np.maximum(count, 1)
-    summary = Summary.of(rows.T, count, len(rows))
-    return Sketch.of(Profile(len(rows), Moments.of(count, mean, var), len(rows) - count, summary))
+def profile_of(rows: Floats) -> Profile:
+    moments = Moments(moments_of_rows(rows))
+    return Profile.of(len(rows), moments, Missing(len(rows) - moments.count)).with_sample(rows)
 
 
 def joined_steps(table: Table, step: int, start: int, end: int) -> dict[int, Floats]:
@@ -62,7 +60,7 @@ def joined_steps(table: Table, step: int, start: int, end: int) -> dict[int, Flo
     steps = {}
     for now in range(start, end, step):
         rows = table.between(start, now + step)
-        if len(rows) >= TUNING.measuring.fewest_rows:
+        if len(rows) >= FEWEST_ROWS_A_STEP:
             steps[now] = rows
             start = now + step
     return steps
@@ -71,10 +69,10 @@ def joined_steps(table: Table, step: int, start: int, end: int) -> dict[int, Flo
 def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     """Backtest a table. Before some steps are judged, each fault is tried on a copy of their rows."""
     config = LayerConfig.of(feature_names=table.columns)
-    subject = Subject(case.table, "", AlarmSettings(case.step), [(case.table, config)])
-    measuring = Measuring(seed=0)
-    measuring.add(table.values, table.times // case.step * case.step)
-    history, split = history_of(measuring.finished(), case.step), moment(case.learn_until)
+    subject = LayerSubject(case.table, "", AlarmSettings(case.step), [(case.table, config)])
+    accumulator = Accumulator(seed=0)
+    accumulator.add(table.values, table.times // case.step * case.step)
+    history, split = history_of(accumulator.finished(), case.step), moment(case.learn_until)
     timeline, _ = replay.taught(subject, history, split)
     learnt = joined_steps(table, case.step, history.first, split)
     ordinary_history = [rows for start, rows in learnt.items() if not case.has_own_fault(start, rows)]
@@ -84,23 +82,23 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     for step in replay.steps_of(history, case.step, split):
         start = whole.state.waiting.start if whole.state.waiting else step.start
         rows = table.between(start, step.start + case.step)
-        is_judged = len(rows) >= TUNING.measuring.fewest_rows
+        is_judged = len(rows) >= FEWEST_ROWS_A_STEP
         if is_judged and case.has_own_fault(step.start, rows):
             own_faults.add(step.start)
         elif is_judged and judged % every == 0:
             for kind, fault in (FAULTS | ROUNDED_FAULTS).items():
                 bad, places = spoilt(rows, fault, columns, rng)
-                values = whole.judge_values(subject, start, step.start, sketch_of(bad), whole)
+                values = whole.ranges.values(subject, WHOLE, start, step.start, profile_of(bad), whole.ranges)
                 trials.append(Trial(kind, bad, places, values.unusual.tolist()))
         judged += is_judged
-        verdict = timeline.advance(step)[WHOLE]
-        if verdict.values:
+        findings = timeline.advance(step)[WHOLE].findings
+        if Ranges.name in findings:
             kind = "own fault" if step.start in own_faults else "ordinary"
-            trials.append(Trial(kind, rows, [], verdict.values.unusual.tolist()))
+            trials.append(Trial(kind, rows, [], findings[Ranges.name].unusual.tolist()))
         if case.has_stopped(step.start, table):
             own_faults.add(step.start)
         else:
-            short_of_rows += verdict.shortfall is not None
+            short_of_rows += Volume.name in findings and findings[Volume.name].shortfall is not None
     ordinary = set(range(split, history.last + case.step, case.step)) - own_faults
     covered = {
         start

@@ -11,11 +11,12 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.monitoring import LAYERS
+from bn_core.arrays import Floats
+from bn_core.steps import DAY
 from bn_engine import Engine
-from bn_engine.alarm_settings import DAY, DEFAULT_ALARM
-from bn_engine.arrays import Floats
 from bn_engine.clock import Clock
-from bn_engine.config import LayerConfig
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM
+from bn_engine.layers.config import LayerConfig
 from bn_engine.operations import alarms, writes
 
 STEP = DEFAULT_ALARM.step

@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks.load import SERVER_CORE
+from bn_core.arrays import BFLOAT16
 from bn_engine import Engine
-from bn_engine.arrays import BFLOAT16
 
 SHAPES = {"channels first": ((64, 64, 64, 64), 1), "channels last": ((64, 64, 64, 64), -1)}
 TYPES = [np.dtype(kind) for kind in ("f4", "f2", BFLOAT16, "f8", "u1", "i2", "i4", "i8")]

@@ -15,8 +15,8 @@ import psutil
 from benchmarks import servers
 from benchmarks.load import LOAD_CORE, Request, load, loading
 from benchmarks.wires import JSON, npy_request, random_batch
-from bn_engine.alarm_settings import DEFAULT_ALARM
-from bn_engine.arrays import Array
+from bn_core.arrays import Array
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM
 
 MIB = 1 << 20
 LAYERS = 10_000

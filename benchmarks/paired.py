@@ -15,7 +15,7 @@ from benchmarks import monitoring, servers, wires
 from benchmarks.load import LOAD_CORE, Request, load, loading
 from benchmarks.peers.reference import SHAPES
 from benchmarks.serving import WORKLOADS
-from bn_engine.alarm_settings import DEFAULT_ALARM
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM
 
 _CONNECTIONS = 16
 

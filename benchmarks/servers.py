@@ -38,7 +38,9 @@ def service(cores: str = SERVER_CORE, checkout: Path = WORKSPACE.parent, **setti
             f"BN_{name.upper()}": str(value) for name, value in {"port": port, "drain_seconds": 0, **settings}.items()
         }
         variables["PYTHONPATH"] = str(checkout)
-        with _running([sys.executable, "-m", "service", "serve"], home, port, "/readyz", variables, cores) as running:
+        with _running(
+            [sys.executable, "-c", "import bn_cli; bn_cli.main()", "serve"], home, port, "/readyz", variables, cores
+        ) as running:
             yield running
 
 

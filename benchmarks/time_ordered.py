@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.alarm_settings import DAY, HOUR
-from bn_engine.arrays import Array, Floats
+from bn_core.arrays import Array, Floats
+from bn_core.steps import DAY, HOUR
 
 Rng = np.random.Generator
 

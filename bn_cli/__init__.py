@@ -7,10 +7,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bn_cli import backup, checkpoints, demo, incidents, layers, serve, tables
+from bn_cli import backup, incidents, layers, serve
+from bn_cli.checkpoints import commands as checkpoints
+from bn_cli.demo import command as demo
 from bn_cli.display import printable
 from bn_cli.failure import Failure
-from bn_engine.errors import BatchNormError
+from bn_cli.tables import commands as tables
+from bn_core.errors import BatchNormError
 
 _MODULES = (serve, layers, tables, incidents, checkpoints, demo, backup)
 

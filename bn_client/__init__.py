@@ -13,13 +13,15 @@ from bn_client.documents import (
     ModelDrift,
     ModelInfo,
     Offsets,
-    Shard,
     Snapshot,
     VersionSummary,
 )
-from bn_client.errors import AccessDenied, BatchNormError, Conflict, InvalidInput, NotFound, Unavailable, Unreachable
+from bn_client.errors import Unreachable
+from bn_client.fit.summarizing import summarize
+from bn_client.fit.summary import Summary
 from bn_client.local.layer import LocalLayer
-from bn_client.summaries.summary import Summary, summarize
+from bn_core.errors import AccessDenied, BatchNormError, Conflict, InvalidInput, NotFound, Unavailable
+from bn_core.profile.shard import Shard
 
 __all__ = [
     "AccessDenied",

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 Vector = NDArray[np.float64]
@@ -36,7 +36,6 @@ class _Document:
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> Self:
-        """A field that an older server leaves out keeps its default."""
         values = {each.name: document[each.name] for each in fields(cls)[1:] if each.name in document}
         for name in values.keys() & cls._lists.keys():
             values[name] = [cls._lists[name].read(item) for item in values[name]]
@@ -92,9 +91,9 @@ class VersionSummary(_Document):
     updated_at: datetime
     num_batches_tracked: int
     batch_shift: float | None
-    kind: str | None = None  # the operation that made it, such as "train" or "rollback"
-    by: str | None = None  # the label of the API key
-    restored: int | None = None  # the version that a rollback brought back
+    kind: str | None  # the operation that made it, such as "train" or "rollback"
+    by: str | None  # the label of the API key
+    restored: int | None  # the version that a rollback brought back
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +108,9 @@ class ChannelDrift(_Document):
     std_ratio: float | None
     score: float | None
     drifted: bool
-    reasons: list[str] = field(default_factory=list)
-    missing_rate: float | None = None
-    distance: float | None = None
+    reasons: list[str]
+    missing_rate: float | None
+    distance: float | None
     unusual: list[str] | None = None  # from `compare`, once the feed has learnt
 
 
@@ -142,9 +141,9 @@ class Drift(_Document):
     drifted: bool
     since: datetime | None
     channels: list[ChannelDrift]
-    against: str = "statistics"
-    pins: list[PinDrift] = field(default_factory=list)
-    sources: list[SourceDrift] = field(default_factory=list)
+    against: str
+    pins: list[PinDrift]
+    sources: list[SourceDrift]
     unusual: bool | None = None  # from `compare`, once the feed has learnt
 
     _lists: ClassVar = {"channels": ChannelDrift, "pins": PinDrift, "sources": SourceDrift}
@@ -219,7 +218,7 @@ class ModelDrift(_Document):
     kind: str | None  # "input", "content", "statistics" or None
     layers: list[ModelLayerDrift]
     sources: list[ModelSourceDrift]
-    severe: bool = True  # for the kind "input", whether adapting is worth a try. An older server knew no milder one
+    severe: bool  # for the kind "input", whether adapting is worth a try
 
     _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
 
@@ -311,15 +310,3 @@ class Gradients(NamedTuple, Generic[T]):
     grad_input: T
     grad_weight: T | None
     grad_bias: T | None
-
-
-@dataclass(frozen=True, eq=False)
-class Shard:
-    """The moments of a part of a batch."""
-
-    count: ArrayLike  # the values behind each channel: one number, or one a channel
-    mean: ArrayLike
-    var: ArrayLike  # biased
-    samples: int | None = None  # the rows behind the values; by default, `count`
-    missing: ArrayLike | None = None  # one count a channel
-    points: Any = None  # for each channel up to 256 values, the i-th of k at the rank (i + ½)/k

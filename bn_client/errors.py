@@ -1,40 +1,8 @@
-"""What a call can raise. The class gives the kind; `code` is the server's stable name for the cause."""
+"""A failed call as an error."""
 
 import httpx
 
-
-class BatchNormError(Exception):
-    def __init__(self, code: str, detail: str, status: int | None = None) -> None:
-        super().__init__(code, detail, status)
-        self.code = code
-        self.detail = detail
-        self.status = status  # None where no server answered
-        self.maybe_applied = False  # an attempt at this write was lost on the way, and may have committed
-        self.position: int | None = None  # with `offset_conflict`: where the stream stands
-        self.request_id: str | None = None  # by which the server's log has the request
-
-    def __str__(self) -> str:
-        return self.detail
-
-
-class InvalidInput(BatchNormError):
-    """A wrong shape, value, size or format."""
-
-
-class AccessDenied(BatchNormError):
-    """No valid key, or one without the scope."""
-
-
-class NotFound(BatchNormError):
-    """No such layer, snapshot or version, or no longer."""
-
-
-class Conflict(BatchNormError):
-    """The layer's present state forbids the change."""
-
-
-class Unavailable(BatchNormError):
-    """The server cannot do the work now, and the retries are used up."""
+from bn_core.errors import AccessDenied, BatchNormError, Conflict, InvalidInput, NotFound, Unavailable
 
 
 class Unreachable(Unavailable):

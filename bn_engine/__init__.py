@@ -10,16 +10,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bn_engine.config import ConfigPatch, LayerConfig
-from bn_engine.errors import BatchNormError, Conflict, InvalidInput, NotFound, SetupError, Unavailable
+from bn_core.errors import BatchNormError, Conflict, InvalidInput, NotFound, Unavailable
+from bn_core.profile.moments import Moments
+from bn_core.profile.shard import Shard
+from bn_engine.errors import SetupError
+from bn_engine.layers.config import ConfigPatch, LayerConfig
 
 if TYPE_CHECKING:
     from bn_engine.catalog.policy import Policy
     from bn_engine.engine import Engine
-    from bn_engine.layer import Layer, Pin
-    from bn_engine.moments import Moments
+    from bn_engine.layers.layer import Layer, Pin
     from bn_engine.operations import writes
-    from bn_engine.shards import Shard
 
 __all__ = [
     "BatchNormError",
@@ -38,7 +39,7 @@ __all__ = [
     "Unavailable",
     "writes",
 ]
-_HOMES = {"Layer": "layer", "Moments": "moments", "Pin": "layer", "Policy": "catalog.policy", "Shard": "shards"}
+_HOMES = {"Layer": "layers.layer", "Pin": "layers.layer", "Policy": "catalog.policy"}
 
 
 def __getattr__(name: str) -> object:

@@ -5,19 +5,20 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
+from bn_core.errors import Unavailable
+from bn_engine.backends.normalizer import Normalizer
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Writer
 from bn_engine.clock import Clock
-from bn_engine.errors import SetupError, Unavailable
+from bn_engine.errors import SetupError
 from bn_engine.housekeeping import Housekeeper
-from bn_engine.layer import Layer
+from bn_engine.layers.layer import Layer
 from bn_engine.monitor.blindness import Blindness
+from bn_engine.monitor.drift.ranking import DriftRanking
+from bn_engine.monitor.drift.reports import Reports
 from bn_engine.monitor.live.evaluator import Evaluator
-from bn_engine.monitor.ranking import DriftRanking
 from bn_engine.monitor.record.recorder import Recorder
-from bn_engine.monitor.reports import Reports
-from bn_engine.normalizer import Normalizer
 from bn_engine.store import open_store
 
 

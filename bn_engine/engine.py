@@ -6,19 +6,19 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from bn_engine.arrays import Array, as_array
-from bn_engine.batch import Batch
+from bn_core.arrays import Array, as_array
+from bn_core.errors import Conflict, InvalidInput
+from bn_core.profile.shard import Shard
+from bn_engine.backends.normalizer import Gradients
 from bn_engine.catalog.writer import Write
-from bn_engine.config import LayerConfig
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.verdicts import Drift
-from bn_engine.normalizer import Gradients
 from bn_engine.operations import baselines, inference, learning, listing, writes
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.learning import BatchUpdate, Output, ShardsUpdate
-from bn_engine.shards import Shard
 
 T = TypeVar("T")
 

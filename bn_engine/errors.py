@@ -1,48 +1,12 @@
-"""What the engine refuses, and why. Each error has a stable `code` for programs and a sentence for people."""
+"""The errors that only the engine raises, and pydantic's findings as sentences."""
 
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Integral
 from typing import Any
 
 from pydantic import ValidationError
 
-
-class BatchNormError(Exception):
-    def __init__(self, code: str, detail: str) -> None:
-        super().__init__(code, detail)
-        self.code = code
-        self.detail = detail
-
-    def __str__(self) -> str:
-        return self.detail
-
-
-class InvalidInput(BatchNormError):
-    """A wrong shape or value. Nothing changed."""
-
-
-class NotFound(BatchNormError):
-    """No such layer, snapshot or version, or no longer."""
-
-
-class Conflict(BatchNormError):
-    """The layer's present state forbids the change. Nothing changed."""
-
-
-class OffsetConflict(Conflict):
-    """A stream stands elsewhere than the batch starts. Resume from `position`."""
-
-    position = 0
-
-
-class Forbidden(BatchNormError):
-    """The change turns out to need more than the caller may do. Nothing changed."""
-
-
-class Unavailable(BatchNormError):
-    """The store or the device cannot do the work now. Retry, with the same idempotency key."""
+from bn_core.errors import AccessDenied, BatchNormError, InvalidInput, Unavailable, excerpt
 
 
 class Contended(Unavailable):
@@ -66,21 +30,8 @@ def naming(layer: str) -> Iterator[None]:
         raise InvalidInput(error.code, f"layer {layer!r}: {error.detail}") from None
 
 
-def needs_admin(what: str) -> Forbidden:
-    return Forbidden("insufficient_scope", f"{what} needs a key with the scope admin")
-
-
-def whole_number(name: str, value: object, least: int = 0) -> int:
-    """Python would take True for 1, and 2.0 for 2."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
-        raise InvalidInput("invalid_value", f"{name} must be a whole number from {least}, got {excerpt(value)}")
-    return int(value)
-
-
-def excerpt(value: object, limit: int = 60) -> str:
-    """A caller's value, quoted and short enough for a message."""
-    text = repr(value[: limit + 1]) if isinstance(value, str | bytes) else reprlib.repr(value)
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+def needs_admin(what: str) -> AccessDenied:
+    return AccessDenied("insufficient_scope", f"{what} needs a key with the scope admin")
 
 
 def explain(error: ValidationError) -> str:

@@ -5,16 +5,16 @@ import threading
 import time
 from collections.abc import Callable
 
-from bn_engine.alarm_settings import DAY
+from bn_core.errors import Unavailable
+from bn_core.steps import DAY
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.writer import Write, Writer
-from bn_engine.errors import Unavailable
+from bn_engine.layers.shelf import SHELF
 from bn_engine.monitor.blindness import Blindness, Task
 from bn_engine.monitor.live.evaluator import Evaluator
 from bn_engine.monitor.live.runs import forget_old_runs
 from bn_engine.monitor.record.recorder import Recorder
-from bn_engine.shelf import SHELF
 from bn_engine.store import floors, incidents, receipts
 from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 

@@ -1,13 +1,10 @@
-"""Every tuned number that decides a verdict, each with its reason.
-
-Sizes that only bound memory, disk or time stand beside the code that they bound.
-"""
+"""The tuned numbers of drift, of blame, and of learning, each with its reason. A check has its own in its file."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Values:
+class Outliers:
     """Which values are too extreme to be taken as they are."""
 
     fence: float = 16.0
@@ -23,11 +20,11 @@ class Values:
     assumed_kurtosis: float = 6.0
     """For values that are known only by their moments. A Gaussian has 3, and an exponential 9."""
     tie_share: float = 1 / 256
-    """Values that differ by less than this share of their size count as equal: it is the rounding of bfloat16."""
+    """Outliers that differ by less than this share of their size count as equal: it is the rounding of bfloat16."""
     tie_sigmas: float = 0.01
     """Equal values never differ by more than this many σ, or large numbers with a small spread would all be equal."""
     tie_noise: float = 1e-5
-    """Values this many σ apart are always equal, for a 0 that has been through arithmetic."""
+    """Outliers this many σ apart are always equal, for a 0 that has been through arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -129,38 +126,6 @@ class Blame:
 
 
 @dataclass(frozen=True)
-class Measuring:
-    """How a step is measured."""
-
-    fewest_rows: int = 20
-    """Steps are joined until they have this many rows. With fewer, a tenth of the values is a single one."""
-    fewest_values: int = 2
-    """A channel with fewer values is measured only by its missing share."""
-    outer_share: float = 0.1
-    """The share of the values below the low percentile, and above the high one. Farther out, heavy tails are jumpy."""
-    tail_share: float = 0.002
-    """The share of the values beyond a tail. It is well inside 1%, so that a default in 1% of the rows shows."""
-    tail_values: float = 1.5
-    """A tail also leaves out the single most extreme value, because one stray value should wake nobody."""
-    island_share: float = 0.05
-    """An extreme value stands apart like a leaked default if it has this share of the step, and comes twice,"""
-    island_gap: float = 0.1
-    """and if this share of the step's range lies between it and the next value."""
-    error_reach: float = 2.5
-    """A percentile's error is read this many standard errors away, so that it spans the gaps between whole numbers."""
-    most_decimals: int = 6
-    """Values with more decimals than this count as unrounded. float32 cannot hold more."""
-    sigma_error: float = 1.0
-    """The relative error of σ, times the root of the rows. It is that of a kurtosis of 5."""
-    most_values_a_row: float = 16.0
-    """An image's pixels count as at most this many independent values."""
-    watched_a_layer: int = 32
-    """The channels of a network's layer that are measured. Its typical channel decides, and a sample shows that."""
-    identical_sigmas: float = 1e-5
-    """Batches whose means differ by less than this many σ hold the same inputs. It allows for float32's rounding."""
-
-
-@dataclass(frozen=True)
 class Learning:
     """How a feed learns what is usual."""
 
@@ -182,140 +147,12 @@ class Learning:
     """A share's or a spread's limit moves this far from the most extreme block towards the next one."""
     steps_before_discount: int = 50
     """In a shorter history no block is discounted, since each holds too few steps."""
-    bulk_share: float = 0.8
-    """A history's own faults are told from the bulk of its steps, which leaves room for a fifth of faulty ones."""
-    fault_share_ranges: float = 1.5
-    """A step's share is a fault beyond the bulk by this many times the bulk's own range,"""
-    fault_share_angle: float = 0.3
-    """and by this much after the arcsine, which from nothing is 9 points,"""
-    fault_share_errors: float = 2.0
-    """plus this many standard errors."""
-    fault_tail_spans: float = 3.0
-    """A step's tail is a fault this many times the other steps' whole span beyond them."""
-    fault_level_ranges: float = 6.0
-    """A step's level is a fault this many times the bulk's range of levels beyond it,"""
-    fault_level_widths: float = 0.5
-    """plus this share of the usual width."""
-    fault_spread_factor: float = 10.0
-    """A step's spread is a fault at this factor from the bulk's, as after a change of unit."""
-    fewest_recurrences: int = 3
-    """What comes at the same hour or weekday this often, and on half of the days or weeks, is no fault."""
 
 
 @dataclass(frozen=True)
-class Margins:
-    """How far beyond its learnt range a measure must lie. They were set on the benchmark's tuning tables."""
+class Downtime:
+    """When the service counts as having been away."""
 
-    range_share: float = 0.1
-    """Each margin includes this share of the learnt range."""
-    short_history: float = 3.0
-    """That share grows by this over the root of the steps learnt, since a short history understates the range."""
-    errors: float = 4.7
-    """Standard errors from the middle of the range. The range itself covers some; the step's noise adds the rest."""
-    errors_for_width: float = 0.3
-    """More of them for a wide layer, times √(2 ln channels), to keep false alarms level for each layer."""
-    range_errors: float = 0.85
-    """A range of n steps reaches about this times √(2 ln n) standard errors from its middle."""
-    fewest_errors: float = 1.0
-    """However long the history, the step's own noise counts this much."""
-    fewest_share_errors: float = 1.5
-    """It counts more for a share, since one that has always been 0 shows no noise in its range."""
-    missing_angle: float = 0.04
-    """The least rise of the missing share, after the arcsine. With 1,000 rows, 2% shows where there were none."""
-    one_value_angle: float = 0.08
-    """The same for the share of one value, which ties and rounding move more."""
-    whole_share: float = 0.85
-    """A channel that is all missing or all one value is unusual unless earlier steps reached this share."""
-    level_widths: float = 0.1
-    """The least change of a level, as a share of the usual width. For a Gaussian that is a quarter of σ."""
-    model_level_widths: float = 0.02
-    """The same within a network, where most of σ lies within each input and a fault moves the means far less."""
-    spread_log: float = 0.25
-    """The least change of a spread, as a logarithm."""
-    most_spread_range: float = 2.0
-    """A spread's range counts as at most this logarithm. It is infinite for a channel that is sometimes constant."""
-    tail_reach: float = 1.5
-    """A value is `outside` if it is beyond the farthest tail by this many times that tail's length,"""
-    tail_spans: float = 0.25
-    """plus this share of the span between the tails, for a side that has no length."""
-    island_spans: float = 0.1
-    """A value that stands apart is `outside` at this share of the span between the outer percentiles."""
-    most_heaviness: float = 4.0
-    """A heavy tail gets at most this many times that margin. It is enough for a Pareto tail of index 1.5."""
-    constant_span: float = 10.0
-    """A constant has no span, and is given this many times its size, or its size is taken to be 1."""
-    coarse_share: float = 0.1
-    """New decimals count in whole numbers, or where one value has had this share. Elsewhere they are only rounding."""
-    coarse_values: float = 3.5
-    """That share must also be this many values, which a small step of rounded numbers does not reach by chance."""
-    season_jumps: float = 1.3
-    """A level may leave its range at this many times its fastest pace so far, which is how a season arrives,"""
-    season_drifts: float = 2.0
-    """and by this many times as much as the range has moved before. A feed without seasons has no such freedom."""
-    sudden_jumps: float = 1.5
-    """Even within its range, a level is unusual if it jumps this many times as far as it ever has."""
-    layer_share: float = 0.125
-    """The share of a network layer's channels that must be unusual. Among thousands, a few always are."""
-    early_layers: float = 1 / 3
-    """A model's incident is of the kind `input` if it shows in this first share of the layers."""
-
-
-@dataclass(frozen=True)
-class AnyHour:
-    """What is wrong at any hour, against a baseline, while a feed is still learning."""
-
-    missing_factor: float = 5.0
-    """By Markov's inequality, a healthy feed has this many times the baseline's missing share a fifth of the time,"""
-    missing_share: float = 0.02
-    """and this much is added for a baseline that has none."""
-    stuck_share: float = 0.9
-    """One value has taken over when it has this share of a step,"""
-    rare_share: float = 0.2
-    """if no value has this share of the baseline. A commoner one may simply be the night's."""
-    tail_factor: float = 2.0
-    """The margin for `outside` is this many times the usual one, since one hour can hold all of a baseline's tail."""
-    errors: float = 3.0
-    """Standard errors for the missing share."""
-
-
-@dataclass(frozen=True)
-class Volume:
-    """When a feed has too few rows."""
-
-    weeks: int = 4
-    """Each hour of the week remembers this many weeks, which outvote one holiday."""
-    low_share: float = 0.65
-    """Fewer than this share of the usual rows is a shortfall. A day at half its volume must count."""
-    recovered_share: float = 0.8
-    """One step with this share of the usual rows ends a shortfall."""
-    errors: float = 6.0
-    """Standard errors of the count. An empty stretch of a steady feed reaches this when 9 rows were due."""
-    busiest_hour: float = 2.0
-    """The hour that a change of the clocks moves out of a long step can be this many times as busy as its average."""
-    steady_dispersion: float = 1.5
-    """An hour whose steps vary up to this many times as Poisson counts do is held to its mean, else to its least."""
-    fewest_pairs: int = 6
-    """The pairs of hours needed to tell how much a feed's volume varies."""
-    longest_observed_silence: int = 3 * 86_400
-    """Only this much of a pause counts towards `learning`: a weekend does, the weeks before a launch do not."""
-    silence_factor: float = 1.5
-    """A feed that comes in bursts is silent after this many times its longest pause,"""
-    silence_doubt: float = 10.0
-    """plus this over the number of pauses seen, since a few of them understate the longest."""
-
-
-@dataclass(frozen=True)
-class Incidents:
-    """When an incident ends, and whose it is."""
-
-    calm_steps: int = 3
-    """The usual steps that end an incident. Fewer would split one flickering fault into many pages."""
-    small_part: float = 0.25
-    """Parts with less than this share of the rows answer for the whole feed only if it is usual without them."""
-    fewest_for_majority: int = 3
-    """So many parts with one fault, if they are most of the parts, make it the whole feed's."""
-    explained_share: float = 0.5
-    """Parts answer for the whole feed's shortfall if they lack this share of the rows that it lacks."""
     dead_seconds: float = 6.0
     """A process that has not reported for this long is taken for dead, and steps are judged without its traffic."""
     restart_seconds: float = 12.0
@@ -328,17 +165,13 @@ class Incidents:
 
 @dataclass(frozen=True)
 class Tuning:
-    values: Values = field(default_factory=Values)
+    values: Outliers = field(default_factory=Outliers)
     drift: Drift = field(default_factory=Drift)
     dating: Dating = field(default_factory=Dating)
     models: Models = field(default_factory=Models)
     blame: Blame = field(default_factory=Blame)
-    measuring: Measuring = field(default_factory=Measuring)
     learning: Learning = field(default_factory=Learning)
-    margins: Margins = field(default_factory=Margins)
-    any_hour: AnyHour = field(default_factory=AnyHour)
-    volume: Volume = field(default_factory=Volume)
-    incidents: Incidents = field(default_factory=Incidents)
+    downtime: Downtime = field(default_factory=Downtime)
 
 
 TUNING = Tuning()

@@ -1,4 +1,4 @@
 """Tables as people save them, read one way for HTTP and the command line.
 
-Only `address`, `names` and `options` are light. The other modules load PyArrow, so import them when a table arrives.
+Only `options` and `files.address` are light. The other modules load PyArrow, so import them when a table arrives.
 """

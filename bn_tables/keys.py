@@ -6,17 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Array
-from bn_engine.config import LayerConfig
-from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.names import PADDING
-from bn_tables.names import Features, listed, mismatch
+from bn_core.arrays import Array
+from bn_core.names import PADDING, key_text
 
 _FRACTION = re.compile(r"[-+]?[0-9]+\.[0-9]+")
 _QUOTED_AFTER_A_SPACE = re.compile(f'[{PADDING}]+"(.*)"[{PADDING}]*')
 
 
-class Keys(NamedTuple):
+class KeyColumn(NamedTuple):
     name: str  # as the table spells it
     place: int  # how many features come before it
     distinct: list[str | int]
@@ -27,27 +24,13 @@ class Keys(NamedTuple):
         return [self.distinct[code] for code in self.codes.tolist()]
 
 
-def find_key(config: LayerConfig | None, header: Sequence[str], key: str) -> int:
-    """The key column's place."""
-    if config and config.feature_names and key in Features(config.feature_names):
-        raise mismatch(f"{excerpt(key)} is one of the layer's features, so it cannot be the key")
-    for place in Features([key]).match(header):
-        return place
-    raise mismatch(f"the table has no key column {excerpt(key)}; it has {listed(header) or 'none'}")
-
-
 def distinct_keys(
     cells: Sequence[Any], name: str, row_number: Callable[[int], int] = int
 ) -> tuple[list[str | int], Array]:
     """The keys in the order in which they first come, and each row's place among them."""
     for row, cell in enumerate(cells):
         if type(cell) is not int and not (type(cell) is str and cell.strip(PADDING)):
-            fault = (
-                "is missing"
-                if cell is None or type(cell) is str
-                else f"must be text or an integer, got {excerpt(cell)}"
-            )
-            raise InvalidInput("invalid_value", f"the key {excerpt(name)} in row {row_number(row)} {fault}")
+            key_text(cell, name, row_number(row))  # refuses it
     places: dict[str | int, int] = {}
     codes = np.array([places.setdefault(cell, len(places)) for cell in cells], np.intp)
     return [*places], codes

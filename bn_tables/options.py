@@ -3,16 +3,15 @@
 import codecs
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
-from urllib.parse import quote
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.errors import InvalidInput
+from bn_core.arrays import Floats
+from bn_core.errors import InvalidInput
+from bn_core.options import Caller
 
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -34,7 +33,7 @@ class CsvOptions:
     encoding: str = "utf-8"
     short_rows: Literal["error", "pad"] = "error"
     comment: str | None = None  # what the lines to leave out start with
-    as_flags: bool = False  # whether the caller is a command line
+    caller: Caller = Caller.HTTP
 
     @property
     def separator_character(self) -> str | None:
@@ -54,9 +53,17 @@ class CsvOptions:
         return [float(word) for word in self.na_words if _PLAIN_NUMBER.fullmatch(word)]
 
     def spell(self, option: str, value: object) -> str:
-        """An option as the caller would write it."""
-        flag = f"--{option.replace('_', '-')} {shlex.quote(str(value))}"
-        return flag if self.as_flags else f"?{option}={quote(str(value))}"
+        return self.caller.spell(option, value)
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    separator: str = ","
+    decimal: str = "."
+    newline: str = "\n"
+    byte_order_mark: bool = False
+    separator_line: bool = False  # Excel's sep=;
+    decimal_is_assumed: bool = False  # neither a number nor the caller has shown it
 
 
 def mark_missing(values: Floats, numbers: Sequence[float], stored_as: np.dtype[Any]) -> None:

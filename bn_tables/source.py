@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from bn_engine.arrays import Floats
-from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.csv_layout import Dialect
-from bn_tables.options import CsvOptions
+from bn_core.arrays import Floats
+from bn_core.errors import InvalidInput, excerpt
+from bn_core.options import Caller
+from bn_tables.options import CsvOptions, Dialect
 
 INFINITY_REMEDY = "; --na=inf --na=-inf takes infinities for missing values"
 
@@ -58,6 +58,6 @@ def require_finite(chunk: Chunk, names: Sequence[str], wanted: Wanted, options: 
         row, column = np.argwhere(wrong.T)[0]
         place = f"row {chunk.row_number(int(row))}, column {excerpt(names[wanted.places[column]])}"
         if np.isinf(chunk.values[column, row]):
-            remedy = INFINITY_REMEDY if options.as_flags else ""
+            remedy = INFINITY_REMEDY if options.caller is Caller.COMMAND else ""
             raise InvalidInput("non_finite_input", f"{place} is infinite, or too large for float64{remedy}")
         raise InvalidInput("non_finite_input", f"{place} is missing; only a layer with missing: 'skip' accepts that")

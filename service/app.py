@@ -21,24 +21,11 @@ from service.gateway.pipeline import Gateway
 from service.http.routing import RouteTable
 from service.oip import routes as oip
 from service.openapi import describe
-from service.routes import (
-    alarms,
-    baselines,
-    drift,
-    health,
-    incidents,
-    keyed,
-    layers,
-    model_drift,
-    models,
-    moments,
-    pages,
-    snapshots,
-    state,
-    streams,
-    tables,
-    tensors,
-)
+from service.routes import health, pages
+from service.routes.layers import fitting, models, snapshots, state, streams
+from service.routes.layers import settings as layer_settings
+from service.routes.monitor import alarms, baselines, drift, incidents, model_drift
+from service.routes.tensors import batches, keyed, moments
 from service.runtime import Runtime
 from service.settings import Settings
 
@@ -47,10 +34,10 @@ log = logging.getLogger(__name__)
 ROUTERS = [
     m.router
     for m in (
-        layers,
-        tensors,
+        layer_settings,
+        batches,
         moments,
-        tables,
+        fitting,
         state,
         snapshots,
         drift,

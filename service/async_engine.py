@@ -11,10 +11,10 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
 
+from bn_core.errors import Unavailable
 from bn_engine.catalog.writer import Write, Writer
 from bn_engine.core import Core
-from bn_engine.errors import Unavailable
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from service.http.preconditions import Preconditions
 from service.lanes import lane_for
 

@@ -6,7 +6,7 @@ from http import HTTPStatus
 import orjson
 from pydantic import BaseModel, Field
 
-from bn_engine.errors import BatchNormError, OffsetConflict
+from bn_core.errors import BatchNormError
 from service.reply import Reply
 
 PROBLEM_TYPE = "application/problem+json"
@@ -96,7 +96,7 @@ def error_reply(error: BatchNormError, path: str) -> Reply:
         reply = Reply.json({"error": detail}, status)
     else:
         problem = Problem(title=HTTPStatus(status).phrase, status=status, code=error.code, detail=detail)
-        problem.position = error.position if isinstance(error, OffsetConflict) else None
+        problem.position = error.position
         reply = Reply([orjson.dumps(problem.model_dump(exclude_none=True))], PROBLEM_TYPE.encode(), status)
     if status == 401:
         reply.raw_headers.append((b"www-authenticate", b"Bearer"))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from bn_engine.errors import Unavailable
+from bn_core.errors import Unavailable
 
 T = TypeVar("T")
 

@@ -34,4 +34,4 @@ class NotLoaded(Exception):
 
 # With one thread each, requests run side by side, and results do not depend on the cores.
 TORCH = Library("bn_engine.backends.torch_gradients", configure=lambda: import_module("torch").set_num_threads(1))
-PYARROW = Library("bn_tables.arrow_claims", "bn_tables.columns", "bn_tables.csv_reader", "bn_tables.csv_writer")
+PYARROW = Library("bn_tables.arrow.claims", "bn_core.arrow", "bn_tables.csv.reader", "bn_tables.csv.writer")

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from service.errors import PROBLEM_TYPE, Problem
-from service.http.access import Access
+from service.http.keys import Access
 from service.http.routing import Route, RouteTable
 
 Schema = dict[str, Any]

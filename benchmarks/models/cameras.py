@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,20 +23,23 @@ from benchmarks.models.footage import BUGS, normalized, pixels_of, video
 from benchmarks.models.setting import Setting, parser_for, settings
 from bn_client.torch.modules import batchnorm_modules
 from bn_client.torch.passes import Tallies, not_traffic, run
+from bn_core.profile.profile import Profile
 from bn_engine import Engine, LayerConfig, Shard
-from bn_engine.alarm_settings import AlarmSettings
 from bn_engine.clock import Clock
-from bn_engine.monitor.alarm import timeline, wording
-from bn_engine.monitor.alarm.blocks import Block
-from bn_engine.monitor.alarm.feed import Feed, FeedState
-from bn_engine.monitor.alarm.subject import FeedId, Subject
-from bn_engine.monitor.alarm.trail import Footprint, trail_length
-from bn_engine.monitor.packing import Packing
+from bn_engine.layers.alarm_settings import AlarmSettings
+from bn_engine.layers.shards import merge_shards
+from bn_engine.monitor.alarm import timeline
+from bn_engine.monitor.alarm.documents import stored
+from bn_engine.monitor.alarm.feed import Feed
+from bn_engine.monitor.alarm.subject import ModelSubject
+from bn_engine.monitor.alarm.trail import trail_length
+from bn_engine.monitor.judging.ranges import Ranges
+from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.live.saving import BLOCKS, FOOTPRINTS, STATES
+from bn_engine.monitor.parts import Arrival, Served, of_model
 from bn_engine.monitor.record.buckets import TIERS
-from bn_engine.monitor.sketch import Part, Sketch
 from bn_engine.operations import alarms, publishing
 from bn_engine.operations.conditions import Conditions
-from bn_engine.shards import merge_shards
 
 _DAY = 86_400
 _STEPS_A_DAY = 16
@@ -102,18 +104,18 @@ def record(setting: Setting, cameras: int) -> Iterator[Step]:
         yield Step(reports, (fault, f"cam{faulty}") if fault and plan[step - 1] is None else None)
 
 
-def parts_of(step: Step) -> Iterator[Part]:
-    """Yield one part for each camera, as the server merges it from that camera's reports."""
+def arrivals_of(step: Step) -> Iterator[Arrival]:
+    """Yield one arrival for each camera, as the server merges it from that camera's reports."""
     by_camera: defaultdict[str, list[Report]] = defaultdict(list)
     for camera, report in step.reports:
         by_camera[camera].append(report)
     for camera, reports in by_camera.items():
         widths = [np.size(shard.mean) for shard in reports[0].values()]
-        sketches = []
+        profiles = []
         for report in reports:
-            layers = [Sketch.of(merge_shards(_config(np.size(x.mean)), [x])) for x in report.values()]
-            sketches.append(replace(Sketch.side_by_side(layers, widths), served=None))
-        yield Part(Sketch.merged(sketches), camera)
+            layers = [merge_shards(_config(np.size(shard.mean)), [shard]) for shard in report.values()]
+            profiles.append(of_model(layers, widths).without(Served))
+        yield Arrival(Profile.merged(profiles), camera)
 
 
 @cache
@@ -123,18 +125,18 @@ def _config(channels: int) -> LayerConfig:
 
 def judge(steps: Iterable[Step], baseline: Report) -> None:
     layers = [(path, _config(np.size(shard.mean))) for path, shard in baseline.items()]
-    subject = Subject("m", "", AlarmSettings(step=_STEP, learning=_LEARNING_STEPS * _STEP), layers, is_model=True)
+    subject = ModelSubject("m", "", AlarmSettings(step=_STEP, learning=_LEARNING_STEPS * _STEP), layers)
     alarm, began, judged = timeline.Timeline(subject), {}, list[bool]()
     faulty: dict[str, int] = {}  # until which step
     for number, step in enumerate(steps):
         if step.fault:
             began[step.fault] = number * _STEP
             faulty[step.fault[1]] = number + _FAULTY_STEPS
-        verdicts = alarm.advance(timeline.Step(number * _STEP, list(parts_of(step))))
+        verdicts = alarm.advance(timeline.Step(number * _STEP, list(arrivals_of(step))))
         for feed, verdict in verdicts.items():
-            has_learnt = verdict.values and verdict.values.limits
+            has_learnt = verdict.has_judged(Ranges.name)
             if feed.kind == "source" and has_learnt and number >= faulty.get(feed.label, 0):
-                judged.append(bool(verdict.topics(subject).any()))
+                judged.append(bool(verdict.troubles()))
     print(f"{sum(judged)} of the cameras' {len(judged)} healthy steps were unusual.")
     opened = list(alarm.incidents.values())
     for (fault, camera), moment in began.items():
@@ -143,7 +145,7 @@ def judge(steps: Iterable[Step], baseline: Report) -> None:
         print(f"{fault} on {camera}: {'; '.join(found) or 'no incident'}")
         opened = [x for x in opened if not any(x is each for each in own)]
     for each in opened:
-        print(f"Another incident, in step {each.start // _STEP}: {wording.summary(subject, each)}")
+        print(f"Another incident, in step {each.start // _STEP}: {stored(subject, each).details['summary']}")
     size = stored_bytes(subject, alarm.feeds[FeedId("source", "cam0")])
     print(f"A camera's feed, of {len(subject.depths)} channels, takes {size / 1e6:.1f} MB.", flush=True)
 
@@ -152,16 +154,16 @@ def stored_bytes(subject: Subject, feed: Feed) -> int:
     """Return the size of a feed's state, its memory and its trail, packed as the store has them."""
     footprints = feed.trail.latest(trail_length(subject, feed.id))
     packed = [
-        Packing(FeedState).pack([feed.state]),
-        Packing(Block).pack(feed.memory.blocks),
-        Packing(Footprint).pack(footprints),
+        STATES.pack([feed.state]),
+        BLOCKS.pack(feed.ranges.memory.blocks),
+        FOOTPRINTS.pack(footprints),
     ]
     return sum(map(len, packed))
 
 
 def month_of_buckets(baseline: Report, report: Report, store: Path) -> float:
     """Return the bytes of one camera's drift history. It reports just often enough to fill each bucket that is left."""
-    parts = [publishing.Part(path, _config(np.size(x.mean)), {}, [x]) for path, x in baseline.items()]
+    parts = [publishing.PublishedLayer(path, _config(np.size(x.mean)), {}, [x]) for path, x in baseline.items()]
     with mock.patch.object(Clock, "now", return_value=time.time()) as clock, Engine(str(store)) as engine:
         engine.commit(publishing.put("m", parts, Conditions()))
         engine.commit(alarms.patch(engine, "m", {"step": 7 * _DAY}, True))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from bn_client.arrays import Array
-from bn_client.errors import InvalidInput
-from bn_client.layer_names import check_source
 from bn_client.local.rows import Reader
 from bn_client.local.scaling import Scaling
-from bn_client.local.traffic import Traffic
+from bn_client.local.traffic import TrafficReporter
+from bn_core.arrays import Array
+from bn_core.errors import InvalidInput
+from bn_core.names import check_source
 
 if TYPE_CHECKING:
     from bn_client.clients import Client
@@ -40,7 +40,7 @@ class LocalLayer:
         self._lenient_reader = Reader(scaling, lenient=True)
         takes_matrices = scaling.by is None and scaling.config["axis"] in (1, -1)
         self._plain_row = (scaling.config["num_features"],) if takes_matrices else None
-        self._traffic = Traffic(client, scaling, snapshot, source)
+        self._traffic = TrafficReporter(client, scaling, snapshot, source)
         weakref.finalize(self, self._traffic.close, 0).atexit = False  # its thread must not outlive it
 
     @property
@@ -114,7 +114,7 @@ class LocalLayer:
     def _channels_of(self, columns: Sequence[str] | None, width: int) -> list[int] | None:
         """Return the channel of each of a matrix's columns, or None if they are in the layer's order."""
         reader = self._readers[None]
-        channels = reader.by_position(width) if columns is None else reader.by_name(columns)
+        channels = reader.channels_of(columns, width)
         return None if list(channels.values()) == list(range(reader.width)) else list(channels.values())
 
     def _warn_of_unfitted(self) -> None:

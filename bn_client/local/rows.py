@@ -7,21 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bn_client import names
-from bn_client.arrays import FLOAT64, Array, float_type, is_instance, like, to_array
-from bn_client.errors import InvalidInput
-from bn_client.frames import Frame, as_number, is_number
+from bn_client.data.arrays import is_instance, like, to_array
+from bn_client.data.frames import Frame, as_number, is_number
+from bn_client.data.records import Record, are_records, listed_records
+from bn_client.data.tables import is_table
 from bn_client.local.scaling import Scaling
-from bn_client.records import Record, are_records, listed_records
-from bn_client.summaries.measuring import Keys
-from bn_client.tables import is_table
+from bn_core.arrays import FLOAT64, MAX_RANK, Array, result_dtype
+from bn_core.columns import READABLE, Columns, Features, find_roles, mismatch
+from bn_core.errors import InvalidInput
+from bn_core.names import key_text
+from bn_core.options import Caller
+from bn_core.profile.accumulator import Keys
 
 _PLAIN_CELLS = frozenset({int, float, bool, type(None)})
 _MOST_LAYOUTS = 64  # records nearly always repeat their fields
-_HIGHEST_RANK = 8
 
 
-class Rows(NamedTuple):
+class GivenRows(NamedTuple):
     values: Array  # [n, C]
     samples: int  # fewer than n where a sample has many values of each channel, as an image has
     dtype: np.dtype[Any]  # of the output
@@ -44,17 +46,21 @@ class Reader:
 
     def __init__(self, scaling: Scaling, *, lenient: bool = False, ignore_extra: bool = False) -> None:
         self._scaling = scaling
-        self._features: list[str] | None = scaling.config["feature_names"]
+        self._features = Features(
+            scaling.config["feature_names"],
+            scaling.config["num_features"],
+            lenient or scaling.config["missing"] == "skip",
+        )
         self.width: int = scaling.config["num_features"]
         self._lenient = lenient
         self._ignore_extra = ignore_extra or lenient
         self._layout_of = lru_cache(_MOST_LAYOUTS)(self._layout)
 
-    def read(self, rows: Any) -> Rows:
+    def read(self, rows: Any) -> GivenRows:
         if type(rows) is dict or are_records(rows):
             return self._records(rows)
         if isinstance(rows, list | tuple) and not rows:
-            return Rows(np.empty((0, self.width)), 0, FLOAT64, None, lambda _: [])
+            return GivenRows(np.empty((0, self.width)), 0, FLOAT64, None, lambda _: [])
         if self.width == 1 and self._lenient and is_instance(rows, "pandas", "Series"):
             rows = rows.to_numpy()
         if is_table(rows):
@@ -63,34 +69,15 @@ class Reader:
             raise InvalidInput("invalid_value", f"with by=, give records or a data frame; got {type(rows).__name__}")
         return self._array(rows)
 
-    def by_position(self, columns: int) -> dict[int, int]:
-        if columns != self.width:
-            rule = "without names, columns go by position"
-            raise InvalidInput("shape_mismatch", f"expected {self.width} columns, got {columns}; {rule}")
-        return {place: place for place in range(self.width)}
+    def channels_of(self, header: Sequence[str] | None, width: int) -> Columns:
+        """Return each feature's channel, by the place of its column. Without a header, columns go by position."""
+        features = Features(None, self.width) if header is None else self._features
+        return features.require([""] * width if header is None else header, self._ignore_extra, Caller.PYTHON)
 
-    def by_name(self, header: Sequence[str]) -> dict[int, int]:
-        """Return each feature's channel, by the place of its column."""
-        features = self._features or ()
-        channels = names.match(features, header)
-        if header and not channels:
-            raise names.mismatch(f"expected the columns {names.listed(features)}; got {names.listed(header)}")
-        present = set(channels.values())
-        absent = [feature for channel, feature in enumerate(features) if channel not in present]
-        extra = [column for place, column in enumerate(header) if place not in channels]
-        if extra and not self._ignore_extra:
-            lacks = f", and lacks {names.listed(absent)}" if absent else ""
-            remedy = 'extra="ignore" leaves such columns out'
-            raise names.mismatch(f"the table has {names.listed(extra)}, which the layer does not{lacks}; {remedy}")
-        if absent and self._scaling.config["missing"] != "skip" and not self._lenient:
-            remedy = "only a layer with missing: 'skip' accepts absent columns"
-            raise names.mismatch(f"the table lacks {names.listed(absent)}; {remedy}")
-        return channels
-
-    def _array(self, given: Any) -> Rows:
+    def _array(self, given: Any) -> GivenRows:
         array = self._numbers(given)
         if self.width == 1 and self._lenient and array.ndim < 2:  # one prediction for each row
-            return Rows(array.reshape(-1, 1), array.size, FLOAT64, None, np.ravel)
+            return GivenRows(array.reshape(-1, 1), array.size, FLOAT64, None, np.ravel)
         axis = self._channel_axis(array.shape)
         channels_last = np.moveaxis(array, axis, -1)
 
@@ -98,7 +85,7 @@ class Reader:
             return like(given, np.ascontiguousarray(np.moveaxis(output.reshape(channels_last.shape), -1, axis)))
 
         samples = 1 if array.ndim == 1 else array.shape[0 if axis else 1]
-        return Rows(channels_last.reshape(-1, self.width), samples, float_type(array.dtype), None, answer)
+        return GivenRows(channels_last.reshape(-1, self.width), samples, result_dtype(array.dtype), None, answer)
 
     def _numbers(self, given: Any) -> Array:
         try:
@@ -112,14 +99,14 @@ class Reader:
     def _channel_axis(self, shape: tuple[int, ...]) -> int:
         rank = len(shape)
         axis: int = -1 if rank == 1 else self._scaling.config["axis"]
-        if not (1 <= rank <= _HIGHEST_RANK and -rank <= axis < rank and shape[axis] == self.width):
+        if not (1 <= rank <= MAX_RANK and -rank <= axis < rank and shape[axis] == self.width):
             where = "in a single sample" if rank < 2 else f"on axis {axis}"
             raise InvalidInput("shape_mismatch", f"expected {self.width} channels {where}, got shape {list(shape)}")
         return axis % rank
 
-    def _records(self, given: Record | Sequence[Record]) -> Rows:
-        if self._features is None:
-            raise names.mismatch("these are records, but the layer has no feature_names to match; give an array")
+    def _records(self, given: Record | Sequence[Record]) -> GivenRows:
+        if not self._features.names:
+            raise mismatch("these are records, but the layer has no feature_names to match; give an array")
         records = listed_records(given)
         rows, keys, orders = [], [], {}
         for row, record in enumerate(records):
@@ -137,7 +124,7 @@ class Reader:
         except OverflowError:
             values = np.array([[as_number(cell) for cell in cells] for cells in rows])
         answer = partial(self._as_records, given, orders)
-        return Rows(values, len(rows), FLOAT64, Keys.of(keys) if keys else None, answer)
+        return GivenRows(values, len(rows), FLOAT64, Keys.of(keys) if keys else None, answer)
 
     def _converted(self, cells: Sequence[Any], row: int) -> list[float]:
         for channel, cell in enumerate(cells):
@@ -159,7 +146,7 @@ class Reader:
             for fields, layout in orders.items():
                 for place, channel in layout.channels.items():
                     spelt.setdefault(channel, fields[place])
-            for channel, feature in enumerate(self._features or ()):
+            for channel, feature in enumerate(self._features.names):
                 spelt.setdefault(channel, feature)
             answers = [{field: cells[channel] for channel, field in spelt.items()} for cells in rows]
         if first.key is not None:
@@ -169,22 +156,22 @@ class Reader:
                 answers[place] = {first_fields[first.key]: key, **answers[place]}
         return answers if isinstance(given, list | tuple) else answers[0]
 
-    def _frame(self, frame: Frame) -> Rows:
+    def _frame(self, frame: Frame) -> GivenRows:
         layout = self._layout_of(tuple(frame.names), self._spare_indices(frame) if frame.indices else ())
         for place in () if self._lenient else layout.channels:
-            if frame.kind(place) == "other":
+            if frame.why_not_numbers(place) not in READABLE:
                 raise InvalidInput("unsupported_dtype", f"column {frame.names[place]!r} must hold numbers or booleans")
         keys = None
         if layout.key is not None:
             keys = self._keys(frame, layout.key)
         values = frame.values(layout.channels, self.width)
-        return Rows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
+        return GivenRows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
 
     def _spare_indices(self, frame: Frame) -> tuple[str, ...]:
         """pandas' index is ignored, unless it is a feature, or a layer without names needs it to fill its channels."""
-        if self._features is None and len(frame.names) - (self._scaling.by is not None) <= self.width:
+        if not self._features.names and len(frame.names) - (self._scaling.by is not None) <= self.width:
             return ()
-        return tuple(name for name in frame.indices if name not in (self._features or ()))
+        return tuple(name for name in frame.indices if name not in (self._features.names))
 
     @np.errstate(over="ignore")
     def _as_frame(self, frame: Frame, layout: _Layout, output: Array) -> Any:
@@ -199,7 +186,7 @@ class Reader:
             elif place == layout.key:
                 columns[place] = None
         present = set(layout.channels.values())
-        for channel, feature in enumerate(self._features or ()):
+        for channel, feature in enumerate(self._features.names):
             if channel not in present:
                 columns[feature] = output[:, channel].astype(np.result_type(*set(types.values())))
         return frame.answer(columns)
@@ -217,7 +204,7 @@ class Reader:
         if self._lenient and isinstance(cell, float) and cell.is_integer():
             cell = int(cell)  # one missing key makes floats of all that pandas holds beside it
         try:
-            key = names.key_text(cell, self._scaling.by or "")
+            key = key_text(cell, self._scaling.by or "")
             self._scaling.place_of(key)
         except InvalidInput:
             if self._lenient:
@@ -228,11 +215,11 @@ class Reader:
     def _layout(self, fields: tuple[Any, ...], ignored: tuple[str, ...] = ()) -> _Layout:
         header, by = [str(field) for field in fields], self._scaling.by
         key = None
-        if by is not None and (not self._lenient or names.match([by], header)):
-            key = names.find(header, by, "key")
+        if by is not None and (not self._lenient or Features([by]).match(header)):
+            key = find_roles(header, None, key=by)["key"]
         places = [place for place in range(len(header)) if place != key and header[place] not in ignored]
-        others = [header[place] for place in places]
-        matched = self.by_position(len(others)) if self._features is None else self.by_name(others)
+        is_empty = not places and self._features.names and self._features.skips_missing  # every value is missing
+        matched = {} if is_empty else self.channels_of([header[place] for place in places], len(places))
         channels = {places[index]: channel for index, channel in matched.items()}
         in_order = len(header) == len(channels) == self.width and all(a == b for a, b in channels.items())
         return _Layout(channels, key, in_order)

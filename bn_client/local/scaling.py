@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bn_client import names
-from bn_client.arrays import FLOAT64, Array
-from bn_client.blocks import VALUES_A_BLOCK, blocks
 from bn_client.documents import LayerInfo
-from bn_client.errors import InvalidInput
+from bn_core.arrays import FLOAT64, Array, Floats
+from bn_core.coefficients import coefficients, require_invertible, scaled, serving_keys
+from bn_core.columns import describe_channel
+from bn_core.errors import InvalidInput
+from bn_core.names import by_plain_key, key_layer, key_of
+from bn_core.tiles import VALUES_A_TILE, tiles
 
 _DEFINING = ("num_features", "feature_names", "axis", "missing")  # a layer that agrees on these reads rows alike
 
@@ -31,15 +33,26 @@ class Scaling:
 
     @classmethod
     def of(
-        cls, layer: LayerInfo, by: str | None = None, keys: Sequence[LayerInfo] = (), min_count: int = 1
+        cls,
+        layer: LayerInfo,
+        by: str | None = None,
+        keys: Sequence[LayerInfo] = (),
+        min_count: int = 1,
+        inverse: bool = False,
     ) -> "Scaling":
         """A key has its own statistics in the channels with `min_count` values, and always the layer's γ, β and ε."""
-        config, own = _defining(layer), _coefficients(layer, layer)
+        config, own = _defining(layer), np.array([layer.running_mean, divisor_of(layer, layer)])
         keys = [key for key in keys if _defining(key) == config]  # a layer with other channels is no key
-        tables = [np.where(key.count >= max(min_count, 1), _coefficients(key, layer), own) for key in keys]
-        places = {names.key_of(key.name): place for place, key in enumerate(keys, start=1)}
-        unfitted = (layer.count == 0) & (layer.running_mean == 0) & (layer.running_var == 1)
-        return cls(layer.name, layer.version, config, np.array([own, *tables]), by, places, int(unfitted.sum()))
+        of_keys = np.array([own, *([key.running_mean, divisor_of(key, layer)] for key in keys)])
+        mean, sigma = serving_keys(of_keys, np.array([layer.count, *(key.count for key in keys)]), own, min_count)
+        weight = np.ones_like(own[0]) if layer.weight is None else layer.weight
+        if inverse:
+            require_invertible(weight, config["feature_names"])
+        tables = coefficients(mean, sigma, weight, 0 * weight if layer.bias is None else layer.bias, inverse)
+        places = {key_of(key.name): place for place, key in enumerate(keys, start=1)}
+        return cls(
+            layer.name, layer.version, config, tables.swapaxes(0, 1).copy(), by, places, len(unfitted_channels(layer))
+        )
 
     @functools.cached_property
     def _own(self) -> tuple[Array, Array, Array | None]:
@@ -49,48 +62,45 @@ class Scaling:
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
-        return names.without_padding(self.keys)
+        return by_plain_key(self.keys)
 
     def place_of(self, key: str) -> int:
         """Return the place of a key's coefficients. An unknown key takes the layer's own."""
         place = self._places.get(key)
         if place is None:
-            names.key_layer(self.name, key)  # refuses one that the server would
+            key_layer(self.name, key)  # refuses one that the server would
         return place or 0
 
     @np.errstate(all="ignore")
     def apply(self, rows: Array, dtype: np.dtype[Any] = FLOAT64, places: Array | None = None) -> Array:
         """Return rows [n, C] scaled in float64 and rounded to `dtype`. `places` picks each row's coefficients."""
-        if rows.size <= VALUES_A_BLOCK:
-            coefficients: Any = self._own if places is None else self.coefficients[places].swapaxes(0, 1)
-            return self._checked(rows, _scaled(rows, coefficients).astype(dtype, copy=False))
+        if rows.size <= VALUES_A_TILE:
+            table: Any = self._own if places is None else self.coefficients[places].swapaxes(0, 1)
+            return self._checked(rows, scaled(rows, table).astype(dtype, copy=False))
         output, is_sound = np.empty_like(rows, dtype), True
         tiled = functools.cache(self._tiled)
-        for block in blocks(rows):
+        for tile in tiles(rows):
             if places is None:
-                coefficients = [x if x is None else x[block.columns] for x in tiled(block.abreast)]
+                table = [x if x is None else x[tile.columns] for x in tiled(tile.abreast)]
             else:
-                of_rows = self.coefficients[places[block.rows], :, block.columns].swapaxes(0, 1)
-                coefficients = of_rows.reshape(3, *block.of(rows).shape)
-            scaled = block.of(output)
+                of_rows = self.coefficients[places[tile.rows], :, tile.columns].swapaxes(0, 1)
+                table = of_rows.reshape(3, *tile.of(rows).shape)
+            part = tile.of(output)
             if dtype == FLOAT64:
-                _scaled(block.of(rows), coefficients, scaled)
+                scaled(tile.of(rows), table, part)
             else:
-                scaled[...] = _scaled(block.of(rows), coefficients)
-            is_sound = is_sound and self._is_surely_sound(scaled)
+                part[...] = scaled(tile.of(rows), table)
+            is_sound = is_sound and self._is_surely_sound(part)
         return output if is_sound else self._checked(rows, output)
 
     @np.errstate(all="ignore")
     def undo(self, rows: Array) -> Array:
         center, scale, shift = self.coefficients[0]
-        if not scale.all():
-            channel = self.describe(int((scale == 0).argmax()))
-            raise InvalidInput("not_invertible", f"the weight of {channel} is 0, so its input is lost")
-        return self._checked(rows, _scaled(rows, (shift, 1 / scale, center)).astype(rows.dtype, copy=False))
+        require_invertible(scale, self.config["feature_names"])
+        return self._checked(rows, scaled(rows, (shift, 1 / scale, center)).astype(rows.dtype, copy=False))
 
     def describe(self, channel: int) -> str:
-        features = self.config["feature_names"]
-        return f"channel {channel} ({features[channel]!r})" if features else f"channel {channel}"
+        return describe_channel(self.config["feature_names"], channel)
 
     def _tiled(self, times: int) -> list[Array | None]:
         return [each if each is None else np.tile(each[0], times) for each in self._own]
@@ -125,23 +135,16 @@ class Scaling:
         raise InvalidInput("non_finite_input", f"data must be finite, got a missing value at {place}; {remedy}")
 
 
-def _scaled(rows: Array, coefficients: Sequence[Any], out: Array | None = None) -> Array:
-    center, scale, shift = coefficients
-    scaled: Array = np.subtract(rows, center, out)
-    scaled *= scale
-    if shift is not None:
-        scaled += shift
-    return scaled
-
-
 def _defining(layer: LayerInfo) -> dict[str, Any]:
     return {field: layer.config[field] for field in _DEFINING}
 
 
-@np.errstate(over="ignore")
-def _coefficients(layer: LayerInfo, table: LayerInfo) -> Array:
-    """Return a layer's statistics with the γ, β and ε of `table`, as [3, C]."""
-    divisor = np.sqrt(layer.running_var + table.config["eps"]) if layer.sigma is None else layer.sigma
-    weight = 1.0 if table.weight is None else table.weight
-    bias = np.zeros_like(divisor) if table.bias is None else table.bias
-    return np.array([layer.running_mean, weight / divisor, bias])
+def divisor_of(layer: LayerInfo, table: LayerInfo) -> Floats:
+    """Return what a layer divides each channel by, with the ε of `table`."""
+    return np.sqrt(layer.running_var + table.config["eps"]) if layer.sigma is None else layer.sigma
+
+
+def unfitted_channels(layer: LayerInfo) -> list[int]:
+    """Return the channels that have been neither observed nor imported."""
+    seen = layer.count if layer.config["averaging"] in ("exact", "decay") else layer.batches
+    return list(np.flatnonzero((seen == 0) & (layer.running_mean == 0) & (layer.running_var == 1)).tolist())

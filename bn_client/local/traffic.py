@@ -1,37 +1,36 @@
 """A local layer's traffic, from its calls to the service, in memory that does not grow with the rows."""
 
 import logging
-from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from bn_client.arrays import FLOAT64, Array
-from bn_client.errors import InvalidInput
+from bn_client.fit.body import table_body
 from bn_client.local.scaling import Scaling
-from bn_client.reporting import Reporter
-from bn_client.summaries.body import table_body
-from bn_client.summaries.groups import ANY
-from bn_client.summaries.measuring import MOST_KEYS, Keys, Measured, Measuring, Rooms
-from bn_client.summaries.moments import MEAN, SQUARES
+from bn_client.watch.reporting import Reporter
+from bn_core.arrays import FLOAT64, Array
+from bn_core.errors import InvalidInput
+from bn_core.profile.accumulator import MOST_KEYS, Accumulator, Keys, Splits
+from bn_core.profile.groups import ANY, Room
+from bn_core.profile.moments import MEAN, SQUARES
 
 if TYPE_CHECKING:
     from bn_client.clients import Client
 
-_INTERVAL = 1.0  # seconds. Traffic is dated on arrival, and the shortest step is 2 s
-_ROOMS = Rooms(whole=4096, group=256)  # a report's quantiles have 256 points
+_INTERVAL = 1.0  # seconds. TrafficReporter is dated on arrival, and the shortest step is 2 s
+_ROOMS = Room(4096), Room(256)  # a report's quantiles have 256 points
 _BYTES_DEFERRED = 1 << 17  # of small calls' rows. The call that fills them measures them all, in under a millisecond
 _FARTHEST = 1e100  # a value is recorded within this, so that sums of squares stay finite
 
 
-class Traffic(Reporter):
+class TrafficReporter(Reporter):
     """Gathers rows, and reports their moments, quantiles and missing values. A report that fails is dropped."""
 
     _logger: ClassVar = logging.getLogger("bn_client.local")
     _label: ClassVar = "local"
 
     rows_dropped: int
-    _table: Measuring
+    _table: Accumulator
     _samples: int
     _keys: set[str]  # that the present report tells apart
     _deferred: bytearray  # rows in float64 that are yet to be measured,
@@ -56,7 +55,7 @@ class Traffic(Reporter):
         else:
             with self._gathering:
                 keys = keys and self._admitted(keys)
-            parts = _measured(Measuring(_ROOMS), rows, keys)  # without the lock, so that other threads go on
+            parts = _measured(Accumulator(*_ROOMS), rows, keys)  # without the lock, so that other threads go on
             with self._gathering:
                 self._table.absorb(parts)
                 self._samples += samples
@@ -73,7 +72,7 @@ class Traffic(Reporter):
         super().close(timeout)
 
     def _defer(self, rows: Array, samples: int, keys: Keys | None) -> None:
-        """Keep a few rows until there are more. Measuring one would take ten times as long as scaling it."""
+        """Keep a few rows until there are more. Accumulator one would take ten times as long as scaling it."""
         with self._gathering:
             self._deferred += rows.tobytes()
             self._samples += samples
@@ -106,9 +105,7 @@ class Traffic(Reporter):
         if not samples:
             return
         try:
-            measured = table.finished()
-            [whole] = measured["whole"].shards()
-            body = table_body(self._scaling.config, replace(whole, samples=samples), measured)
+            body = table_body(self._scaling.config, table.finished(), samples=samples)
             self._client._report(self._scaling.name, body, self._query)
         except Exception:
             self._drop(samples)
@@ -128,14 +125,14 @@ class Traffic(Reporter):
         self._begin_report()
 
     def _begin_report(self) -> None:
-        self._table = Measuring(_ROOMS)
+        self._table = Accumulator(*_ROOMS)
         self._samples = 0
         self._keys = set()
         self._deferred = bytearray()
         self._deferred_keys = []
 
 
-def _measured(table: Measuring, rows: Array, keys: Keys | None) -> Measured:
+def _measured(table: Accumulator, rows: Array, keys: Keys | None) -> Splits:
     """An infinite value counts as a missing one, since no report can hold it."""
     parts = table.measure(rows, keys=keys)
     [moments] = parts["whole"].moments

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from bn_client.documents import Shard
-from bn_client.errors import InvalidInput
 from bn_client.onnx.graph import FIELDS, find_constants, settings_of
 from bn_client.onnx.points import Model, Point, find_points, read_model, title
+from bn_core.errors import InvalidInput
+from bn_core.profile.moments import pooled
+from bn_core.profile.shard import Shard
 
 Feed = Mapping[str, Any]
 
@@ -18,7 +19,7 @@ _OWN = "bn_client/"  # begins the names that are added to a graph
 _AXES_AS_INPUT = 18  # the opset from which ReduceMean takes its axes as an input
 
 
-class Moments(NamedTuple):
+class Inputs(NamedTuple):
     """Of one layer's inputs. A batch that is not finite counts only as skipped."""
 
     values: int  # how many each channel had
@@ -29,24 +30,23 @@ class Moments(NamedTuple):
     squares: NDArray[np.float64]  # the sum of squared deviations from the mean
 
     @classmethod
-    def of(cls, mean: NDArray[Any], var: NDArray[Any], shape: NDArray[np.int64]) -> "Moments":
+    def of(cls, mean: NDArray[Any], var: NDArray[Any], shape: NDArray[np.int64]) -> "Inputs":
         values, rows = int(shape.prod()) // mean.size, int(shape[0])
         if not np.isfinite(var).all():
             return cls(0, 0, values, rows, np.zeros(mean.size), np.zeros(mean.size))
         return cls(values, rows, 0, 0, mean.ravel().astype(np.float64), values * var.ravel().astype(np.float64))
 
-    def merged(self, other: "Moments | None") -> "Moments":
+    def merged(self, other: "Inputs | None") -> "Inputs":
         if other is None:
             return self
-        values, gap = self.values + other.values, other.mean - self.mean
-        step = gap * (other.values / max(values, 1))
-        return Moments(
+        values, mean, squares = pooled(*((each.values, each.mean, each.squares) for each in (self, other)))
+        return Inputs(
             values=values,
             rows=self.rows + other.rows,
             skipped_values=self.skipped_values + other.skipped_values,
             skipped_rows=self.skipped_rows + other.skipped_rows,
-            mean=self.mean + step,
-            squares=self.squares + other.squares + step * self.values * gap,
+            mean=mean,
+            squares=squares,
         )
 
     def shard(self) -> Shard:
@@ -71,14 +71,14 @@ class Meter:
         except Exception as error:  # ONNX Runtime's errors have no common class
             raise InvalidInput("invalid_value", f"ONNX Runtime cannot load {title(model)}: {error}") from None
 
-    def measure(self, feed: Feed) -> dict[str, Moments]:
+    def measure(self, feed: Feed) -> dict[str, Inputs]:
         """Return each layer's moments for one batch, by path."""
         outputs = self._session.run(None, feed)
-        found: dict[str, Moments] = {}
+        found: dict[str, Inputs] = {}
         for index, point in enumerate(self.points):
             mean, var, shape = outputs[3 * index : 3 * index + 3]
             if shape.all():
-                found[point.path] = Moments.of(mean, var, shape).merged(found.get(point.path))
+                found[point.path] = Inputs.of(mean, var, shape).merged(found.get(point.path))
         return found
 
 

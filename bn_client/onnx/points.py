@@ -10,9 +10,9 @@ import onnx
 import onnx.inliner
 from onnx import ModelProto, NodeProto
 
-from bn_client.errors import InvalidInput
 from bn_client.onnx.graph import BATCHNORM, all_nodes, batchnorm_nodes, find_constants, short_path, shows_folding
-from bn_client.watching import WITHOUT_BATCHNORM
+from bn_client.watch.watcher import WITHOUT_BATCHNORM
+from bn_core.errors import InvalidInput
 
 Model = str | os.PathLike[str] | bytes | ModelProto
 

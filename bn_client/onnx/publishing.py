@@ -5,10 +5,10 @@ from typing import Any
 
 from bn_client.clients import Client
 from bn_client.documents import LayerInfo
-from bn_client.errors import InvalidInput
-from bn_client.layer_names import layer_name, relative
-from bn_client.onnx.meter import Feed, Meter, Moments
+from bn_client.onnx.meter import Feed, Inputs, Meter
 from bn_client.onnx.points import Model, title
+from bn_core.errors import InvalidInput
+from bn_core.names import layer_name, relative
 
 _FOLDED_EPS = 1e-8  # a folded output has been scaled by γ, so the usual ε would hide the channels with a small one
 
@@ -49,8 +49,8 @@ def publish(
     return [layer for layer in stored if relative(prefix, layer.name) in layers]
 
 
-def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Moments]:
-    moments: dict[str, Moments] = {}
+def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Inputs]:
+    moments: dict[str, Inputs] = {}
     for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
         if not isinstance(feed, Mapping):
             raise InvalidInput("invalid_value", f"a feed maps the inputs' names to arrays; got a {type(feed).__name__}")
@@ -67,7 +67,7 @@ def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Moments]:
     return moments
 
 
-def _standing_in(seen: Moments) -> dict[str, Any]:
+def _standing_in(seen: Inputs) -> dict[str, Any]:
     """Return a layer for a point whose statistics are gone. The baseline's moments take their place."""
     return {
         "config": {"num_features": len(seen.mean), "affine": False, "eps": _FOLDED_EPS},

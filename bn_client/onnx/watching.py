@@ -14,12 +14,12 @@ import numpy as np
 from onnx import ModelProto
 
 from bn_client.clients import Client
-from bn_client.errors import InvalidInput
-from bn_client.layer_names import check_source, layer_name
-from bn_client.onnx.meter import Feed, Meter, Moments, runtime
+from bn_client.onnx.meter import Feed, Inputs, Meter, runtime
 from bn_client.onnx.points import Model
-from bn_client.reporting import check_interval
-from bn_client.watching import ModelWatcher, Seen
+from bn_client.watch.reporting import check_interval
+from bn_client.watch.watcher import ModelWatcher, Seen
+from bn_core.errors import InvalidInput
+from bn_core.names import check_source, layer_name
 
 _TIME_SHARE = 0.08  # of the time spent serving that measuring may take. Copies and reports add a few percent
 _FIRST_COST = 3.0  # of measuring a batch, in times its serving, until that has been timed
@@ -79,7 +79,7 @@ class WatchedSession(ModelWatcher):
     """
 
     _logger = logging.getLogger("bn_client.onnx")
-    _measured: dict[tuple[str | None, str], Moments]  # by source and layer
+    _measured: dict[tuple[str | None, str], Inputs]  # by source and layer
 
     def __init__(
         self,

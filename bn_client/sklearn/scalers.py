@@ -11,10 +11,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from bn_client import Client, InvalidInput, LocalLayer, NotFound, names, tables
-from bn_client.arrays import Array
-from bn_client.frames import Frame
-from bn_client.plans.local import REPORTING
+from bn_client import Client, InvalidInput, LocalLayer, NotFound
+from bn_client.calls.local import REPORTING
+from bn_client.data import tables
+from bn_client.data.frames import Frame
+from bn_core.arrays import Array
+from bn_core.errors import listed
 
 FLOATS: dict[str, Any] = {"dtype": [np.float64, np.float32, np.float16], "ensure_all_finite": "allow-nan"}
 
@@ -56,7 +58,7 @@ class _Scaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: i
         self._columns = labels if features and is_named else None
         if features and len(features) > 1 and not is_named:
             warnings.warn(
-                f"the columns have no names, so they are taken for {names.listed(features)}, in the order of the layer "
+                f"the columns have no names, so they are taken for {listed(features)}, in the order of the layer "
                 f'{self.name!r}. After another transformer, set_output(transform="pandas") keeps their names',
                 stacklevel=3,
             )
@@ -68,7 +70,7 @@ class _Scaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: i
             return rows
         labels = Frame.of(X).names
         if sorted(labels) != sorted(self._columns):
-            raise ValueError(f"expected the columns {names.listed(self._columns)}; got {names.listed(labels)}")
+            raise ValueError(f"expected the columns {listed(self._columns)}; got {listed(labels)}")
         return rows[:, [labels.index(column) for column in self._columns]]
 
     def _scaled_rows(self, X: Any) -> Array:

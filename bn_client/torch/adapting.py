@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import Client, InvalidInput, LayerInfo, ModelDrift
-from bn_client.layer_names import layer_name
 from bn_client.torch.diagnosis import variety
 from bn_client.torch.diagnosis.examination import FEWEST_INPUTS, Examination, scenes_in_words
 from bn_client.torch.diagnosis.fit import fetch_normals
@@ -19,6 +18,7 @@ from bn_client.torch.models import check_weights, fitting, publish_modules, stat
 from bn_client.torch.modules import BatchNorm, batchnorm_modules, statistics_of, thaw_compiled_code
 from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
 from bn_client.torch.state_dicts import fetch
+from bn_core.names import layer_name
 
 # Replacing the statistics outright gains less on average, and costs a ResNet-18 up to 9 points where this costs 2.
 _TRAFFIC_SHARE = 0.5

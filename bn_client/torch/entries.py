@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bn_client import Conflict, InvalidInput, LayerInfo
-from bn_client.layer_names import dotted
+from bn_core.names import dotted
 
 STATISTICS = ("running_mean", "running_var")
 PARAMETERS = ("weight", "bias")

@@ -8,12 +8,12 @@ from typing import Any, Self
 from torch import nn
 
 from bn_client import Client, InvalidInput, ModelInfo
-from bn_client.layer_names import relative
-from bn_client.reporting import check_interval
 from bn_client.torch.hooks import Hook
 from bn_client.torch.models import assign, check_weights, fitting
 from bn_client.torch.modules import batchnorm_modules, is_compiled, refuse_torchscript
 from bn_client.torch.passes import purpose
+from bn_client.watch.reporting import check_interval
+from bn_core.names import relative
 
 logger = logging.getLogger("bn_client.torch")
 

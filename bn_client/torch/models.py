@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import Client, Conflict, LayerInfo, NotFound, Shard
-from bn_client.layer_names import dotted, layer_name, relative
 from bn_client.torch.entries import COUNTER, PARAMETERS, equivalent_entries, own_eps
 from bn_client.torch.modules import (
     BatchNorm,
@@ -23,6 +22,7 @@ from bn_client.torch.modules import (
 from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
 from bn_client.torch.state_dicts import Upload, fetch, send
 from bn_client.torch.weights import fingerprints, first_other_weight
+from bn_core.names import dotted, layer_name, relative
 
 _USUAL_EPS, _USUAL_MOMENTUM = 1e-5, 0.1  # for a frozen module, which may name neither
 

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from bn_client import InvalidInput, LayerInfo
 from bn_client.torch.entries import PARAMETERS, STATISTICS, uncompiled
 from bn_client.torch.weights import own_weights
-from bn_client.watching import WITHOUT_BATCHNORM
+from bn_client.watch.watcher import WITHOUT_BATCHNORM
 
 BatchNorm = Any  # torch's own, or a frozen one, which has the same tensors but no common base class
 

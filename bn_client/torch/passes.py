@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bn_client import InvalidInput, Shard
 from bn_client.torch.modules import BatchNorm, named_modules, refuse_torchscript, unwrapped
-from bn_client.torch.tally import Measure, Tally
+from bn_client.torch.tally import BatchMoments, Tally
 
 OnInput = Callable[[str, Tensor], None]
 
@@ -29,7 +29,7 @@ class Tallies(dict[str, Tally]):
 
     def add(self, path: str, x: Tensor) -> None:
         if x.numel():
-            tally = Tally.of([Measure.of(x)])
+            tally = Tally.of([BatchMoments.of(x)])
             self[path] = self[path].merged(tally) if path in self else tally
 
     def shards(self) -> dict[str, list[Shard]]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bn_client import Client, Conflict, InvalidInput, LayerInfo, NotFound, Shard
-from bn_client.layer_names import dotted, layer_name, relative
 from bn_client.torch.entries import (
     batchnorm_paths,
     check_settings,
@@ -19,6 +18,7 @@ from bn_client.torch.entries import (
     second_names,
     uncompiled,
 )
+from bn_core.names import dotted, layer_name, relative
 
 
 class Upload(NamedTuple):

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from bn_client import Shard
+from bn_core.profile.moments import pooled
 
 _VALUES_AT_ONCE = 1 << 18  # a thread, on the CPU: a larger temporary leaves the cache, and needs fresh pages
 _MOST_WAITING = 32
 
 
-class Measure(NamedTuple):
-    """Of one batch, by as few calls to torch as can be. At one row, their number is much of the cost."""
+class BatchMoments(NamedTuple):
+    """One batch's count, mean and squared deviations. At one row, the number of calls to torch is much of the cost."""
 
     values: int
     rows: int
@@ -21,7 +22,7 @@ class Measure(NamedTuple):
     squares: Tensor  # [1, C]
 
     @classmethod
-    def of(cls, x: Tensor) -> "Measure":
+    def of(cls, x: Tensor) -> "BatchMoments":
         """The batch has its channels on axis 1."""
         x = x.detach() if x.dtype in (torch.float32, torch.float64) else x.detach().float()
         rows, channels, size = x.shape[0], x.shape[1], x.numel()
@@ -47,7 +48,7 @@ class Tally(NamedTuple):
     squares: Tensor  # the sum of squared deviations from the mean
 
     @classmethod
-    def of(cls, measures: Sequence[Measure]) -> "Tally":
+    def of(cls, measures: Sequence[BatchMoments]) -> "Tally":
         """A batch that is not finite counts only as skipped."""
         device = measures[-1].mean.device
         means = torch.cat([each.mean.to(device) for each in measures]).double()
@@ -64,15 +65,14 @@ class Tally(NamedTuple):
 
     def merged(self, newer: "Tally") -> "Tally":
         older = Tally(*(field.to(newer.mean.device) for field in self))
-        values, gap = older.values + newer.values, newer.mean - older.mean
-        step = gap * (newer.values / values.clamp(min=1))
+        values, mean, squares = pooled(*((each.values, each.mean, each.squares) for each in (older, newer)))
         return Tally(
             values=values,
             samples=older.samples + newer.samples,
             skipped=older.skipped + newer.skipped,
             missing=older.missing + newer.missing,
-            mean=older.mean + step,
-            squares=older.squares + newer.squares + step * older.values * gap,
+            mean=mean,
+            squares=squares,
         )
 
     def shard(self) -> Shard:
@@ -86,14 +86,14 @@ class Tally(NamedTuple):
         return Shard(int(self.values), self.mean.cpu().numpy(), var.cpu().numpy(), rows, missing or None)
 
 
-class Gathering:
+class Tallier:
     """Batches wait, a few at a time, since merging many takes hardly more calls than merging one."""
 
     def __init__(self) -> None:
         self._merged: Tally | None = None
-        self._waiting: list[Measure] = []
+        self._waiting: list[BatchMoments] = []
 
-    def add(self, measure: Measure) -> None:
+    def add(self, measure: BatchMoments) -> None:
         if len(self._waiting) == _MOST_WAITING:
             self._merged, self._waiting = self.tally(), []
         self._waiting.append(measure)

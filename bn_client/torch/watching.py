@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import Client, InvalidInput
-from bn_client.layer_names import check_source, layer_name
-from bn_client.reporting import check_interval
 from bn_client.torch.hooks import Probe, is_probed
 from bn_client.torch.modules import (
     BatchNorm,
@@ -25,8 +23,10 @@ from bn_client.torch.modules import (
     refuse_torchscript,
 )
 from bn_client.torch.passes import purpose
-from bn_client.torch.tally import Gathering, Measure
-from bn_client.watching import ModelWatcher, Seen
+from bn_client.torch.tally import BatchMoments, Tallier
+from bn_client.watch.reporting import check_interval
+from bn_client.watch.watcher import ModelWatcher, Seen
+from bn_core.names import check_source, layer_name
 
 logger = logging.getLogger("bn_client.torch")
 
@@ -42,7 +42,7 @@ class _Pass:
     It is reported whole. Split between two steps, it would give their layers different inputs, as a fault does.
     """
 
-    measures: dict[str, tuple[_Key, Measure]] = field(default_factory=dict)  # by layer
+    measures: dict[str, tuple[_Key, BatchMoments]] = field(default_factory=dict)  # by layer
     is_idle: bool = False  # no layer has run since the last report
 
 
@@ -63,7 +63,7 @@ class Watcher(ModelWatcher):
     ) -> None:
         super().__init__(client, list(modules), prefix=prefix, snapshot=snapshot, interval=interval, source=source)
         self._modules = modules
-        self._gathered = defaultdict[_Key, Gathering](Gathering)
+        self._gathered = defaultdict[_Key, Tallier](Tallier)
         self._passes = defaultdict[int, _Pass](_Pass)  # by thread
         self._unseen = dict.fromkeys(modules)  # the layers that have had no input, in order
         self._unpublished: set[str] = set()
@@ -93,7 +93,7 @@ class Watcher(ModelWatcher):
             module = self._modules[name]
             if purpose.measuring or x.ndim < 2 or x.shape[1] != module.running_mean.numel() or not x.numel():
                 return  # nothing to report, and it would spoil the other layers' report
-            measure, key = Measure.of(x), (self._source.get(), name, held_version(module, name))
+            measure, key = BatchMoments.of(x), (self._source.get(), name, held_version(module, name))
             with self._gathering:
                 self._add_to_pass(name, key, measure)
                 self._unseen.pop(name, None)
@@ -101,7 +101,7 @@ class Watcher(ModelWatcher):
         except Exception as error:
             self._note(error)
 
-    def _add_to_pass(self, name: str, key: _Key, measure: Measure) -> None:
+    def _add_to_pass(self, name: str, key: _Key, measure: BatchMoments) -> None:
         """A pass ends once every layer has run, or when one runs again. The model's own hooks can be bypassed."""
         thread = threading.get_ident()
         if name in self._passes[thread].measures:
@@ -128,12 +128,12 @@ class Watcher(ModelWatcher):
 
     def _take(self) -> tuple[list[Seen], dict[str | None, int]]:
         with self._gathering:
-            gathered, self._gathered = self._gathered, defaultdict(Gathering)
+            gathered, self._gathered = self._gathered, defaultdict(Tallier)
         tallies = {key: each.tally() for key, each in gathered.items()}
         return [Seen(*key, tally.traffic(), int(tally.skipped)) for key, tally in tallies.items()], {}
 
     def _forget(self) -> None:
-        self._gathered = defaultdict(Gathering)
+        self._gathered = defaultdict(Tallier)
         self._passes = defaultdict(_Pass)
 
     def _is_reported(self, layer: str) -> bool:

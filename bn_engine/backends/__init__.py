@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from bn_engine.arrays import Floats
-from bn_engine.moments import Moments
-from bn_engine.transform import Transform
+from bn_core.arrays import Floats
+from bn_core.profile.moments import Moments
+from bn_engine.layers.transform import Transform
 
 # Σd, Σd² and Σd⁴ of the deviations within the fence, how many lie below and above it, and how many of those
 # lie beyond the far fence.

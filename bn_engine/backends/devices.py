@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bn_engine.arrays import LARGEST, Array
+from bn_core.arrays import LARGEST, Array
+from bn_core.errors import Unavailable
 from bn_engine.backends import Gradient, Operand
 from bn_engine.backends.fused import FusedOperand, apply_if_sound
 from bn_engine.backends.fused_gradients import FusedGradient
-from bn_engine.errors import SetupError, Unavailable
-from bn_engine.transform import Transform
+from bn_engine.errors import SetupError
+from bn_engine.layers.transform import Transform
 
 if TYPE_CHECKING:
     from bn_engine.backends.torch_ops import TorchBackend
@@ -86,7 +87,7 @@ class Backends:
         return loaded
 
     def crossover(self, gpu: "TorchBackend", work: Work) -> float:
-        """The smallest probed size from which `gpu` beats the CPU, host to host. Measured on this machine."""
+        """The smallest probed size from which `gpu` beats the CPU, host to host. MeasuredBatch on this machine."""
         smallest = math.inf
         for size in _PROBE_SIZES:
             probe = partial(self._probe, np.ones((size // (_PROBE_CHANNELS * 1024), _PROBE_CHANNELS, 1024), work[0]))

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from bn_engine.arrays import LARGEST, Array, Floats
+from bn_core.arrays import LARGEST, Array, Floats
+from bn_core.coefficients import CENTER, SCALE, SHIFT
+from bn_core.profile.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.backends import ABOVE, BELOW, FAR, SUM, SUM_FOURTHS, SUM_SQUARES, SURVEY
 from bn_engine.backends.halves import for_kernels, narrowed, widened
-from bn_engine.baseline import FAR_FENCE, FENCE
 from bn_engine.jit import per_channel, per_value
-from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
-from bn_engine.transform import CENTER, SCALE, SHIFT, Transform
+from bn_engine.layers.baseline import FAR_FENCE, FENCE
+from bn_engine.layers.transform import Transform
 
 # Sums about a pivot k·σ from the mean lose about k² in relative precision.
 _MOST_CANCELLATION = 64.0

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bn_engine.arrays import LARGEST, Array, Floats
+from bn_core.arrays import LARGEST, Array, Floats
 from bn_engine.backends.halves import for_kernels, narrowed, widened
 from bn_engine.jit import per_value
 

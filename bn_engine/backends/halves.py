@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from bn_engine.arrays import BFLOAT16, Array
+from bn_core.arrays import BFLOAT16, Array
 from bn_engine.jit import per_value
 
 _BITS = {np.dtype(np.float16): np.uint16, BFLOAT16: np.int16}

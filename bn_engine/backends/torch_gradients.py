@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from bn_engine.arrays import Array, Floats
+from bn_core.arrays import Array, Floats
 from bn_engine.backends.torch_ops import ALL_BUT_CHANNELS, TorchBackend
 from bn_engine.backends.transfer import as_tensor, split
 

@@ -6,12 +6,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from bn_engine.arrays import Array, Floats
+from bn_core.arrays import Array, Floats
+from bn_core.errors import Unavailable
+from bn_core.profile.moments import Moments, merged_tables
 from bn_engine.backends.transfer import InPlace, Transfer, as_tensor, selected, split
-from bn_engine.baseline import FAR_FENCE, FENCE
-from bn_engine.errors import Unavailable
-from bn_engine.moments import Moments
-from bn_engine.transform import Transform
+from bn_engine.layers.baseline import FAR_FENCE, FENCE
+from bn_engine.layers.transform import Transform
 
 ALL_BUT_CHANNELS = (0, 2)
 
@@ -64,7 +64,7 @@ class TorchOperand:
                 self._resident.append(block)
                 parts.append(_measure(block, skip_missing))
             tables = torch.stack(parts).cpu().numpy()  # the one wait for the device
-        return Moments.merged(map(Moments, tables), tables.shape[2])
+        return Moments(merged_tables(tables))
 
     def survey(self, yardstick: Floats) -> Floats:
         with self._backend.guarded():

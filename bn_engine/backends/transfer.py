@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from bn_engine.arrays import BFLOAT16, Array
+from bn_core.arrays import BFLOAT16, Array
 
 
 def as_tensor(array: Array) -> torch.Tensor:

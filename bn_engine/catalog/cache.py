@@ -8,12 +8,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from bn_engine.baseline import Baseline
+from bn_core.errors import Unavailable
+from bn_core.names import check_name, covers, family_of, key_layer, within, without_padding
 from bn_engine.catalog import pins
-from bn_engine.config import check_name
-from bn_engine.errors import Unavailable
-from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.names import covers, family_of, key_layer, within, without_padding
+from bn_engine.layers.baseline import Baseline
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.store import floors, layers
 from bn_engine.store.database import CATALOG, Database, Revisions, Session
 from bn_engine.store.layers import Head
@@ -222,7 +221,7 @@ class Cache:
             try:
                 for announced in self._database.changes(stop):
                     self.catch_up(announced)
-                    if self._away or time.monotonic() - self.confirmed_at > TUNING.incidents.away_seconds:
+                    if self._away or time.monotonic() - self.confirmed_at > TUNING.downtime.away_seconds:
                         self.steady_since = time.monotonic()
                     self.confirmed_at = time.monotonic()
                     if self._away:

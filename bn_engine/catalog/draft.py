@@ -4,12 +4,12 @@ import time
 
 import xxhash
 
-from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
+from bn_core.errors import Conflict
 from bn_engine.catalog import pins
 from bn_engine.catalog.ledger import Ledger
-from bn_engine.config import LayerConfig
-from bn_engine.errors import Conflict
-from bn_engine.layer import Layer, Pin
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM, AlarmSettings
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.store import baselines, layers
 from bn_engine.store.layers import Head, Place, Tag
 from bn_engine.store.receipts import Receipt

@@ -1,11 +1,11 @@
 """What the drafts of one transaction share: its session, and the rows that wait to be written together."""
 
+from bn_core.errors import Conflict
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.rehearsal import Outdated, Rehearsal
 from bn_engine.clock import Clock
-from bn_engine.errors import Conflict
-from bn_engine.layer import Layer
+from bn_engine.layers.layer import Layer
 from bn_engine.store import alarms, floors, layers, receipts
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head

@@ -1,8 +1,8 @@
 """Which version a pin means, or why none."""
 
-from bn_engine.config import check_name, check_tag
-from bn_engine.errors import InvalidInput, NotFound, whole_number
-from bn_engine.layer import Layer, Pin
+from bn_core.errors import InvalidInput, NotFound, whole_number
+from bn_core.names import check_name, check_tag
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.store.layers import Head
 
 

@@ -10,14 +10,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from bn_core.errors import BatchNormError, Unavailable
+from bn_core.names import family_of, within
 from bn_engine.catalog.cache import Cache
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.ledger import Ledger
 from bn_engine.catalog.policy import Policy
 from bn_engine.catalog.rehearsal import Outdated, Rehearsal, Unrehearsable
 from bn_engine.clock import Clock
-from bn_engine.errors import BatchNormError, Contended, Unavailable
-from bn_engine.names import family_of, within
+from bn_engine.errors import Contended
 from bn_engine.store import layers, receipts
 from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Database, Session
 from bn_engine.store.layers import Head

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Literal, NamedTuple
 
-from bn_engine.errors import Unavailable
+from bn_core.errors import Unavailable
 
 log = logging.getLogger(__name__)
 

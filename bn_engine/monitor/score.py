@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from bn_engine.arrays import Floats
+from bn_core.arrays import Floats
+from bn_core.profile.moments import COUNT, MEAN, SQUARES, Moments
 from bn_engine.jit import per_channel
-from bn_engine.layer import Layer
-from bn_engine.moments import COUNT, MEAN, SQUARES, Moments
-from bn_engine.scaling import padding
-from bn_engine.state import RUNNING_MEAN, RUNNING_VAR
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.scaling import padding
+from bn_engine.layers.state import RUNNING_MEAN, RUNNING_VAR
 from bn_engine.tuning import TUNING
 
 _LARGEST = sys.float_info.max

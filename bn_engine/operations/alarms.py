@@ -7,33 +7,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from bn_engine.alarm_settings import AlarmSettings, channel_indices, check_step
-from bn_engine.baseline import Profile
+from bn_core.errors import Conflict, InvalidInput, NotFound, Unavailable
+from bn_core.names import check_name, within
+from bn_core.profile.groups import Groups
+from bn_core.profile.profile import Profile
+from bn_core.steps import check_step
 from bn_engine.catalog import pins
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import LayerConfig, check_name
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput, NotFound, Unavailable, needs_admin
-from bn_engine.layer import Layer
+from bn_engine.errors import needs_admin
+from bn_engine.layers.alarm_settings import AlarmSettings, channel_indices
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.feed import Feed
-from bn_engine.monitor.alarm.measures import OF_MANY_ROWS
-from bn_engine.monitor.alarm.replay import History, Lessons
-from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.alarm.replay import Lessons
+from bn_engine.monitor.alarm.subject import LayerSubject
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
-from bn_engine.monitor.alarm.verdict import reasons_of, spoilt_statistics
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, rows_where
+from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.live.saving import Changes
-from bn_engine.monitor.sketch import Served, Sketch
-from bn_engine.names import within
+from bn_engine.monitor.parts import Served
 from bn_engine.operations import models
 from bn_engine.operations.keyed_tables import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head
-from bn_engine.tuning import TUNING
 
 
 class FeedPage(NamedTuple):
@@ -95,14 +97,14 @@ def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> 
     return Write([name], apply, model=name if as_model else None, compound=True)
 
 
-def lessons_of(core: Core, name: str, config: LayerConfig, history: History, step: int, as_admin: bool) -> Lessons:
+def lessons_of(core: Core, name: str, config: LayerConfig, history: Groups, step: int, as_admin: bool) -> Lessons:
     """Work out what a history teaches a layer, which need not exist yet. This is the long part of `teach`."""
     check_step(step)
     replay.check_span(history, step)
     head = core.cache.heads.get(name)
     if head and head.layer:
         _require_right_to_step(head, step, as_admin)
-    return replay.lessons_of(Subject(name, "", AlarmSettings(step), [(name, config)]), history)
+    return replay.lessons_of(LayerSubject(name, "", AlarmSettings(step), [(name, config)]), history)
 
 
 def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, as_admin: bool) -> None:
@@ -123,7 +125,7 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, 
     timeline = saving.load(session, lambda: nullcontext(session), subject, affected)
     timeline.unlearn(outdated, int(core.clock.now()))
     for identity, lesson in lessons.by_feed.items():
-        timeline.teach(identity, lesson)
+        timeline.feed(identity).teach(lesson)
     Changes.of(core.cache, timeline).store(session)
 
 
@@ -144,13 +146,12 @@ def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | Non
         feed = _learnt_feed(core, subject, FeedId("key", label))
     if feed is None:
         return None
-    sketch = Sketch.of(profile, Served([layer.version], layer.yardstick))
-    values = feed.judge_values(subject, 0, None, sketch, feed)
-    if sketch.rows < TUNING.measuring.fewest_rows:  # a step would wait for more, since so few show no distribution
-        values.excess[[*OF_MANY_ROWS]] = 0
-    found = reasons_of(values)
-    spoilt = feed.state.trusted and spoilt_statistics(subject, sketch, feed.state.trusted.statistics)
-    found = {"statistics": spoilt.by > 0, **found} if spoilt else found
+    profile = profile.having(Served([layer.version], layer.yardstick))
+    values = feed.ranges.values(subject, feed.id, 0, None, profile, feed.ranges)
+    if profile.rows < FEWEST_ROWS_A_STEP:  # a step would wait for more, since so few show no distribution
+        values.excess[rows_where("needs_many_rows")] = 0
+    spoilt = feed.statistics.misfit(subject, 0, profile)
+    found = ({"statistics": spoilt.by > 0} if spoilt else {}) | values.reasons(values.excess)
     flags = {reason: (own & ~subject.muted).tolist() for reason, own in found.items()}
     return [[reason for reason, own in flags.items() if own[channel]] for channel in range(len(subject.watched))]
 
@@ -181,7 +182,7 @@ def _learnt_feed(core: Core, subject: Subject, identity: FeedId) -> Feed | None:
             alarm = alarms.read(session, subject.name)
             if alarm and alarm.identity == subject.identity:
                 feed = saving.load(session, core.database.reading, subject, [identity]).feeds.get(identity)
-                return None if feed is None or feed.is_learning else feed
+                return None if feed is None or feed.ranges.usual is None else feed
     return None
 
 

@@ -6,20 +6,22 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bn_engine.arrays import Floats
-from bn_engine.baseline import FEWEST_ROWS, Accumulation, Baseline, Profile
-from bn_engine.batch import Batch
+from bn_core.arrays import Floats
+from bn_core.errors import InvalidInput, NotFound, whole_number
+from bn_core.profile.profile import Merger, Profile
+from bn_core.profile.quantiles import Quantiles
+from bn_core.profile.shard import Shard
 from bn_engine.catalog.draft import Draft
 from bn_engine.core import Core
-from bn_engine.errors import InvalidInput, NotFound, whole_number
-from bn_engine.layer import Layer
+from bn_engine.layers.baseline import FEWEST_ROWS, Baseline
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.scaling import divisor
+from bn_engine.layers.shards import merge_shards
+from bn_engine.layers.state import require_finite_result
 from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.monitor.score import misfit
 from bn_engine.operations.changes import Change, Described, require_same_channels
-from bn_engine.scaling import divisor
-from bn_engine.shards import Shard, merge_shards
-from bn_engine.state import require_finite_result
-from bn_engine.summary import Summary
 
 
 def of(layer: Layer) -> Baseline:
@@ -54,16 +56,16 @@ def extending(learn: Change, profile: Profile) -> Change:
         layer = learn(draft)
         if (earlier := layer.baseline) is None:
             return with_baseline(layer, profile, layer.yardstick, "the shards")
-        accumulation = Accumulation(layer.config.num_features)
-        accumulation.add(earlier.profile, earlier.strata)
-        accumulation.add(profile)
-        merged = accumulation.profile(min(earlier.profile.resolution, profile.resolution))
+        merger = Merger()
+        merger.add(earlier.profile, earlier.strata)
+        merger.add(profile)
+        merged = merger.profile(min(earlier.profile.resolution, profile.resolution))
         # Statistics that a bad batch has spoilt must not become the standard, only because good rows followed.
         with np.errstate(all="ignore"):
             values = np.array([merged.moments.mean, divisor(layer.config, merged.moments)])
             were_better = misfit(values, earlier.statistics) < misfit(values, layer.yardstick)
         statistics = np.where(were_better, earlier.statistics, layer.yardstick)
-        return with_baseline(layer, merged, statistics, "the shards", accumulation.strata())
+        return with_baseline(layer, merged, statistics, "the shards", merger.strata())
 
     return Described(change, "moments and baseline", _arguments(profile))
 
@@ -89,13 +91,13 @@ def _replacing(
 
 
 def with_baseline(
-    layer: Layer, profile: Profile, statistics: Floats, origin: str, strata: Sequence[Summary] = ()
+    layer: Layer, profile: Profile, statistics: Floats, origin: str, strata: Sequence[Quantiles] = ()
 ) -> Layer:
     if not profile.moments.count.any():
         raise InvalidInput("empty_batch", f"a baseline needs values, and there are none in {origin}")
-    if profile.samples < FEWEST_ROWS:
+    if profile.rows < FEWEST_ROWS:
         raise InvalidInput(
-            "batch_too_small", f"a baseline needs {FEWEST_ROWS} rows, and got {profile.samples} from {origin}"
+            "batch_too_small", f"a baseline needs {FEWEST_ROWS} rows, and got {profile.rows} from {origin}"
         )
     require_finite_result(layer.config, "the baseline's mean", profile.moments.mean)
     require_finite_result(layer.config, "the baseline's variance", profile.moments.var)
@@ -103,5 +105,5 @@ def with_baseline(
 
 
 def _arguments(profile: Profile) -> dict[str, ArrayLike]:
-    points = profile.summary.points if profile.summary else 0
-    return {"samples": profile.samples, "moments": profile.moments.table, "missing": profile.missing, "points": points}
+    points = profile.quantiles.points if profile.quantiles else 0
+    return {"samples": profile.rows, "moments": profile.moments.table, "missing": profile.missing, "points": points}

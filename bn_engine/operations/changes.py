@@ -7,11 +7,11 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from bn_engine.arrays import as_array
+from bn_core.arrays import MAX_FEATURES, as_array
+from bn_core.errors import Conflict
 from bn_engine.catalog.draft import Draft
-from bn_engine.config import MAX_FEATURES, LayerConfig
-from bn_engine.errors import Conflict
-from bn_engine.layer import Layer
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
 from bn_engine.operations.conditions import Conditions, check_idempotency_key
 
 Change = Callable[[Draft], Layer]  # it leaves the draft as it is

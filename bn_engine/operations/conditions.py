@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bn_engine.config import check_name
-from bn_engine.errors import InvalidInput, excerpt, whole_number
-from bn_engine.state import MAX_COUNT
+from bn_core.errors import InvalidInput, excerpt, whole_number
+from bn_core.names import check_name
+from bn_engine.layers.state import MAX_COUNT
 
 
 class Offsets(NamedTuple):

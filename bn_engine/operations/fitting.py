@@ -2,22 +2,25 @@
 
 from dataclasses import replace as replaced
 
-from bn_engine.averaging import fold
-from bn_engine.baseline import FEWEST_ROWS, Profile
+from bn_core.errors import Conflict, InvalidInput
+from bn_core.names import check_name, check_tag
+from bn_core.profile.profile import Profile
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import LayerConfig, check_name, check_tag
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput, naming
-from bn_engine.layer import Layer
-from bn_engine.monitor.measured_table import MeasuredTable
+from bn_engine.errors import naming
+from bn_engine.layers.averaging import fold
+from bn_engine.layers.baseline import FEWEST_ROWS
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.shards import merge_shards, require_enough
 from bn_engine.monitor.score import batch_shift
 from bn_engine.operations import alarms, baselines, writes
 from bn_engine.operations.changes import Change, Described
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.keyed_tables import drop_order, is_key_of, is_keyed_table, key_config, require_tag_stays_whole
+from bn_engine.operations.measured_table import MeasuredTable
 from bn_engine.operations.model_writes import Drafts, ModelOutcome, on_model, tag_all
-from bn_engine.shards import merge_shards, require_enough
 from bn_engine.store.layers import Head
 
 
@@ -43,7 +46,7 @@ class TableFit:
         self._replace, self._tag, self._as_admin = replace, tag, as_admin
         self._profiles = {name: merge_shards(table.config, [table.whole])}
         if table.by_key:
-            keys, groups = table.by_key
+            keys, groups = table.by_key.labels, table.by_key
             if len(set(keys)) < len(keys):
                 raise InvalidInput("invalid_value", "two keys differ only in the spaces around them; strip those")
             # A key without a value has nothing to teach, and the table's own layer serves it.
@@ -64,7 +67,7 @@ class TableFit:
         """Return the version that the table's own layer made."""
         layer = next(layer for layer in outcome.layers if layer.name == self._name)
         if not outcome.replayed:
-            self._core.on_rows(layer, "train", self._profiles[self._name].samples)
+            self._core.on_rows(layer, "train", self._profiles[self._name].rows)
         return layer
 
     @property
@@ -132,7 +135,7 @@ def _adding(profile: Profile, table: LayerConfig | None) -> Change:
         layer = draft.layer
         return writes.learnt(layer, key_config(table, layer.config) if table else layer.config, profile.moments)
 
-    return Described(baselines.extending(learn, profile) if profile.samples >= FEWEST_ROWS else learn, "moments", {})
+    return Described(baselines.extending(learn, profile) if profile.rows >= FEWEST_ROWS else learn, "moments", {})
 
 
 def _replacing(profile: Profile) -> Change:
@@ -142,7 +145,7 @@ def _replacing(profile: Profile) -> Change:
         pooling = earlier.config.model_copy(update={"averaging": "exact"})
         state = fold(pooling, earlier.state.reset(), profile.moments)
         layer = earlier.next(state, batch_shift=batch_shift(earlier, profile.moments))
-        if profile.samples < FEWEST_ROWS:
+        if profile.rows < FEWEST_ROWS:
             return replaced(layer, baseline=None)
         return baselines.with_baseline(layer, profile, layer.yardstick, "the table")
 

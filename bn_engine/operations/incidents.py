@@ -3,16 +3,14 @@
 import re
 from collections.abc import Mapping
 
-import numpy as np
-
+from bn_core.errors import Conflict, NotFound, excerpt
+from bn_core.names import NAME_PATTERN, covers
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import NAME_PATTERN
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, NotFound, excerpt
-from bn_engine.monitor.alarm.subject import WHOLE, FeedId
+from bn_engine.monitor.judging.subject import WHOLE, FeedId
 from bn_engine.monitor.live import subjects
-from bn_engine.names import covers
+from bn_engine.monitor.live.saving import with_accepted
 from bn_engine.operations.alarms import changing
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
@@ -80,11 +78,10 @@ def _make_usual(core: Core, session: Session, watched: list[Head], incident: Sto
     with changing(core, session, watched, list({feed, WHOLE})) as timeline:
         if feed not in timeline.feeds:
             return
-        topics = timeline.accept(feed)
+        troubles = timeline.accept(feed)
     alarm = alarms.lock(session, incident.name)
     if alarm:
-        earlier = np.frombuffer(alarm.accepted, bool).reshape(topics.shape) if alarm.accepted else False
-        alarms.update(session, alarm._replace(accepted=(topics | earlier).tobytes()))
+        alarms.update(session, with_accepted(alarm, troubles))
 
 
 def _require(session: Session, incident: str, visible: str) -> StoredIncident:

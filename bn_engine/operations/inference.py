@@ -3,19 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from bn_engine.arrays import Array
-from bn_engine.baseline import Profile
-from bn_engine.batch import Batch
-from bn_engine.config import check_name
+from bn_core.arrays import Array
+from bn_core.errors import InvalidInput
+from bn_core.names import check_source
+from bn_core.profile.profile import Profile
+from bn_core.profile.shard import Shard
 from bn_engine.core import Core
-from bn_engine.errors import InvalidInput, naming
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.errors import naming
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.layer import CURRENT, Layer, Pin
+from bn_engine.layers.shards import merge_shards
 from bn_engine.monitor.drift.assessment import assess_batch
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.versions import Versions
+from bn_engine.monitor.parts import BatchMeans
 from bn_engine.monitor.record.recorder import Seen
-from bn_engine.monitor.record.traffic import PLAIN, Series, Traffic
-from bn_engine.shards import Shard, merge_shards
+from bn_engine.monitor.record.series import PLAIN, Series
+from bn_engine.monitor.record.tails import Totals, with_tails
 
 
 def infer(
@@ -66,8 +70,8 @@ def watch(
             merged[layer] = merge_shards(layer.config, shards)
     for layer, profile in merged.items():
         core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile, unmeasured)
-        core.on_rows(layer, "infer", profile.samples)
-    return {layer: profile.samples for layer, profile in merged.items()}
+        core.on_rows(layer, "infer", profile.rows)
+    return {layer: profile.rows for layer, profile in merged.items()}
 
 
 def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -> tuple[Drift, Profile]:
@@ -75,19 +79,12 @@ def compare(core: Core, layer: Layer, pin: Pin, rows: Batch | Sequence[Shard]) -
     yardstick = core.recorder.yardstick(layer)
     if isinstance(rows, Batch):
         rows.require_values(1, "compare")
-        measured, traffic = core.normalizer.measure(rows), Traffic.empty(layer.config.num_features)
+        measured, totals = core.normalizer.measure(rows), Totals(layer.config.num_features)
         cells = rows.grid.size // layer.config.num_features
-        traffic.add(measured.moments, measured.operand.survey(yardstick), yardstick, cells, rows.samples, 0)
+        totals.add(measured.moments, measured.operand.survey(yardstick), yardstick, cells, rows.samples)
         profile = measured.profile()
-        traffic.summary = profile.summary
+        traffic = totals.profile().having(profile.quantiles)
     else:
-        profile = merge_shards(layer.config, rows)
-        traffic = Traffic.of_shards(profile, yardstick)
+        profile = merge_shards(layer.config, rows).without(BatchMeans)
+        traffic = with_tails(profile, yardstick)
     return assess_batch(Versions(core.cache, core.cache.get(layer.name), pin), layer, traffic), profile
-
-
-def check_source(source: str | None, record: bool = True) -> None:
-    if source is not None:
-        check_name(source, "source")
-        if not record:
-            raise InvalidInput("invalid_value", "a source names recorded traffic, so it needs record=true")

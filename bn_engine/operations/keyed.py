@@ -1,67 +1,46 @@
 """Statistics for each key: a table's rows go to the layers `MODEL.KEY`, and the layer `MODEL` stands behind them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bn_engine.arrays import Array, Floats
-from bn_engine.averaging import fewest_values
+from bn_core.arrays import Array, Floats
+from bn_core.coefficients import coefficients, scaled, serving_keys
+from bn_core.errors import Conflict, InvalidInput, NotFound
+from bn_core.names import check_source, within
+from bn_core.profile.accumulator import Keys
+from bn_core.profile.moments import Moments
 from bn_engine.backends.fused import FusedOperand
-from bn_engine.batch import Batch
 from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput, NotFound
-from bn_engine.layer import Layer, Pin
-from bn_engine.moments import Moments
-from bn_engine.monitor.record.traffic import Series
-from bn_engine.names import within
-from bn_engine.operations import inference, models, writes
+from bn_engine.layers.averaging import fewest_values
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.layer import Layer, Pin
+from bn_engine.layers.scaling import divisor
+from bn_engine.monitor.record.series import Series
+from bn_engine.operations import models, writes
 from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.keyed_tables import drop_order, is_keyed_table, key_config
-from bn_engine.scaling import divisor
-from bn_engine.transform import require_invertible
-
-DEFAULT_MIN_COUNT = 30
-
-
-class Grouping(NamedTuple):
-    names: list[str]  # of the keys' layers
-    codes: Array  # for each row, a place in `names`
-
-    @classmethod
-    def of(cls, names: Iterable[str], codes: Array) -> "Grouping":
-        """From the layer of each of a table's distinct keys. Two spellings, such as 7 and "7", may share a layer."""
-        places: dict[str, int] = {}
-        merged = np.array([places.setdefault(name, len(places)) for name in names], np.intp)
-        return cls([*places], merged[codes])
-
-    def moments(self, rows: Array) -> Iterator[tuple[str, int, Moments]]:
-        """Each key's layer, its number of rows, and their moments."""
-        in_order = np.ascontiguousarray(rows[np.argsort(self.codes, kind="stable")], np.float64)[:, :, np.newaxis]
-        ends = np.bincount(self.codes, minlength=len(self.names)).cumsum().tolist()
-        for name, start, end in zip(self.names, [0, *ends], ends, strict=False):
-            yield name, end - start, FusedOperand(in_order[start:end]).moments(True)
 
 
 class KeyedUpdate:
     """Commit `write`, then `finish`. The model's own layer holds the receipt and the stream's position."""
 
-    def __init__(self, core: Core, layer: Layer, batch: Batch, grouping: Grouping, conditions: Conditions) -> None:
+    def __init__(self, core: Core, layer: Layer, batch: Batch, keys: Keys, conditions: Conditions) -> None:
         batch.require_values(fewest := fewest_values(layer.config))
-        if len(grouping.names) >= (limit := core.writer.policy.max_layers):
+        if len(keys.labels) >= (limit := core.writer.policy.max_layers):
             raise Conflict(
-                "limit_reached", f"the table has {len(grouping.names)} keys, and the limit of layers is {limit}"
+                "limit_reached", f"the table has {len(keys.labels)} keys, and the limit of layers is {limit}"
             )
         self._core, self._layer, self._rows = core, layer, batch.samples
         self._was_put_whole = core.cache.heads[layer.name].place is not None
         whole = writes.folding(layer.config, core.normalizer.measure(batch).require_finite())
         self._parts = {}
-        for name, rows, moments in grouping.moments(batch.values):
+        for name, rows, moments in _moments_by_key(batch.values, keys):
             if rows < fewest:
                 raise InvalidInput(
                     "batch_too_small",
@@ -69,8 +48,8 @@ class KeyedUpdate:
                 )
             self._parts[name] = moments
         if conditions.key is not None:
-            digest = batch.digest(f"by {grouping.names} {conditions.if_version} {conditions.offsets}")
-            digest.update(grouping.codes.astype("<i8").tobytes())
+            digest = batch.digest(f"by {keys.labels} {conditions.if_version} {conditions.offsets}")
+            digest.update(keys.codes.astype("<i8").tobytes())
             conditions = conditions._replace(fingerprint=digest.digest())
         self._own = writes.update(layer.name, Described(whole, "observe", {}), conditions)
 
@@ -127,11 +106,8 @@ def layers_of(core: Core, model: str, keys: Sequence[str], snapshot: str | None)
         core.cache.refresh([model])
 
 
-def coefficients(own: Layer, layers: Sequence[Layer | None], min_count: int, inverse: bool = False) -> Floats:
-    """Return [3, keys, C]: each key's statistics, with the γ, β and ε of the table's own layer.
-
-    A key's channel with fewer than `min_count` values takes that layer's statistics too.
-    """
+def _coefficients(own: Layer, layers: Sequence[Layer | None], min_count: int) -> Floats:
+    """Return [3, keys, C]: the statistics that serve each key, with the γ, β and ε of the table's own layer."""
 
     def statistics(layer: Layer) -> Floats:
         _require_same_channels(layer, own)
@@ -140,24 +116,17 @@ def coefficients(own: Layer, layers: Sequence[Layer | None], min_count: int, inv
         config = layer.config.model_copy(update={"eps": own.config.eps})
         return np.array([layer.state.running_mean, divisor(config, layer.state)])
 
-    serving, channels = [layer or own for layer in layers], own.config.num_features
-    of_keys = np.array([statistics(layer) for layer in serving]).reshape(-1, 2, channels)
-    counts = np.array([layer.state.count for layer in serving]).reshape(-1, 1, channels)
-    mean, sigma = np.where(counts >= max(min_count, 1), of_keys, own.yardstick).transpose(1, 0, 2)
-    weight, bias = own.state.weight, np.broadcast_to(own.state.bias, mean.shape)
-    if inverse:
-        require_invertible(own.config, own.state)
-    with np.errstate(over="ignore"):
-        return np.array([bias, sigma / weight, mean] if inverse else [mean, weight / sigma, bias])
+    serving = [layer or own for layer in layers]
+    of_keys, counts = np.array([*map(statistics, serving)]), np.array([layer.state.count for layer in serving])
+    return coefficients(*serving_keys(of_keys, counts, own.yardstick, min_count), own.state.weight, own.state.bias)
 
 
-@np.errstate(all="ignore")
-def normalized(rows: Array, codes: Array, tables: Floats) -> Floats:
-    center, scale, shift = tables
-    result: Floats = rows - center[codes]
-    result *= scale[codes]
-    result += shift[codes]
-    return result
+def _moments_by_key(rows: Array, keys: Keys) -> Iterator[tuple[str, int, Moments]]:
+    """Yield each key's layer, its number of rows, and their moments."""
+    in_order = np.ascontiguousarray(rows[np.argsort(keys.codes, kind="stable")], np.float64)[:, :, np.newaxis]
+    ends = np.bincount(keys.codes, minlength=len(keys.labels)).cumsum().tolist()
+    for name, start, end in zip(keys.labels, [0, *ends], ends, strict=False):
+        yield name, end - start, FusedOperand(in_order[start:end]).moments(True)
 
 
 def infer(
@@ -165,30 +134,30 @@ def infer(
     own: Layer,
     layers: Sequence[Layer | None],
     batch: Batch,
-    grouping: Grouping,
+    keys: Keys,
     min_count: int,
     series: Series,
     clip: float = math.inf,
     record: bool = True,
 ) -> Array:
     """Over the batch. All the rows count as traffic of the model's own layer, and each in its key's feed."""
-    inference.check_source(series.source, record)
+    check_source(series.source, record)
     if batch.grid.size:
         measured = core.normalizer.measure(batch)
         if record:
             seen, rows = core.recorder.look_at(own, series, measured), batch.values.copy()
-        _apply_by_key(batch, grouping.codes, coefficients(own, layers, min_count), clip)
+        _apply_by_key(batch, keys.codes, _coefficients(own, layers, min_count), clip)
         if record:
             core.recorder.count(own, series, batch, seen)
-            core.recorder.steps.add_keys(own, series.pin.snapshot, grouping.names, layers, grouping.codes, rows)
+            core.recorder.steps.add_keys(own, series.pin.snapshot, keys, layers, rows)
     core.on_rows(own, "infer", batch.samples)
     return batch.values
 
 
 def _apply_by_key(batch: Batch, codes: Array, by_key: Floats, clip: float) -> None:
     present = ~np.isnan(batch.values)
-    with np.errstate(over="ignore"):
-        batch.values[:] = normalized(batch.values, codes, by_key).clip(-clip, clip)
+    with np.errstate(all="ignore"):
+        batch.values[:] = scaled(batch.values, (each[codes] for each in by_key)).clip(-clip, clip)
     if (present & ~np.isfinite(batch.values)).any():
         raise batch.overflow()
     batch.require_narrower_fit()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from bn_engine.alarm_settings import DEFAULT_ALARM
+from bn_core.errors import Conflict
 from bn_engine.catalog.draft import Draft
-from bn_engine.config import LayerConfig
-from bn_engine.errors import Conflict
-from bn_engine.layer import Layer
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
 from bn_engine.store.layers import Head
 
 

@@ -4,20 +4,21 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from enum import Enum
 
-from bn_engine.arrays import Array
-from bn_engine.averaging import fewest_values
-from bn_engine.batch import Batch
+from bn_core.arrays import Array
+from bn_core.profile.shard import Shard
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import naming
-from bn_engine.layer import Layer
-from bn_engine.monitor.record.traffic import Series
+from bn_engine.layers.averaging import fewest_values
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.shards import merge_shards, require_enough
+from bn_engine.layers.transform import Transform
+from bn_engine.monitor.record.series import Series
 from bn_engine.operations import baselines, writes
 from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
-from bn_engine.shards import Shard, merge_shards, require_enough
-from bn_engine.transform import Transform
 
 
 class Output(Enum):
@@ -124,4 +125,4 @@ def shards_change(layer: Layer, shards: Sequence[Shard], into_baseline: bool = F
         profile = merge_shards(layer.config, shards)
         require_enough(layer.config, profile.moments)
     change = writes.folding(layer.config, profile.moments)
-    return baselines.extending(change, profile) if into_baseline else change, profile.samples
+    return baselines.extending(change, profile) if into_baseline else change, profile.rows

@@ -2,10 +2,10 @@
 
 import heapq
 
+from bn_core.errors import whole_number
+from bn_core.names import covers
 from bn_engine.core import Core
-from bn_engine.errors import whole_number
-from bn_engine.layer import Layer
-from bn_engine.names import covers
+from bn_engine.layers.layer import Layer
 from bn_engine.store import streams
 from bn_engine.store.layers import VersionSummary, list_versions
 

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
+from bn_core.errors import Conflict, InvalidInput, NotFound
+from bn_core.profile.groups import Groups
 from bn_engine.core import Core
-from bn_engine.errors import Conflict, InvalidInput, NotFound
-from bn_engine.layer import Layer, Pin
-from bn_engine.monitor.measured_table import ByKey, MeasuredTable
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.operations import inference, keyed
+from bn_engine.operations.measured_table import MeasuredTable
 
 
 def record(core: Core, layer: Layer, pin: Pin, source: str | None, table: MeasuredTable) -> None:
@@ -17,14 +18,14 @@ def record(core: Core, layer: Layer, pin: Pin, source: str | None, table: Measur
         raise InvalidInput("invalid_value", "traffic is dated on arrival, so it has no steps")
     inference.watch(core, {layer: [table.whole]}, pin, source)
     if table.by_key:
-        names, groups = table.by_key
-        core.recorder.steps.add_key_groups(layer, pin.snapshot, names, _served(core, layer, pin, table.by_key), groups)
+        served = _served(core, layer, pin, table.by_key)
+        core.recorder.steps.add_key_groups(layer, pin.snapshot, table.by_key, served)
 
 
-def _served(core: Core, layer: Layer, pin: Pin, by_key: ByKey) -> list[Layer | None]:
+def _served(core: Core, layer: Layer, pin: Pin, by_key: Groups) -> list[Layer | None]:
     """Return the version of each key that served, or None for all if the pin has moved since the table was fetched."""
     with suppress(NotFound):
-        own, layers = keyed.layers_of(core, layer.name, by_key.names, pin.snapshot)
+        own, layers = keyed.layers_of(core, layer.name, by_key.labels, pin.snapshot)
         if own.version == layer.version:
             return [key if key and key.config.reads_batches_like(own.config) else None for key in layers]
-    return [None] * len(by_key.names)
+    return [None] * len(by_key.labels)

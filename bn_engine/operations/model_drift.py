@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from bn_core.errors import NotFound
+from bn_core.profile.shard import Shard
 from bn_engine.core import Core
-from bn_engine.errors import NotFound, naming
-from bn_engine.layer import Pin
-from bn_engine.monitor.drift.model_verdict import ModelVerdict, Reading, judge
-from bn_engine.monitor.ranking import Ranked
+from bn_engine.errors import naming
+from bn_engine.layers.layer import Pin
+from bn_engine.monitor.drift.model_verdict import LayerShift, ModelVerdict, judge
+from bn_engine.monitor.drift.ranking import Ranked
 from bn_engine.operations import inference, models
-from bn_engine.shards import Shard
 from bn_engine.store.layers import Head
 
 
@@ -23,7 +24,7 @@ class ModelDrift(NamedTuple):
 
     @classmethod
     def of(cls, name: str, whole: bool, layers: list[Ranked]) -> "ModelDrift":
-        by_source: defaultdict[str, list[Reading]] = defaultdict(list)
+        by_source: defaultdict[str, list[LayerShift]] = defaultdict(list)
         for entry in layers:
             for source, reading in entry.sources.items():
                 by_source[source].append(reading)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from bn_core.errors import Conflict
+from bn_core.names import above, check_name, check_tag, within
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import check_name, check_tag
-from bn_engine.errors import Conflict, naming, needs_admin
-from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.names import above, within
+from bn_engine.errors import naming, needs_admin
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.operations import models, writes
 from bn_engine.operations.conditions import Conditions, key_reused
 from bn_engine.operations.keyed_tables import is_key_of, require_tag_stays_whole

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import xxhash
 
+from bn_core.errors import NotFound, Unavailable
+from bn_core.names import check_name, check_tag, covers, family_of
 from bn_engine.catalog import pins
-from bn_engine.config import check_name, check_tag
 from bn_engine.core import Core
-from bn_engine.errors import NotFound, Unavailable
-from bn_engine.layer import Layer, Pin
-from bn_engine.names import covers, family_of
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.store.layers import Head
 
 

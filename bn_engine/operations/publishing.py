@@ -7,19 +7,22 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from bn_engine.alarm_settings import DEFAULT_ALARM
-from bn_engine.baseline import Profile
+from bn_core.errors import Conflict, InvalidInput, excerpt
+from bn_core.names import check_name, check_tag
+from bn_core.profile.profile import Profile
+from bn_core.profile.shard import Shard
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
-from bn_engine.errors import Conflict, InvalidInput, excerpt, naming, needs_admin
-from bn_engine.layer import Layer
+from bn_engine.errors import naming, needs_admin
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM
+from bn_engine.layers.config import ConfigPatch, LayerConfig
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.shards import merge_shards
 from bn_engine.operations import baselines, models, writes
 from bn_engine.operations.changes import Described
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.keyed_tables import drop_order, is_keyed_table
 from bn_engine.operations.model_writes import Drafts, ModelOutcome, on_model, tag_all
-from bn_engine.shards import Shard, merge_shards
 from bn_engine.store import layers
 from bn_engine.store.layers import Head, Place
 
@@ -28,7 +31,7 @@ _DEFINING = {"num_features", "affine", "averaging", "scaling"}
 _ALWAYS_SET = {"eps", "momentum"}
 
 
-class Part(NamedTuple):
+class PublishedLayer(NamedTuple):
     name: str  # relative to the model; empty for the layer of the model's own name
     config: LayerConfig
     state: Mapping[str, ArrayLike | None]
@@ -38,7 +41,7 @@ class Part(NamedTuple):
 
 def put(
     model: str,
-    parts: Sequence[Part],
+    parts: Sequence[PublishedLayer],
     once: Conditions,
     *,
     tag: str | None = None,
@@ -92,7 +95,7 @@ def _check_names(names: Sequence[str]) -> None:
             raise InvalidInput("invalid_value", f"layer {name!r} is given {times} times")
 
 
-def _overwriting(name: str, part: Part, as_admin: bool) -> writes.Change:
+def _overwriting(name: str, part: PublishedLayer, as_admin: bool) -> writes.Change:
     profile: Profile | None = None
     if part.baseline is not None:
         with naming(name):

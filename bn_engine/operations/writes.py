@@ -6,16 +6,17 @@ from typing import NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from bn_engine.averaging import fold
+from bn_core.errors import Conflict, InvalidInput, NotFound, excerpt, whole_number
+from bn_core.names import above, check_name, check_tag
+from bn_core.profile.moments import Moments
 from bn_engine.catalog import pins
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
-from bn_engine.config import ConfigPatch, LayerConfig, check_name, check_tag
-from bn_engine.errors import Conflict, InvalidInput, NotFound, OffsetConflict, excerpt, naming, whole_number
-from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.moments import Moments
+from bn_engine.errors import naming
+from bn_engine.layers.averaging import fold
+from bn_engine.layers.config import ConfigPatch, LayerConfig
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.score import batch_shift
-from bn_engine.names import above
 from bn_engine.operations.changes import Change as Change
 from bn_engine.operations.changes import Described, fingerprinted, require_same_channels
 from bn_engine.operations.conditions import UNCONDITIONAL, Conditions, Offsets, key_reused
@@ -253,7 +254,7 @@ def _require_position(draft: Draft, offsets: Offsets) -> None:
         raise Conflict("limit_reached", f"layer {name!r} has its limit of {_MOST_STREAMS} streams; delete one")
     if position is not None and position != offsets.start:
         detail = f"stream {offsets.stream!r} stands at {position}, not {offsets.start}; resume from there"
-        conflict = OffsetConflict("offset_conflict", detail)
+        conflict = Conflict("offset_conflict", detail)
         conflict.position = position
         raise conflict
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bn_engine.store import incidents
 from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
-LONGEST_WAIT_SECONDS = 900  # until an alarm is due again. Within a longer step, its parts are then merged
+LONGEST_WAIT_SECONDS = 900  # until an alarm is due again. Within a longer step, its arrivals are then merged
 
 _FEED_TABLES = ("bn_feeds", "bn_memories", "bn_trails")
 _FEED = "name = ? AND kind = ? AND label = ?"
@@ -23,10 +23,10 @@ class Alarm(NamedTuple):
     identity: str | None  # of the subject that its feeds belong to; None while it has none
     judged_until: int  # the start of the next step to judge
     due_at: int
-    accepted: bytes | None  # for each kind of feed, the accepted topics that it is yet to hear of
+    accepted: bytes | None  # for each kind of feed, the accepted troubles that it is yet to hear of
 
 
-class PartRow(NamedTuple):
+class ArrivalRow(NamedTuple):
     name: str  # of the alarm
     id: int
     layer: str
@@ -35,7 +35,7 @@ class PartRow(NamedTuple):
     source: str | None
     tag: str | None
     key: str | None
-    sketch: bytes
+    profile: bytes
 
 
 def new_id() -> int:
@@ -111,14 +111,14 @@ def forget_feed(session: Session, names: Sequence[str], kind: str, label: str, n
     incidents.end_of_feed(session, names, kind, label, now)
 
 
-def insert_parts(session: Session, parts: Iterable[PartRow]) -> None:
-    session.run_many(f"INSERT INTO bn_parts VALUES ({placeholders(len(PartRow._fields))})", parts)
+def insert_arrivals(session: Session, rows: Iterable[ArrivalRow]) -> None:
+    session.run_many(f"INSERT INTO bn_parts VALUES ({placeholders(len(ArrivalRow._fields))})", rows)
 
 
-def parts(session: Session, name: str, before: float) -> list[PartRow]:
-    """Return the parts of the steps that start before then."""
+def arrivals(session: Session, name: str, before: float) -> list[ArrivalRow]:
+    """Return the arrivals of the steps that start before then."""
     sql = "SELECT * FROM bn_parts WHERE name = ? AND starts_at < ?"
-    return [PartRow(*row) for row in session.run(sql, [name, int(before)])]
+    return [ArrivalRow(*row) for row in session.run(sql, [name, int(before)])]
 
 
 def senders(session: Session, name: str) -> list[Row]:
@@ -126,11 +126,11 @@ def senders(session: Session, name: str) -> list[Row]:
     return session.run("SELECT DISTINCT source, tag, key FROM bn_parts WHERE name = ?", [name])
 
 
-def delete_parts(session: Session, name: str, ids: Sequence[int]) -> None:
+def delete_arrivals(session: Session, name: str, ids: Sequence[int]) -> None:
     list(run_for_each(session, "DELETE FROM bn_parts WHERE name = ? AND id IN ({})", ids, [name]))
 
 
-def delete_parts_before(session: Session, name: str, moment: float) -> None:
+def delete_arrivals_before(session: Session, name: str, moment: float) -> None:
     session.run("DELETE FROM bn_parts WHERE name = ? AND starts_at < ?", [name, int(moment)])
 
 

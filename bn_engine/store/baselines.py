@@ -6,12 +6,13 @@ from itertools import accumulate
 import numpy as np
 import xxhash
 
-from bn_engine.arrays import Floats
-from bn_engine.baseline import Baseline, Profile
-from bn_engine.moments import Moments
-from bn_engine.state import MAX_COUNT
+from bn_core.arrays import Floats
+from bn_core.profile.moments import Missing, Moments
+from bn_core.profile.profile import Profile
+from bn_core.profile.quantiles import Quantiles
+from bn_engine.layers.baseline import Baseline
+from bn_engine.layers.state import MAX_COUNT
 from bn_engine.store.database import Session, placeholders
-from bn_engine.summary import Summary
 
 
 def insert(session: Session, name: str, baseline: Baseline) -> None:
@@ -19,8 +20,9 @@ def insert(session: Session, name: str, baseline: Baseline) -> None:
 
     The strata are rows too. Each has its number of points, and then its weight, noise and points.
     """
-    samples, moments, missing, summary = baseline.profile
-    data = _to_bytes([moments.table, missing, baseline.statistics, *(_rows_of(summary) if summary else ())])
+    profile = baseline.profile
+    samples, moments, missing, quantiles = profile.rows, profile.moments, profile.missing, profile.quantiles
+    data = _to_bytes([moments.table, missing, baseline.statistics, *(_rows_of(quantiles) if quantiles else ())])
     strata = b"".join(
         _to_bytes([np.full(moments.channels, each.points.shape[1]), *_rows_of(each)]) for each in baseline.strata
     )
@@ -36,8 +38,8 @@ def read(session: Session, name: str, taken_at: int, channels: int) -> Baseline 
         strata = strata or b""
         if isinstance(data, bytes) and isinstance(strata, bytes) and xxhash.xxh3_64_digest(data + strata) == checksum:
             rows = np.frombuffer(data, "<f8").reshape(-1, channels)
-            summary = _summary_of(rows[6:]) if len(rows) > 6 else None
-            profile = Profile(samples, Moments(rows[:3].copy()), rows[3].copy(), summary)
+            quantiles = _quantiles_of(rows[6:]) if len(rows) > 6 else None
+            profile = Profile.of(samples, Moments(rows[:3].copy()), Missing(rows[3].copy()), quantiles)
             return Baseline(taken_at, profile, rows[4:6].copy(), eps, list(_strata_of(strata, channels))).shelved()
     return None
 
@@ -67,21 +69,21 @@ def oldest_affordable(session: Session, name: str, most_bytes: int) -> int:
     return int(sizes[affordable - 1][0]) if len(sizes) > affordable else 0
 
 
-def _rows_of(summary: Summary) -> list[Floats]:
-    return [summary.weight, summary.noise, summary.points.T]
+def _rows_of(quantiles: Quantiles) -> list[Floats]:
+    return [quantiles.weight, quantiles.noise, quantiles.points.T]
 
 
 def _to_bytes(rows: Sequence[Floats]) -> bytes:
     return np.vstack(rows).astype("<f8").tobytes()
 
 
-def _summary_of(rows: Floats) -> Summary:
-    return Summary(rows[2:].T.copy(), rows[0].copy(), rows[1].copy())
+def _quantiles_of(rows: Floats) -> Quantiles:
+    return Quantiles(rows[2:].T.copy(), rows[0].copy(), rows[1].copy())
 
 
-def _strata_of(data: bytes, channels: int) -> Iterator[Summary]:
+def _strata_of(data: bytes, channels: int) -> Iterator[Quantiles]:
     rows = np.frombuffer(data, "<f8").reshape(-1, channels)
     while len(rows):
         end = 3 + int(rows[0, 0])
-        yield _summary_of(rows[1:end])
+        yield _quantiles_of(rows[1:end])
         rows = rows[end:]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from bn_engine.alarm_settings import DEFAULT_ALARM, AlarmSettings
-from bn_engine.config import LayerConfig
-from bn_engine.errors import Unavailable
-from bn_engine.layer import Layer
-from bn_engine.state import State
+from bn_core.errors import Unavailable
+from bn_engine.layers.alarm_settings import DEFAULT_ALARM, AlarmSettings
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.state import State
 from bn_engine.store import baselines
 from bn_engine.store.database import Row, Session, placeholders, run_for_each
 

@@ -1,6 +1,7 @@
 """The store's format. A released migration never changes: a new format is a new entry."""
 
-from bn_engine.errors import SetupError, Unavailable
+from bn_core.errors import Unavailable
+from bn_engine.errors import SetupError
 from bn_engine.store.database import Database, Session
 
 _VERSION_COLUMNS = """

@@ -11,7 +11,8 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from bn_engine.errors import Contended, InDoubt, InvalidInput, SetupError, Unavailable
+from bn_core.errors import InvalidInput, Unavailable
+from bn_engine.errors import Contended, InDoubt, SetupError
 from bn_engine.store.database import CATALOG, PATIENCE_SECONDS, Revisions, Row, Session, run_for_each
 from bn_engine.store.postgres_connection import SILENCE_SECONDS, Connection, Silent, with_host_first
 

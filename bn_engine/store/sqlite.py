@@ -12,7 +12,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bn_engine.errors import Contended, SetupError, Unavailable
+from bn_core.errors import Unavailable
+from bn_engine.errors import Contended, SetupError
 from bn_engine.store.database import PATIENCE_SECONDS, Revisions, Row, Session
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from bn_engine.errors import excerpt
+from bn_core.errors import excerpt
 from service.codecs.arrow import ARROW
 from service.codecs.base import Codec
 from service.codecs.csv import CSV

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import BFLOAT16
-from bn_tables.keys import Keys, distinct_keys, find_key
-from bn_tables.names import answer_columns, match_columns
-from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload
+from bn_core.arrays import BFLOAT16
+from bn_core.columns import Features
+from bn_tables.keys import KeyColumn, distinct_keys
+from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload, answer_columns, key_place
 from service.errors import RequestError
 from service.reply import Buffer
 
@@ -35,20 +35,20 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
 def _read(body: Buffer, decoding: Decoding) -> Payload:
     import pyarrow as pa
 
-    from bn_tables.arrow_claims import claims_of
-    from bn_tables.columns import copy_column, float_type, is_pandas_index, key_cells, pandas_indices
+    from bn_core.arrow import copy_column, float_type, is_pandas_index, key_cells, pandas_indices
+    from bn_tables.arrow.claims import claims_of
 
     config, claims = decoding.config, claims_of(memoryview(body))
     decoding.reserve(claims.memory)
     reader = pa.ipc.open_stream(pa.py_buffer(body), options=pa.ipc.IpcReadOptions(use_threads=False))
     fields, indices = [*reader.schema], pandas_indices(reader.schema)
-    key = None if decoding.key is None else find_key(config, reader.schema.names, decoding.key)
+    key = None if decoding.key is None else key_place(config, reader.schema.names, decoding.key)
     # A layer without names takes a named index by position, if it needs it to fill its channels.
     spare = config.feature_names or len(fields) - (key is not None) > config.num_features
     indices -= {*(config.feature_names or ())} if spare else {name for name in indices if not is_pandas_index(name)}
     places = [place for place, field in enumerate(fields) if place != key and field.name not in indices]
     names, ignore_extra = [fields[place].name for place in places], decoding.options.extra == "ignore"
-    columns = {places[at]: channel for at, channel in match_columns(config, names, ignore_extra=ignore_extra).items()}
+    columns = {places[at]: channel for at, channel in Features.of(vars(config)).require(names, ignore_extra).items()}
     dtypes = {channel: float_type(fields[place]) for place, channel in columns.items()}
     dtype = np.result_type(*set(dtypes.values()))
     decoding.reserve(claims.rows * (config.num_features * dtype.itemsize + _BYTES_PER_ROW))
@@ -70,14 +70,14 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
         column, name = pa.chunked_array(key_chunks, fields[key].type), fields[key].name
         decoding.reserve(claims.rows * BYTES_PER_KEY_CELL + 2 * column.nbytes)
         distinct, codes = distinct_keys(key_cells(column, name), name)
-        payload.keys = Keys(name, sum(place < key for place in columns), distinct, codes, column)
+        payload.keys = KeyColumn(name, sum(place < key for place in columns), distinct, codes, column)
     return payload
 
 
 def encode(answer: Answer) -> list[Buffer]:
     import pyarrow as pa
 
-    from bn_tables.columns import to_column
+    from bn_core.arrow import to_column
 
     rows, layout, narrower = answer.rows(), answer.request.layout, answer.request.narrower or {}
     if rows.dtype == BFLOAT16:  # which Arrow lacks

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bn_engine.arrays import Array
-from bn_engine.config import MAX_RANK, LayerConfig
-from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.keys import Keys
+from bn_core.arrays import MAX_RANK, Array
+from bn_core.columns import Features, find_roles
+from bn_core.errors import InvalidInput, excerpt
+from bn_engine.layers.config import LayerConfig
+from bn_tables.keys import KeyColumn
 from service.codecs.frames import Frame
 from service.codecs.options import FormatQuery
 from service.errors import RequestError
@@ -40,7 +41,7 @@ class Payload:
     table: bool = False  # rows are samples, whatever the layer's axis
     layout: Any = None  # the decoder's note to the encoder, such as flat JSON or the order of columns
     narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
-    keys: Keys | None = None
+    keys: KeyColumn | None = None
     frame: Frame | None = None  # set if the next body's values can be read without decoding
 
 
@@ -103,3 +104,13 @@ def memory_of(array: Array) -> Buffer:
     if array.nbytes < 4096:  # so little is quicker to copy than to view
         return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def key_place(config: LayerConfig, header: Sequence[str], key: str) -> int:
+    return find_roles(header, Features(config.feature_names, config.num_features), key=key)["key"]
+
+
+def answer_columns(config: LayerConfig, asked: dict[int, str]) -> dict[int, str]:
+    """Return each channel's name in an answer: the request's, in its order and spelling, and then those it lacked."""
+    names = config.feature_names or [str(channel) for channel in range(config.num_features)]
+    return asked | {channel: name for channel, name in enumerate(names) if channel not in asked}

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.errors import excerpt
-from bn_tables.keys import Keys, distinct_keys, find_key
-from bn_tables.names import Features, answer_columns, as_spreadsheet_text, listed, match_columns, mismatch
+from bn_core.arrays import Floats
+from bn_core.columns import Features, as_spreadsheet_text, mismatch
+from bn_core.errors import excerpt, listed
+from bn_tables.keys import KeyColumn, distinct_keys
 from bn_tables.options import CsvOptions, character_set
-from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload
+from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload, answer_columns, key_place
 from service.errors import RequestError
 from service.reply import Buffer
 
 if TYPE_CHECKING:
-    from bn_tables.csv_layout import Dialect
+    from bn_tables.options import Dialect
     from bn_tables.source import Chunk
 
 _CHARSET = re.compile(rb';\s*charset="?([^";\s]+)', re.IGNORECASE)
@@ -35,7 +35,7 @@ class _Layout(NamedTuple):
 
 
 def decode(body: Buffer, decoding: Decoding) -> Payload:
-    from bn_tables.csv_reader import CsvTable
+    from bn_tables.csv.reader import CsvTable
     from bn_tables.source import Wanted
 
     config, options = decoding.config, _options(decoding)
@@ -50,10 +50,10 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             f"expected a header with {listed(features.names)}; "
             f"{options.spell('header_row', 0)} takes the columns in that order without one"
         )
-    key = None if decoding.key is None else find_key(config, table.names, decoding.key)
+    key = None if decoding.key is None else key_place(config, table.names, decoding.key)
     places = [place for place in range(len(table.names)) if place != key]
     header, ignore_extra = [table.names[place] for place in places], decoding.options.extra == "ignore"
-    matched = match_columns(config, header, ignore_extra=ignore_extra, positional=positional)
+    matched = Features.of(vars(config), positional).require(header, ignore_extra)
     columns, key_cells = {places[at]: channel for at, channel in matched.items()}, list[Any]()
 
     def keep(chunk: "Chunk") -> Floats:
@@ -73,14 +73,14 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
     payload = Payload({decoding.fields[0]: values}, table=True, layout=_Layout(names, table.has_header, table.dialect))
     if key is not None:
         name = table.names[key]
-        payload.keys = Keys(name, sum(place < key for place in columns), *distinct_keys(key_cells, name))
+        payload.keys = KeyColumn(name, sum(place < key for place in columns), *distinct_keys(key_cells, name))
     return payload
 
 
 def encode(answer: Answer) -> list[Buffer]:
-    from bn_tables.columns import text_array
-    from bn_tables.csv_layout import Dialect
-    from bn_tables.csv_writer import header_text, number_cells, rows_text, text_cells
+    from bn_core.arrow import text_array
+    from bn_tables.csv.writer import header_text, number_cells, rows_text, text_cells
+    from bn_tables.options import Dialect
 
     rows, layout = answer.rows(), answer.request.layout
     if not isinstance(layout, _Layout):

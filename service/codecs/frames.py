@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from bn_engine.arrays import Array, result_dtype
+from bn_core.arrays import Array, result_dtype
 from service.codecs.json_arrays import dump_few, flat_numbers
 from service.reply import Buffer
 

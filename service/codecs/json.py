@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from bn_engine.arrays import Array
-from bn_engine.errors import InvalidInput, excerpt
+from bn_core.arrays import Array
+from bn_core.errors import InvalidInput, excerpt
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
 from service.codecs.frames import JsonFrame
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from bn_engine.arrays import Array, Floats
-from bn_engine.config import MAX_RANK
-from bn_engine.errors import InvalidInput, excerpt
+from bn_core.arrays import MAX_RANK, Array, Floats
+from bn_core.errors import InvalidInput, excerpt
 from service.errors import RequestError
 from service.reply import Buffer
 

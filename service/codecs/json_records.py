@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from bn_engine.arrays import Array, Floats
-from bn_engine.config import LayerConfig
-from bn_engine.errors import InvalidInput, excerpt
-from bn_tables.keys import Keys, distinct_keys, find_key
-from bn_tables.names import Features, answer_columns, listed, mismatch
-from service.codecs.base import BYTES_PER_KEY_CELL, Decoding
+from bn_core.arrays import Array, Floats
+from bn_core.columns import Features, mismatch
+from bn_core.errors import InvalidInput, excerpt, listed
+from bn_engine.layers.config import LayerConfig
+from bn_tables.keys import KeyColumn, distinct_keys
+from service.codecs.base import BYTES_PER_KEY_CELL, Decoding, answer_columns, key_place
 from service.codecs.json_arrays import LISTS, OBJECTS, describe
 from service.reply import Buffer
 
@@ -30,10 +30,10 @@ class Records(NamedTuple):
     names: list[str]
     channels: Array
     name_bytes: int  # what repeating the names in one record takes
-    keys: Keys | None = None
+    keys: KeyColumn | None = None
 
     @classmethod
-    def of(cls, config: LayerConfig, asked: dict[int, str], keys: Keys | None = None) -> "Records":
+    def of(cls, config: LayerConfig, asked: dict[int, str], keys: KeyColumn | None = None) -> "Records":
         columns = answer_columns(config, asked)
         names = [*columns.values()]
         return cls(names, np.array([*columns], np.intp), len(orjson.dumps(names)) + 2, keys)
@@ -118,7 +118,7 @@ class _Matching:
         records, key = self._records, self._first.key
         if self._later_names:
             records = Records.of(self._decoding.config, self._first.features | self._later_names)
-        return records._replace(keys=Keys(*key, *distinct_keys(key_cells, key[0]))) if key else records
+        return records._replace(keys=KeyColumn(*key, *distinct_keys(key_cells, key[0]))) if key else records
 
     @cached_property
     def _features(self) -> Features:
@@ -141,7 +141,7 @@ class _Matching:
         decoding, features, where = self._decoding, self._features, f"{self._field}[{row}]"
         columns, key = features.match(fields), None
         if decoding.key is not None and (row == 0 or Features([decoding.key]).match(fields)):
-            at = find_key(decoding.config, fields, decoding.key)
+            at = key_place(decoding.config, fields, decoding.key)
             key = fields[at], sum(place < at for place in columns)
         others = [name for name in fields if not key or name != key[0]]
         if decoding.options.extra != "ignore":

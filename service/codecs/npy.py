@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from bn_engine.arrays import BFLOAT16, result_dtype
+from bn_core.arrays import BFLOAT16, result_dtype
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape, memory_of, view_as
 from service.codecs.frames import BinaryFrame
 from service.errors import RequestError

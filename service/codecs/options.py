@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from bn_engine.config import StrictSchema
+from bn_engine.layers.config import StrictSchema
 from bn_tables.options import CsvOptions, character_set, decimal_name, separator_name
 
 RowCount = Annotated[int, Field(ge=0, le=10_000)]

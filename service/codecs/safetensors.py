@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from bn_engine.arrays import BFLOAT16, Array
-from bn_engine.errors import InvalidInput, excerpt
+from bn_core.arrays import BFLOAT16, Array
+from bn_core.errors import InvalidInput, excerpt
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape, memory_of, view_as
 from service.errors import RequestError
 from service.reply import Buffer

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
-from bn_engine.errors import excerpt
+from bn_core.errors import excerpt
 from service.errors import RequestError
-from service.http.access import Access
+from service.http.keys import Access
 from service.http.routing import serves
 
 router = APIRouter(include_in_schema=False)

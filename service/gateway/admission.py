@@ -11,15 +11,14 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.types import Scope
 
-from bn_engine.layer import CURRENT, Pin
+from bn_engine.layers.layer import CURRENT, Pin
 from service.errors import RequestError
 from service.gateway.bodies import BodyRules, body_rules
-from service.http.access import Access
 from service.http.budget import Budget
 from service.http.call import Repeat
 from service.http.exchange import Headers, RequestLine
 from service.http.headers import check_single_headers
-from service.http.keys import NOTHING, Grant
+from service.http.keys import NOTHING, Access, Grant
 from service.http.preconditions import Preconditions
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED, Route, RouteTable
 from service.metrics.counters import UNKNOWN_OPERATION

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bn_engine.errors import excerpt
+from bn_core.errors import excerpt
 from service.codecs import codec_for
 from service.codecs.json_arrays import parsed_bytes
 from service.errors import RequestError

@@ -5,7 +5,7 @@ import time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bn_engine.errors import BatchNormError
+from bn_core.errors import BatchNormError
 from service.async_engine import AUTHOR, PRECONDITIONS
 from service.errors import as_refusal, drop_tracebacks, error_reply
 from service.gateway import bodies, journal

@@ -5,7 +5,8 @@ import hmac
 from collections.abc import Callable
 from typing import Any
 
-from bn_engine.errors import SetupError, excerpt
+from bn_core.errors import excerpt
+from bn_engine.errors import SetupError
 from bn_engine.store import marks
 from bn_engine.store.database import Database
 from service.errors import RequestError

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 import xxhash
 from fastapi import Depends, Request
 
-from bn_engine.errors import excerpt
-from bn_engine.layer import Layer
+from bn_core.errors import excerpt
+from bn_engine.layers.layer import Layer
 from bn_engine.operations.conditions import Conditions, Offsets
 from bn_engine.operations.writes import Outcome
 from service.errors import RequestError

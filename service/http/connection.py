@@ -20,7 +20,7 @@ from service.http.exchange import Answerer, Headers, RequestLine
 from service.http.headers import add_header
 from service.http.known_head import KnownHead
 from service.http.routing import LONGEST_REMEMBERED, MOST_REMEMBERED
-from service.http.turns import Turns
+from service.http.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ _remembered_line = lru_cache(MOST_REMEMBERED)(_request_line)
 
 
 @lru_cache(1)
-def _turns_of(server: ServerState) -> Turns:
-    return Turns(server.tasks)
+def _turns_of(server: ServerState) -> Scheduler:
+    return Scheduler(server.tasks)
 
 
 class Connection(asyncio.BufferedProtocol):

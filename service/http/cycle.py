@@ -10,7 +10,7 @@ from starlette.types import Scope
 from uvicorn.server import ServerState
 
 from service.http.exchange import Answerer, Headers, RequestLine, client_left
-from service.http.turns import Turns
+from service.http.scheduler import Scheduler
 from service.reply import JOIN_BELOW, Buffer, Reply
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Carrier(Protocol):
 
     server: ServerState
     loop: asyncio.AbstractEventLoop
-    turns: Turns
+    turns: Scheduler
     transport: asyncio.Transport
     drained: asyncio.Future[None] | None
     stall_seconds: float

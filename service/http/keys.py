@@ -10,9 +10,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from bn_engine.config import NAME_PATTERN
-from bn_engine.errors import SetupError, excerpt
-from bn_engine.names import covers
+from bn_core.errors import excerpt
+from bn_core.names import NAME_PATTERN, covers
+from bn_engine.errors import SetupError
 from service.errors import RequestError
 from service.settings import Settings
 

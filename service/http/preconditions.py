@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
+from bn_core.errors import Conflict
+from bn_core.names import within
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
-from bn_engine.errors import Conflict
-from bn_engine.layer import Layer, Pin
-from bn_engine.names import within
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.operations import models
 from service.http.exchange import Headers
 

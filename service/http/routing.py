@@ -10,10 +10,12 @@ from fastapi import APIRouter
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from bn_engine.config import StrictSchema
-from bn_engine.errors import excerpt, explain
+from bn_core.errors import excerpt
+from bn_engine.errors import explain
+from bn_engine.layers.config import StrictSchema
 from service.errors import RequestError
-from service.http.access import Access, Requirement
+from service.http.access import Requirement
+from service.http.keys import Access
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 

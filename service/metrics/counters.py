@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bn_engine.catalog.cache import Cache
-from bn_engine.layer import Layer
+from bn_engine.layers.layer import Layer
 from service.errors import STATUS
 
 UNKNOWN_OPERATION = "unknown"

@@ -10,12 +10,12 @@ from typing import Any
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from bn_core.names import covers
 from bn_engine import Layer
 from bn_engine.core import Core
 from bn_engine.monitor.blindness import TASKS
 from bn_engine.monitor.drift.comparison import REASONS
-from bn_engine.monitor.ranking import Ranked, Ranking
-from bn_engine.names import covers
+from bn_engine.monitor.drift.ranking import Ranked, Ranking
 from bn_engine.operations import model_drift, models
 from service.metrics.counters import BOUNDS, SUM, Tally
 from service.settings import Settings

@@ -4,23 +4,23 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request
 
-from bn_engine.errors import InvalidInput, NotFound
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_core.errors import InvalidInput, NotFound
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.operations import inference, listing
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.codecs.base import extent
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE
-from service.http.access import Access
 from service.http.call import Call, CurrentCall
+from service.http.keys import Access
 from service.http.routing import no_route, serves
 from service.oip import schemas, wire
 from service.openapi import json_request
 from service.reply import Reply
-from service.routes.documents import LINE_BYTES
 from service.routes.health import require_ready
-from service.routes.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
-from service.routes.stencil import InferOptions, Stencil, suits_stencil
-from service.routes.tensor_body import as_batch
+from service.routes.tensors.body import as_batch
+from service.routes.tensors.stencil import InferOptions, Stencil, suits_stencil
+from service.schemas.layers import LINE_BYTES
+from service.schemas.queries import ClipQuery, LayerName, LayerQuery, RecordQuery
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
 

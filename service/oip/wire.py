@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from bn_engine.arrays import BFLOAT16, Array
-from bn_engine.errors import InvalidInput, excerpt
-from bn_engine.layer import Layer
+from bn_core.arrays import BFLOAT16, Array
+from bn_core.errors import InvalidInput, excerpt
+from bn_engine.layers.layer import Layer
 from service.codecs.base import checked_shape, memory_of, view_as
 from service.codecs.frames import BinaryFrame
 from service.codecs.json import reshaped

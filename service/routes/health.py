@@ -9,14 +9,14 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from pydantic import BaseModel
 
-from bn_engine.errors import Unavailable
-from bn_engine.monitor.ranking import Ranking
-from bn_engine.monitor.reports import DEFAULT_WINDOW
+from bn_core.errors import Unavailable
+from bn_engine.monitor.drift.ranking import Ranking
+from bn_engine.monitor.drift.reports import DEFAULT_WINDOW
 from bn_engine.operations import incidents
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.errors import RequestError
-from service.http.access import Access
 from service.http.call import CurrentCall
+from service.http.keys import Access
 from service.http.routing import serves
 from service.metrics.exposition import CONTENT_TYPE, Scrape
 from service.reply import Reply

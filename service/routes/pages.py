@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import RedirectResponse
 
-from bn_engine.errors import excerpt
+from bn_core.errors import excerpt
 from service.errors import RequestError
-from service.http.access import Access
+from service.http.keys import Access
 from service.http.routing import serves
 from service.reply import Reply
 

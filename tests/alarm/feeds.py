@@ -2,25 +2,27 @@
 
 import numpy as np
 
+from bn_core.profile.accumulator import Accumulator
+from bn_core.profile.groups import Room
+from bn_core.steps import DAY, HOUR
 from bn_engine import LayerConfig
-from bn_engine.alarm_settings import DAY, HOUR, AlarmSettings
+from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.monitor.alarm import documents
-from bn_engine.monitor.alarm.subject import Normal, Subject
+from bn_engine.monitor.alarm.subject import LayerSubject
 from bn_engine.monitor.alarm.timeline import Step, Timeline
-from bn_engine.monitor.record.grouped_rows import GroupedRows
-from bn_engine.monitor.sketch import Part, Served, Sketch
+from bn_engine.monitor.parts import Arrival, Served
 
 MONDAY = 2801 * 7 * DAY + 4 * DAY  # midnight, UTC
 
 
-def sketch(rows, served=None):
-    grouped = GroupedRows(rows.shape[1], 1 << 22)
-    grouped.add([0], np.zeros(len(rows), np.intp), rows)
-    return Sketch.of(grouped.finished().profile(0), served)
+def profile(rows, served=None):
+    accumulator = Accumulator(Room(2048), seed=0)
+    accumulator.add(rows)
+    return accumulator.finished()["whole"].profile(0).having(served)
 
 
 def part(rows, **sender):
-    return Part(sketch(rows), **sender)
+    return Arrival(profile(rows), **sender)
 
 
 def by_key(rows_by_key):
@@ -36,10 +38,10 @@ class Replay:
     def __init__(self, names=("x", "y"), step=HOUR, learning_steps=30, baseline=None, **settings):
         normal = None
         if baseline is not None:
-            normal = Normal(sketch(baseline), Served([0], np.array([baseline.mean(0), baseline.std(0)])))
+            normal = profile(baseline, Served([0], np.array([baseline.mean(0), baseline.std(0)])))
         settings = AlarmSettings(step, learning_steps * step, **settings)
         layers = [("t", LayerConfig.of(feature_names=names))]
-        self.timeline = Timeline(Subject("t", "", settings, layers, baseline=lambda _: normal))
+        self.timeline = Timeline(LayerSubject("t", "", settings, layers, baseline=lambda _: normal))
         self.step, self.now = step, MONDAY
 
     def send(self, rows, complete=True):

@@ -2,8 +2,8 @@
 
 import time
 
+from bn_core.steps import DAY
 from bn_engine import Engine
-from bn_engine.alarm_settings import DAY
 from bn_engine.clock import Clock
 from bn_engine.operations import alarms, incidents
 from bn_engine.store.incidents import Filter

@@ -6,8 +6,8 @@ from datetime import datetime
 import numpy as np
 import pytest
 
+from bn_core.steps import DAY, HOUR
 from bn_engine import writes
-from bn_engine.alarm_settings import DAY, HOUR
 from bn_engine.monitor.alarm import documents
 from bn_engine.operations import incidents
 from tests.alarm.feeds import Replay, by_key, by_source

@@ -3,17 +3,18 @@
 import numpy as np
 import pytest
 
-from bn_cli.table_history import history_of
-from bn_client.summaries.measuring import Keys, Measuring
+from bn_cli.tables.backtest import history_of
+from bn_core.names import key_layer
+from bn_core.profile.accumulator import Accumulator, Keys
+from bn_core.steps import DAY, HOUR
 from bn_engine import Engine, Pin, Shard, writes
-from bn_engine.alarm_settings import DAY, HOUR, AlarmSettings
-from bn_engine.batch import Batch
-from bn_engine.monitor import blame
+from bn_engine.layers.alarm_settings import AlarmSettings
+from bn_engine.layers.batch import Batch
+from bn_engine.monitor.advice.remedies import advice
 from bn_engine.monitor.alarm import documents, replay
-from bn_engine.monitor.alarm.subject import Subject
-from bn_engine.monitor.record import crowds
-from bn_engine.monitor.record.traffic import Series
-from bn_engine.names import key_layer
+from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.record import source_limit
+from bn_engine.monitor.record.series import Series
 from bn_engine.operations import alarms, incidents, keyed
 from bn_engine.store.copying import back_up, restore
 from bn_engine.store.incidents import Filter
@@ -62,11 +63,11 @@ def test_a_backtest_and_a_live_replay_of_the_same_rows_give_the_same_incidents(a
             world.engine.recorder.flush()
         world.skip(60)
 
-    measuring = Measuring(seed=0)
+    measuring = Accumulator(seed=0)
     for number, (keys, rows) in enumerate(steps):
         measuring.add(rows, np.full(len(rows), first + 60 * number), Keys.of([str(key) for key in keys]))
     history = history_of(measuring.finished(), 60)
-    subject = Subject("a", "", AlarmSettings(60, 900), [("a", layer.config)])
+    subject = LayerSubject("a", "", AlarmSettings(60, 900), [("a", layer.config)])
     timeline, _ = replay.taught(subject, history, first + 900)
     for step in replay.steps_of(history, 60, first + 900):
         timeline.advance(step)
@@ -244,8 +245,8 @@ def test_accepting_the_whole_feeds_incident_covers_its_sources_too(world, rng):
 
 
 def test_a_flood_of_new_sources_displaces_no_feed_and_counts_in_the_whole_one(world, rng, monkeypatch):
-    monkeypatch.setattr(crowds, "_CROWDED", 4)
-    monkeypatch.setattr(crowds, "_MOST_STRANGERS", 8)
+    monkeypatch.setattr(source_limit, "_CROWDED", 4)
+    monkeypatch.setattr(source_limit, "_MOST_STRANGERS", 8)
     world.create()
     names = iter(range(10**6))
 
@@ -314,7 +315,7 @@ def test_a_silence_that_is_over_leaves_the_sentence_and_the_advice(world, rng):
     world.run(3, sending(world, rng, 40))
     [incident] = world.incidents()
     assert (incident.details["reasons"], "stopped" in incident.details["summary"]) == (["mean", "silent"], False)
-    assert "switched off" not in str(blame.advice(world.engine.cache, incident))
+    assert "switched off" not in str(advice(world.engine.cache, incident))
 
 
 def test_a_feed_that_dies_while_it_is_learning_is_missed_in_the_end(world, rng):

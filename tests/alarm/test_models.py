@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from bn_engine import Conflict, LayerConfig, Pin, Shard
-from bn_engine.monitor import blame
+from bn_engine.monitor.advice.remedies import advice
 from bn_engine.operations import model_writes, publishing
 from bn_engine.operations.conditions import Conditions
 from tests.alarm.test_live import brief
@@ -87,8 +87,8 @@ def test_one_cameras_fault_opens_one_incident_that_names_it(site, world, fault):
         "NaN": (lambda x: x * torch.nan, "missing"),
     }[fault]
     start = site.run(2, cam2=spoil)
-    advice = " ".join(each.text for each in blame.advice(world.engine.cache, *world.incidents()))
-    assert 'diagnose(model, batches, client, "m") on 64 inputs from cam2' in advice and "adapt" not in advice
+    text = " ".join(each.text for each in advice(world.engine.cache, *world.incidents()))
+    assert 'diagnose(model, batches, client, "m") on 64 inputs from cam2' in text and "adapt" not in text
     end = site.run(3)
     [incident] = world.incidents()
     assert (incident.name, incident.label, incident.starts_at, incident.ends_at) == ("m", "cam2", start, end)
@@ -103,7 +103,7 @@ def test_bad_statistics_are_not_blamed_on_the_cameras_whose_later_layers_they_sh
     [incident] = world.incidents()
     assert (brief(world), incident.details["kind"]) == ([("prod", "open", ["statistics"])], "statistics")
     assert {channel["layer"] for channel in incident.details["channels"]} == {"m.1"}
-    assert [each.command for each in blame.advice(world.engine.cache, incident)] == [
+    assert [each.command for each in advice(world.engine.cache, incident)] == [
         "bnserve snapshot m prod --from good --replace --model"
     ]
 

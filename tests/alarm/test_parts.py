@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from bn_engine.alarm_settings import DAY
+from bn_core.steps import DAY
 from bn_engine.monitor.alarm import timeline
-from bn_engine.monitor.alarm.subject import WHOLE, FeedId
+from bn_engine.monitor.judging.subject import WHOLE, FeedId
 from tests.alarm.feeds import Replay, by_key, by_source, part
 
 SPLITS = pytest.mark.parametrize("split", [by_key, by_source])

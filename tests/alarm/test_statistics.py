@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bn_engine import Conflict, Pin, Policy, writes
-from bn_engine.monitor import blame
+from bn_engine.monitor.advice.remedies import advice
 from tests.alarm.test_live import brief, infer_by_key, sending
 
 GOOD = {"running_mean": [100.0, 5.0], "running_var": [100.0, 1.0], "count": 1000}
@@ -16,7 +16,7 @@ def put(world, name="a", **changes):
 
 def commands(world):
     [incident] = world.incidents(open_only=True)
-    return [advice.command for advice in blame.advice(world.engine.cache, incident)]
+    return [advice.command for advice in advice(world.engine.cache, incident)]
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_statistics_that_the_traffic_has_followed_can_be_accepted_and_need_no_ro
     world.run(1, sending(world, rng))
     world.run(4, sending(world, rng, 100))
     [incident] = world.incidents()
-    assert "rollback" not in str(blame.advice(world.engine.cache, incident))
+    assert "rollback" not in str(advice(world.engine.cache, incident))
     assert world.accept(incident).state == "accepted"
 
 
@@ -150,5 +150,5 @@ def test_traffic_that_names_a_bad_version_by_number_is_told_so(served, rng):
     bad = served.engine.layer("a").version
     put(served)
     served.run(2, sending(served, rng, pin=Pin(version=bad)))
-    [(text, command)] = blame.advice(served.engine.cache, served.incidents()[0])
+    [(text, command)] = advice(served.engine.cache, served.incidents()[0])
     assert ("by number" in text, command) == (True, None)

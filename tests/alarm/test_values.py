@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from bn_engine.alarm_settings import DAY, HOUR
-from bn_engine.monitor.alarm.subject import WHOLE
+from bn_core.steps import DAY, HOUR
+from bn_engine.monitor.judging.subject import WHOLE
 from tests.alarm.feeds import Replay
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from bn_engine.alarm_settings import DAY, HOUR, WEEK
-from bn_engine.monitor.alarm.subject import WHOLE
+from bn_core.steps import DAY, HOUR, WEEK
+from bn_engine.monitor.judging.subject import WHOLE
 from tests.alarm.feeds import MONDAY, Replay
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bn_client import AsyncClient, BatchNormError, Client, Conflict, InvalidInput, NotFound, Shard
-from bn_client.plans import layers as layer_plans
+from bn_client.calls import layers as layer_plans
 from tests.support.api import unique_name
 from tests.support.oracle import as_float64, assert_close, torch_layer, train_output
 from tests.support.programs import eventually

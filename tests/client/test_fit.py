@@ -1,6 +1,7 @@
 """`client.fit`, summaries, and the flags that `bnserve fit` and `compare` share with them."""
 
 import asyncio
+import dataclasses
 import json
 import pickle
 import random
@@ -15,14 +16,14 @@ import pytest
 
 from bn_cli import main
 from bn_client import AccessDenied, AsyncClient, Client, Conflict, InvalidInput, NotFound, summarize
-from bn_client.summaries.body import group_tensors
-from bn_client.summaries.measuring import Keys, Measuring
-from bn_engine import Engine, Shard
-from bn_engine.config import LayerConfig
-from bn_engine.monitor.measured_table import MeasuredTable, split_groups
+from bn_core.profile.accumulator import Accumulator, Keys
+from bn_core.profile.groups import Groups
+from bn_engine import Engine
+from bn_engine.layers.config import LayerConfig
 from bn_engine.operations import alarms
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.fitting import TableFit
+from bn_engine.operations.measured_table import MeasuredTable
 from tests.client.proxy import Proxy, drop_answer
 from tests.support.api import unique_name
 from tests.support.sales import BY_DAY_AND_SHOP, assert_fitted_to, assert_knows_the_shops, rank_error, sales
@@ -79,7 +80,7 @@ def test_many_tiny_summaries_add_up_without_bias_and_stay_small(client, name, rn
 def test_measuring_ten_times_the_rows_takes_no_more_memory(rng):
     def peak(chunks):
         tracemalloc.start()
-        measuring = Measuring(seed=0)
+        measuring = Accumulator(seed=0)
         for _ in range(chunks):
             codes = rng.integers(3, size=20_000)
             measuring.add(rng.random((20_000, 4)), 60 * rng.integers(2, size=20_000), Keys(list("abc"), codes))
@@ -269,11 +270,10 @@ def test_a_fit_of_many_keys_with_their_history_is_worked_out_beside_the_writer(s
     monkeypatch.setattr(
         alarms, "teach", lambda *given: threads.append(threading.current_thread().name) or teach(*given)
     )
-    summary = summarize(table, **BY_DAY_AND_SHOP)._measured
-    keys, tensors = group_tensors(summary)
-    by_key, history = split_groups([f"t.{key}" for key in keys], tensors)
-    whole = Shard(**vars(summary["whole"].shards()[0]))
-    measured = MeasuredTable(LayerConfig.of(num_features=1, averaging="exact"), whole, by_key, history, 86_400)
+    whole, *others = summarize(table, **BY_DAY_AND_SHOP).splits.values()
+    groups = Groups.chained(others)
+    groups = dataclasses.replace(groups, labels=[f"t.{key}" for key in groups.labels])
+    measured = MeasuredTable.of(LayerConfig.of(num_features=1, averaging="exact"), whole.shard(0), groups, 86_400)
     with Engine(store, device="cpu") as engine:
         for replace in (False, False, True):
             engine.commit(TableFit(engine, "t", measured, Conditions(), replace=replace).write)

@@ -4,7 +4,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from bn_client import InvalidInput, tables
+from bn_client import InvalidInput
+from bn_client.data import tables
 from tests.support.api import unique_name
 from tests.support.oracle import assert_close, train_output
 

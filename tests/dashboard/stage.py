@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
+from bn_core.steps import DAY
 from bn_engine import Engine
-from bn_engine.alarm_settings import DAY
 from bn_engine.clock import Clock
 from tests.alarm.moved_clock import World
 from tests.alarm.test_live import infer_by_key

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import service.app  # noqa: F401
 from bn_cli import main
-from bn_engine.normalizer import Normalizer
+from bn_engine.backends.normalizer import Normalizer
 from bn_engine.warmup import warm_up
 from tests.support.server import Server, environment
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from bn_core.profile.moments import Missing, Moments
+from bn_core.profile.profile import Profile
 from bn_engine import Engine, Pin, Policy, SetupError, writes
 from bn_engine.monitor.record import bucket_rows
 from bn_engine.monitor.record.buckets import TIERS, Bucket, coarsened
-from bn_engine.monitor.record.traffic import Traffic
 from bn_engine.store.copying import back_up, restore
-from bn_engine.summary import Summary
 
 
 def count(engine, table):
@@ -110,12 +110,11 @@ def test_thinning_again_and_again_adds_no_bias():
     """A share of 1% is less than one point's, and must not be rounded away or up."""
     values, buckets = np.repeat([[0.0, 1.0]], [99, 1], axis=1), []
     for second in range(3000):
-        traffic = Traffic.empty(1)
-        traffic.samples, traffic.summary = 100, Summary.of(values, np.array([100.0]), 100)
+        traffic = Profile.of(100, Moments.of(100, [0.01], 0.0099), Missing(np.zeros(1))).with_sample(values.T)
         buckets.append(Bucket("a", 0, 0, 10 * second, 10 * second + 1, 0, None, np.zeros((2, 1)), traffic))
     for tier in range(1, len(TIERS) - 1):
         buckets = coarsened(buckets, tier)
-        summaries = [bucket.traffic.summary for bucket in buckets if bucket.traffic.summary]
+        summaries = [bucket.traffic.quantiles for bucket in buckets if bucket.traffic.quantiles]
         assert sum(summary.weight[0] for summary in summaries) == 300_000
         if len(summaries) >= 100:
             assert np.mean([summary.points.mean() for summary in summaries]) == approx(0.01, abs=0.005)

@@ -5,8 +5,8 @@ import time
 import numpy as np
 import pytest
 
+from bn_core.steps import DAY
 from bn_engine import Engine, NotFound, Pin, Policy, writes
-from bn_engine.alarm_settings import DAY
 from bn_engine.monitor.record import bucket_rows
 from bn_engine.store import floors
 from tests.support.programs import eventually

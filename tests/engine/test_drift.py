@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from bn_core.profile.profile import Profile
 from bn_engine import Engine, Pin, Shard, writes
-from bn_engine.backends.fused import FusedOperand
-from bn_engine.baseline import Profile
 from bn_engine.monitor.drift.comparison import compare
-from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.drift.deviations import Deviations, Reference
+from bn_engine.monitor.drift.reports import Reports
 from bn_engine.monitor.record import bucket_rows as buckets
 from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
 from bn_engine.monitor.record.recorder import Recorder
-from bn_engine.monitor.record.traffic import Series, Traffic
-from bn_engine.monitor.reports import Reports
+from bn_engine.monitor.record.series import Series
+from bn_engine.monitor.record.tails import Totals, with_tails
 
 CHANNELS = 64
 # Each draws values with mean 0 and variance 1.
@@ -28,16 +28,14 @@ STANDARD = np.repeat([[0.0], [1.0]], CHANNELS, axis=1)
 
 
 def traffic_of(rows, moments_only=False):
-    operand, traffic = FusedOperand(rows[:, :, None].copy()), Traffic.empty(CHANNELS)
-    moments = operand.moments(False)
-    if moments_only:
-        return Traffic.of_shards(Profile(len(rows), moments, np.zeros(CHANNELS), None), STANDARD)
-    traffic.add(moments, operand.survey(STANDARD), STANDARD, len(rows), len(rows), 0)
-    return traffic
+    totals = Totals(CHANNELS)
+    totals.add_values(rows[:, :, None].copy(), STANDARD)
+    totals.rows = len(rows)
+    return with_tails(totals.profile(), STANDARD) if moments_only else totals.profile()
 
 
 def flagged(rows, moments_only=False):
-    evidence = Evidence(Reference(STANDARD, 1e-5, 0.25, None), [traffic_of(rows, moments_only)])
+    evidence = Deviations(Reference(STANDARD, 1e-5, 0.25, None), [traffic_of(rows, moments_only)])
     return compare(evidence).drifted.nonzero()[0].tolist()
 
 

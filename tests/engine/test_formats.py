@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from bn_engine import Engine, Pin
-from bn_engine.alarm_settings import AlarmSettings
-from bn_engine.batch import Batch
+from bn_engine.layers.alarm_settings import AlarmSettings
+from bn_engine.layers.batch import Batch
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.record import bucket_rows as buckets
 from bn_engine.operations import alarms, incidents
@@ -99,7 +99,7 @@ def test_a_released_format_opens(store, version):
         assert_whole(engine)
         if version >= 2:
             profile = engine.layer("watched", Pin("prod")).baseline.profile
-            assert (profile.samples, profile.summary.points.tolist()) == (30, [[*range(30)]])
+            assert (profile.rows, profile.quantiles.points.tolist()) == (30, [[*range(30)]])
             channels = engine.reports.drift("watched", EVER, source="cam").channels
             assert (channels.missing_rate, channels.distance > 0) == (0.25, True)
         if version >= 3:

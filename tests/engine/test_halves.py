@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from bn_engine.arrays import BFLOAT16
+from bn_core.arrays import BFLOAT16
 from bn_engine.backends.halves import for_kernels, narrowed, widened
 
 

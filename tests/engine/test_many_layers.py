@@ -9,7 +9,7 @@ import pytest
 from bn_engine import Conflict, Engine, Policy, writes
 from bn_engine.monitor.record import bucket_rows
 from bn_engine.monitor.record.buckets import Bucket
-from bn_engine.monitor.record.traffic import Traffic
+from tests.support.stores import ten_rows
 
 
 def assert_same(first, second):
@@ -40,7 +40,7 @@ def test_together_or_piece_by_piece_each_layer_gets_its_own_verdict(store, rng, 
 
 
 def test_a_round_judges_only_the_layers_that_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr("bn_engine.monitor.ranking._FREE_SECONDS", np.inf)
+    monkeypatch.setattr("bn_engine.monitor.drift.ranking._FREE_SECONDS", np.inf)
     with Engine(tmp_path / "store.db") as engine:
         for name in "abcd":
             engine.create(name, num_features=1)
@@ -61,8 +61,7 @@ def test_a_round_judges_only_the_layers_that_changed(tmp_path, monkeypatch):
 def test_a_wide_layers_history_is_never_in_memory_at_once(tmp_path):
     with Engine(tmp_path / "store.db") as engine:
         layer, now = engine.create("wide", num_features=16_384), int(time.time())
-        traffic = Traffic.empty(16_384)
-        traffic.samples = traffic.table[0] = traffic.table[2] = 10
+        traffic = ten_rows(16_384)
         statistics = layer.state.table[:2]
         with engine.database.writing() as session:
             bucket_rows.insert(session, [Bucket("wide", 0, 0, now - 200, now + 9, 0, None, statistics, traffic)] * 200)

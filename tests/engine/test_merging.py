@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from bn_core.profile.moments import Missing, Moments
+from bn_core.profile.profile import Merger, Profile
 from bn_engine import Engine, Policy, Shard, writes
-from bn_engine.baseline import Accumulation, Profile
-from bn_engine.config import LayerConfig
-from bn_engine.moments import Moments
-from bn_engine.monitor.record.gathering import Pile
-from bn_engine.monitor.record.traffic import Traffic
-from bn_engine.shards import merge_shards
-from bn_engine.summary import Summary
+from bn_engine.layers.config import LayerConfig
+from bn_engine.layers.layer import Layer
+from bn_engine.layers.shards import merge_shards
+from bn_engine.monitor.record.gathering import Gathering
 
 PARTS = 10_000
 
@@ -38,7 +37,7 @@ def in_every_order(rng, parts, rows):
 def profile_of(part):
     count = np.full(len(part), float(part.shape[1]))
     moments = Moments.of(count, part.mean(axis=1), part.var(axis=1))
-    return Profile(part.shape[1], moments, 0 * count, Summary.of(part, count, part.shape[1]))
+    return Profile.of(part.shape[1], moments, Missing(0 * count)).with_sample(part.T)
 
 
 def shard_of(part):
@@ -61,27 +60,26 @@ def test_any_order_and_grouping_is_within_2_percent_in_rank(rng, grouping, rows)
     waiting = [(profile_of(part), ()) for part in parts]
     while len(waiting) > 1:
         first = rng.integers(len(waiting) - 1) if grouping == "at random" else 0
-        accumulation = Accumulation(parts.shape[1])
+        merger = Merger()
         for each in waiting[first : first + 2]:
-            accumulation.add(*each)
-        merged = (accumulation.profile(), accumulation.strata())
+            merger.add(*each)
+        merged = (merger.profile(), merger.strata())
         waiting[first : first + 2] = [] if grouping == "in pairs" else [merged]
         waiting += [merged] * (grouping == "in pairs")
         assert sum(stratum.points.shape[1] for stratum in merged[1]) <= 6 * 256
     [(whole, _)] = waiting
-    assert worst_rank_error(whole.summary.points, parts) <= 0.02
-    assert 1 / whole.summary.noise.max() > 5000
+    assert worst_rank_error(whole.quantiles.points, parts) <= 0.02
+    assert 1 / whole.quantiles.noise.max() > 5000
 
 
 def test_so_are_the_shards_of_one_call_and_traffic_that_waits_for_the_store(rng):
     parts = in_every_order(rng, 3000, 20)
     merged = merge_shards(LayerConfig.of(num_features=10), [*map(shard_of, parts)])
-    assert worst_rank_error(merged.summary.points, parts) <= 0.02
-    first, *others = (Traffic.of_shards(profile_of(part), np.ones((2, 10))) for part in parts)
-    pile = Pile(first)
-    for traffic in others:
-        pile.add(traffic)
-    assert worst_rank_error(pile.finished(256).summary.points, parts) <= 0.04  # a bucket has only 48 points
+    assert worst_rank_error(merged.quantiles.points, parts) <= 0.02
+    gathering = Gathering(Layer.new("a", LayerConfig.of(num_features=10)), room=0)
+    for part in parts:
+        gathering.add_profile(profile_of(part))
+    assert worst_rank_error(gathering.profile().quantiles.points, parts) <= 0.02
 
 
 def extend(engine, part):
@@ -96,8 +94,8 @@ def test_a_baseline_that_is_extended_by_two_replicas_goes_on_learning(store, rng
         for turn, part in enumerate(parts):
             extend(other if turn % 3 else one, part)
         baseline = one.layer("a").baseline
-        assert worst_rank_error(baseline.profile.summary.points, parts) <= 0.02
-        assert np.median(baseline.profile.summary.points) == approx(2, abs=0.3)
+        assert worst_rank_error(baseline.profile.quantiles.points, parts) <= 0.02
+        assert np.median(baseline.profile.quantiles.points) == approx(2, abs=0.3)
         assert not one.compare("a", parts.reshape(-1, 1)).drifted
 
 
@@ -107,7 +105,7 @@ def test_extending_by_coarse_shards_is_as_coarse_as_taking_them_at_once(tmp_path
         for rows in rng.normal(size=(100, 1, 1000)):
             shard = shard_of(rows)._replace(points=np.quantile(rows, (np.arange(16) + 0.5) / 16, axis=1).T)
             engine.commit(writes.update("a", engine.shards_change(engine.layer("a"), [shard], into_baseline=True)[0]))
-        assert engine.layer("a").baseline.profile.summary.points.shape == (1, 16)
+        assert engine.layer("a").baseline.profile.quantiles.points.shape == (1, 16)
         assert not engine.compare("a", rng.normal(size=(50_000, 1))).drifted
 
 
@@ -121,7 +119,7 @@ def test_the_cost_of_an_extension_to_the_store_does_not_grow_with_those_before(t
         engine.database._writer.set_progress_handler(lambda: steps.append(turn), 100)
         for turn, part in enumerate(parts):  # noqa: B007
             extend(engine, part)
-        assert worst_rank_error(engine.layer("a").baseline.profile.summary.points, parts) <= 0.02
+        assert worst_rank_error(engine.layer("a").baseline.profile.quantiles.points, parts) <= 0.02
         with engine.database.reading() as session:
             [(size,)] = session.run("SELECT SUM(LENGTH(data) + COALESCE(LENGTH(strata), 0)) FROM bn_baselines")
     by_thousand = np.bincount(np.array(steps) // 1000)

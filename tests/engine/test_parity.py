@@ -8,8 +8,8 @@ import torch
 from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import StandardScaler
 
+from bn_core.arrays import BFLOAT16
 from bn_engine import InvalidInput, writes
-from bn_engine.arrays import BFLOAT16
 from tests.support.oracle import as_float64, assert_close, torch_layer, train_output
 
 

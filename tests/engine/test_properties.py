@@ -6,13 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bn_core.profile.moments import merged_tables
 from bn_engine import LayerConfig, Moments
-from bn_engine.averaging import fold
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.backends.torch_ops import TorchBackend
 from bn_engine.backends.transfer import InPlace, Staged
-from bn_engine.state import State
-from bn_engine.transform import Transform
+from bn_engine.layers.averaging import fold
+from bn_engine.layers.state import State
+from bn_engine.layers.transform import Transform
 
 TORCH_BACKENDS = {
     "in place": TorchBackend(InPlace()),
@@ -42,7 +43,7 @@ def test_any_split_in_any_order_merges_to_the_whole(grid, cuts, random):
     parts = [FusedOperand(grid[start:end]).moments(True) for start, end in pairwise(edges)]
     random.shuffle(parts)
     whole = FusedOperand(grid).moments(True)
-    assert_same_moments(Moments.merged(parts, whole.channels), whole)
+    assert_same_moments(Moments(merged_tables(part.table for part in parts)), whole)
 
     config = LayerConfig(num_features=whole.channels, averaging="exact", missing="skip")
     streamed = start = State.initial(whole.channels)
@@ -75,4 +76,4 @@ def test_the_backends_agree(name, grid, clip):
 def test_finite_moments_mean_finite_input(grid, bad, position, skip):
     grid.flat[position % grid.size] = bad
     for operand in (FusedOperand(grid), *(backend.load(grid) for backend in TORCH_BACKENDS.values())):
-        assert operand.moments(skip).is_finite() == (skip and np.isnan(bad))
+        assert np.isfinite(operand.moments(skip).table).all() == (skip and np.isnan(bad))

@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from bn_engine import Engine, baseline
-from bn_engine.shelf import Shelf
+from bn_engine import Engine
+from bn_engine.layers import baseline
+from bn_engine.layers.shelf import Shelf
 
 MIB = 1 << 20
 
@@ -56,7 +57,7 @@ def test_an_array_is_kept_only_once(room):
 FORKING = """
 import os
 import numpy as np
-from bn_engine.shelf import Shelf
+from bn_engine.layers.shelf import Shelf
 
 shelf = Shelf(0)
 shelf.follow_forks()
@@ -119,6 +120,6 @@ def test_drift_is_judged_the_same_by_a_shelved_baseline(tmp_path, monkeypatch):
     monkeypatch.setattr(baseline, "SHELF", Shelf(0))
     with Engine(tmp_path / "store.db") as engine:
         report = engine.reports.drift("a")
-    assert is_in_a_file(report.baseline.profile.summary.points)
+    assert is_in_a_file(report.baseline.profile.quantiles.points)
     assert report.channels.culprits == expected.channels.culprits == [7]
     np.testing.assert_array_equal(report.channels.distance, expected.channels.distance)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from bn_core.arrays import BFLOAT16
 from bn_engine import Engine, Pin, Shard, writes
-from bn_engine.arrays import BFLOAT16
 
 NAMES = map("layer-{}".format, itertools.count())
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from bn_engine import BatchNormError, Layer, LayerConfig
-from bn_engine.batch import Batch
+from bn_engine.layers.batch import Batch
 from service.codecs import CODECS, JSON
 from service.codecs.base import Answer, Decoding, extent
 from service.codecs.options import FormatQuery

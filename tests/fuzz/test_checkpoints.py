@@ -12,7 +12,8 @@ import onnx
 import pytest
 import torch
 
-from bn_cli import checkpoint_files, checkpoints, main
+from bn_cli import main
+from bn_cli.checkpoints import commands, torch_files
 from tests.fuzz.checkpoint_samples import (
     STATE,
     VECTORS,
@@ -183,7 +184,7 @@ def test_a_pickle_that_asks_for_memory_gets_none(refusal):
 
 @linux_only
 def test_an_hdf5_heap_whose_free_list_is_a_circle_is_refused(refusal, monkeypatch):
-    monkeypatch.setattr(checkpoint_files, "_BASE_MEMORY", 32 << 20)
+    monkeypatch.setattr(torch_files, "_BASE_MEMORY", 32 << 20)
     weights = bytearray(hdf5_file())
     heap = weights.index(b"HEAP")
     first_free, start = np.frombuffer(bytes(weights), "<u8", 2, heap + 16).tolist()
@@ -193,7 +194,7 @@ def test_an_hdf5_heap_whose_free_list_is_a_circle_is_refused(refusal, monkeypatc
 
 @linux_only
 def test_a_reader_that_never_ends_is_stopped(refusal, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_BASE_SECONDS", 1)
+    monkeypatch.setattr(commands, "_BASE_SECONDS", 1)
     circle = {}
     circle.update(dict.fromkeys(map(str, range(2000)), circle))
     assert "CPU time limit" in refusal(torch_file(circle))

@@ -14,7 +14,7 @@ from tests.support.server import Server
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["bn_cli", "bn_client", "bn_engine", "bn_tables", "service"]
+PACKAGES = ["bn_cli", "bn_client", "bn_core", "bn_engine", "bn_tables", "service"]
 
 
 def run(*command, cwd):

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from service.http.turns import Turns
+from service.http.scheduler import Scheduler
 from tests.support.api import ok, to_npy
 from tests.support.wire import answer, post, send
 
@@ -155,7 +155,7 @@ def test_a_request_is_in_a_task_of_its_own_before_it_first_waits():
             timed_out.release()
 
     async def serve():
-        turns, tasks = Turns(set()), []
+        turns, tasks = Scheduler(set()), []
         for _ in range(3):
             turns.start(request(tasks))
         for _ in range(3):

@@ -7,7 +7,8 @@ from fastapi import APIRouter
 
 from bn_engine import SetupError
 from service import app as application
-from service.http.access import Access, Guard
+from service.http.access import Guard
+from service.http.keys import Access
 from service.settings import Settings
 from tests.support.api import ok, refused
 from tests.support.postgres import PASSWORD

@@ -18,7 +18,7 @@ from service.codecs.base import Decoding
 from service.codecs.options import FormatQuery
 from service.gateway import admission
 from service.http.exchange import RequestLine
-from service.http.turns import Turns
+from service.http.scheduler import Scheduler
 from service.settings import Settings
 from tests.support.api import ok, to_npy
 from tests.support.server import Server
@@ -140,7 +140,7 @@ def test_a_cancelled_request_or_a_shared_future_stops_no_other():
         async def waiting():
             results.append(await shared)
 
-        turns = Turns(tasks)
+        turns = Scheduler(tasks)
         for each in (cancelled(), waiting(), waiting()):
             turns.start(each)
         for _ in range(3):
@@ -163,7 +163,7 @@ def test_only_work_that_waits_gets_a_task_and_it_can_be_cancelled():
 
     async def main():
         tasks, loop = set(), asyncio.get_running_loop()
-        turns, answered, never = Turns(tasks), loop.create_future(), loop.create_future()
+        turns, answered, never = Scheduler(tasks), loop.create_future(), loop.create_future()
         for each in (work("at once"), work("later", answered), work("never", never)):
             turns.start(each)
         while len(tasks) < 2:
@@ -192,7 +192,7 @@ def test_work_has_a_task_of_its_own_before_it_first_waits():
 
     async def main():
         tasks, loop = set(), asyncio.get_running_loop()
-        turns, never, later = Turns(tasks), loop.create_future(), loop.create_future()
+        turns, never, later = Scheduler(tasks), loop.create_future(), loop.create_future()
         turns.start(with_timeout(0.01, never))
         turns.start(with_timeout(30, later))
         while not events:

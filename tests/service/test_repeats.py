@@ -17,7 +17,7 @@ from service.codecs.json_arrays import HAS_FAST_PARSER
 from service.http.exchange import RequestLine
 from service.http.known_head import KnownHead
 from service.oip import wire as oip_wire
-from service.routes import tensor_body
+from service.routes.tensors import body as tensor_body
 from service.settings import Settings
 from tests.support.api import ok, to_npy
 from tests.support.server import Server

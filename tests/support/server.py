@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.programs import eventually, free_port
 
-BNSERVE = [sys.executable, "-m", "service"]
+BNSERVE = [sys.executable, "-m", "bn_cli"]
 
 
 def environment(**settings):

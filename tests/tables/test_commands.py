@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from bn_cli import main
-from bn_tables import csv_blocks, npy_file
+from bn_tables.csv import blocks
+from bn_tables.files import npy
 from tests.support.api import HttpLayer, ok, unique_name
 from tests.support.server import environment
 
@@ -29,8 +30,8 @@ def layer(http):
 @pytest.fixture
 def run(server, layer, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(npy_file, "_VALUES_AT_ONCE", 50)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(npy, "_VALUES_AT_ONCE", 50)
     (tmp_path / "staff.csv").write_text(STAFF)
 
     def run(command, *arguments, status=0):

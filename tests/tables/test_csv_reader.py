@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bn_engine.errors import InvalidInput
-from bn_tables import csv_blocks, csv_parser
-from bn_tables.csv_reader import CsvTable
-from bn_tables.names import Features
+from bn_core.columns import Features
+from bn_core.errors import InvalidInput
+from bn_core.options import Caller
+from bn_tables.csv import blocks, parser
+from bn_tables.csv.reader import CsvTable
 from bn_tables.options import CsvOptions
 from bn_tables.source import Wanted
 
@@ -22,7 +23,9 @@ EXPECTED = {"age": [31, 45, 27], "pay": [1200.5, np.nan, -80.25]}
 
 def read(text, features=None, **options):
     data = text if isinstance(text, bytes) else text.encode()
-    table = CsvTable(lambda: io.BytesIO(data), CsvOptions(**options, as_flags=True), features and Features(features))
+    table = CsvTable(
+        lambda: io.BytesIO(data), CsvOptions(**options, caller=Caller.COMMAND), features and Features(features)
+    )
     skipped = table.non_numeric()
     places = [place for place in range(len(table.names)) if place not in skipped]
     values = np.hstack([*table.scan(Wanted(places), lambda chunk: chunk.values)]) if places else []
@@ -71,7 +74,7 @@ def test_a_saved_form_reads_as_the_clean_file(form, features):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_saved_form_reads_the_same_when_wide(monkeypatch, form):
-    monkeypatch.setattr(csv_parser, "_WIDE", 1)
+    monkeypatch.setattr(parser, "_WIDE", 1)
     np.testing.assert_equal(read(SAVED[form]), EXPECTED)
     with pytest.raises(InvalidInput, match="row 3 has 3 cells"):
         read("a,b\n1,2\n3,4,5\n6\n7,8\n9,1\n")
@@ -164,7 +167,7 @@ def test_empty_rows_can_be_samples():
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_blocks_keep_rows_whole_and_numbered(monkeypatch, newline):
-    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", 97)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 97)
     rows = [f'"é{newline}{i},",{i},{i if i > 150 else ""}' for i in range(200)]
     text = newline.join(["note,x,late", *rows, ""])
     found = read(text)

@@ -15,7 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bn_tables import arrow_file, csv_blocks, parquet_types, workbook
+from bn_tables.arrow import ipc, parquet_types
+from bn_tables.csv import blocks
+from bn_tables.files import workbook
 
 FRAME = pd.DataFrame({"shop": ["a", "None", "é"], "x": [1, 3, 5], "y": [0.5, None, 2.5], "flag": [True, False, True]})
 TABLE = pa.Table.from_pandas(FRAME)
@@ -99,7 +101,7 @@ def test_what_is_not_read_is_refused_by_name(cli, content, cause):
 
 
 def test_json_lines_may_show_a_field_or_a_fraction_late_and_keep_their_text(cli, monkeypatch):
-    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
     early = '{"x": 1, "day": "2024-01-31", "y": null}\r\n' * 9
     Path("t.jsonl").write_text("\ufeff" + early + '\r\n{"z": 7, "y": 2, "x": 3.5}')
     assert cli.means("t.jsonl") == {"x": 1.25, "y": 2, "z": 7}
@@ -109,7 +111,7 @@ def test_json_lines_may_show_a_field_or_a_fraction_late_and_keep_their_text(cli,
 
 @pytest.mark.parametrize("write", [pa.ipc.new_file, pa.ipc.new_stream])
 def test_a_batch_that_would_unpack_beyond_the_limit_is_refused(cli, monkeypatch, write):
-    monkeypatch.setattr(arrow_file, "_LARGEST_BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(ipc, "_LARGEST_BATCH_BYTES", 1 << 20)
     table = pa.table({"x": np.zeros(1 << 18)})
     with write("t.arrow", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         writer.write_table(table)

@@ -11,11 +11,12 @@ import pytest
 
 import bn_client
 from bn_cli import main
-from bn_client.summaries.times import TimeColumn
+from bn_core.options import Caller
+from bn_core.times.column import TimeColumn
 
 
 def read(cells, time_format=None, zone=None):
-    column = TimeColumn("when", time_format, zone, as_flags=True)
+    column = TimeColumn("when", time_format, zone, caller=Caller.COMMAND)
     seconds = column.seconds(pa.array(cells), lambda place: place + 2)
     return [f"{datetime.fromtimestamp(each, UTC):%Y-%m-%d %H:%M:%S}" for each in seconds.tolist()]
 

@@ -1,113 +1,134 @@
-"""Which feed answers for a fault that several show. One fault opens one incident."""
+"""Which feed answers for a trouble that several show, so that one fault opens one incident.
 
-from collections.abc import Callable, Mapping
+A *subfeed* is a source, a tag or a key. Each topic's own rules are with its check.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Array, Flags
-from bn_engine.monitor.alarm.subject import WHOLE, FeedId, Kind
-from bn_engine.monitor.alarm.verdict import GAPS, STATISTICS, STUCK, VALUES, VOLUME
-from bn_engine.tuning import TUNING
+from bn_core.arrays import Array, Flags
+from bn_engine.monitor.judging.check import Suspects, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.limits import VALUES
+from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, FeedKind
 
-_TUNED = TUNING.incidents
-_KINDS: tuple[Kind, ...] = ("key", "source", "tag")  # of two that hold the same rows, the first answers
+_SMALL_SHARE = 0.25  # subfeeds with less of the rows answer for the whole feed only if it is usual without them
+_FEWEST_FOR_MAJORITY = 3  # so many subfeeds with one trouble, if they are most of them, make it the whole feed's
+_KINDS: tuple[FeedKind, ...] = ("key", "source", "tag")  # of two that hold the same rows, the first answers
 
 
 class Standing(NamedTuple):
-    """What attribution needs to know of one feed in one step. The flags are topics."""
+    """One feed in one step."""
 
-    unusual: Flags
-    open: Flags  # in its incident
-    rows: int
-    judged: bool  # its values were held against limits
-    lacking: float | None  # the rows that it falls short by; None if its volume is not judged
+    verdict: Verdict
+    unusual: Troubles
+    open: Troubles  # in its incident
 
 
 class Attribution(NamedTuple):
-    own: dict[FeedId, Flags]  # the topics that each feed answers for; feeds with none are left out
-    witness: FeedId | None  # the part whose numbers describe a fault that most parts show, and the whole feed does not
+    own: dict[FeedId, Troubles]  # what each feed answers for; feeds with nothing are left out
+    witness: FeedId | None  # the subfeed whose numbers describe a trouble that most show, and the whole feed does not
 
 
-class _Split(NamedTuple):
-    """One way to split the traffic, such as by source, with each topic's suspects among its parts."""
+class _Spread(NamedTuple):
+    """How one topic's trouble is spread over one kind of subfeed. Each array has a number for each column."""
 
-    suspects: dict[FeedId, Flags]
-    count: Array  # type: ignore[assignment]  # of suspects, for each topic
+    suspects: Array
     rows: Array  # that they hold
     is_majority: Flags
-    explains: Flags  # the fault is in these suspects alone
-    excuses: Flags  # their rows or values are gone, which changes the mix in the feeds that they are part of
+    is_confined: Flags  # to these suspects,
+    explains: Flags  # and large enough there to account for the whole feed's
 
 
-def attribute(standings: Mapping[FeedId, Standing], still_unusual: Callable[[list[FeedId]], Flags]) -> Attribution:
-    """Decide each topic. `still_unusual` gives the whole feed's topics without the rows of some parts of one kind.
+def attribute(
+    topics: Mapping[str, Topic], standings: Mapping[FeedId, Standing], rest: Callable[[list[FeedId]], Troubles]
+) -> Attribution:
+    """Decide each trouble. `rest` gives the whole feed's troubles without the rows of some subfeeds of one kind.
 
-    - A fault in a few parts is theirs, even where it shows in the whole feed. Of a source, a tag and a key that all
-      show it, it is that of the one with the fewest rows.
-    - Any other fault that the whole feed shows, or that most parts do, is the whole feed's.
-    - A part keeps what its incident already has, and opens nothing that the whole feed's incident has.
+    - A trouble in a few subfeeds is theirs, even where it shows in the whole feed. Of a source, a tag and a key that
+      all show it, the one with the fewest rows answers.
+    - Any other trouble that the whole feed shows, or that most subfeeds do, is the whole feed's.
+    - A subfeed keeps what its incident already has, and opens nothing that the whole feed's incident has.
     """
     whole = standings[WHOLE]
-    splits = [_split(kind, standings, still_unusual) for kind in _KINDS]
-    explained = np.logical_or.reduce([split.explains for split in splits])
-    excused = np.logical_or.reduce([split.excuses for split in splits])
-    in_most_parts = np.logical_or.reduce([split.is_majority for split in splits])
-    of_whole = ((whole.unusual & ~excused) | in_most_parts) & ~explained
-    of_whole[STATISTICS] = whole.unusual[STATISTICS]
-    of_whole[STUCK] &= of_whole[VALUES]
+    troubled = {feed: each.unusual + each.open for feed, each in standings.items() if each.unusual or each.open}
+    by_kind = {kind: {feed: each for feed, each in standings.items() if feed.kind == kind} for kind in _KINDS}
+    spreads = {kind: _spreads(topics, whole, subfeeds, rest) for kind, subfeeds in by_kind.items()}
+    may_open: dict[FeedKind, Troubles] = {kind: Troubles() for kind in KINDS}
+    for name, topic in topics.items():
+        own = [spreads[kind][name] for kind in _KINDS]
+        explained = _any(spread.explains for spread in own)
+        excused = _any(_excused(topics, name, spreads[kind]) for kind in _KINDS if _speak_for(whole, by_kind[kind]))
+        of_whole = ((whole.unusual[name] & ~excused) | _any(spread.is_majority for spread in own)) & ~explained
+        if topic.within:
+            of_whole = of_whole & may_open["whole"][topic.within]
+        if (rule := topic.own_rule("whole", troubled)) is not None:
+            of_whole = whole.unusual[name] & rule
+        may_open["whole"][name] = of_whole
+        rows = [np.where(np.where(explained, x.explains, x.suspects > 0), x.rows, np.inf) for x in own]
+        smallest = np.argmin(np.broadcast_arrays(*rows), axis=0)
+        for place, kind in enumerate(_KINDS):
+            common = (smallest == place) & ~of_whole & ~whole.open[name] & ~excused
+            if topic.within:
+                common = common & _any(x[topic.within] for x in (may_open[kind], may_open["whole"], whole.open))
+            may_open[kind][name] = common if (rule := topic.own_rule(kind, troubled)) is None else rule
 
-    candidates = [np.where(explained, split.explains, split.count > 0) for split in splits]
-    chosen = np.argmin([np.where(ok, split.rows, np.inf) for ok, split in zip(candidates, splits, strict=True)], axis=0)
-    tags = [each for feed, each in standings.items() if feed.kind == "tag"]
-    spoilt_table = np.logical_or.reduce([(each.unusual | each.open)[STATISTICS] for each in (whole, *tags)])
-    own = {WHOLE: of_whole}
-    for place, split in enumerate(splits):
-        may_open = (chosen == place) & ~of_whole & ~whole.open & ~excused
-        may_open[STUCK] &= (may_open | of_whole | whole.open)[VALUES]
-        may_open[STATISTICS] = ~spoilt_table if _KINDS[place] == "key" else True  # a tag has statistics of its own
-        for feed in split.suspects:
-            own[feed] = standings[feed].unusual & (may_open | standings[feed].open)
-
-    unseen = of_whole & ~whole.unusual
-    showing = [feed for split in splits for feed in split.suspects if (standings[feed].unusual & unseen).any()]
-    witness = max(showing, key=lambda feed: standings[feed].rows, default=None)
-    own[WHOLE] = of_whole & (whole.unusual | (witness is not None and standings[witness].unusual))
-    return Attribution({feed: topics for feed, topics in own.items() if topics.any()}, witness)
-
-
-def _split(kind: Kind, standings: Mapping[FeedId, Standing], still_unusual: Callable[[list[FeedId]], Flags]) -> _Split:
-    whole = standings[WHOLE]
-    parts = {feed: each for feed, each in standings.items() if feed.kind == kind}
-    suspects = {feed: flags for feed, each in parts.items() if (flags := _suspected(each)).any()}
-    count, rows, showing = np.zeros((3, *whole.unusual.shape))
-    for feed, flags in suspects.items():
-        count += flags
-        rows += flags * parts[feed].rows
-        showing += parts[feed].unusual
-    peers = np.full(whole.unusual.shape, sum(each.judged or feed in suspects for feed, each in parts.items()))
-    peers[VOLUME] = sum(each.lacking is not None or feed in suspects for feed, each in parts.items())
-
-    explains = ((count == 1) | (2 * count <= peers)) & (count > 0) & (rows < whole.rows)
-    explains[STATISTICS] = False
-    # Leaving out a large part changes the mix too much for this test. Its usual peers speak for the rest instead.
-    needs_proof = explains & whole.unusual & ((rows < _TUNED.small_part * whole.rows) | (peers == count))
-    if needs_proof[[GAPS, VALUES]].any():
-        with_bad_values = [feed for feed, flags in suspects.items() if flags[[GAPS, VALUES]].any()]
-        explains &= ~(needs_proof & still_unusual(with_bad_values))
-    excuses = np.zeros_like(explains)
-    if 2 * sum(each.rows for each in parts.values() if each.judged) >= whole.rows:  # so the parts can speak for it
-        excuses[GAPS] = explains[VOLUME] & (count[GAPS] == 0)
-        excuses[VALUES] = (explains[VOLUME] | explains[GAPS]) & (count[VALUES] == 0)
-    lacking = sum(parts[feed].lacking or 0 for feed in suspects)
-    explains[VOLUME] &= lacking >= _TUNED.explained_share * (whole.lacking or 0)
-    is_majority = (2 * showing > peers) & (showing >= _TUNED.fewest_for_majority)
-    return _Split(suspects, count, rows, is_majority, explains, excuses)
+    owned = {feed: each.unusual & (may_open[feed.kind] + each.open) for feed, each in standings.items() if each.unusual}
+    unseen = may_open["whole"] - whole.unusual
+    showing = [feed for kind in _KINDS for feed, each in by_kind[kind].items() if each.unusual & unseen]
+    witness = max(showing, key=lambda feed: standings[feed].verdict.rows, default=None)
+    owned[WHOLE] = may_open["whole"] & (whole.unusual + standings[witness or WHOLE].unusual)
+    return Attribution({feed: troubles for feed, troubles in owned.items() if troubles}, witness)
 
 
-def _suspected(part: Standing) -> Flags:
-    """Return what a part shows now, and what it has an incident for and could not show in this step."""
-    unseen = np.zeros_like(part.open)
-    unseen[:VOLUME] = not part.judged
-    unseen[VOLUME] = not part.rows
-    return part.unusual | (part.open & unseen)
+def _spreads(
+    topics: Mapping[str, Topic],
+    whole: Standing,
+    subfeeds: Mapping[FeedId, Standing],
+    rest: Callable[[list[FeedId]], Troubles],
+) -> dict[str, _Spread]:
+    suspected = {feed: own for feed, each in subfeeds.items() if (own := _suspected(topics, each))}
+    in_rows = [feed for feed, own in suspected.items() if any(topics[name].is_in_rows for name in own)]
+    without_them, verdicts = cache(lambda: rest(in_rows)), [subfeeds[feed].verdict for feed in suspected]
+    spreads, nothing = {}, np.zeros(1)
+    for name, topic in topics.items():
+        shown = [(own[name], subfeeds[feed]) for feed, own in suspected.items() if name in own]
+        count = sum((flags for flags, _ in shown), nothing)
+        rows = sum((flags * each.verdict.rows for flags, each in shown), nothing)
+        showing = sum((each.unusual[name] for _, each in shown), nothing)
+        peers = sum(feed in suspected or each.verdict.has_judged(topic.check) for feed, each in subfeeds.items())
+        are_few = ((count == 1) | (2 * count <= peers)) & (count > 0) & (rows < whole.verdict.rows)
+        # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
+        is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
+        suspects = Suspects(are_few, verdicts, whole.verdict, is_doubtful, without_them)
+        is_confined, is_majority = (
+            topic.is_confined_to(suspects),
+            (2 * showing > peers) & (showing >= _FEWEST_FOR_MAJORITY),
+        )
+        spreads[name] = _Spread(count, rows, is_majority, is_confined, is_confined & topic.is_all_of_it(suspects))
+    return spreads
+
+
+def _suspected(topics: Mapping[str, Topic], subfeed: Standing) -> Troubles:
+    """Return what a subfeed shows now, and what it has an incident for and could not show in this step."""
+    hidden = {name: flags for name, flags in subfeed.open.items() if topics[name].may_hide(subfeed.verdict)}
+    return subfeed.unusual + Troubles(hidden) if hidden else subfeed.unusual
+
+
+def _speak_for(whole: Standing, subfeeds: Mapping[FeedId, Standing]) -> bool:
+    """Say whether the subfeeds whose values were judged hold most of the rows."""
+    return (
+        2 * sum(x.verdict.rows for x in subfeeds.values() if x.verdict.has_judged(VALUES.check)) >= whole.verdict.rows
+    )
+
+
+def _excused(topics: Mapping[str, Topic], name: str, spreads: Mapping[str, _Spread]) -> Flags:
+    """Return the columns that no subfeed shows this trouble in, and whose mix another trouble has changed."""
+    causes = (spreads[other].is_confined for other, topic in topics.items() if name in topic.explains)
+    return np.asarray(_any(causes) & (spreads[name].suspects == 0))
+
+
+def _any(flags: Iterable[Flags]) -> Flags:
+    return reduce(np.logical_or, flags, np.zeros(1, bool))

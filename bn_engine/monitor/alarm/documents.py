@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from bn_engine.config import LayerConfig
-from bn_engine.monitor.alarm import wording
-from bn_engine.monitor.alarm.evidence import COLUMNS, Course
-from bn_engine.monitor.alarm.incident import Fault, Incident
-from bn_engine.monitor.alarm.measures import NAMES
+from bn_core.names import key_of
+from bn_core.profile.profile import Profile
+from bn_engine.layers.config import LayerConfig
+from bn_engine.monitor.alarm.evidence import Course
+from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.replay import Lessons
-from bn_engine.monitor.alarm.subject import Subject
-from bn_engine.monitor.sketch import Sketch
-from bn_engine.names import key_of
+from bn_engine.monitor.checks import CHECKS, listed_reasons
+from bn_engine.monitor.judging.check import Fault
+from bn_engine.monitor.judging.measures import ROW
+from bn_engine.monitor.judging.subject import WHOLE, Subject
 from bn_engine.store.incidents import StoredIncident
 
+_MOST_NAMED = 3  # of the channels besides the worst
 _MOST_LISTED = 1000  # of a history's own faults, and of its keys that are too short
 _MOST_QUANTILES = 128  # enough for a fault in 1% of the rows to show
 
@@ -32,7 +34,13 @@ def stored(subject: Subject, incident: Incident) -> StoredIncident:
         state="open" if incident.end is None else "ended",
         starts_at=incident.start,
         ends_at=incident.end,
-        details=wording.details(subject, incident),
+        details={
+            "reasons": incident.reasons,
+            "present_reasons": incident.present_reasons(subject),
+            "kind": incident.kind,
+            "channels": [_channel_document(subject, fault) for fault in incident.faults],
+            "summary": _summary(subject, incident),
+        },
     )
 
 
@@ -65,7 +73,7 @@ def evidence_document(subject: Subject, incident: Incident) -> dict[str, Any]:
         "channels": [
             _course_document(subject, incident, fault, courses[fault.channel])
             for fault in incident.faults
-            if fault.channel in courses
+            if fault.channel in courses and fault.measure in courses[fault.channel].names
         ],
     }
 
@@ -75,8 +83,8 @@ def step_document(start: float, end: float, value: float, usual: Iterable[float]
     return {
         "start": _time(start),
         "end": _time(end),
-        "value": wording.finite(value),
-        "usual": [wording.finite(bound) for bound in usual],
+        "value": _finite(value),
+        "usual": [_finite(bound) for bound in usual],
         "unusual": bool(unusual),
     }
 
@@ -110,12 +118,48 @@ def lessons_document(lessons: Lessons, config: LayerConfig) -> dict[str, Any]:
     }
 
 
+def _summary(subject: Subject, incident: Incident) -> str:
+    """Return one sentence: where, what, in which direction and by how much."""
+    checks, clauses = {check.name: check for check in CHECKS}, []
+    for fault in incident.faults[:1]:
+        witness = f" for {incident.witness.title}, as for most {incident.witness.kind}s" if incident.witness else ""
+        clauses.append(checks[fault.check].sentence(subject, fault) + witness + _other_channels(subject, incident))
+    if incident.feed_fault and incident.feed_fault.check in incident.troubles:
+        clauses.append(checks[incident.feed_fault.check].sentence(subject, incident.feed_fault))
+    where = subject.name if incident.feed == WHOLE else f"{incident.feed.title} of {subject.name}"
+    return f"In {where}, {'; '.join(clauses)}."
+
+
+def _other_channels(subject: Subject, incident: Incident) -> str:
+    """Name the other columns that are in trouble. A model has only one."""
+    of_columns = [flags for name, flags in incident.troubles.items() if subject.topics[name].has_columns]
+    others = incident.faults[1:] if len(subject.muted) > 1 else []
+    names = [subject.title(x.channel or 0) for x in others if any(flags[x.channel] for flags in of_columns)]
+    if len(names) > _MOST_NAMED + 1:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    if len(names) < 2:
+        return "".join(f", and {name} is unusual too" for name in names)
+    return f", and {', '.join(names[:-1])} and {names[-1]} are unusual too"
+
+
+def _channel_document(subject: Subject, fault: Fault) -> dict[str, Any]:
+    layer, index, name = subject.locate(fault.channel or 0)
+    return {
+        "layer": layer,
+        "index": index,
+        "name": name,
+        "reasons": listed_reasons(fault.reasons),
+        "measure": fault.measure,
+        "seen": _finite(fault.seen),
+        "usual": [_finite(fault.low), _finite(fault.high)],
+    }
+
+
 def _course_document(subject: Subject, incident: Incident, fault: Fault, course: Course) -> dict[str, Any]:
-    layer, index, name = subject.locate(fault.channel)
-    usual = [fault.low, fault.high]
-    if course.feed != incident.feed and fault.measure in NAMES:  # the fault's range may be another witness's by now
-        usual = course.usual[:, NAMES.index(fault.measure)].tolist()
-    columns = [COLUMNS.index(column) for column in ("start", "end", fault.measure, "unusual")]
+    layer, index, name = subject.locate(course.channel)
+    usual, place = [fault.low, fault.high], course.names.index(fault.measure)
+    if course.feed != incident.feed and fault.measure in ROW:  # the fault's range may be another witness's by now
+        usual = course.usual[:, place].tolist()
     return {
         "layer": layer,
         "index": index,
@@ -124,7 +168,7 @@ def _course_document(subject: Subject, incident: Incident, fault: Fault, course:
         "measure": fault.measure,
         "steps": [
             step_document(start, end, value, usual, unusual)
-            for start, end, value, unusual in course.steps[:, columns].tolist()
+            for start, end, value, unusual in course.steps[:, [0, 1, 3 + place, 2]].tolist()
         ],
         "before": course.before and distribution_document(course.before),
         "during": course.during and distribution_document(course.during),
@@ -132,16 +176,15 @@ def _course_document(subject: Subject, incident: Incident, fault: Fault, course:
 
 
 @np.errstate(all="ignore")
-def distribution_document(sketch: Sketch) -> dict[str, Any]:
-    """Describe the values of a sketch of one channel."""
-    profile, quantiles = sketch.profile, None
-    has_values = profile.moments.count[0] > 0
-    if sketch.points is not None and profile.summarized[0]:
-        points = sketch.points[0]
+def distribution_document(profile: Profile) -> dict[str, Any]:
+    """Describe the values of a profile of one channel."""
+    has_values, quantiles = profile.moments.count[0] > 0, None
+    if profile.quantiles and profile.has_quantiles[0]:
+        points = profile.quantiles.points[0]
         quantiles = points[:: math.ceil(len(points) / _MOST_QUANTILES)].tolist()
     return {
-        "mean": wording.finite(float(profile.moments.mean[0])) if has_values else None,
-        "var": wording.finite(float(profile.moments.var[0])) if has_values else None,
+        "mean": _finite(float(profile.moments.mean[0])) if has_values else None,
+        "var": _finite(float(profile.moments.var[0])) if has_values else None,
         "missing_rate": float(profile.missing_rate[0]),
         "quantiles": quantiles,
     }
@@ -149,3 +192,8 @@ def distribution_document(sketch: Sketch) -> dict[str, Any]:
 
 def _time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")
+
+
+def _finite(value: float) -> float | None:
+    """Return a number as JSON can hold it."""
+    return value if math.isfinite(value) else None

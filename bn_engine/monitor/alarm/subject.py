@@ -1,86 +1,58 @@
-"""What an alarm watches, which is a layer or a whole model, and the names of its feeds."""
+"""The two kinds of subject. A model differs from a layer in its checks, and in how its channels count together."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
-from bn_engine.alarm_settings import AlarmSettings, channel_indices
-from bn_engine.arrays import Array, Flags
-from bn_engine.config import LayerConfig
-from bn_engine.monitor.sketch import Served, Sketch
-from bn_engine.tuning import TUNING
+from bn_core.arrays import Array, Flags
+from bn_core.profile.profile import Profile
+from bn_engine.monitor.checks import LAYER_CHECKS, MODEL_CHECKS, topics_of
+from bn_engine.monitor.judging.check import Fault
+from bn_engine.monitor.judging.subject import Subject
 
-Kind = Literal["whole", "source", "tag", "key"]
-
-
-class FeedId(NamedTuple):
-    kind: Kind
-    label: str = ""  # for a key, the last part of its layer's name
+_WATCHED_A_LAYER = 32  # channels. A network's typical channel decides, and a sample shows that
+_LAYER_SHARE = 0.125  # of a layer's channels must be unusual. Among thousands, a few always are
+_EARLY_LAYERS = 1 / 3  # a fault that shows in this first share of the layers is one of the input
 
 
-WHOLE = FeedId("whole")
-KINDS: tuple[Kind, ...] = ("whole", "tag", "source", "key")  # in the order in which feeds are listed
+class LayerSubject(Subject):
+    range_checks: ClassVar = LAYER_CHECKS
+    topics: ClassVar = topics_of(LAYER_CHECKS)
 
 
-class Normal(NamedTuple):
-    """A baseline, as the alarm uses it."""
-
-    sketch: Sketch
-    served: Served  # the statistics that it was taken under
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A model's channels are those of its layers, one layer after another."""
-
-    name: str
-    identity: str  # changes when what was learnt no longer applies
-    settings: AlarmSettings
-    layers: Sequence[tuple[str, LayerConfig]]  # each with its name, in forward order
-    is_model: bool = False
-    baseline: Callable[[FeedId], Normal | None] = lambda _: None
-
-    @cached_property
-    def widths(self) -> list[int]:
-        return [config.num_features for _, config in self.layers]
-
-    @cached_property
-    def depths(self) -> Array:
-        """For each channel, the place of its layer."""
-        return np.repeat(np.arange(len(self.layers)), self.widths)
+class ModelSubject(Subject):
+    range_checks: ClassVar = MODEL_CHECKS
+    topics: ClassVar = topics_of(MODEL_CHECKS)
 
     @cached_property
     def watched(self) -> Array:
-        """The channels whose values are measured. The statistics of all are checked."""
-        if not self.is_model:
-            return np.arange(self.widths[0])
         starts = np.cumsum([0, *self.widths])
-        some = (np.arange(0, width, math.ceil(width / TUNING.measuring.watched_a_layer)) for width in self.widths)
+        some = (np.arange(0, width, math.ceil(width / _WATCHED_A_LAYER)) for width in self.widths)
         return np.concatenate([start + indices for start, indices in zip(starts, some, strict=False)])
 
-    @cached_property
-    def muted(self) -> Flags:
-        """For each channel that is watched, whether it is muted."""
-        flags = np.zeros(len(self.watched), bool)
-        if not self.is_model:
-            flags[channel_indices(self.layers[0][1], self.settings.muted)] = True
-        return flags
+    def title(self, channel: int) -> str:
+        return f"{super().title(channel)} of layer {self.locate(channel)[0]}"
 
-    def locate(self, channel: int) -> tuple[str, int, str | None]:
-        """Return a channel's layer, its index there, and its name if it has one."""
-        depth = int(self.depths[channel])
-        layer, config = self.layers[depth]
-        index = channel - sum(self.widths[:depth])
-        return layer, index, config.feature_name(index)
+    def watched_part(self, profile: Profile) -> Profile:
+        return profile.of_channels(self.watched)
 
-    def place_among_watched(self, channel: int) -> int | None:
-        """Return where a channel stands in the tables of measures, or None if its values are not measured."""
-        place = int(np.searchsorted(self.watched, channel))
-        return place if place < len(self.watched) and self.watched[place] == channel else None
+    def columns_of(self, channels: Flags) -> Flags:
+        return np.array([channels.any()])
 
-    def watched_part(self, sketch: Sketch) -> Sketch:
-        return sketch.channels(self.watched) if self.is_model else sketch
+    def in_company(self, unusual: Flags) -> Flags:
+        depths = self.depths[self.watched]
+        return unusual & ((np.bincount(depths, unusual) / np.bincount(depths))[depths] >= _LAYER_SHARE)
+
+    def downstream_of(self, channels: Flags) -> Flags:
+        return np.asarray(self.depths[self.watched] > self.depths[channels].min())
+
+    def kind_of(self, faults: Sequence[Fault]) -> str:
+        """The earliest layer that shows a fault decides, since each layer passes its trouble on."""
+        first = min(faults, key=lambda fault: self.depths[fault.channel])
+        if "statistics" in first.reasons:
+            return "statistics"
+        is_early = self.depths[first.channel] < _EARLY_LAYERS * len(self.layers)
+        return "input" if is_early or {"missing", "stuck"} & {*first.reasons} else "content"

@@ -1,27 +1,24 @@
-"""Dated sketches in, incidents out. The live alarm, `fit --time` and `backtest` all go through here.
+"""Dated profiles in, incidents out. The live alarm, `fit --time` and `backtest` all go through here.
 
 It is pure: it has no store, cache, clock or randomness. So the same steps always give the same incidents.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.alarm_settings import DAY
-from bn_engine.arrays import Flags
+from bn_core.profile.profile import Profile
+from bn_core.steps import DAY
 from bn_engine.monitor.alarm.attribution import Attribution, Standing, attribute
-from bn_engine.monitor.alarm.evidence import FOLLOWED, Course, Evidence, with_step
-from bn_engine.monitor.alarm.feed import Feed, Moment
+from bn_engine.monitor.alarm.evidence import FOLLOWED, Evidence
+from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.incident import Incident
-from bn_engine.monitor.alarm.knowledge import Lesson
-from bn_engine.monitor.alarm.measures import MISSING
-from bn_engine.monitor.alarm.subject import KINDS, WHOLE, FeedId, Subject
-from bn_engine.monitor.alarm.trail import trail_length
-from bn_engine.monitor.alarm.verdict import GAPS, VALUES, VOLUME, Verdict, no_topics
-from bn_engine.monitor.sketch import Part, Sketch
+from bn_engine.monitor.judging.check import Joined, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.parts import Arrival, Served
 
 MOST_FEEDS = {"source": 1000, "key": 10_000}  # of one layer or model. Tags are bounded by its snapshots
 IDLE_SECONDS = 30 * DAY  # then a source is forgotten, and so is a key that no file taught
@@ -29,7 +26,7 @@ IDLE_SECONDS = 30 * DAY  # then a source is forgotten, and so is a key that no f
 
 class Step(NamedTuple):
     start: int
-    parts: Sequence[Part]
+    arrivals: Sequence[Arrival]
     complete: bool = True  # the service and its store were there throughout
 
 
@@ -42,268 +39,148 @@ class Timeline:
         self.incidents: dict[str, Incident] = {}
         self.changed: set[FeedId] = set()  # including those that were forgotten
 
+    def feed(self, identity: FeedId) -> Feed:
+        """Return a feed that is about to change. It is new if there is none."""
+        self.changed.add(identity)
+        return self.feeds.get(identity) or self.feeds.setdefault(identity, Feed(self.subject, identity))
+
     def advance(self, step: Step) -> dict[FeedId, Verdict]:
         """Judge the next step, and return the verdict of each feed that it means something to."""
-        subject, moment = self.subject, Moment(step.start, step.complete)
-        if (paused_until := subject.settings.paused_until) and step.start < paused_until:
-            for feed in self.feeds.values():
-                feed.state.rhythm.break_off()
-            self.changed.update(self.feeds)
+        if step.start < (self.subject.settings.paused_until or -math.inf):
+            for identity in self.feeds:
+                self.feed(identity).volume.break_off()
             return {}
-        sketches = self._sketches(step.parts)
-        for feed in list(self.feeds.values()):
-            if feed.id not in sketches:
-                self._forget_if_idle(feed, step.start)
-        active = [feed for feed in self.feeds.values() if feed.id in sketches or not feed.is_dormant]
-        if not active:
-            return {}
-        whole = self._feed(WHOLE)
-        verdicts = {WHOLE: Verdict(0)}
-        for feed in active:
-            verdicts[feed.id] = feed.judge(subject, moment, sketches.get(feed.id), whole)
-        if subject.is_model:
-            self._spare_later_layers(verdicts.values())
-        topics = {identity: verdict.topics(subject) for identity, verdict in verdicts.items()}
-        attribution = self._attribute(step, verdicts, topics)
+        seen = self._observe(step)
+        verdicts = {identity: self.feed(identity).judge(own) for identity, own in seen.items()}
+        findings = [finding for verdict in verdicts.values() for finding in verdict.findings.values()]
+        explained = [channels for finding in findings if (channels := finding.explains()) is not None]
+        for finding in findings if explained else ():
+            finding.excuse(np.logical_or.reduce(explained))
+        troubles = {identity: verdict.troubles() for identity, verdict in verdicts.items()}
+        owned, witness = self._attribute(step, seen, verdicts, troubles)
         for identity, verdict in verdicts.items():
-            feed = self.feeds[identity]
-            self._open_or_extend(feed, moment, verdicts, attribution)
-            feed.leave_trail(subject, moment, verdict, topics[identity])
+            feed, own = self.feeds[identity], owned.get(identity, Troubles())
+            for shown_by in (identity, witness) if identity == WHOLE and witness else (identity,):
+                if shown := own & troubles[shown_by]:
+                    self._record(
+                        feed.report(
+                            seen[identity], verdicts[shown_by], shown, None if shown_by == identity else shown_by
+                        )
+                    )
+                    own -= shown
+            feed.leave_trail(seen[identity], verdict, bool(troubles[identity]))
             if feed.state.incident:
-                self._gather_evidence(feed, feed.state.incident, moment, verdicts)
-            feed.conclude(subject, moment, verdict, topics[identity])
-            if identity not in attribution.own:
-                self._calm_down(feed, moment, verdict)
-        self.changed.update(verdicts)
+                self._gather_evidence(feed, feed.state.incident, step.start, verdicts)
+            feed.conclude(seen[identity], verdict, bool(troubles[identity]))
+            if identity not in owned:
+                self._record(feed.calm_down(seen[identity], verdict))
         return verdicts
 
-    def teach(self, identity: FeedId, lesson: Lesson, follows_on: bool = False) -> None:
-        """Teach a feed a history, which ends its learning. With `follows_on`, the next step follows that history."""
-        feed = self._feed(identity)
-        feed.state.knowledge.adopt(feed.memory, lesson, follows_on)
-        feed.state.from_file = True
-        self.changed.add(identity)
-
     def unlearn(self, identities: Iterable[FeedId], now: int) -> None:
-        """Let these feeds forget what they know of values, and end their incidents. They keep their rhythm."""
-        for feed in filter(None, map(self.feeds.get, identities)):
-            if feed.state.incident:
-                feed.state.incident.end = max(now, feed.state.incident.start)
-                self._record(feed, feed.state.incident)
-            feed.unlearn()
-            self.changed.add(feed.id)
+        for identity in self.feeds.keys() & identities:
+            self._record(self.feed(identity).unlearn(now))
 
-    def teach_volume(
-        self, identity: FeedId, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()
-    ) -> None:
-        """Teach a feed its volume from a history of all its traffic, up to the step that starts at `end`."""
-        state, length = self._feed(identity).state, self.subject.settings.step
-        state.first_step, state.last_step = min(rows_by_start), max(rows_by_start)
-        for start in range(state.first_step + length, end, length):
-            if start in cut_short:
-                continue
-            rows = rows_by_start.get(start, 0)
-            state.rhythm.count_silence(length, rows, learn=True)
-            state.rhythm.learn(start, length, rows)
-        state.knows_volume = state.knowledge.usual is not None
+    def accept(self, identity: FeedId) -> dict[str, Troubles]:
+        """Close a feed's incident and take what it showed for usual. Return what `accept_elsewhere` takes.
 
-    def accept(self, identity: FeedId) -> Flags:
-        """Close a feed's incident and take what it showed for usual. Returns what `accept_elsewhere` takes.
-
-        A part's fault may also show in feeds of other kinds, which share its rows. The whole feed's shows in any.
+        A subfeed's trouble may also show in feeds of other kinds, which share its rows. The whole feed's shows in any.
         """
-        feed = self.feeds[identity]
-        incident, feed.state.incident = feed.state.incident, None
-        topics = no_topics(self.subject) if incident is None else incident.topics
-        feed.accept(self.subject, topics)
-        self.changed.add(identity)
-        still_open = self.feeds[WHOLE].state.incident if WHOLE in self.feeds else None
-        shared = topics & ~still_open.topics if still_open else topics
-        return np.array([shared & (kind != identity.kind) for kind in KINDS])
+        troubles, whole = self.feed(identity).accept(), self.feeds.get(WHOLE)
+        shared = troubles - whole.state.incident.troubles if whole and whole.state.incident else troubles
+        return {kind: shared for kind in KINDS if kind != identity.kind}
 
-    def accept_elsewhere(self, topics_by_kind: Flags) -> None:
-        """Let the feeds that showed an accepted fault, without answering for it, take it for usual too."""
-        for feed in self.feeds.values():
-            if feed.state.incident is None and (feed.state.shown or feed.state.lacking):
-                feed.accept(self.subject, topics_by_kind[KINDS.index(feed.id.kind)])
-                self.changed.add(feed.id)
+    def accept_elsewhere(self, by_kind: Mapping[str, Troubles]) -> None:
+        """Let the feeds that showed an accepted trouble, without answering for it, take it for usual too."""
+        for identity, feed in self.feeds.items():
+            if feed.state.incident is None and identity.kind in by_kind:
+                self.feed(identity).accept(by_kind[identity.kind])
 
     def mute(self, now: int) -> None:
         """Apply the subject's muted channels to the open incidents."""
         for feed in self.feeds.values():
-            if feed.state.incident:
-                feed.state.incident.mute(self.subject, now)
-                self._record(feed, feed.state.incident)
+            self._record(feed.mute(now))
 
-    def _feed(self, identity: FeedId) -> Feed:
-        if identity not in self.feeds:
-            self.feeds[identity] = Feed(identity)
-        return self.feeds[identity]
-
-    def _sketches(self, parts: Sequence[Part]) -> dict[FeedId, Sketch]:
-        """Merge the parts by feed, and start the feeds that are new while there is room for them."""
-        by_feed: defaultdict[FeedId, list[Sketch]] = defaultdict(list)
-        for part in parts:
-            for identity in feeds_of(part.source, part.tag, part.key):
-                serves_this_feed = part.tag is None or identity.kind in ("tag", "key")
-                by_feed[identity].append(part.sketch if serves_this_feed else replace(part.sketch, served=None))
+    def _observe(self, step: Step) -> dict[FeedId, Observation]:
+        """Give each feed its rows. New feeds start while there is room for them, and idle ones are forgotten."""
+        by_feed: defaultdict[FeedId, list[Profile]] = defaultdict(list)
+        for profile, source, tag, key in step.arrivals:
+            for identity in feeds_of(source, tag, key):
+                is_served_for_it = identity.kind != "source" and (tag is None or identity.kind != "whole")
+                by_feed[identity].append(profile if is_served_for_it else profile.without(Served))
+        for identity, feed in list(self.feeds.items()):
+            if identity.kind in MOST_FEEDS and identity not in by_feed and feed.is_idle(step.start - IDLE_SECONDS):
+                self.changed.add(self.feeds.pop(identity).id)
         present = Counter(identity.kind for identity in self.feeds)
-        sketches = {}
-        for identity, own in by_feed.items():
-            if identity not in self.feeds:
-                if present[identity.kind] >= MOST_FEEDS.get(identity.kind, np.inf):
-                    continue
-                present[identity.kind] += 1
-            sketches[identity] = Sketch.merged(own)
-            feed = self._feed(identity)
-            if identity.kind == "source":
-                sketches[identity] = replace(sketches[identity], served=None)
-            elif feed.state.trusted is None and sketches[identity].served:
-                self._start_trusting(feed, sketches[identity])
-        return sketches
+        for identity in by_feed:
+            if identity not in self.feeds and present[identity.kind] < MOST_FEEDS.get(identity.kind, math.inf):
+                present[self.feed(identity).id.kind] += 1
+        active = [feed for feed in self.feeds.values() if feed.id in by_feed or not feed.is_dormant]
+        if not active:
+            return {}
+        whole = self.feed(WHOLE)
+        kin = [whole.state.checks, *(feed.state.checks for feed in self.feeds.values() if feed.id.kind == "tag")]
+        return {
+            feed.id: feed.observe(
+                step.start, step.complete, Profile.merged(by_feed[feed.id]) if feed.id in by_feed else None, kin
+            )
+            for feed in dict.fromkeys([whole, *active])
+        }
 
-    def _start_trusting(self, feed: Feed, sketch: Sketch) -> None:
-        """A feed's first statistics are held against those that serve its siblings, or else against its baseline's."""
-        siblings = [each for each in self.feeds.values() if each.id.kind in ("whole", "tag") and feed.id.kind != "key"]
-        known = next((each.state.trusted for each in siblings if each.state.trusted), None)
-        baseline = None if known else self.subject.baseline(feed.id)
-        feed.state.trusted = known or (baseline.served if baseline else sketch.served)
+    def _attribute(
+        self,
+        step: Step,
+        seen: Mapping[FeedId, Observation],
+        verdicts: dict[FeedId, Verdict],
+        troubles: dict[FeedId, Troubles],
+    ) -> Attribution:
+        if len(verdicts) <= 1 or not any(troubles.values()):
+            return Attribution({identity: own for identity, own in troubles.items() if own}, None)
+        in_rows = Troubles({name: x for name, x in troubles[WHOLE].items() if self.subject.topics[name].is_in_rows})
+        for identity, own in seen.items() if in_rows else ():
+            # A subfeed with too few rows can still spoil the whole feed. Then it is judged at once.
+            waiting = self.feeds[identity].state.waiting
+            if (
+                own.rows
+                and waiting
+                and own.due is None
+                and (early := self.feeds[identity].probe(own, waiting)).troubles() & in_rows
+            ):
+                own.due = waiting
+                verdicts[identity].findings = early.findings | verdicts[identity].findings
+                troubles[identity] = verdicts[identity].troubles()
 
-    def _spare_later_layers(self, verdicts: Iterable[Verdict]) -> None:
-        """Spoilt statistics shift the input of every later layer, which is no feed's own fault."""
-        verdicts = list(verdicts)
-        depths = self.subject.depths
-        spoilt = [depths[verdict.spoilt.by > 0].min() for verdict in verdicts if verdict.spoilt]
-        for verdict in verdicts if spoilt else ():
-            if verdict.values:
-                verdict.values.excess[MISSING + 1 :, depths[self.subject.watched] > min(spoilt)] = 0
-
-    def _attribute(self, step: Step, verdicts: dict[FeedId, Verdict], topics: dict[FeedId, Flags]) -> Attribution:
-        unusual = {identity: flags for identity, flags in topics.items() if flags.any()}
-        if not unusual or len(verdicts) == 1:
-            return Attribution(unusual, None)
-        if topics[WHOLE][[GAPS, VALUES]].any():
-            self._question_small_parts(step, verdicts, topics)
-
-        def still_unusual(left_out: list[FeedId]) -> Flags:
-            by_key = left_out[0].kind == "key"
-            suspects, same_split = set(left_out), (x for x in step.parts if (x.key is not None) == by_key)
-            others = [x for x in same_split if suspects.isdisjoint(feeds_of(x.source, x.tag, x.key))]
+        def rest(left_out: list[FeedId]) -> Troubles:
+            by_key, suspects = left_out[0].kind == "key", set(left_out)
+            alike = (arrival for arrival in step.arrivals if (arrival.key is not None) == by_key)
+            others = [profile for profile, *sender in alike if suspects.isdisjoint(feeds_of(*sender))]
             if not others:
-                return topics[WHOLE]
-            whole, rest = self.feeds[WHOLE], Sketch.merged([part.sketch for part in others])
-            values = whole.judge_values(self.subject, step.start, step.start, rest, whole)
-            return Verdict(rest.rows, values).topics(self.subject)
+                return troubles[WHOLE]
+            return self.feeds[WHOLE].probe(seen[WHOLE], Joined(step.start, Profile.merged(others), False)).troubles()
 
-        standings = {identity: self._standing(identity, verdicts[identity], topics[identity]) for identity in verdicts}
-        return attribute(standings, still_unusual)
-
-    def _question_small_parts(self, step: Step, verdicts: dict[FeedId, Verdict], topics: dict[FeedId, Flags]) -> None:
-        """A part with too few rows can still spoil the whole feed. If it shows that fault, it is judged at once."""
+        standings = {}
         for identity, verdict in verdicts.items():
-            if verdict.rows and verdict.values is None:
-                early = Verdict(verdict.rows, shortfall=verdict.shortfall)
-                self.feeds[identity].judge_waiting(self.subject, Moment(step.start, False), early, self.feeds[WHOLE])
-                early.spoilt = None
-                shown = early.topics(self.subject)
-                if (shown & topics[WHOLE])[[GAPS, VALUES]].any():
-                    verdicts[identity], topics[identity] = early, shown
+            incident = self.feeds[identity].state.incident
+            standings[identity] = Standing(verdict, troubles[identity], incident.troubles if incident else Troubles())
+        return attribute(self.subject.topics, standings, rest)
 
-    def _standing(self, identity: FeedId, verdict: Verdict, topics: Flags) -> Standing:
-        state = self.feeds[identity].state
-        shortfall = verdict.shortfall
-        lacking = max(shortfall.usual - verdict.rows, 0) if shortfall else 0
-        return Standing(
-            unusual=topics,
-            open=state.incident.topics if state.incident else np.zeros_like(topics),
-            rows=verdict.rows,
-            judged=bool(verdict.values and verdict.values.limits),
-            lacking=lacking if state.knows_volume else None,
-        )
+    def _gather_evidence(self, feed: Feed, incident: Incident, start: int, verdicts: Mapping[FeedId, Verdict]) -> None:
+        assert feed.state.counts is not None
+        shown_by, worst = incident.witness or feed.id, [fault.channel or 0 for fault in incident.faults[:FOLLOWED]]
+        incident.evidence = incident.evidence or Evidence(feed.state.counts[:-1])
+        if shown_by in verdicts:
+            incident.evidence.follow(worst, shown_by, verdicts[shown_by], self.feeds[shown_by].trail, incident.start)
+        incident.evidence.extend(feed.state.counts[-1], verdicts, start + self.subject.settings.step)
 
-    def _open_or_extend(
-        self, feed: Feed, moment: Moment, verdicts: Mapping[FeedId, Verdict], attribution: Attribution
-    ) -> None:
-        own = attribution.own.get(feed.id)
-        if own is None:
-            return
-        shown_by = [feed.id, attribution.witness] if feed.id == WHOLE and attribution.witness else [feed.id]
-        for identity in shown_by:
-            verdict = verdicts[identity]
-            topics = own & verdict.topics(self.subject)
-            if topics.any():
-                if feed.state.incident is None:
-                    start = max(_start_of(verdict, topics), feed.state.last_incident + self.subject.settings.step)
-                    feed.state.incident = Incident(feed.id, int(min(start, moment.start)), topics)
-                    feed.state.last_incident = feed.state.incident.start
-                feed.state.incident.note(self.subject, verdict, topics, moment.start + self.subject.settings.step)
-                feed.state.incident.witness = None if identity == feed.id else identity
-                self._record(feed, feed.state.incident)
-                own = own & ~topics
-
-    def _gather_evidence(
-        self, feed: Feed, incident: Incident, moment: Moment, verdicts: Mapping[FeedId, Verdict]
-    ) -> None:
-        """Add a step to the incident's pictures, and begin a course for each of the worst channels that has none."""
-        counts = feed.state.counts
-        assert counts is not None
-        if incident.evidence is None:
-            incident.evidence = Evidence(counts)
-        else:
-            incident.evidence.counts = with_step(incident.evidence.counts, counts[-1])
-        evidence, shown_by = incident.evidence, incident.witness or feed.id
-        worst = [fault.channel for fault in incident.faults[:FOLLOWED]]
-        new = [channel for channel in worst if not evidence.follows(channel)]
-        values = verdicts[shown_by].values if shown_by in verdicts else None
-        if new and values:
-            footprints = self.feeds[shown_by].trail.latest(trail_length(self.subject, shown_by))
-            earlier = [footprint for footprint in footprints if footprint.start < values.start]
-            for channel in new:
-                evidence.add(Course.begun(self.subject, shown_by, channel, values, earlier, incident.start), worst)
-        for course in evidence.courses:
-            if course.feed in verdicts:
-                course.extend(self.subject, verdicts[course.feed], moment.start + self.subject.settings.step)
-
-    def _calm_down(self, feed: Feed, moment: Moment, verdict: Verdict) -> None:
-        """Count a step towards the end of the feed's incident, if it was judged in all that the incident is about."""
-        incident = feed.state.incident
-        if incident is None or verdict.values is None:
-            return
-        if incident.topics[VOLUME].any() and not moment.complete:
-            return
-        if verdict.values.limits is None and incident.lingers_in(self.subject, verdict.values):
-            return
-        incident.note_calm(verdict.values.start)
-        self._record(feed, incident)
-
-    def _record(self, feed: Feed, incident: Incident) -> None:
-        self.incidents[incident.id(self.subject)] = incident
-        self.changed.add(feed.id)
-        if incident.end is not None:
-            feed.state.incident = None
-
-    def _forget_if_idle(self, feed: Feed, now: int) -> None:
-        state = feed.state
-        is_idle = state.last_step is not None and now - state.last_step >= IDLE_SECONDS
-        if is_idle and feed.id.kind in MOST_FEEDS and not state.from_file and state.incident is None:
-            del self.feeds[feed.id]
-            self.changed.add(feed.id)
+    def _record(self, incident: Incident | None) -> None:
+        if incident:
+            self.incidents[incident.id(self.subject)] = incident
+            self.changed.add(incident.feed)
 
 
 def feeds_of(source: str | None, tag: str | None, key: str | None) -> list[FeedId]:
-    """Return the feeds that a part counts in."""
+    """Return the feeds that an arrival counts in."""
     if key is not None:
         return [FeedId("key", key)]
     of_source = [] if source is None else [FeedId("source", source)]
     of_tag = [] if tag is None else [FeedId("tag", tag)]
     return [WHOLE, *of_source, *of_tag]
-
-
-def _start_of(verdict: Verdict, topics: Flags) -> int:
-    """Return the start of the first unusual step: joined steps and a run of thin ones count from their first."""
-    starts = []
-    if verdict.values and topics[:VOLUME].any():
-        starts.append(verdict.values.start)
-    if verdict.shortfall and topics[VOLUME].any():
-        starts.append(verdict.shortfall.since)
-    return min(starts)

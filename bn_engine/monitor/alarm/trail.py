@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bn_engine.monitor.alarm.subject import FeedId, Subject
-from bn_engine.monitor.alarm.verdict import Values
-from bn_engine.monitor.packing import Packed
-from bn_engine.monitor.sketch import Sketch
+from bn_core.profile.moments import Missing
+from bn_core.profile.profile import Profile
+from bn_engine.monitor.judging.measures import ByMeasure
+from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.judging.values import Values
+from bn_engine.monitor.packing import Packed, PackedProfile
+from bn_engine.monitor.parts import Served
 
 LONGEST = 24  # steps: a day of hourly ones
 _LONGEST_OF_A_KEY = 12  # a table can have ten thousand keys
@@ -26,18 +29,19 @@ class Footprint:
     number: int  # counts the feed's footprints
     start: int
     end: int
-    measures: Packed  # [measures, watched channels]
-    sketch: Sketch  # of the watched channels, with few points
+    measures: ByMeasure  # of the watched channels
+    profile: PackedProfile  # of the same, with few points
     served: Packed | None  # the mean and the divisor that served it, [2, C]
 
     @classmethod
-    def of(cls, number: int, subject: Subject, values: Values, end: int) -> "Footprint":
-        sketch = replace(subject.watched_part(values.sketch), served=None)
-        if sketch.points is not None:
+    def of(cls, number: int, values: Values, end: int) -> "Footprint":
+        own, served = values.measures.profile, values.profile.get(Served)
+        quantiles = own.quantiles
+        if quantiles:
             ranks = (np.arange(_POINTS) + number * _GOLDEN_RATIO % 1) / _POINTS
-            sketch = replace(sketch, points=sketch.points[:, (ranks * sketch.points.shape[1]).astype(np.intp)])
-        served = values.sketch.served.statistics if values.sketch.served else None
-        return cls(number, values.start, end, values.measures.value, sketch, served)
+            quantiles = replace(quantiles, points=quantiles.points[:, (ranks * quantiles.size).astype(np.intp)])
+        profile = Profile.of(own.rows, own.moments, own.get(Missing), quantiles)
+        return cls(number, values.start, end, values.measures.value, profile, served.statistics if served else None)
 
 
 class Trail:

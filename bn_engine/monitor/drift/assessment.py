@@ -3,38 +3,38 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from bn_engine.layer import Layer
+from bn_core.profile.profile import Profile
+from bn_engine.layers.layer import Layer
 from bn_engine.monitor.drift import blame
 from bn_engine.monitor.drift.comparison import Comparison, compare, compare_all
 from bn_engine.monitor.drift.dating import Since, onsets
-from bn_engine.monitor.drift.evidence import Evidence
-from bn_engine.monitor.drift.verdicts import Drift, Verdict, judge_pins
+from bn_engine.monitor.drift.deviations import Deviations
+from bn_engine.monitor.drift.verdicts import Drift, PinComparison, judge_pins
 from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.drift.window import Window
 from bn_engine.monitor.record.buckets import by_slot
-from bn_engine.monitor.record.traffic import Traffic
 
 
 def assess(windows: Sequence[Window]) -> list[Drift]:
     """Return each window's report. Many layers cost little more than one, because they share the rules' passes."""
-    compared = compare_all(evidence for window in windows for evidence in window.by_pin.values())
+    compared = compare_all(deviations for window in windows for deviations in window.by_pin.values())
     drifts = [_undated(window, compared) for window in windows]
     for place, since in _dates(windows, drifts).items():
         drifts[place] = replace(drifts[place], since=since.time, maybe_earlier=since.maybe_earlier)
     return drifts
 
 
-def assess_batch(versions: Versions, version: Layer, traffic: Traffic) -> Drift:
+def assess_batch(versions: Versions, version: Layer, traffic: Profile) -> Drift:
     """Return the report on one batch alone, against this version."""
     reference = versions.reference(version)
-    evidence = Evidence(reference, [traffic])
-    verdict = Verdict.of(versions.asked, version, evidence, compare(evidence))
+    deviations = Deviations(reference, [traffic])
+    verdict = PinComparison.of(versions.asked, version, deviations, compare(deviations))
     return Drift(
         versions.layer, version, versions.asked, verdict.samples, verdict.channels, reference.baseline, [verdict], {}
     )
 
 
-def _undated(window: Window, compared: Mapping[Evidence, Comparison]) -> Drift:
+def _undated(window: Window, compared: Mapping[Deviations, Comparison]) -> Drift:
     versions = window.versions
     verdicts = judge_pins(versions, window.by_pin, compared)
     deciding = verdicts.deciding
@@ -63,7 +63,7 @@ def _undated(window: Window, compared: Mapping[Evidence, Comparison]) -> Drift:
 def _dates(windows: Sequence[Window], drifts: Sequence[Drift]) -> dict[int, Since]:
     """Return, by its place, when each drifted report's worst channel most likely changed."""
     dates: dict[int, Since] = {}
-    steps: dict[int, dict[int, Evidence]] = {}
+    steps: dict[int, dict[int, Deviations]] = {}
     for place, (window, drift) in enumerate(zip(windows, drifts, strict=True)):
         if not drift.drifted:
             continue
@@ -78,11 +78,13 @@ def _dates(windows: Sequence[Window], drifts: Sequence[Drift]) -> dict[int, Sinc
     return dates
 
 
-def _steps(window: Window, drift: Drift, channel: int) -> dict[int, Evidence]:
-    """Return one channel's evidence, by the start of each bucket."""
+def _steps(window: Window, drift: Drift, channel: int) -> dict[int, Deviations]:
+    """Return one channel's deviations, by the start of each bucket."""
     narrow = window.versions.reference(drift.reference).channel(channel)
-    needs_summaries = drift.baseline is not None
+    needs_quantiles = drift.baseline is not None
     return {
-        start: Evidence(narrow, (stretch.traffic(needs_summaries).channel(channel) for stretch in slot))
+        start: Deviations(
+            narrow, (stretch.traffic(needs_quantiles).of_channels(slice(channel, channel + 1)) for stretch in slot)
+        )
         for start, slot in by_slot(window.held_against(drift.reference), 1)
     }

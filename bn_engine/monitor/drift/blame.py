@@ -1,23 +1,21 @@
 """Whether a drift is the traffic's fault or the statistics', and since when the statistics have been wrong."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.layer import CURRENT, Layer
+from bn_core.arrays import Floats
+from bn_engine.layers.layer import CURRENT, Layer
+from bn_engine.monitor.advice.last_good import kept_version, last_good
 from bn_engine.monitor.drift.comparison import Comparison, compare
 from bn_engine.monitor.drift.dating import Since
-from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.drift.deviations import Deviations, Reference
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.window import Window
-from bn_engine.monitor.last_good import last_good_version
 from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.score import misfit
 from bn_engine.tuning import TUNING
-
-_SNAPSHOTS_TRIED = 8  # each costs a read of the store
 
 
 @np.errstate(all="ignore")
@@ -37,7 +35,7 @@ def apportioned(window: Window, drift: Drift, channel: int) -> Comparison:
         return channels
     then = reference.serving(served[good].statistics())
     since_then = served[good + 1 :] or served
-    later = compare(Evidence(then, (stretch.traffic(summarized=False) for stretch in since_then)))
+    later = compare(Deviations(then, (stretch.traffic(with_quantiles=False) for stretch in since_then)))
     fitted_better = later.score < misfit(_mean_and_sigma(later, reference), reference.statistics)
     return channels.blaming_statistics(fitted_better & ~later.drifted)
 
@@ -56,31 +54,24 @@ def misfit_since(window: Window, drift: Drift, channel: int) -> Since:
 
 
 @np.errstate(all="ignore")
-def last_good(window: Window, drift: Drift, channel: int) -> tuple[Since, Layer | None]:
+def spoilt_since(window: Window, drift: Drift, channel: int) -> tuple[Since, Layer | None]:
     """Return since when a channel's statistics have been wrong, and the last version that fits every spoilt channel."""
     versions = window.versions
     reference = versions.reference(drift.reference)
-    live = _mean_and_sigma(drift.channels, reference)
-    hints = versions.tagged()[-_SNAPSHOTS_TRIED:]
-    best = np.zeros(reference.channels)  # the score that good statistics have
-    seen = _last_fitting(window.stored, channel, drift.channels, reference)
+    live = good = _mean_and_sigma(drift.channels, reference)
+    seen, hints = _last_fitting(window.stored, channel, drift.channels, reference), []
     if seen is not None:
         hints.append(window.stored[seen].version)
         of_their_time = (reference.serving(stretch.statistics()).statistics for stretch in window.stored)
-        best = reduce(np.fmin, (misfit(live, statistics) for statistics in of_their_time))
+        good = reduce(
+            lambda best, other: np.where(misfit(live, other) < misfit(live, best), other, best), of_their_time
+        )
     if drift.baseline:
         hints.append(drift.baseline.taken_at)
-        best = misfit(live, drift.baseline.statistics)
-    bound = best + TUNING.blame.close_fit * reference.threshold
-
-    def last_that_fits(channels: list[int]) -> Layer | None:
-        def fits(layer: Layer) -> bool:
-            return bool((misfit(live, layer.yardstick) <= bound)[channels].all())
-
-        return last_good_version(versions.kept, fits, drift.reference, hints)
-
-    good = last_that_fits([channel])
-    spoiler = good and versions.kept(good.version + 1)
+        good = drift.baseline.statistics
+    last_that_fits = partial(last_good, versions.cache, drift.reference, live, good, hints)
+    earlier = last_that_fits([channel])
+    spoiler = earlier and kept_version(versions.cache, earlier.name, earlier.version + 1)
     if spoiler:
         since = Since(int(max(spoiler.updated_at, versions.tagged_at(drift.pin))), maybe_earlier=False)
     else:

@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bn_engine.arrays import Flags, Floats
-from bn_engine.monitor.drift.evidence import Evidence
+from bn_core.arrays import Flags, Floats
+from bn_engine.monitor.drift.deviations import Deviations
 from bn_engine.monitor.drift.rules import WithBaseline, WithoutBaseline
-from bn_engine.monitor.record.traffic import MISSING
 from bn_engine.monitor.score import score
 
 REASONS = ("missing", "shape", "mean", "spread", "statistics")
@@ -91,10 +90,10 @@ class Comparison:
 
 
 @np.errstate(all="ignore")
-def compare(evidence: Evidence) -> Comparison:
-    """Apply the rules to some evidence. The numbers describe all the values; the verdict leaves out the wildest."""
-    reference, traffic = evidence.reference, evidence.traffic
-    baseline, moments = reference.baseline, traffic.moments
+def compare(deviations: Deviations) -> Comparison:
+    """Apply the rules to some deviations. The numbers describe all the values; the verdict leaves out the wildest."""
+    reference, moments = deviations.reference, deviations.moments
+    baseline = reference.baseline
     mean, var = np.where(moments.count > 0, [moments.mean, np.fmin(moments.var, _LARGEST)], np.nan)
     center, sigma = reference.statistics
     if baseline:
@@ -102,10 +101,10 @@ def compare(evidence: Evidence) -> Comparison:
         center, sigma = np.where(normal.count > 0, [normal.mean, np.sqrt(normal.var + reference.eps)], np.nan)
     mean_shift = np.clip((mean - center) / sigma, -_LARGEST, _LARGEST)
     std_ratio = np.minimum(np.sqrt(var + reference.eps) / sigma, _LARGEST)
-    rules = WithBaseline(evidence, baseline) if baseline else WithoutBaseline(evidence)
+    rules = WithBaseline(deviations, baseline) if baseline else WithoutBaseline(deviations)
     changes, margins = np.zeros((2, len(REASONS), len(mean)))
-    for reason, finding in rules.findings().items():
-        changes[REASONS.index(reason)], margins[REASONS.index(reason)] = finding
+    for reason, shift in rules.shifts().items():
+        changes[REASONS.index(reason)], margins[REASONS.index(reason)] = shift
     reasons = changes > margins
     reasons[_STATISTICS] &= reasons.sum(axis=0) == 1  # they are to blame only if nothing else changed
     return Comparison(
@@ -114,26 +113,26 @@ def compare(evidence: Evidence) -> Comparison:
         mean_shift=mean_shift,
         std_ratio=std_ratio,
         score=np.minimum(score(mean_shift, std_ratio), _LARGEST),
-        missing_rate=traffic.table[MISSING] / (moments.count + traffic.table[MISSING]),
+        missing_rate=deviations.missing / (moments.count + deviations.missing),
         distance=rules.distance,
         reasons=reasons,
         strength=np.fmax.reduce(changes, axis=0, initial=0),
     )
 
 
-def compare_all(evidence: Iterable[Evidence]) -> dict[Evidence, Comparison]:
+def compare_all(deviations: Iterable[Deviations]) -> dict[Deviations, Comparison]:
     """Return `compare` of each. A narrow layer's comparison is all overhead, so alike layers share one."""
-    compared: dict[Evidence, Comparison] = {}
-    for parts, joined in alike_groups(evidence):
+    compared: dict[Deviations, Comparison] = {}
+    for parts, joined in alike_groups(deviations):
         whole, width = compare(joined), parts[0].reference.channels
         compared |= {part: whole.part(slice(i * width, (i + 1) * width)) for i, part in enumerate(parts)}
     return compared
 
 
-def alike_groups(evidence: Iterable[Evidence]) -> Iterator[tuple[list[Evidence], Evidence]]:
-    """Yield each group of evidence that can stand side by side, and that group joined into one."""
-    groups: defaultdict[Hashable, list[Evidence]] = defaultdict(list)
-    for each in evidence:
+def alike_groups(deviations: Iterable[Deviations]) -> Iterator[tuple[list[Deviations], Deviations]]:
+    """Yield each group of deviations that can stand side by side, and that group joined into one."""
+    groups: defaultdict[Hashable, list[Deviations]] = defaultdict(list)
+    for each in deviations:
         groups[each.reference.layout].append(each)
     for parts in groups.values():
-        yield parts, Evidence.side_by_side(parts) if len(parts) > 1 else parts[0]
+        yield parts, Deviations.side_by_side(parts) if len(parts) > 1 else parts[0]

@@ -1,4 +1,4 @@
-"""When one channel's traffic changed, and when it was normal again. Its steps are its evidence, bucket by bucket."""
+"""When one channel's traffic changed, and when it was normal again. Its steps are its deviations, bucket by bucket."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Floats
+from bn_core.arrays import Floats
 from bn_engine.monitor.drift.comparison import alike_groups, compare, compare_all
-from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.deviations import Deviations
 from bn_engine.tuning import TUNING
 
 _TUNED = TUNING.dating
@@ -27,28 +27,28 @@ class Episode(NamedTuple):
     end: int  # the first step after it, which is their number while it lasts
 
 
-def total(steps: Sequence[Evidence]) -> Evidence:
-    together = Evidence(steps[0].reference)
+def total(steps: Sequence[Deviations]) -> Deviations:
+    together = Deviations(steps[0].reference)
     for step in steps:
         together.absorb(step)
     return together
 
 
-def onset(steps: Sequence[Evidence]) -> int:
+def onset(steps: Sequence[Deviations]) -> int:
     """Return the step from which the traffic is least likely under the reference."""
     return onsets([steps])[0]
 
 
-def onsets(channels: Iterable[Sequence[Evidence]]) -> list[int]:
+def onsets(channels: Iterable[Sequence[Deviations]]) -> list[int]:
     """Return `onset` of each channel's steps, from one pass of the rules."""
     suffixes = [_suffixes(steps) for steps in channels]
-    surprise: dict[Evidence, float] = {}
+    surprise: dict[Deviations, float] = {}
     for parts, joined in alike_groups(suffix for own in suffixes if len(own) > 1 for suffix in own):
         surprise.update(zip(parts, _surprise(joined).tolist(), strict=True))
     return [max(range(len(own)), key=lambda step: surprise.get(own[step], 0)) for own in suffixes]
 
 
-def latest_episode(steps: Sequence[Evidence]) -> Episode:
+def latest_episode(steps: Sequence[Deviations]) -> Episode:
     """Return the last change. Normal traffic between two changes makes them two episodes."""
     first = onset(steps)
     while (later := _after_a_calm(steps[first:])) is not None:
@@ -59,11 +59,11 @@ def latest_episode(steps: Sequence[Evidence]) -> Episode:
     return Episode(first, len(steps))
 
 
-def unmixed(steps: Sequence[Evidence], episode: Episode) -> Episode:
+def unmixed(steps: Sequence[Deviations], episode: Episode) -> Episode:
     """Return the episode without its first and last step, if their normal rows would dilute its size."""
 
-    def dilutes(edge: Evidence, others: Sequence[Evidence]) -> bool:
-        if sum(step.traffic.rows for step in others) < TUNING.drift.fewest_rows:
+    def dilutes(edge: Deviations, others: Sequence[Deviations]) -> bool:
+        if sum(step.rows for step in others) < TUNING.drift.fewest_rows:
             return False
         rest = compare(total(others))
         return bool(rest.drifted[0] and compare(edge).strength[0] < _TUNED.unmixed_share * rest.strength[0])
@@ -76,7 +76,7 @@ def unmixed(steps: Sequence[Evidence], episode: Episode) -> Episode:
     return Episode(first, end)
 
 
-def may_hold_the_start(steps: Sequence[Evidence], place: int) -> bool:
+def may_hold_the_start(steps: Sequence[Deviations], place: int) -> bool:
     """Say whether the step at `place`, just before a change, shows more of it than the steps before that one do.
 
     The likelihood leaves out a bucket that is only partly stuck, because its normal rows restore the variance.
@@ -86,13 +86,13 @@ def may_hold_the_start(steps: Sequence[Evidence], place: int) -> bool:
     return bool(strengths[-1] > max(_TUNED.trace_strength, by_chance))
 
 
-def _suffixes(steps: Sequence[Evidence]) -> list[Evidence]:
+def _suffixes(steps: Sequence[Deviations]) -> list[Deviations]:
     """Return, for each step, the total from that step on."""
     from_the_end = accumulate(reversed(steps), lambda later, step: total([step, later]))
     return list(from_the_end)[::-1]
 
 
-def _after_a_calm(steps: Sequence[Evidence]) -> int | None:
+def _after_a_calm(steps: Sequence[Deviations]) -> int | None:
     """Return where a second change begins, if steps that begin with a change turn normal and then change again."""
     each = list(compare_all(steps).values())
     threshold = steps[0].reference.threshold
@@ -106,25 +106,25 @@ def _after_a_calm(steps: Sequence[Evidence]) -> int | None:
         changed = total(change[: len(change) - onset(change[::-1])])
         compared = compare(changed)
         shortfall = (compared.strength[0] - compare(calm).strength[0]) * threshold
-        rows = min(calm.traffic.rows, changed.traffic.rows)
+        rows = min(calm.rows, changed.rows)
         if compared.drifted[0] and _is_calm(calm, changed) and shortfall * math.sqrt(rows) > _TUNED.calm_errors:
             return later
     return None
 
 
-def _is_calm(stretch: Evidence, change: Evidence) -> bool:
+def _is_calm(stretch: Deviations, change: Deviations) -> bool:
     """Say whether a stretch has enough rows to tell, and shows much less than the change does."""
     compared = compare(stretch)
     is_weak = compared.strength[0] < _TUNED.calm_share * compare(change).strength[0]
-    return bool(stretch.traffic.rows >= TUNING.drift.fewest_rows and not compared.drifted[0] and is_weak)
+    return bool(stretch.rows >= TUNING.drift.fewest_rows and not compared.drifted[0] and is_weak)
 
 
 @np.errstate(all="ignore")
-def _surprise(evidence: Evidence) -> Floats:
+def _surprise(deviations: Deviations) -> Floats:
     """Return the largest log-likelihood ratio among the reasons that hold. Unlike a score, clean rows lower it."""
-    compared, tamed, baseline = compare(evidence), evidence.tamed(), evidence.reference.baseline
+    compared, tamed, baseline = compare(deviations), deviations.tamed(), deviations.reference.baseline
     missing, shape, mean, spread, _ = compared.reasons
-    samples, rate = evidence.traffic.samples, compared.missing_rate
+    samples, rate = deviations.samples, compared.missing_rate
     rows = np.minimum(tamed.count, samples)
     var = (rows * tamed.var + _TUNED.prior_rows) / (rows + _TUNED.prior_rows)
     least = _TUNED.least_missing_rate

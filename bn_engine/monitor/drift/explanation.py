@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bn_engine.arrays import Floats
-from bn_engine.layer import Layer
+from bn_core.arrays import Floats
+from bn_core.profile.quantiles import Quantiles
+from bn_engine.layers.layer import Layer
 from bn_engine.monitor.drift import blame, dating
 from bn_engine.monitor.drift.comparison import Comparison, compare
 from bn_engine.monitor.drift.dating import Episode, Since
-from bn_engine.monitor.drift.evidence import Evidence, Reference
+from bn_engine.monitor.drift.deviations import Deviations, Reference
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.window import Window
 from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.record.buckets import by_slot
-from bn_engine.summary import Summary
 
 
 class Explanation(NamedTuple):
@@ -30,13 +30,13 @@ class Explanation(NamedTuple):
     last_good: Layer | None = None  # if the statistics are to blame
 
 
-class _Step(NamedTuple):
+class _Slot(NamedTuple):
     """One channel's traffic in the buckets that start at one time."""
 
     starts_at: int
     ends_at: int
-    evidence: Evidence
-    summary: Summary | None
+    deviations: Deviations
+    quantiles: Quantiles | None
 
 
 def explain(window: Window, drift: Drift, channel: int) -> Explanation:
@@ -50,11 +50,11 @@ def explain(window: Window, drift: Drift, channel: int) -> Explanation:
         drift = replace(drift, channels=blame.apportioned(window, drift, channel))
     reasons = drift.channels.reasons_of(channel)
     if reasons == ["statistics"]:
-        since, good = blame.last_good(window, drift, channel)
+        since, good = blame.spoilt_since(window, drift, channel)
         return whole._replace(reasons=reasons, since=since, last_good=good)
-    evidence = [step.evidence for step in steps]
-    episode = dating.latest_episode(evidence)
-    unmixed = dating.unmixed(evidence, episode)
+    deviations = [step.deviations for step in steps]
+    episode = dating.latest_episode(deviations)
+    unmixed = dating.unmixed(deviations, episode)
     found = _measured(steps[unmixed.first : unmixed.end], reference, channel)
     if found.reasons:
         return _dated(found, steps, episode)
@@ -63,34 +63,27 @@ def explain(window: Window, drift: Drift, channel: int) -> Explanation:
     return whole._replace(reasons=[])
 
 
-def _step(slot: Sequence[Stretch], narrow: Reference, channel: int) -> _Step:
-    evidence, summaries = Evidence(narrow), []
-    for stretch in slot:
-        traffic = stretch.traffic().channel(channel)
-        evidence.add(traffic)
-        if traffic.summary:  # copied, since a view would keep every channel's points alive
-            summaries.append(Summary(*(field.copy() for field in traffic.summary)))
+def _step(slot: Sequence[Stretch], narrow: Reference, channel: int) -> _Slot:
+    traffic = [stretch.traffic().of_channels(slice(channel, channel + 1)) for stretch in slot]
     ends_at = max(stretch.ends_at for stretch in slot)
-    return _Step(slot[0].starts_at, ends_at, evidence, Summary.merged(summaries) if summaries else None)
+    return _Slot(slot[0].starts_at, ends_at, Deviations(narrow, traffic), Quantiles.merged(traffic))
 
 
-def _measured(steps: Sequence[_Step], reference: Reference, channel: int) -> Explanation:
+def _measured(steps: Sequence[_Slot], reference: Reference, channel: int) -> Explanation:
     """Return the numbers and reasons of these steps together, with the margins that the whole layer has."""
-    evidence = dating.total([step.evidence for step in steps])
-    evidence.reference = reference.channel(channel)
-    evidence.reference.channels = reference.channels
-    live = compare(evidence)
-    summaries = [step.summary for step in steps if step.summary]
-    summary = Summary.merged(summaries) if summaries else None
-    stands_for_most = summary and 2 * summary.weight[0] > evidence.traffic.moments.count[0]
-    quantiles = summary.points[0] if summary and stands_for_most else None
-    return Explanation(live.reasons_of(0), evidence.traffic.rows, live, quantiles)
+    deviations = dating.total([step.deviations for step in steps])
+    deviations.reference = reference.channel(channel)
+    deviations.reference.channels = reference.channels
+    live = compare(deviations)
+    merged = Quantiles.joined([step.quantiles for step in steps if step.quantiles])
+    quantiles = merged.points[0] if merged and 2 * merged.weight[0] > deviations.moments.count[0] else None
+    return Explanation(live.reasons_of(0), deviations.rows, live, quantiles)
 
 
-def _dated(found: Explanation, steps: Sequence[_Step], episode: Episode) -> Explanation:
+def _dated(found: Explanation, steps: Sequence[_Slot], episode: Episode) -> Explanation:
     first = episode.first
     follows_at_once = first > 0 and steps[first - 1].ends_at >= steps[first].starts_at
-    if follows_at_once and dating.may_hold_the_start([step.evidence for step in steps], first - 1):
+    if follows_at_once and dating.may_hold_the_start([step.deviations for step in steps], first - 1):
         first -= 1
     return found._replace(
         since=Since(steps[first].starts_at, maybe_earlier=first == 0),

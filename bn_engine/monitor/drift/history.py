@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.layer import CURRENT
+from bn_core.arrays import Floats
+from bn_engine.layers.layer import CURRENT
 from bn_engine.monitor.drift.assessment import assess
 from bn_engine.monitor.drift.comparison import Comparison, compare
-from bn_engine.monitor.drift.evidence import Evidence
+from bn_engine.monitor.drift.deviations import Deviations
 from bn_engine.monitor.drift.explanation import Explanation, explain
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.window import Window
@@ -39,7 +39,7 @@ class Point(NamedTuple):
     band_strengths: Floats  # of the drifted channels
 
 
-class History(NamedTuple):
+class DriftHistory(NamedTuple):
     drift: Drift
     step: int
     channels: list[int]
@@ -48,7 +48,7 @@ class History(NamedTuple):
     explanation: Explanation | None  # if one channel was asked for
 
 
-def history(window: Window, seconds: float, channels: list[int] | None) -> History:
+def history(window: Window, seconds: float, channels: list[int] | None) -> DriftHistory:
     """Return a window's report and its points, which follow these channels or else the worst few."""
     [drift] = assess([window])
     explanation = explain(window, drift, channels[0]) if channels and len(channels) == 1 else None
@@ -58,7 +58,7 @@ def history(window: Window, seconds: float, channels: list[int] | None) -> Histo
     width = drift.layer.config.num_features
     bands = range(0, width, math.ceil(width / _MOST_BANDS))
     step = _step(window.stored, seconds, width)
-    return History(drift, step, channels, bands, list(_points(window, drift, step, channels, bands)), explanation)
+    return DriftHistory(drift, step, channels, bands, list(_points(window, drift, step, channels, bands)), explanation)
 
 
 def _points(window: Window, drift: Drift, step: int, channels: list[int], bands: range) -> Iterator[Point]:
@@ -67,25 +67,25 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
     width = drift.layer.config.num_features
     judged = set(window.held_against(drift.reference))
     summarized: defaultdict[tuple[int, int], list[Stretch]] = defaultdict(list)
-    for stretch in window.stored if reference.summary else ():
-        if stretch in judged and stretch.summarized:
+    for stretch in window.stored if reference.quantiles else ():
+        if stretch in judged and stretch.has_quantiles:
             summarized[_span(stretch, width)].append(stretch)
     for start, group in list(by_slot(window.stored, step))[-_MOST_POINTS:]:
         last = max(group, key=lambda stretch: stretch.version)
         served = [stretch for stretch in group if stretch in judged]
         statistics = last.statistics()
         against = reference.serving(statistics) if drift.pin == CURRENT else reference
-        evidence = Evidence(against, (stretch.traffic(summarized=False) for stretch in served))
-        for span in {_span(stretch, width) for stretch in served}:  # an older summary stands for several steps
+        deviations = Deviations(against, (stretch.traffic(with_quantiles=False) for stretch in served))
+        for span in {_span(stretch, width) for stretch in served}:  # older quantiles stand for several steps
             for stretch in summarized[span]:
-                evidence.add_summary(stretch.traffic().summary)
-        compared = compare(evidence)
+                deviations.add_quantiles(stretch.traffic().quantiles)
+        compared = compare(deviations)
         yield Point(
             starts_at=start,
             span=(group[0].starts_at, max(stretch.ends_at for stretch in group)),
             version=last.version,
             batch_shift=last.batch_shift,
-            samples=evidence.traffic.rows,
+            samples=deviations.rows,
             all_samples=sum(stretch.rows for stretch in group),
             score=compared.worst_score,
             drifted=compared.any_drifted,

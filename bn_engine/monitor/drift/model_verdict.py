@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bn_engine.baseline import Baseline
+from bn_engine.layers.baseline import Baseline
 from bn_engine.monitor.drift.comparison import REASONS, Comparison
 from bn_engine.tuning import TUNING
 
@@ -18,7 +18,7 @@ _LARGEST_SHIFT = 1e9  # so that a mean of shifts stays finite
 _MISSING = REASONS.index("missing")
 
 
-class Reading(NamedTuple):
+class LayerShift(NamedTuple):
     """What the verdict needs of one layer. Its shifts are in σ."""
 
     samples: int
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     chance: float  # the most that sampling alone gives its median; infinite where that is not known
 
     @classmethod
-    def of(cls, samples: int, channels: Comparison, threshold: float, baseline: Baseline | None) -> "Reading":
+    def of(cls, samples: int, channels: Comparison, threshold: float, baseline: Baseline | None) -> "LayerShift":
         known = ~np.isnan(channels.score)
         scores, shifts = np.sort(channels.score[known]), np.sort(np.abs(channels.mean_shift[known]))
         median = leading_shift = leading_score = 0.0
@@ -80,7 +80,7 @@ class _Depths(NamedTuple):
     deep_chance: float
 
     @classmethod
-    def of(cls, readings: Sequence[Reading]) -> "_Depths":
+    def of(cls, readings: Sequence[LayerShift]) -> "_Depths":
         count = len(readings)
         first, early = readings[: max(count // 5, 1)], readings[: (count + 1) // 2]
         middle, deep = readings[count // 5 : max(3 * count // 5, 1)], readings[4 * count // 5 :]
@@ -97,7 +97,7 @@ class _Depths(NamedTuple):
         )
 
 
-def judge(readings: Sequence[Reading], whole: bool) -> ModelVerdict:
+def judge(readings: Sequence[LayerShift], whole: bool) -> ModelVerdict:
     """Return a model's verdict from its layers' readings, which are in forward order if the model is `whole`."""
     readings = [reading for reading in readings if reading.samples]
     if not readings:
@@ -113,13 +113,13 @@ def judge(readings: Sequence[Reading], whole: bool) -> ModelVerdict:
     return ModelVerdict(samples, score, drifted, kind, severe)
 
 
-def _begins_with_statistics(readings: Sequence[Reading]) -> bool:
+def _begins_with_statistics(readings: Sequence[LayerShift]) -> bool:
     """The earliest layer in trouble decides, since wrong statistics shift the input of every layer after them."""
     first = next((x for x in readings if x.spoilt or (x.drifted and x.median > x.threshold)), None)
     return first is not None and first.spoilt
 
 
-def _kind(readings: Sequence[Reading]) -> tuple[Kind | None, bool]:
+def _kind(readings: Sequence[LayerShift]) -> tuple[Kind | None, bool]:
     """Tell a fault of the input from a change of subject by where the shift lies, and say whether it is severe.
 
     Light, haze and blur move most early channels. Compression moves a few middle ones, but far. A fault of colour
@@ -153,9 +153,9 @@ def _chance(samples: int, channels: Comparison, baseline: Baseline | None) -> fl
     if baseline is None or not rows >= TUNING.drift.fewest_rows:
         return math.inf
     normal = baseline.profile
-    values_a_row = max(float(normal.moments.count.max()) / normal.samples, 1)
+    values_a_row = max(float(normal.moments.count.max()) / normal.rows, 1)
     for_few_values = max(_TUNED.many_values_a_row / values_a_row, 1) ** _TUNED.few_values_power
-    return float(_TUNED.median_chance * for_few_values * math.sqrt(1 / rows + 1 / normal.samples))
+    return float(_TUNED.median_chance * for_few_values * math.sqrt(1 / rows + 1 / normal.rows))
 
 
 def _mean(shifts: Iterable[float]) -> float:

@@ -6,7 +6,7 @@ not lie above. Tallies add up, and their running sums are the traffic's distribu
 
 import numpy as np
 
-from bn_engine.arrays import Floats
+from bn_core.arrays import Floats
 from bn_engine.jit import per_value
 from bn_engine.tuning import TUNING
 
@@ -21,7 +21,7 @@ def empty_tally(marks: Floats) -> Floats:
 
 @per_value
 def add_to_tally(tally: Floats, marks: Floats, sigma: Floats, points: Floats, weight: Floats) -> None:
-    """Add the ranks of a summary's points among the baseline's `marks`.
+    """Add the ranks of some quantiles' points among the baseline's `marks`.
 
     A value close to a mark counts as equal: a price of 0.1 fitted in float64 is the same price in float32.
     """

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bn_engine.baseline import Baseline
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.layers.baseline import Baseline
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.comparison import Comparison, compare
 from bn_engine.monitor.drift.dating import total
-from bn_engine.monitor.drift.evidence import Evidence
-from bn_engine.monitor.drift.model_verdict import Reading
+from bn_engine.monitor.drift.deviations import Deviations
+from bn_engine.monitor.drift.model_verdict import LayerShift
 from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.record.series import OTHER_PINS
 from bn_engine.monitor.score import spoilage
 from bn_engine.tuning import TUNING
 
 
-class Verdict(NamedTuple):
+class PinComparison(NamedTuple):
     """The verdict on one pin's traffic."""
 
     pin: Pin
@@ -29,19 +29,19 @@ class Verdict(NamedTuple):
     channels: Comparison
 
     @classmethod
-    def of(cls, pin: Pin, version: Layer, evidence: Evidence, channels: Comparison) -> "Verdict":
-        return cls(pin, version, evidence.traffic.rows, evidence.traffic.served_at, channels)
+    def of(cls, pin: Pin, version: Layer, deviations: Deviations, channels: Comparison) -> "PinComparison":
+        return cls(pin, version, deviations.rows, deviations.served_at, channels)
 
     @property
     def drifted(self) -> bool:
         return self.channels.any_drifted
 
 
-class PinVerdicts(NamedTuple):
-    deciding: Verdict
-    each: list[Verdict]  # the busiest first
+class PinComparisons(NamedTuple):
+    deciding: PinComparison
+    each: list[PinComparison]  # the busiest first
 
-    def as_one(self) -> Verdict:
+    def as_one(self) -> PinComparison:
         """Return the deciding verdict with the rows of all the pins, which is how a source is reported."""
         return self.deciding._replace(samples=sum(verdict.samples for verdict in self.each))
 
@@ -56,8 +56,8 @@ class Drift:
     samples: int
     channels: Comparison
     baseline: Baseline | None
-    pins: list[Verdict]
-    sources: dict[str, Verdict]
+    pins: list[PinComparison]
+    sources: dict[str, PinComparison]
     since: int | None = None  # when the worst drifted channel most likely began to shift
     maybe_earlier: bool = False
 
@@ -78,20 +78,20 @@ class Drift:
         worse = float(spoilage(live, self.layer.yardstick, self.reference.yardstick, self.samples).max())
         return min(worse, sys.float_info.max) or None
 
-    def reading(self, source: Verdict | None = None) -> Reading:
+    def reading(self, source: PinComparison | None = None) -> LayerShift:
         """Return what a model's verdict needs of all the traffic, or of one source's."""
         judged = source or self
         threshold = self.layer.config.drift_threshold
-        return Reading.of(judged.samples, judged.channels, threshold, self.baseline)
+        return LayerShift.of(judged.samples, judged.channels, threshold, self.baseline)
 
 
 def judge_pins(
-    versions: Versions, by_pin: Mapping[Pin, Evidence], compared: Mapping[Evidence, Comparison]
-) -> PinVerdicts:
+    versions: Versions, by_pin: Mapping[Pin, Deviations], compared: Mapping[Deviations, Comparison]
+) -> PinComparisons:
     """Return each pin's verdict, and the one that decides: the worst drifted pin with enough rows, or the busiest."""
-    each = [Verdict.of(pin, versions.resolve(pin)[0], own, compared[own]) for pin, own in by_pin.items()]
+    each = [PinComparison.of(pin, versions.resolve(pin)[0], own, compared[own]) for pin, own in by_pin.items()]
     if len(each) == 1:
-        return PinVerdicts(each[0], each)
+        return PinComparisons(each[0], each)
     each.sort(key=lambda verdict: (verdict.samples, verdict.served_at), reverse=True)
     enough = TUNING.drift.deciding_share * sum(verdict.samples for verdict in each)
     named = [verdict for verdict in each if verdict.pin != OTHER_PINS] or each  # pooled pins meet the wrong version
@@ -99,9 +99,9 @@ def judge_pins(
     deciding = max(drifted, key=lambda verdict: verdict.channels.worst_score or 0, default=named[0])
     alike = [by_pin[verdict.pin] for verdict in each if verdict.version.version == deciding.version.version]
     if len(alike) == 1:
-        return PinVerdicts(deciding, each)
+        return PinComparisons(deciding, each)
     # A tag and its version's number serve the same statistics, so they count together unless they disagree.
     together = total(alike)
-    pooled = Verdict.of(deciding.pin, deciding.version, together, compare(together))
+    pooled = PinComparison.of(deciding.pin, deciding.version, together, compare(together))
     agrees = versions.asked != CURRENT or pooled.drifted == deciding.drifted
-    return PinVerdicts(pooled if agrees else deciding, each)
+    return PinComparisons(pooled if agrees else deciding, each)

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
+from bn_core.errors import NotFound
 from bn_engine.catalog.cache import Cache
-from bn_engine.errors import NotFound
-from bn_engine.layer import CURRENT, Layer, Pin
-from bn_engine.monitor.drift.evidence import Reference
+from bn_engine.layers.layer import CURRENT, Layer, Pin
+from bn_engine.layers.scaling import padding
+from bn_engine.monitor.drift.deviations import Reference
 from bn_engine.monitor.record.series import OTHER_PINS
-from bn_engine.scaling import padding
 
 
 class Only(Pin):
@@ -22,7 +22,7 @@ class Versions:
         self.layer = layer
         self.only: Pin | None = asked if isinstance(asked, Only) else None
         self.asked = asked if self.only is None else CURRENT
-        self._cache = cache
+        self.cache = cache
         self._resolved: dict[Pin, tuple[Layer, Pin]] = {}
         self._references: dict[int, Reference] = {}
 
@@ -38,32 +38,24 @@ class Versions:
     def reference(self, version: Layer) -> Reference:
         """Return what traffic is held against under this version."""
         if version.version not in self._references:
-            baseline = self._cache.baseline_for(version)
+            baseline = self.cache.baseline_for(version)
             eps = padding(version.config, baseline.profile.moments if baseline else version.state)
             threshold = self.layer.config.drift_threshold
             self._references[version.version] = Reference(version.yardstick, eps, threshold, baseline)
         return self._references[version.version]
 
-    def kept(self, version: int) -> Layer | None:
-        """Return a version, if it is still retained or a snapshot holds it."""
-        return self._lasting(Pin(version=version))
-
     def tagged_at(self, pin: Pin) -> float:
         """Return when the pin's tag last moved, or 0 if it has none."""
-        held = self._cache.heads[self.layer.name].tags.get(pin.snapshot or "")
+        held = self.cache.heads[self.layer.name].tags.get(pin.snapshot or "")
         return held.tagged_at if held else 0
-
-    def tagged(self) -> list[int]:
-        """Return the versions that snapshots hold, oldest first."""
-        return sorted({held.version for held in self._cache.heads[self.layer.name].tags.values()})
 
     def _look_up(self, pin: Pin) -> Layer | None:
         """A pin that was asked for must exist. One that served traffic may have expired or been deleted since."""
         if self.asked != CURRENT:
-            return self._cache.get(self.layer.name, pin)
+            return self.cache.get(self.layer.name, pin)
         return None if pin in (CURRENT, OTHER_PINS) else self._lasting(pin)
 
     def _lasting(self, pin: Pin) -> Layer | None:
         with suppress(NotFound):
-            return self._cache.get(self.layer.name, self._cache.lasting(self.layer.name, pin))
+            return self.cache.get(self.layer.name, self.cache.lasting(self.layer.name, pin))
         return None

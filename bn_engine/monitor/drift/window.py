@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bn_engine.layer import CURRENT, Layer, Pin
+from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.comparison import compare_all
-from bn_engine.monitor.drift.evidence import Evidence
-from bn_engine.monitor.drift.verdicts import Verdict, judge_pins
+from bn_engine.monitor.drift.deviations import Deviations
+from bn_engine.monitor.drift.verdicts import PinComparison, judge_pins
 from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.record.bucket_rows import Stretch
-from bn_engine.monitor.record.series import within_limits
-from bn_engine.monitor.record.traffic import Series
+from bn_engine.monitor.record.series import Series, within_limits
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,8 @@ class Window:
     stored: Sequence[Stretch]  # every bucket, also those that hold only the statistics of their time
     served: Sequence[Stretch]  # the buckets with the traffic that was asked for
     names: dict[Series, Series]  # what each series counts under
-    by_pin: dict[Pin, Evidence]  # not compared yet, since many layers can share that pass
-    sources: dict[str, Verdict]  # empty if all the traffic has one source
+    by_pin: dict[Pin, Deviations]  # not compared yet, since many layers can share that pass
+    sources: dict[str, PinComparison]  # empty if all the traffic has one source
 
     @classmethod
     def of(cls, versions: Versions, stored: Sequence[Stretch]) -> "Window":
@@ -32,17 +31,17 @@ class Window:
         for stretch in served:
             pin, source = names[stretch.series]
             by_source.setdefault(source, {}).setdefault(pin, []).append(stretch)
-        by_pin: dict[Pin, Evidence] = {}
-        sources: dict[str, Verdict] = {}
-        for source, stretches in by_source.items():  # one at a time, since evidence is far larger than traffic
+        by_pin: dict[Pin, Deviations] = {}
+        sources: dict[str, PinComparison] = {}
+        for source, stretches in by_source.items():  # one at a time, since deviations is far larger than traffic
             own = {pin: _evidence(versions, pin, some) for pin, some in stretches.items()}
             if source and len(by_source) > 1:
                 sources[source] = judge_pins(versions, own, compare_all(own.values())).as_one()
-            for pin, evidence in own.items():
+            for pin, deviations in own.items():
                 if pin in by_pin:
-                    by_pin[pin].absorb(evidence)
+                    by_pin[pin].absorb(deviations)
                 else:
-                    by_pin[pin] = evidence
+                    by_pin[pin] = deviations
         if not by_pin:
             idle = versions.only or CURRENT
             by_pin[idle] = _evidence(versions, idle, [])
@@ -59,7 +58,9 @@ class Window:
         return [stretch for stretch in self.served if self.names[stretch.series].pin in pins]
 
 
-def _evidence(versions: Versions, pin: Pin, stretches: Sequence[Stretch]) -> Evidence:
+def _evidence(versions: Versions, pin: Pin, stretches: Sequence[Stretch]) -> Deviations:
     reference = versions.reference(versions.resolve(pin)[0])
-    needs_summaries = reference.baseline is not None
-    return Evidence(reference, (stretch.traffic(needs_summaries) for stretch in stretches))
+    needs_quantiles = reference.baseline is not None
+    deviations = Deviations(reference, (stretch.traffic(needs_quantiles) for stretch in stretches))
+    deviations.served_at = max((stretch.served_at for stretch in stretches), default=0)
+    return deviations

@@ -6,21 +6,18 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
+from bn_core.errors import Unavailable
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.errors import Unavailable
-from bn_engine.monitor.alarm.subject import Subject
 from bn_engine.monitor.alarm.timeline import Timeline
-from bn_engine.monitor.alarm.verdict import no_topics
 from bn_engine.monitor.blindness import Blindness
+from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.live import saving, steps, subjects
 from bn_engine.monitor.live.runs import Horizon, Presence
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.store import alarms, layers
-from bn_engine.store.alarms import Alarm, PartRow
+from bn_engine.store.alarms import Alarm, ArrivalRow
 from bn_engine.store.database import Database, Session
 from bn_engine.store.layers import Head
 
@@ -39,9 +36,9 @@ class _Result(NamedTuple):
     changes: Changes | None = None
     starts_over: bool = False  # its feeds were those of other layers, or of another step
     is_orphan: bool = False  # it has no layers any more
-    used_parts: tuple[int, ...] = ()
-    new_parts: tuple[PartRow, ...] = ()
-    drops_parts_before: float | None = None
+    used_arrivals: tuple[int, ...] = ()
+    new_arrivals: tuple[ArrivalRow, ...] = ()
+    drops_arrivals_before: float | None = None
 
 
 class Evaluator:
@@ -101,7 +98,7 @@ class Evaluator:
             self._blindness.note("damaged alarm", "judging", why, lasts=2 * _RETRY_SECONDS)
             log.debug("%s", why, exc_info=True)
             postponed = alarm._replace(due_at=int(horizon.until) + _RETRY_SECONDS)
-            return _Result(postponed, drops_parts_before=horizon.until - _KEPT_WHILE_DAMAGED_SECONDS)
+            return _Result(postponed, drops_arrivals_before=horizon.until - _KEPT_WHILE_DAMAGED_SECONDS)
 
     def _judged(self, alarm: Alarm, horizon: Horizon) -> _Result:
         with self._database.reading() as session:
@@ -111,15 +108,15 @@ class Evaluator:
             subject = subjects.subject_of(self._cache, heads)
             settings, starts_over = subject.settings, alarm.identity not in (None, subject.identity)
             starts = range(settings.step_start(alarm.judged_until), settings.step_start(horizon.until), settings.step)
-            rows = alarms.parts(session, alarm.name, starts.stop if starts else horizon.until)
+            rows = alarms.arrivals(session, alarm.name, starts.stop if starts else horizon.until)
             if starts:
                 timeline = Timeline(subject) if starts_over else saving.load(session, self._database.reading, subject)
         if not starts:
             used, merged = steps.compacted_rows(rows)
             waiting = alarm._replace(due_at=_next_visit(subject, starts.start, horizon))
-            return _Result(waiting, used_parts=tuple(used), new_parts=tuple(merged))
+            return _Result(waiting, used_arrivals=tuple(used), new_arrivals=tuple(merged))
         if alarm.accepted and not starts_over:
-            timeline.accept_elsewhere(np.frombuffer(alarm.accepted, bool).reshape(-1, *no_topics(subject).shape))
+            timeline.accept_elsewhere(saving.accepted_of(alarm))
         judged_until = starts.stop
         ended = steps.ended_steps(subject, heads, rows, starts, horizon.uptime)
         for step in islice(ended, _STEPS_AT_ONCE):
@@ -131,7 +128,7 @@ class Evaluator:
             Alarm(alarm.name, alarm.revision, subject.identity, judged_until, due_at, None),
             Changes.of(self._cache, timeline),
             starts_over,
-            used_parts=tuple(row.id for row in rows if row.starts_at < judged_until),
+            used_arrivals=tuple(row.id for row in rows if row.starts_at < judged_until),
         )
 
     def _current_heads(self, session: Session, alarm: Alarm) -> list[Head]:
@@ -153,11 +150,11 @@ class Evaluator:
             alarms.forget_feeds(session, name, self._clock.now())
         if result.changes:
             result.changes.store(session)
-        alarms.delete_parts(session, name, result.used_parts)
-        if result.drops_parts_before:
-            alarms.delete_parts_before(session, name, result.drops_parts_before)
-        if result.new_parts:
-            alarms.insert_parts(session, result.new_parts)
+        alarms.delete_arrivals(session, name, result.used_arrivals)
+        if result.drops_arrivals_before:
+            alarms.delete_arrivals_before(session, name, result.drops_arrivals_before)
+        if result.new_arrivals:
+            alarms.insert_arrivals(session, result.new_arrivals)
 
 
 def _next_visit(subject: Subject, judged_until: int, horizon: Horizon) -> int:

@@ -10,16 +10,17 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bn_engine.alarm_settings import DAY, LONGEST_STEP
+from bn_core.errors import Unavailable
+from bn_core.steps import DAY, LONGEST_STEP
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.errors import Contended, Unavailable
+from bn_engine.errors import Contended
 from bn_engine.monitor.blindness import Blindness
 from bn_engine.store import alarms
 from bn_engine.store.database import PATIENCE_SECONDS, Database, Session
 from bn_engine.tuning import TUNING
 
-_TUNED = TUNING.incidents
+_TUNED = TUNING.downtime
 _REPORT_SECONDS = 2  # at the latest, even if nothing more has been stored
 _PATIENCE_SECONDS = 1
 _STALLED_SECONDS = 45  # longer than a flush of every layer, and than a stopping server's drain

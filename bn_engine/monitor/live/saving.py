@@ -1,27 +1,34 @@
 """A timeline's feeds and incidents, from the store and back into it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
 from bn_engine.catalog.cache import Cache
-from bn_engine.monitor import blame
+from bn_engine.monitor.advice.remedies import mending
 from bn_engine.monitor.alarm import documents
-from bn_engine.monitor.alarm.blocks import Block, Memory
 from bn_engine.monitor.alarm.feed import Feed, FeedState
 from bn_engine.monitor.alarm.incident import Incident
-from bn_engine.monitor.alarm.subject import FeedId, Subject
 from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
+from bn_engine.monitor.checks.statistics import Statistics
+from bn_engine.monitor.judging.blocks import Block, Memory
+from bn_engine.monitor.judging.check import PackedTroubles, Troubles
+from bn_engine.monitor.judging.measures import names_of_rows
+from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.packing import Packing
-from bn_engine.store import alarms, incidents
+from bn_engine.store import alarms, format_3, incidents
+from bn_engine.store.alarms import Alarm
 from bn_engine.store.database import Session
 from bn_engine.store.incidents import StoredIncident
 
 Reading = Callable[[], AbstractContextManager[Session]]
 
-_STATES, _BLOCKS, _FOOTPRINTS = Packing(FeedState), Packing(Block), Packing(Footprint)
+STATES = Packing[FeedState](FeedState, format_3.feed, names_of_rows)
+BLOCKS = Packing[Block](Block, format_3.unchanged, names_of_rows)
+FOOTPRINTS = Packing[Footprint](Footprint, format_3.footprint, names_of_rows)
+_ACCEPTED = Packing[dict[str, Troubles]](dict[str, PackedTroubles], format_3.unchanged)
 
 
 class Changes(NamedTuple):
@@ -40,8 +47,8 @@ class Changes(NamedTuple):
         kept = [timeline.feeds[identity] for identity in timeline.changed if identity in timeline.feeds]
         return cls(
             name,
-            [(name, *feed.id, _state_of(feed), _STATES.pack([feed.state])) for feed in kept],
-            [(name, *feed.id, _BLOCKS.pack(feed.memory.blocks)) for feed in kept if feed.memory.is_read],
+            [(name, *feed.id, feed.status, STATES.pack([feed.state])) for feed in kept],
+            [(name, *feed.id, BLOCKS.pack(feed.ranges.memory.blocks)) for feed in kept if feed.ranges.memory.is_read],
             [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
             [identity for identity in timeline.changed if identity not in timeline.feeds],
             [
@@ -78,39 +85,47 @@ def load(session: Session, reading: Reading, subject: Subject, only: Iterable[Fe
     for kind, label, record in rows:
         if record is not None:
             identity = FeedId(kind, label)
-            memory = Memory(partial(_read_blocks, reading, subject.name, identity))
             trail = Trail(partial(_read_footprints, reading, subject.name, identity))
-            feeds.append(Feed(identity, _STATES.unpack(record)[0], memory, trail))
+            feeds.append(feed := Feed(subject, identity, STATES.unpack(record)[0], trail))
+            feed.ranges.memory = Memory(partial(_read_blocks, reading, subject.name, identity))
     return Timeline(subject, feeds)
+
+
+def accepted_of(alarm: Alarm) -> dict[str, Troubles]:
+    """Return, for each kind of feed, the accepted troubles that it is yet to hear of."""
+    if not alarm.accepted:
+        return {}
+    by_kind = format_3.accepted(bytes(alarm.accepted)) or _ACCEPTED.unpack(bytes(alarm.accepted))[0]
+    return {kind: Troubles(troubles) for kind, troubles in by_kind.items()}
+
+
+def with_accepted(alarm: Alarm, more: Mapping[str, Troubles]) -> Alarm:
+    earlier, nothing = accepted_of(alarm), Troubles()
+    by_kind = {kind: earlier.get(kind, nothing) + more.get(kind, nothing) for kind in {*earlier, *more}}
+    return alarm._replace(accepted=_ACCEPTED.pack([by_kind]))
 
 
 def _with_mending(cache: Cache, timeline: Timeline, incident: Incident) -> StoredIncident:
     row, feed = documents.stored(timeline.subject, incident), timeline.feeds.get(incident.feed)
-    if incident.end is None and incident.served and feed and feed.state.trusted:
-        row.details["mending"] = blame.mending(cache, timeline.subject, incident, feed.state.trusted)
+    if incident.end is None and Statistics.name in incident.troubles and feed:
+        row.details["mending"] = mending(cache, timeline.subject, feed.id, feed.statistics)
     return row
 
 
 def _read_blocks(reading: Reading, name: str, identity: FeedId) -> list[Block]:
     with reading() as session:
         blocks = alarms.memory(session, name, *identity)
-    return [] if blocks is None else _BLOCKS.unpack(blocks)
+    return [] if blocks is None else BLOCKS.unpack(blocks)
 
 
 def _read_footprints(reading: Reading, name: str, identity: FeedId) -> list[Footprint]:
     with reading() as session:
         records = alarms.footprints(session, name, *identity)
-    return [_FOOTPRINTS.unpack(record)[0] for record in records]
+    return [FOOTPRINTS.unpack(record)[0] for record in records]
 
 
 def _footprint_rows(subject: Subject, feed: Feed) -> Iterator[tuple[str, str, str, int, bytes]]:
     """Each new footprint takes the slot of the oldest, so a trail never grows and needs no tidying."""
     length = trail_length(subject, feed.id)
     for footprint in list(feed.trail.added)[-length:]:
-        yield subject.name, feed.id.kind, feed.id.label, footprint.number % length, _FOOTPRINTS.pack([footprint])
-
-
-def _state_of(feed: Feed) -> str:
-    if feed.state.retired:
-        return "retired"
-    return "learning" if feed.is_learning else "watching"
+        yield subject.name, feed.id.kind, feed.id.label, footprint.number % length, FOOTPRINTS.pack([footprint])

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import xxhash
 
+from bn_core.profile.profile import Profile
 from bn_engine.catalog.cache import Cache
-from bn_engine.layer import Layer
-from bn_engine.monitor.alarm.subject import FeedId, Normal, Subject
-from bn_engine.monitor.sketch import Served, Sketch
+from bn_engine.layers.layer import Layer
+from bn_engine.monitor.alarm.subject import LayerSubject, ModelSubject
+from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.parts import Served, of_model
 from bn_engine.store.layers import Head
 
 
@@ -23,22 +25,19 @@ def subject_of(cache: Cache, heads: Sequence[Head]) -> Subject:
     lives = " ".join(f"{layer.name} {layer.first_version}" for layer in layers)
     identity = f"{settings.step} {is_model} {xxhash.xxh3_64_hexdigest(lives.encode())}"
 
-    def baseline(feed: FeedId) -> Normal | None:
+    def baseline(feed: FeedId) -> Profile | None:
         if feed.kind == "key":
             own = cache.peek(f"{name}.{feed.label}")
-            return _normal(own) if own and own.config.reads_batches_like(layers[0].config) else None
-        normals = [_normal(layer) for layer in layers]
-        if not is_model or not any(normals):
-            return normals[0]
-        widths = [layer.config.num_features for layer in layers]
-        sketch = Sketch.side_by_side([normal and normal.sketch for normal in normals], widths)
-        return Normal(sketch, sketch.served) if sketch.served else None
+            return _baseline_of(own) if own and own.config.reads_batches_like(layers[0].config) else None
+        profiles = [*map(_baseline_of, layers)]
+        return (
+            of_model(profiles, [x.config.num_features for x in layers]) if is_model and any(profiles) else profiles[0]
+        )
 
-    return Subject(name, identity, settings, [(layer.name, layer.config) for layer in layers], is_model, baseline)
+    kind = ModelSubject if is_model else LayerSubject
+    return kind(name, identity, settings, [(layer.name, layer.config) for layer in layers], baseline)
 
 
-def _normal(layer: Layer) -> Normal | None:
-    if layer.baseline is None:
-        return None
-    served = Served([layer.baseline.taken_at], layer.baseline.statistics)
-    return Normal(Sketch.of(layer.baseline.profile, served), served)
+def _baseline_of(layer: Layer) -> Profile | None:
+    baseline = layer.baseline
+    return baseline.profile.having(Served([baseline.taken_at], baseline.statistics)) if baseline else None

@@ -6,14 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.layer import Layer, Pin
-from bn_engine.moments import COUNT, MEAN, SQUARES
+from bn_core.arrays import Array, Floats
+from bn_core.profile.moments import COUNT, MEAN, Missing, Moments
+from bn_core.profile.profile import Profile
+from bn_core.profile.quantiles import MOST_CHANNELS, Quantiles
+from bn_engine.jit import per_channel
+from bn_engine.layers.layer import Layer, Pin
+from bn_engine.layers.state import MAX_COUNT
 from bn_engine.monitor.record.buckets import TIERS, Bucket
-from bn_engine.monitor.record.traffic import MISSING, PLAIN, ROWS, TAME_MEAN, TAME_SQUARES, Series, Traffic
-from bn_engine.state import MAX_COUNT
+from bn_engine.monitor.record.series import PLAIN, Series
+from bn_engine.monitor.record.tails import BELOW, FOURTHS, TAME_MEAN, TAME_SQUARES, Tails
 from bn_engine.store.database import Row, Session, placeholders, run_for_each
-from bn_engine.summary import MOST_CHANNELS, Summary
 
 _FACTS = (
     "name, first_version, tier, starts_at, ends_at, version, batch_shift, "
@@ -21,8 +24,9 @@ _FACTS = (
 )
 _ARRAYS = "statistics, traffic, irregular, summary"
 _BYTES_AT_ONCE = 32 << 20
-_ALL, _TAME = slice(MEAN, SQUARES + 1), slice(TAME_MEAN, TAME_SQUARES + 1)
-# The rest of a traffic table, kept only for the channels that had missing or wild values.
+_LARGEST_STORED = 3e38
+_TAME = slice(TAME_MEAN, TAME_SQUARES + 1)
+# The tails and the missing values, kept only for the channels that had missing or wild values.
 _IRREGULAR = np.dtype([("channel", "<u2"), ("tame", "<f8", 2), ("counts", "<f4", 4)])
 
 
@@ -54,29 +58,33 @@ class Stretch:
         return self._row[6]  # type: ignore[no-any-return]
 
     @property
-    def summarized(self) -> bool:
+    def has_quantiles(self) -> bool:
         return bool(self._blobs()[3])
 
     def statistics(self) -> Floats:
         return np.frombuffer(self._blobs()[0], "<f8").reshape(2, -1).copy()
 
-    def traffic(self, summarized: bool = True) -> Traffic:
-        _, sums, irregular, summary = self._blobs()
-        stored = np.frombuffer(sums, "<f8").reshape(TAME_MEAN, -1)
-        table = np.zeros((ROWS, stored.shape[1]))
-        table[:TAME_MEAN], table[_TAME] = stored, stored[_ALL]
+    @property
+    def served_at(self) -> float:
+        return float(self._row[8])
+
+    def traffic(self, with_quantiles: bool = True) -> Profile:
+        _, sums, irregular, packed = self._blobs()
+        stored = np.frombuffer(sums, "<f8").reshape(4, -1)
+        moments, missing, tails = stored[:3].copy(), np.zeros(stored.shape[1]), np.zeros((6, stored.shape[1]))
+        tails[FOURTHS], tails[_TAME] = stored[3], moments[MEAN:]
         if irregular is None:  # format 1 did not count missing values
-            table[MISSING] = max(table[COUNT].max(), self.samples) - table[COUNT]
+            missing = max(moments[COUNT].max(), self.samples) - moments[COUNT]
         elif irregular:
             odd = np.frombuffer(irregular, _IRREGULAR)
-            table[_TAME, odd["channel"]], table[MISSING:, odd["channel"]] = odd["tame"].T, odd["counts"].T
-        traffic = Traffic(table, self.samples, self.series, self._row[8])
-        if summary and summarized:
-            traffic.summary = Summary.from_bytes(summary, table.shape[1])
-        return traffic
+            channels, counts = odd["channel"], odd["counts"].T
+            tails[_TAME, channels], missing[channels], tails[BELOW:, channels] = odd["tame"].T, counts[0], counts[1:]
+        quantiles = _unpacked(packed, len(missing)) if packed and with_quantiles else None
+        return Profile.of(self.rows, Moments(moments), Missing(missing), Tails(tails), quantiles)
 
     def bucket(self) -> Bucket:
-        return Bucket(*self._row[:7], self.statistics(), self.traffic() if self.samples else None)  # type: ignore[call-arg]
+        traffic = self.traffic() if self.samples else None
+        return Bucket(*self._row[:7], self.statistics(), traffic, self.series, self.served_at)  # type: ignore[call-arg]
 
     def _blobs(self) -> Row:
         return self._arrays() if self._arrays else self._row[12:]
@@ -84,7 +92,7 @@ class Stretch:
 
 def insert(session: Session, buckets: Iterable[Bucket]) -> None:
     sql = f"INSERT INTO bn_buckets ({_FACTS}, {_ARRAYS}) VALUES ({placeholders(16)})"
-    session.run_many(sql, map(_to_row, buckets))
+    session.run_many(sql, map(to_row, buckets))
 
 
 def read(session: Session, layer: Layer, since: float, until: float | None = None) -> list[Stretch]:
@@ -143,25 +151,51 @@ def _fetch_arrays(session: Session, row_id: str) -> Row:
     return session.run(f"SELECT {_ARRAYS} FROM bn_buckets WHERE {session.row_id} = ?", [row_id])[0]
 
 
-def _to_row(bucket: Bucket) -> Sequence[object]:
+def to_row(bucket: Bucket) -> Sequence[object]:
     head = (bucket.name, bucket.first_version, bucket.tier, bucket.starts_at, bucket.ends_at, bucket.version)
     if (traffic := bucket.traffic) is None:
         return (*head, bucket.batch_shift, 0.0, 0.0, None, None, None, _to_blob(bucket.statistics), None, None, None)
-    table, (pin, source) = traffic.table, traffic.series
+    (pin, source), moments, tails = bucket.series, traffic.moments.table, traffic.parts[Tails.name].table
     return (
-        *(*head, bucket.batch_shift, float(traffic.samples), traffic.served_at, *pin, source),
-        *(_to_blob(bucket.statistics), _to_blob(table[:TAME_MEAN]), _irregular(table)),
-        traffic.summary and traffic.summary.to_bytes(),
+        *(*head, bucket.batch_shift, float(traffic.rows), bucket.served_at, *pin, source),
+        *(_to_blob(bucket.statistics), _to_blob(moments) + _to_blob(tails[FOURTHS])),
+        _irregular(moments, traffic.missing, tails),
+        traffic.quantiles and _packed(traffic.quantiles),
     )
 
 
-def _irregular(table: Floats) -> bytes:
-    if table[_TAME].tobytes() == table[_ALL].tobytes() and not np.count_nonzero(table[MISSING:]):
+def _irregular(moments: Floats, missing: Floats, tails: Floats) -> bytes:
+    has_counts = np.count_nonzero(missing) or np.count_nonzero(tails[BELOW:])
+    if not has_counts and tails[_TAME].tobytes() == moments[MEAN:].tobytes():
         return b""
-    odd = np.flatnonzero(table[MISSING:].any(axis=0) | (table[_TAME] != table[_ALL]).any(axis=0))
+    counts = np.vstack([missing, tails[BELOW:]])
+    odd = np.flatnonzero(counts.any(axis=0) | (tails[_TAME] != moments[MEAN:]).any(axis=0))
     irregular = np.empty(len(odd), _IRREGULAR)
-    irregular["channel"], irregular["tame"], irregular["counts"] = odd, table[_TAME, odd].T, table[MISSING:, odd].T
+    irregular["channel"], irregular["tame"], irregular["counts"] = odd, tails[_TAME, odd].T, counts[:, odd].T
     return irregular.tobytes()
+
+
+def _packed(quantiles: Quantiles) -> bytes:
+    """Return quantiles in float32, as offsets from the point nearest 0, so that 0 and timestamps stay exact."""
+    origin, rest = np.empty(len(quantiles.points)), np.empty((len(quantiles.points), 2 + quantiles.size), np.float32)
+    _pack(np.ascontiguousarray(quantiles.points), quantiles.weight, quantiles.noise, origin, rest)
+    return _to_blob(origin) + rest.astype("<f4", copy=False).tobytes()
+
+
+def _unpacked(data: bytes, channels: int) -> Quantiles:
+    origin = np.frombuffer(data, "<f8", channels)
+    rest = np.frombuffer(data, "<f4", offset=origin.nbytes).reshape(channels, -1).astype(np.float64)
+    return Quantiles(rest[:, 2:] + origin[:, None], rest[:, 0].copy(), rest[:, 1].copy())
+
+
+@per_channel
+def _pack(points: Floats, weight: Floats, noise: Floats, origin: Floats, rest: Array) -> None:
+    for c in range(len(points)):
+        origin[c], rest[c, 0], rest[c, 1] = points[c, 0], min(weight[c], _LARGEST_STORED), noise[c]
+        for point in points[c]:
+            origin[c] = point if abs(point) < abs(origin[c]) else origin[c]
+        for i in range(points.shape[1]):
+            rest[c, 2 + i] = min(max(points[c, i] - origin[c], -_LARGEST_STORED), _LARGEST_STORED)
 
 
 def _to_blob(table: Floats) -> bytes:

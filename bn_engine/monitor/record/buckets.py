@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple, Protocol, TypeVar
 
-from bn_engine.arrays import Floats
-from bn_engine.monitor.record.series import within_limits
-from bn_engine.monitor.record.traffic import Series, Traffic
-from bn_engine.sampling import CHANCE
-from bn_engine.summary import Summary
+from bn_core.arrays import Floats
+from bn_core.profile.profile import Profile
+from bn_core.profile.quantiles import Quantiles
+from bn_core.steps import DAY, HOUR
+from bn_engine.backends.sampling import CHANCE
+from bn_engine.monitor.record.series import PLAIN, Series, within_limits
 
-_HOUR, _DAY = 3600, 24 * 3600
-LONGEST_WINDOW = 30 * _DAY
+LONGEST_WINDOW = 30 * DAY
 
 
 class Tier(NamedTuple):
@@ -27,10 +27,10 @@ class Tier(NamedTuple):
 TIERS = (
     Tier(1, 20, 1, 48),
     Tier(10, 600, 10, 24),
-    Tier(60, 2 * _HOUR, 300, 24),
-    Tier(600, 6 * _HOUR, _HOUR // 2, 24),
-    Tier(1200, _DAY, 2 * _HOUR, 24),
-    Tier(_DAY // 2, LONGEST_WINDOW, _DAY // 2, 24),
+    Tier(60, 2 * HOUR, 300, 24),
+    Tier(600, 6 * HOUR, HOUR // 2, 24),
+    Tier(1200, DAY, 2 * HOUR, 24),
+    Tier(DAY // 2, LONGEST_WINDOW, DAY // 2, 24),
 )
 _CHANNELS_AT_FULL_DETAIL = 4096
 
@@ -45,7 +45,13 @@ class Bucket:
     version: int  # the layer's version at the bucket's end,
     batch_shift: float | None
     statistics: Floats  # and its running mean and variance then, [2, C]
-    traffic: Traffic | None
+    traffic: Profile | None
+    series: Series = PLAIN
+    served_at: float = 0
+
+    @property
+    def rows(self) -> int:
+        return self.traffic.rows if self.traffic else 0
 
 
 def width_in_tier(tier: int, channels: int) -> int:
@@ -74,24 +80,32 @@ def by_slot(buckets: Iterable[_Item], seconds: int) -> Iterator[tuple[int, list[
 def coarsened(buckets: Sequence[Bucket], tier: int) -> list[Bucket]:
     """Merge one layer's buckets into those of `tier`: one for each series and stretch of time.
 
-    A series has one summary for each span. It goes with the span's last bucket, which every window that
-    touches the span includes.
+    A series has quantiles only once in each span. They go with the span's last bucket, which every window that touches
+    the span includes.
     """
-    channels, merged = buckets[0].statistics.shape[1], []
+    channels, merged = buckets[0].statistics.shape[1], list[Bucket]()
     for _, span in by_slot(buckets, span_in_tier(tier, channels)):
-        names = within_limits(bucket.traffic for bucket in span if bucket.traffic)
-        summaries: defaultdict[Series, list[Summary]] = defaultdict(list)
-        latest: dict[Series, Traffic] = {}
-        for start, group in by_slot(span, width_in_tier(tier, channels)):
-            totals: dict[Series, Traffic] = {}
-            for traffic in (bucket.traffic for bucket in group if bucket.traffic):
-                series = names[traffic.series]
-                totals.setdefault(series, Traffic.empty(channels, series)).absorb(traffic)
-                summaries[series] += [traffic.summary] if traffic.summary else []
-            last, end = max(group, key=lambda bucket: bucket.version), max(bucket.ends_at for bucket in group)
-            whole = replace(last, tier=tier, starts_at=start, ends_at=end, traffic=None)
-            merged += [replace(whole, traffic=total) for total in totals.values()] or [whole]
-            latest |= totals
-        for series, parts in summaries.items():
-            latest[series].summary = Summary.merged(parts, TIERS[tier].points, CHANCE.random()) if parts else None
+        names = within_limits(bucket for bucket in span if bucket.traffic)
+        quantiles: defaultdict[Series, list[Quantiles]] = defaultdict(list)
+        latest: dict[Series, Bucket] = {}
+        for start, slot in by_slot(span, width_in_tier(tier, channels)):
+            by_series: defaultdict[Series, list[Profile]] = defaultdict(list)
+            served_at: defaultdict[Series, float] = defaultdict(float)
+            for bucket in slot:
+                if bucket.traffic:
+                    series = names[bucket.series]
+                    by_series[series].append(bucket.traffic.without(Quantiles))
+                    quantiles[series] += filter(None, [bucket.traffic.quantiles])
+                    served_at[series] = max(served_at[series], bucket.served_at)
+            last, end = max(slot, key=lambda bucket: bucket.version), max(bucket.ends_at for bucket in slot)
+            idle = replace(last, tier=tier, starts_at=start, ends_at=end, traffic=None)
+            busy = {
+                x: replace(idle, traffic=Profile.merged(own), series=x, served_at=served_at[x])
+                for x, own in by_series.items()
+            }
+            merged += busy.values() or [idle]
+            latest |= busy
+        for series, bucket in latest.items():
+            thinned = Quantiles.joined(quantiles[series], TIERS[tier].points, CHANCE.random())
+            bucket.traffic = bucket.traffic and bucket.traffic.having(thinned)
     return merged

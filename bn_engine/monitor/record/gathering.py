@@ -1,103 +1,150 @@
-"""One series' traffic, while it is still in memory."""
+"""One sender's traffic, while it is still in memory."""
 
 from typing import Any
 
 import numpy as np
 
-from bn_engine.arrays import Floats
-from bn_engine.backends.fused import FusedOperand
-from bn_engine.baseline import Profile
-from bn_engine.layer import Layer
-from bn_engine.monitor.record.buckets import TIERS
-from bn_engine.monitor.record.traffic import MISSING, Traffic
-from bn_engine.sampling import CHANCE, Sample
-from bn_engine.summary import Summary, stratified
+from bn_core.arrays import Array, Floats
+from bn_core.profile.profile import Merger, Profile
+from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS, Quantiles
+from bn_engine.backends.sampling import pick
+from bn_engine.layers.layer import Layer
+from bn_engine.monitor.record.tails import Totals
 
 _MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16
 _VALUES_FOR_ALL_SERIES = 1 << 21
 _NARROW = 128  # channels; a wider series samples half as many rows
 _VALUES_DEFERRED = 1 << 13
-_MOST_SUMMARIES = 12
+_LOTS = np.random.default_rng(0)
 
 
 def room_for_rows(channels: int, busy_series: int) -> int:
     """Return the size of a series' sample. The more series are busy, the smaller each new one's is."""
     share = _VALUES_FOR_ALL_SERIES // (busy_series * channels)
-    return min(max(share, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED // (1 if channels <= _NARROW else 2))
+    room = min(max(share, _FEWEST_ROWS_SAMPLED), _MOST_ROWS_SAMPLED // (1 if channels <= _NARROW else 2))
+    return room if channels <= MOST_CHANNELS else 0
 
 
 class Gathering:
-    """Rows that this process served: the sums of all, and a uniform sample."""
+    """Takes the batches that this process serves, and the profiles of those that were served elsewhere."""
 
-    __slots__ = ("_deferred", "_dtype", "_most_deferred", "_yardstick", "layer", "sample", "traffic")
+    __slots__ = (
+        "_deferred",
+        "_dtype",
+        "_most_deferred",
+        "_shards",
+        "_yardstick",
+        "layer",
+        "sample",
+        "served_at",
+        "totals",
+    )
 
     def __init__(self, layer: Layer, room: int) -> None:
         channels = layer.config.num_features
-        self.layer = layer  # the version that served last
-        self.traffic = Traffic.empty(channels)
-        self.sample = Sample(channels, room)
+        self.layer = layer  # the version that served
+        self.served_at = 0.0
+        self.totals = Totals(channels)
+        self.sample = Sample(room)
+        self._shards: Merger | None = None
         self._deferred = bytearray()
         self._dtype: np.dtype[Any] | None = None  # of the deferred rows,
         self._yardstick: Floats | None = None  # and what they were served by
-        self._most_deferred = 4 * min(room * channels, _VALUES_DEFERRED)  # the bytes of so many float32 values
+        self._most_deferred = 4 * min(max(room, _FEWEST_ROWS_SAMPLED) * channels, _VALUES_DEFERRED)  # float32's bytes
 
-    def defer(self, rows: bytes, dtype: np.dtype[Any], samples: int, yardstick: Floats, now: float) -> None:
+    def defer(self, rows: bytes, dtype: np.dtype[Any], samples: int, yardstick: Floats) -> None:
         """Keep a few rows until there are more. Measuring them one by one would take a tenth of each request."""
         if yardstick is not self._yardstick or dtype is not self._dtype:
             self._catch_up()
             self._yardstick, self._dtype = yardstick, dtype
         self._deferred += rows
-        self.traffic.samples += samples
-        self.traffic.served_at = now
+        self.totals.rows += samples
         if len(self._deferred) >= self._most_deferred:
             self._catch_up()
 
-    def absorb(self, later: "Gathering") -> None:
-        """Take in the rows of a later gathering, after its `finished`."""
-        self.traffic.absorb(later.traffic)
-        self.sample.absorb(later.sample)
-        self.layer = later.layer
+    def add_profile(self, profile: Profile) -> None:
+        self._shards = self._shards or Merger()
+        self._shards.add(profile)
 
-    def finished(self, points: int) -> Traffic:
-        """Return the traffic with a summary of so many points, for a bucket."""
+    def absorb(self, other: "Gathering") -> None:
+        other._catch_up()
+        self.totals.absorb(other.totals)
+        self.sample.absorb(other.sample)
+        if other._shards:
+            self._shards = self._shards or Merger()
+            self._shards.absorb(other._shards)
+
+    def profile(self, points: int = MOST_POINTS, start: float = 0.5) -> Profile:
+        """Return the profile of all the traffic. With fewer `points` it gets only quantiles from its sample."""
         self._catch_up()
-        traffic = Traffic(self.traffic.table.copy(), self.traffic.samples, served_at=self.traffic.served_at)
-        traffic.summary = self.sample.summary(traffic.moments.count, traffic.samples, points, CHANCE.random())
-        return traffic
-
-    def profile(self, with_points: bool) -> Profile:
-        """Return the traffic for a step, with all the points that a summary can have."""
-        traffic = self.traffic
-        summary = self.sample.summary(traffic.moments.count, traffic.samples) if with_points else None
-        return Profile(traffic.rows, traffic.moments, traffic.table[MISSING], summary)
+        profiles = [self._shards.profile(points, start)] if self._shards else []
+        if self.totals.rows:
+            own, sample = self.totals.profile(), self.sample.rows()
+            if points == MOST_POINTS:
+                own = own.with_sample(sample)
+            elif points and len(sample):
+                own = own.having(Quantiles.of(sample.T, own.moments.count, own.rows, points, start))
+            profiles.append(own)
+        return Profile.merged(profiles)
 
     def _catch_up(self) -> None:
         if self._deferred and self._yardstick is not None:
-            yardstick, traffic = self._yardstick, self.traffic
-            grid = np.frombuffer(self._deferred, self._dtype).reshape(-1, yardstick.shape[1], 1)
-            operand = FusedOperand(grid)
-            traffic.add(operand.moments(True), operand.survey(yardstick), yardstick, len(grid), 0, traffic.served_at)
-            self.sample.offer(grid)
+            grid = np.frombuffer(self._deferred, self._dtype).reshape(-1, self._yardstick.shape[1], 1)
+            self.totals.add_values(grid, self._yardstick)
+            self.sample.add(pick(grid, share := self.sample.share_of(len(grid))), share, len(grid))
             self._deferred = bytearray()
 
 
-class Pile:
-    """Traffic that is summarized already: shards, the series that share a bucket, or a flush that failed."""
+class Sample:
+    """A uniform sample of at most 3 × `room` rows. It keeps every row until it is full, and then an ever smaller share.
 
-    __slots__ = ("_summaries", "_traffic")
+    It lies in one array. Many small ones, among the requests' buffers, would keep those from being used again.
+    """
 
-    def __init__(self, first: Traffic) -> None:
-        """It takes over `first`."""
-        self._traffic = first
-        self._summaries = [first.summary] if first.summary else []
+    __slots__ = ("_rows", "_seen", "_shares", "_size", "room")
 
-    def add(self, traffic: Traffic) -> None:
-        self._traffic.absorb(traffic)
-        if traffic.summary:
-            self._summaries.append(traffic.summary)
-        if len(self._summaries) > _MOST_SUMMARIES:
-            self._summaries = stratified(self._summaries, 2 * TIERS[0].points)
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self._rows: Array = np.empty((0, 0), np.float32)
+        self._shares = np.empty(0)  # the chance with which each row was picked
+        self._seen = self._size = 0
 
-    def finished(self, points: int) -> Traffic:
-        self._traffic.summary = Summary.merged(self._summaries, points, CHANCE.random()) if self._summaries else None
-        return self._traffic
+    def share_of(self, rows: int) -> float:
+        """Return the share to pick of so many more rows."""
+        return min(self.room / (self._seen + rows), 1.0)
+
+    def add(self, picked: Array | None, share: float, rows: int) -> None:
+        """Count so many rows, of which `picked` [n, C] are this share."""
+        self._seen += rows
+        if picked is None:
+            return
+        if self._size + len(picked) > 2 * self.room:
+            self._thin(share)
+        start, end = self._size, self._size + len(picked)
+        if end > len(self._rows) or picked.itemsize > self._rows.itemsize:
+            capacity = max(end, min(4 * start, 2 * self.room))
+            grown = np.empty((capacity, picked.shape[1]), np.promote_types(self._rows.dtype, f"f{picked.itemsize}"))
+            if start:
+                grown[:start] = self._rows[:start]
+            self._rows, self._shares = grown, np.resize(self._shares, capacity)
+        self._rows[start:end], self._shares[start:end], self._size = picked, share, end
+
+    def absorb(self, other: "Sample") -> None:
+        """Take in another sample, as if its rows had passed by here."""
+        shares = other._shares[: other._size]
+        share = min(self.share_of(other._seen), shares.min(initial=1)) if other._seen else 1
+        kept = np.flatnonzero(_LOTS.random(other._size) * shares < share)
+        self.add(other._rows[kept] if len(kept) else None, share, other._seen)
+
+    def rows(self) -> Array:
+        if self._size < self._seen:
+            self._thin(self._shares[: self._size].min(initial=1))
+        return self._rows[: self._size]
+
+    def _thin(self, share: float) -> None:
+        """Give every row the same chance, since earlier ones were picked more readily."""
+        shares = self._shares[: self._size]
+        if shares.max(initial=0) > share:
+            kept = np.flatnonzero(_LOTS.random(self._size) * shares < share)
+            self._size = len(kept)
+            self._rows[: self._size], self._shares[: self._size] = self._rows[kept], np.minimum(shares[kept], share)

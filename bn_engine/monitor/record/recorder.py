@@ -1,34 +1,36 @@
-"""Gathers traffic on the request path. Off that path, it stores it as buckets for drift and as parts of steps."""
+"""Gathers traffic on the request path. Off that path, it hands it to two sinks: buckets for drift, and steps."""
 
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
-from bn_engine.arrays import Array, Floats
-from bn_engine.baseline import Profile
-from bn_engine.batch import Batch
+from bn_core.arrays import Array, Floats
+from bn_core.errors import Unavailable
+from bn_core.profile.moments import Moments
+from bn_core.profile.profile import Merger, Profile
+from bn_engine.backends.normalizer import MeasuredBatch
+from bn_engine.backends.sampling import CHANCE, pick
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.errors import Contended, InDoubt, Unavailable
-from bn_engine.layer import Layer
-from bn_engine.moments import Moments
+from bn_engine.errors import Contended, InDoubt
+from bn_engine.layers.batch import Batch
+from bn_engine.layers.layer import Layer, Pin
 from bn_engine.monitor.blindness import Blindness
-from bn_engine.monitor.record import bucket_rows, step_parts, thinning
+from bn_engine.monitor.parts import BatchMeans, Unmeasured
+from bn_engine.monitor.record import bucket_rows, thinning
 from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
-from bn_engine.monitor.record.crowds import Crowds
 from bn_engine.monitor.record.gathering import Gathering, room_for_rows
-from bn_engine.monitor.record.piles import Piles
-from bn_engine.monitor.record.series import OTHER_SOURCES
-from bn_engine.monitor.record.step_parts import Identity, Span, StepParts
-from bn_engine.monitor.record.traffic import Series, Traffic
-from bn_engine.normalizer import Measured
-from bn_engine.sampling import CHANCE, pick
+from bn_engine.monitor.record.series import OTHER_SOURCES, PLAIN, Series, within_limits
+from bn_engine.monitor.record.source_limit import SourceLimit
+from bn_engine.monitor.record.step_sink import Identity, Span, StepSink, store_arrivals
+from bn_engine.monitor.record.tails import with_tails
 from bn_engine.store.database import PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
-from bn_engine.summary import Summary
 
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
 _LONGEST_WAIT_SECONDS = 60  # well within the default window
@@ -36,7 +38,7 @@ _BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of
 
 
 @dataclass(slots=True)
-class _Served:
+class _Gathered:
     """The rows that a layer has served since the last flush, within one step."""
 
     span: Span
@@ -62,18 +64,18 @@ class Recorder:
         self.flushed_until = clock.now()  # every step that had ended by then is in the store
         self._database = database
         self._cache = cache
-        self._crowds = Crowds(database, cache)
-        self.steps = StepParts(cache, clock, self._crowds)
-        self._served: dict[Identity, list[_Served]] = {}  # the present step's last
-        self._piles: dict[Identity, Piles] = {}
+        self._sources = SourceLimit(database, cache)
+        self.steps = StepSink(cache, clock, self._sources)
+        self._gathered: dict[Identity, list[_Gathered]] = {}  # the present step's last
+        self._unsent: dict[Identity, list[Bucket]] = {}  # that the store did not take
         self._series = 0
         self._due: dict[Identity, float] = {}  # the layers with something to store, and from when that is worth it
-        self._first_step_end = math.inf  # among those in `_served`
+        self._first_step_end = math.inf  # among those in `_gathered`
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._paid_until = time.monotonic()
 
-    def look_at(self, layer: Layer, series: Series, measured: Measured) -> Seen:
+    def look_at(self, layer: Layer, series: Series, measured: MeasuredBatch) -> Seen:
         """Take what `count` will need of a batch, before its output overwrites it. Nothing counts yet."""
         grid = measured.batch.grid
         if measured.batch.is_few_rows:
@@ -88,22 +90,21 @@ class Recorder:
         with self._lock:
             now = self.clock.now()
             gathering = self._gathering(layer, series, now)
+            gathering.served_at = now
             if isinstance(seen, bytes):
-                gathering.defer(seen, batch.grid.dtype, batch.samples, self.yardstick(layer), now)
+                gathering.defer(seen, batch.grid.dtype, batch.samples, self.yardstick(layer))
                 return
             cells = batch.grid.size // batch.grid.shape[1]
-            gathering.traffic.add(seen.moments, seen.survey, seen.yardstick, cells, batch.samples, now)
+            gathering.totals.add(seen.moments, seen.survey, seen.yardstick, cells, batch.samples)
             gathering.sample.add(seen.picked, seen.share, cells)
 
     def record_shards(self, layer: Layer, series: Series, profile: Profile, unmeasured: int = 0) -> None:
         """Count traffic that was served elsewhere. Its pin may name both a tag and the version that served."""
-        traffic = Traffic.of_shards(profile, self.yardstick(layer))
-        traffic.served_at = self.clock.now()
-        if traffic.summary:  # here, so that there is little left to merge under the lock
-            traffic.summary = Summary.merged([traffic.summary], TIERS[0].points, CHANCE.random())
+        profile = with_tails(profile.without(BatchMeans), self.yardstick(layer))
         with self._lock:
-            self._pile_up((layer.name, layer.first_version), series, traffic)
-        self.steps.add_shards(layer, series, profile, unmeasured)
+            gathering = self._gathering(layer, series, now := self.clock.now())
+            gathering.served_at = now
+            gathering.add_profile(profile.having(Unmeasured(unmeasured)) if unmeasured else profile)
 
     def yardstick(self, layer: Layer) -> Floats:
         """Return the mean and σ by which a value is wild."""
@@ -129,8 +130,8 @@ class Recorder:
         self._store(list(self._refused), PATIENCE_SECONDS, now)
         with self._lock:
             if self._first_step_end <= now:
-                ended = [identity for identity, served in self._served.items() if served[0].span.end <= now]
-                ends = (each.span.end for served in self._served.values() for each in served)
+                ended = [identity for identity, served in self._gathered.items() if served[0].span.end <= now]
+                ends = (each.span.end for served in self._gathered.values() for each in served)
                 self._first_step_end = min((end for end in ends if end > now), default=math.inf)
         if len(ended) > _BUCKETS_A_SECOND:  # this stands in for the next flush
             self._paid_until = time.monotonic()
@@ -141,7 +142,7 @@ class Recorder:
             raise
         self._store(self.steps.due(now), PATIENCE_SECONDS, now)
         self.flushed_until = now
-        self._crowds.refresh()
+        self._sources.refresh()
 
     def flush_if_affordable(self, layers: Sequence[Layer], patience: float) -> None:
         """Flush ahead of time, for a report on many layers. The next flush then comes that much later."""
@@ -197,41 +198,40 @@ class Recorder:
                 self._flushing.release()
 
     def _store_together(self, identities: list[Identity], tier: int, patience: float, steps_until: float) -> None:
-        due, traffic = self._take(identities, TIERS[tier].points)
-        buckets = [bucket for identity in due for bucket in self._buckets(identity, tier, traffic[identity])]
+        due, buckets = self._take(identities, tier)
         outgoing = self.steps.take(identities, steps_until)
-        parts, first_steps = self.steps.rows_of(outgoing)
+        arrivals, first_steps = self.steps.rows_of(outgoing)
         try:
-            if buckets or parts:
+            if buckets or arrivals:
                 with self._database.writing(patience) as session:
-                    step_parts.store(session, parts, first_steps)
-                    bucket_rows.insert(session, buckets)
+                    store_arrivals(session, arrivals, first_steps)
+                    bucket_rows.insert(session, chain.from_iterable(buckets.values()))
         except InDoubt:
             raise  # counting traffic twice is worse than missing a second of it
         except Unavailable:
             self.steps.put_back(outgoing)
+            self._unsent |= {identity: _by_series(own) for identity, own in buckets.items()}
             with self._lock:
-                for identity, stretches in traffic.items():
-                    for stretch in stretches:
-                        self._pile_up(identity, stretch.series, stretch)
                 self._due |= due
             raise
 
     def _take(
-        self, identities: list[Identity], points: int
-    ) -> tuple[dict[Identity, float], dict[Identity, list[Traffic]]]:
-        """Remove these layers' traffic, and pass it on to their steps. Returns when each was due, and its traffic."""
+        self, identities: list[Identity], tier: int
+    ) -> tuple[dict[Identity, float], dict[Identity, list[Bucket]]]:
+        """Remove these layers' traffic, and pass it on to their steps. Return when each was due, and its buckets."""
         with self._lock:
             due = {identity: self._due.pop(identity) for identity in identities if identity in self._due}
-            piles = {identity: self._piles.pop(identity, Piles()) for identity in due}
-            served = [(identity, each) for identity in due for each in self._served.pop(identity, ())]
-            self._series -= sum(map(len, piles.values())) + sum(len(each.by_series) for _, each in served)
-        for identity, each in served:
-            busy = {series: gathering for series, gathering in each.by_series.items() if gathering.traffic.served_at}
-            for series, gathering in busy.items():
-                piles[identity].add(series, gathering.finished(points))
-            self.steps.add_rows(each.span, busy)
-        return due, {identity: own.finished(points) for identity, own in piles.items()}
+            gathered = {identity: self._gathered.pop(identity, []) for identity in due}
+            self._series -= sum(len(each.by_series) for own in gathered.values() for each in own)
+        buckets = {}
+        for identity, own in gathered.items():
+            busy = [(each.span, series, x) for each in own for series, x in each.by_series.items() if x.served_at]
+            layer, unsent = self._cache.peek(identity[0]), self._unsent.pop(identity, [])
+            if layer and layer.first_version == identity[1]:
+                fresh = [_bucket(layer, tier, series, gathering) for _, series, gathering in busy]
+                buckets[identity] = _by_series([*unsent, *fresh] or [_bucket(layer, tier)])
+            self.steps.add(busy)
+        return due, buckets
 
     def _note(self, identity: Identity, channels: int) -> None:
         if identity not in self._due:  # a wide layer's buckets are wide too, and it needs only one row for each
@@ -239,38 +239,52 @@ class Recorder:
             self._due[identity] = time.monotonic() + width - 1 if width > 1 else 0
 
     def _gathering(self, layer: Layer, series: Series, now: float) -> Gathering:
-        served = self._served.get((layer.name, layer.first_version))
+        served = self._gathered.get((layer.name, layer.first_version))
         present = served[-1] if served and now < served[-1].span.end else self._begin_step(layer, now)
         gathering = present.by_series.get(series) or self._begin_series(layer, series, present.by_series)
         gathering.layer = layer
         return gathering
 
-    def _begin_step(self, layer: Layer, now: float) -> _Served:
-        identity, served = (layer.name, layer.first_version), _Served(self.steps.span_of(layer.name, now))
-        self._served.setdefault(identity, []).append(served)
+    def _begin_step(self, layer: Layer, now: float) -> _Gathered:
+        identity, served = (layer.name, layer.first_version), _Gathered(self.steps.span_of(layer.name, now))
+        self._gathered.setdefault(identity, []).append(served)
         self._first_step_end = min(self._first_step_end, served.span.end)
         self._note(identity, layer.config.num_features)
         return served
 
     def _begin_series(self, layer: Layer, series: Series, by_series: dict[Series, Gathering]) -> Gathering:
-        if not self._crowds.admits(layer.name, series.source, len(by_series)):
+        if not self._sources.admits(layer.name, series.source, len(by_series)):
             series = Series(series.pin, series.source and OTHER_SOURCES)
         if series not in by_series:
             self._series += 1
             by_series[series] = Gathering(layer, room_for_rows(layer.config.num_features, self._series))
         return by_series[series]
 
-    def _pile_up(self, identity: Identity, series: Series, traffic: Traffic) -> None:
-        piles = self._piles.setdefault(identity, Piles())
-        self._series -= len(piles)
-        piles.add(series, traffic)
-        self._series += len(piles)
-        self._note(identity, traffic.table.shape[1])
 
-    def _buckets(self, identity: Identity, tier: int, traffic: Sequence[Traffic]) -> Iterator[Bucket]:
-        layer = self._cache.peek(identity[0])
-        if layer and layer.first_version == identity[1]:
-            stretches: Sequence[Traffic | None] = traffic or (None,)
-            for stretch in stretches:
-                second, statistics = int(stretch.served_at if stretch else layer.updated_at), layer.state.table[:2]
-                yield Bucket(*identity, tier, second, second + 1, layer.version, layer.batch_shift, statistics, stretch)
+def _bucket(layer: Layer, tier: int, series: Series = PLAIN, gathering: Gathering | None = None) -> Bucket:
+    """Return a gathering as a bucket. Without one, the bucket holds only the layer's statistics."""
+    if series.pin.snapshot is not None and series.pin.version is not None:  # drift holds it against the version
+        series = Series(Pin(version=series.pin.version), series.source)
+    traffic = gathering.profile(TIERS[tier].points, CHANCE.random()) if gathering else None
+    served_at = gathering.served_at if gathering else layer.updated_at
+    facts = layer.name, layer.first_version, tier, int(served_at), int(served_at) + 1, layer.version, layer.batch_shift
+    return Bucket(*facts, layer.state.table[:2], traffic, series, served_at)
+
+
+def _by_series(buckets: list[Bucket]) -> list[Bucket]:
+    """Return one bucket for each series that is told apart, dated by its latest traffic."""
+    if len(buckets) == 1:
+        return buckets
+    names, by_series = within_limits(x for x in buckets if x.traffic), defaultdict[Series, list[Bucket]](list)
+    for bucket in buckets:
+        if bucket.traffic:
+            by_series[names[bucket.series]].append(bucket)
+    merged = []
+    for series, own in by_series.items():
+        latest, merger = max(own, key=lambda bucket: bucket.served_at), Merger()
+        for traffic in filter(None, (bucket.traffic for bucket in own)):
+            merger.add(traffic)
+        merged.append(
+            replace(latest, series=series, traffic=merger.profile(TIERS[latest.tier].points, CHANCE.random()))
+        )
+    return merged or buckets[-1:]

@@ -1,11 +1,19 @@
 """How many pins and sources a layer's traffic is told apart by."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from bn_engine.layer import CURRENT, Pin
-from bn_engine.monitor.record.traffic import Series
+from bn_engine.layers.layer import CURRENT, Pin
 
+
+class Series(NamedTuple):
+    """The pin that some traffic asked for, and the source that sent it."""
+
+    pin: Pin = CURRENT
+    source: str | None = None
+
+
+PLAIN = Series()
 OTHER_SOURCES = "_other"  # no source or tag can have this name
 OTHER_PINS = Pin(OTHER_SOURCES)
 

@@ -7,8 +7,7 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.monitor.record import bucket_rows
 from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.record.buckets import TIERS, Bucket, coarsened, span_in_tier
-from bn_engine.monitor.record.series import OTHER_PINS, OTHER_SOURCES, within_limits
-from bn_engine.monitor.record.traffic import PLAIN, Series
+from bn_engine.monitor.record.series import OTHER_PINS, OTHER_SOURCES, PLAIN, Series, within_limits
 from bn_engine.store.database import Database, Session
 
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
@@ -74,8 +73,8 @@ def _promote(session: Session, aged: list[Stretch], tier: int, most: int, names:
     merged: list[Bucket] = []
     for start in range(0, len(aged), most):
         own = [each for each in bucket_rows.take(session, aged[start : start + most]) if each.first_version == newest]
-        for traffic in (bucket.traffic for bucket in own if bucket.traffic):
-            traffic.series = names.get(traffic.series, traffic.series)
+        for bucket in own:
+            bucket.series = names.get(bucket.series, bucket.series)
         if own and tier < len(TIERS):
             merged = coarsened([*merged, *own], tier)
     bucket_rows.insert(session, merged)

@@ -1,0 +1,1 @@
+"""`bnserve import` and `export`, and the formats of checkpoints."""

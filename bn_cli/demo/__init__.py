@@ -1,0 +1,1 @@
+"""`bnserve demo`."""

@@ -1,0 +1,1 @@
+"""The commands that read a table: `fit`, `transform`, `baseline`, `compare` and `backtest`."""

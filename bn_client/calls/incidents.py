@@ -1,0 +1,111 @@
+"""Incidents, and the alarms that open them."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+import httpx
+
+from bn_client.calls.session import Plan, Session, segment
+from bn_client.data.wire import json_body, time_parameter
+from bn_client.documents import Alarm, AlarmSummary, Incident
+
+_UNCHANGED: Any = object()  # None is a value: it ends a pause
+
+
+def incidents(
+    session: Session,
+    prefix: str = "",
+    *,
+    name: str | None = None,
+    key: str | int | None = None,
+    open: bool = False,
+    since: datetime | float | None = None,
+    until: datetime | float | None = None,
+) -> Plan[list[Incident]]:
+    """The incidents of the names that start with the prefix, the newest first.
+
+    `name` keeps those of exactly one name, and `key` those of one of its keys. Times keep those that overlap them.
+    """
+    query = {
+        "prefix": prefix,
+        "open": open or None,
+        "since": time_parameter(since),
+        "until": time_parameter(until),
+        "limit": 1000,
+    }
+    query |= {"name": name, "key": key}
+    found, after = list[Incident](), ""
+    while after is not None:
+        page = (yield from session.send("GET", "/v1/incidents", None, query | {"after": after})).json()
+        found += map(Incident.read, page["incidents"])
+        after = page["next"]
+    return found
+
+
+def incident(session: Session, id: str) -> Plan[Incident]:
+    """One incident, by its id."""
+    return Incident.read((yield from session.send("GET", _incident_path(id), None, {})).json())
+
+
+def evidence(session: Session, id: str) -> Plan[dict[str, Any]]:
+    """An incident's worst channels and its rows, step by step, as the route's JSON."""
+    document: dict[str, Any] = (yield from session.send("GET", f"{_incident_path(id)}/evidence", None, {})).json()
+    return document
+
+
+def accept(session: Session, id: str, note: str | None = None) -> Plan[Incident]:
+    """Say that this is normal now: the incident ends, and what it showed becomes usual."""
+    response = yield from session.send(
+        "POST", f"{_incident_path(id)}/accept", json_body({"note": note}), {}, writes=True
+    )
+    return Incident.read(response.json())
+
+
+def alarms(session: Session, of: str | None = None) -> Plan[list[AlarmSummary]]:
+    """Every alarm in brief, by name. With `of`, only those that have that name or watch that layer."""
+    document = (yield from session.send("GET", "/v1/alarms", None, {"of": of})).json()
+    return [AlarmSummary.read(line) for line in document["alarms"]]
+
+
+def alarm(session: Session, name: str, *, model: bool = False) -> Plan[Alarm]:
+    """The settings and all the feeds of a layer's alarm or, with `model`, of a whole model's."""
+    path = _alarm_path(name, model)
+    return (yield from _with_all_feeds(session, path, (yield from session.send("GET", path, None, {}))))
+
+
+def patch_alarm(
+    session: Session,
+    name: str,
+    *,
+    model: bool = False,
+    step: int | None = None,
+    learning: int | None = None,
+    muted: Iterable[str | int] | None = None,
+    paused_until: datetime | float | None = _UNCHANGED,
+) -> Plan[Alarm]:
+    """Change an alarm's settings. Spans are in seconds, and `paused_until=None` ends a pause."""
+    channels = [muted] if isinstance(muted, str) else None if muted is None else list(muted)
+    changes: dict[str, Any] = {"step": step, "learning": learning, "muted": channels}
+    changes = {field: value for field, value in changes.items() if value is not None}
+    if paused_until is not _UNCHANGED:
+        changes["paused_until"] = time_parameter(paused_until)
+    path = _alarm_path(name, model)
+    response = yield from session.send("PATCH", path, json_body(changes), {}, writes=True)
+    return (yield from _with_all_feeds(session, path, response))
+
+
+def _with_all_feeds(session: Session, path: str, first_page: httpx.Response) -> Plan[Alarm]:
+    document = first_page.json()
+    while document["next"] is not None:
+        page = (yield from session.send("GET", path, None, {"after": document["next"], "limit": 10_000})).json()
+        document = page | {"feeds": document["feeds"] + page["feeds"]}
+    return Alarm.read(document)
+
+
+def _alarm_path(name: str, model: bool) -> str:
+    return f"/v1/{'models' if model else 'layers'}/{segment(name, 'layer name')}/alarm"
+
+
+def _incident_path(id: str) -> str:
+    return f"/v1/incidents/{segment(id, 'id')}"

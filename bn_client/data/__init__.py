@@ -1,0 +1,1 @@
+"""The caller's arrays, frames and records, as the client reads and returns them."""

@@ -1,5 +1,0 @@
-"""Each call of the API, written once. The clients turn these functions into their methods."""
-
-from bn_client.plans import batches, drift, fitting, history, incidents, layers, local, models, streams
-
-__all__ = ["batches", "drift", "fitting", "history", "incidents", "layers", "local", "models", "streams"]

@@ -1,0 +1,1 @@
+"""Reading the column that says when each row happened. It loads pandas and PyArrow."""

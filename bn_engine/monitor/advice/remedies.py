@@ -1,0 +1,185 @@
+"""What to do about an incident. Where the statistics are to blame, it names the version to go back to."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from bn_core.arrays import Floats
+from bn_core.errors import NotFound
+from bn_engine.catalog.cache import Cache
+from bn_engine.layers.layer import Layer, Pin
+from bn_engine.monitor.advice.last_good import good_snapshot, kept_version, last_good
+from bn_engine.monitor.checks import LAYER_CHECKS
+from bn_engine.monitor.checks.statistics import Statistics
+from bn_engine.monitor.checks.volume import Volume
+from bn_engine.monitor.judging.limits import RangeCheck
+from bn_engine.monitor.judging.measures import MEASURES
+from bn_engine.monitor.judging.numbers import utc
+from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.parts import Served
+from bn_engine.monitor.score import misfit
+from bn_engine.store.incidents import StoredIncident
+from bn_engine.store.layers import Head
+from bn_engine.tuning import TUNING
+
+
+class Advice(NamedTuple):
+    text: str
+    command: str | None = None
+
+
+class Mending(NamedTuple):
+    """How to get good statistics back. It is stored with the incident."""
+
+    tag: str | None  # that the traffic names, and that therefore has to move
+    versions: dict[str, int | None]  # for each layer that is still spoilt, its last good version if one is left
+
+
+def mending(cache: Cache, subject: Subject, feed: FeedId, statistics: Statistics) -> Mending | None:
+    """Find the version that served last while each spoilt layer was still good."""
+    served, trusted = statistics.spoilt, statistics.trusted
+    if served is None or trusted is None:
+        return None
+    versions: dict[str, int | None] = {}
+    for depth, (name, _) in enumerate(subject.layers):
+        own = subject.depths == depth
+        good = trusted.statistics[:, own]
+        layer = f"{name}.{feed.label}" if feed.kind == "key" else name
+        current = None if served.tag else cache.peek(layer)
+        serving = [served.statistics[:, own], *([current.yardstick] if current else [])]
+        if all((misfit(good, each) > TUNING.blame.spoiling_misfit).any() for each in serving):
+            last = _last_good(cache, layer, good, served.versions[depth], trusted.versions[depth], served.tag)
+            versions[layer] = last.version if last else None
+    if versions and len(subject.layers) > 1:
+        versions = _changed_with_them(cache, subject, served, trusted) | versions
+    return Mending(served.tag, versions)
+
+
+def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
+    """Return what to do now. Each command is checked against the versions and tags that exist at this moment."""
+    if incident.ends_at is not None:
+        return []
+    details = incident.details
+    if details.get("mending"):
+        return [_restoring(cache, incident.name, Mending(*details["mending"]))]
+    return list(_about_the_traffic(cache, incident))
+
+
+def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
+    """Return where to look for the cause of a fault in the traffic."""
+    if set(Volume.reasons) & set(reasons):
+        text = Volume.first_look
+    elif is_model:
+        text = "Check the sensor and the preprocessing for what changed around {time}."
+    else:
+        giving = (check for check in LAYER_CHECKS if {x.reason for x in MEASURES[check.rows]} & set(reasons))
+        text = next(giving, RangeCheck).first_look
+    return Advice(text.format(time=utc(start)))
+
+
+def _changed_with_them(cache: Cache, subject: Subject, served: Served, trusted: Served) -> dict[str, int | None]:
+    """Return the version that last served well for each of a model's layers that has changed since.
+
+    An import that spoils some layers changes the others too, if by less. Left in, those would keep the model wrong.
+    """
+    versions: dict[str, int | None] = {}
+    for (name, _), good, bad in zip(subject.layers, trusted.versions, served.versions, strict=True):
+        if 0 <= good != bad >= 0:
+            with suppress(NotFound):
+                earlier = cache.get(name, cache.lasting(name, Pin(version=good)))
+                serving = cache.get(name, Pin(served.tag))
+                if not np.array_equal(earlier.transform.table, serving.transform.table):
+                    versions[name] = good
+    return versions
+
+
+def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advice]:
+    reasons, channels = incident.details["present_reasons"], incident.details["channels"]
+    is_model = bool(cache.whole_model(incident.name))
+    yield first_look(reasons, incident.starts_at, is_model)
+    if is_model and not {"silent", "volume"} >= {*reasons}:
+        yield _diagnosing(incident)
+    case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
+    yield Advice(f"{case}, accept the incident.", f"bnserve accept {incident.id}")
+    if channels and not is_model:
+        yield _muting(incident)
+
+
+def _muting(incident: StoredIncident) -> Advice:
+    """Suggest muting the incident's worst channel."""
+    worst, *others = incident.details["channels"]
+    has_name = worst["name"] and worst["name"].isprintable()
+    channel = worst["name"] if has_name else str(worst["index"])
+    title = channel if has_name else f"channel {channel}"
+    sentences = [f"If {title if others else 'this channel'} always moves, as an id or a clock does, mute it."]
+    if incident.kind != "whole":
+        sentences.append(f"That holds for every {incident.kind}.")
+    if others:
+        sentences.append("The other channels keep this open.")
+    return Advice(" ".join(sentences), f"bnserve alarm {incident.name} {shlex.quote(f'--mute={channel}')}")
+
+
+def _diagnosing(incident: StoredIncident) -> Advice:
+    """Suggest `diagnose`. It needs the model and its inputs, which only the caller has, so there is no command."""
+    inputs = f"64 inputs from {incident.label}" if incident.kind == "source" else "64 of its inputs"
+    pin = f', snapshot="{incident.label}"' if incident.kind == "tag" else ""
+    call = f'bn_client.torch.diagnose(model, batches, client, "{incident.name}"{pin})'
+    return Advice(f"To have the bug named, run {call} on {inputs}. It changes nothing.")
+
+
+def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:
+    if not mending.versions:
+        return Advice("The current statistics are good. If this stays open, requests name the bad version by number.")
+    heads = cache.heads_of(mending.versions)
+    commands = [_restoring_layer(head, mending.versions[head.name], mending.tag) for head in heads]
+    if not commands or not all(commands):
+        return Advice("No version with good statistics is left. Fit or import them again.")
+    what = f"Move the tag {mending.tag} back to" if mending.tag else "Roll back to"
+    text = f"{what} the statistics that last served this traffic well."
+    holder = _tag_of_whole_model(cache, name, mending)
+    if holder and mending.tag:
+        return Advice(text, f"bnserve snapshot {name} {mending.tag} --from {holder} --replace --model")
+    if holder:
+        return Advice(text, f"bnserve rollback {name} {holder} --model")
+    return Advice(text, " && ".join(filter(None, commands)))
+
+
+def _restoring_layer(head: Head, version: int | None, tag: str | None) -> str | None:
+    if version is None or head.layer is None:
+        return None
+    is_retained = version >= head.oldest_version
+    holder = next((other for other, held in head.tags.items() if held.version == version), None)
+    if not (is_retained or holder):
+        return None
+    if tag:
+        source = f"--version {version}" if is_retained else f"--from {holder}"
+        return f"bnserve snapshot {head.name} {tag} {source} --replace"
+    return None if head.layer.config.frozen else f"bnserve rollback {head.name} {version if is_retained else holder}"
+
+
+def _tag_of_whole_model(cache: Cache, name: str, mending: Mending) -> str | None:
+    """Return a tag that every layer under the name has, and that holds each good version."""
+    members = cache.whole_model(name) or (cache.members(name) if name in mending.versions else [])
+    if len(members) < 2 or any(head.layer and head.layer.config.frozen for head in members):
+        return None
+    for tag in members[0].tags:
+        held = {head.name: head.tags[tag].version for head in members if tag in head.tags}
+        if len(held) == len(members) and mending.versions.items() <= held.items():
+            return tag
+    return None
+
+
+def _last_good(cache: Cache, name: str, trusted: Floats, bad: int, served_well: int, tag: str | None) -> Layer | None:
+    """A tag goes back to what it served. The versions after that one never served its traffic, and may be rejects."""
+    spoilt = kept_version(cache, name, bad) or cache.peek(name)
+    if spoilt is None:
+        return None
+    earlier = kept_version(cache, name, served_well) if served_well >= 0 else None
+    if earlier and (misfit(trusted, earlier.yardstick) > TUNING.blame.spoiling_misfit).any():
+        earlier = None
+    if tag and earlier:
+        return earlier
+    return last_good(cache, spoilt, trusted, trusted, [served_well]) or earlier or good_snapshot(cache, spoilt, trusted)

@@ -1,0 +1,1 @@
+"""What every check builds on: its contract, and the learning of ranges. No check itself is here."""

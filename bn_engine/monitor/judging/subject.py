@@ -1,0 +1,107 @@
+"""What an alarm watches, and the names of its feeds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from bn_core.arrays import Array, Flags
+from bn_core.names import key_of
+from bn_core.profile.profile import Profile
+from bn_engine.layers.alarm_settings import AlarmSettings, channel_indices
+from bn_engine.layers.config import LayerConfig
+
+if TYPE_CHECKING:
+    from bn_engine.monitor.judging.check import Fault, Topic
+    from bn_engine.monitor.judging.limits import RangeCheck
+
+FeedKind = Literal["whole", "source", "tag", "key"]
+
+
+class FeedId(NamedTuple):
+    kind: FeedKind
+    label: str = ""  # for a key, the last part of its layer's name
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {key_of(self.label) if self.kind == 'key' else self.label}"
+
+
+WHOLE = FeedId("whole")
+KINDS: tuple[FeedKind, ...] = ("whole", "tag", "source", "key")  # in the order in which feeds are listed
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A layer or a whole model. Its channels are those of its layers, one layer after another.
+
+    A trouble is about a *column*, which is one channel of a layer, or all the channels of a model.
+    """
+
+    name: str
+    identity: str  # changes when what was learnt no longer applies
+    settings: AlarmSettings
+    layers: Sequence[tuple[str, LayerConfig]]  # each with its name, in forward order
+    baseline: Callable[[FeedId], Profile | None] = lambda _: None  # with the statistics that it was taken under
+
+    range_checks: ClassVar[Sequence["RangeCheck"]]
+    topics: ClassVar[Mapping[str, "Topic"]]
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [config.num_features for _, config in self.layers]
+
+    @cached_property
+    def depths(self) -> Array:
+        """For each channel, the place of its layer."""
+        return np.repeat(np.arange(len(self.layers)), self.widths)
+
+    @cached_property
+    def watched(self) -> Array:
+        """The channels whose values are measured. The statistics of all are checked."""
+        return np.arange(sum(self.widths))
+
+    @cached_property
+    def muted(self) -> Flags:
+        """For each column, whether it is muted."""
+        flags = self.columns_of(np.zeros(len(self.depths), bool))
+        flags[channel_indices(self.layers[0][1], self.settings.muted)] = True
+        return flags
+
+    def locate(self, channel: int) -> tuple[str, int, str | None]:
+        """Return a channel's layer, its index there, and its name if it has one."""
+        depth = int(self.depths[channel])
+        layer, config = self.layers[depth]
+        index = channel - sum(self.widths[:depth])
+        return layer, index, config.feature_name(index)
+
+    def place_among_watched(self, channel: int) -> int | None:
+        """Return where a channel stands in the tables of measures, or None if its values are not measured."""
+        place = int(np.searchsorted(self.watched, channel))
+        return place if place < len(self.watched) and self.watched[place] == channel else None
+
+    def title(self, channel: int) -> str:
+        """Return what a sentence calls a channel."""
+        _, index, name = self.locate(channel)
+        return f"channel {index}" if name is None else name
+
+    def watched_part(self, profile: Profile) -> Profile:
+        return profile
+
+    def columns_of(self, channels: Flags) -> Flags:
+        """Return the columns that these channels belong to."""
+        return channels
+
+    def in_company(self, unusual: Flags) -> Flags:
+        """Return the watched channels that count, of those whose values are unusual."""
+        return unusual
+
+    def downstream_of(self, channels: Flags) -> Flags | None:
+        """Return the watched channels whose input depends on these channels' output, if any can."""
+        return None
+
+    def kind_of(self, faults: Sequence["Fault"]) -> str | None:
+        """Return the `kind` of an incident with these faults."""
+        return None

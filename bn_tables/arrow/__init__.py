@@ -1,0 +1,1 @@
+"""The formats whose columns have types: Parquet, Arrow and JSON Lines."""

@@ -1,0 +1,1 @@
+"""Tables on disk: addresses, folders of parts, workbooks, arrays, and the files that commands write."""

@@ -1,0 +1,1 @@
+"""The routes about traffic: baselines, drift, alarms and incidents."""

@@ -1,0 +1,1 @@
+"""The bodies, parameters and answers that several routes share."""
