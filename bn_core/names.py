@@ -54,7 +54,7 @@ def relative(model: str, name: str) -> str:
 
 def layer_name(model: str, path: str) -> str:
     """Return the name of the layer for a module's path."""
-    check_name(model, "model name")
+    check_name(model)
     check_name(name := dotted(model, path), f"layer name (here for the module {excerpt(path, 200)})")
     return name
 
@@ -83,12 +83,10 @@ def key_text(cell: object, column: str, row: int | None = None) -> str:
     """Return a cell of the key column as text, so that 7, "7" and "7 " are one key."""
     if isinstance(cell, str | Integral) and not isinstance(cell, bool) and (text := str(cell).strip(PADDING)):
         return text
-    fault = (
-        "is missing" if cell is None or isinstance(cell, str) else f"must be text or an integer, got {excerpt(cell)}"
-    )
-    raise InvalidInput(
-        "invalid_value", f"the key {excerpt(column)} in {'a row' if row is None else f'row {row}'} {fault}"
-    )
+    key = f"the key {excerpt(column)}" + ("" if row is None else f" in row {row}")
+    if cell is None or isinstance(cell, str):
+        raise InvalidInput("invalid_value", f"{key} is missing{' in a row' if row is None else ''}")
+    raise InvalidInput("invalid_value", f"{key} must be text or an integer, got {excerpt(cell)}")
 
 
 def key_layer(table: str, key: str | int) -> str:

@@ -16,7 +16,7 @@ from bn_engine.layers.batch import Batch
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.drift.verdicts import Drift
-from bn_engine.operations import baselines, inference, learning, listing, writes
+from bn_engine.operations import baselines, inference, listing, writes
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.learning import BatchUpdate, Output, ShardsUpdate
 
@@ -29,7 +29,6 @@ class Engine(Core):
     serve = inference.infer
     watch = inference.watch
     versions = listing.versions
-    shards_change = staticmethod(learning.shards_change)
 
     def commit(self, write: Write[T]) -> T:
         """Run any of `bn_engine.writes`, and return once it is on disk."""

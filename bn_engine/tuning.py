@@ -20,11 +20,11 @@ class Outliers:
     assumed_kurtosis: float = 6.0
     """For values that are known only by their moments. A Gaussian has 3, and an exponential 9."""
     tie_share: float = 1 / 256
-    """Outliers that differ by less than this share of their size count as equal: it is the rounding of bfloat16."""
+    """Values that differ by less than this share of their size count as equal: it is the rounding of bfloat16."""
     tie_sigmas: float = 0.01
     """Equal values never differ by more than this many σ, or large numbers with a small spread would all be equal."""
     tie_noise: float = 1e-5
-    """Outliers this many σ apart are always equal, for a 0 that has been through arithmetic."""
+    """Values this many σ apart are always equal, for a 0 that has been through arithmetic."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from bn_engine.monitor.drift.deviations import Deviations, Reference
 from bn_engine.monitor.judging.values import measured
 from bn_engine.monitor.record import bucket_rows
 from bn_engine.monitor.record.buckets import Bucket
-from bn_engine.monitor.record.tails import with_tails
+from bn_engine.monitor.record.tails import Totals, with_tails
 from bn_engine.monitor.score import batch_shift
 
 
@@ -45,6 +45,7 @@ def warm_up(normalizer: Normalizer) -> None:
     batch_shift(layer, profile.moments)
     measured(LayerSubject(layer.name, "", AlarmSettings(), [(layer.name, config)]), profile)
     traffic = with_tails(profile, layer.yardstick)
+    Totals(2).absorb(Totals(2))
     bucket_rows.to_row(Bucket(layer.name, 0, 0, 0, 1, 0, None, layer.yardstick, traffic))
     reference = Reference(layer.yardstick, np.ones(2), 1, Baseline(0, profile, layer.yardstick, config.eps))
     compare(total([Deviations(reference, [traffic])]))

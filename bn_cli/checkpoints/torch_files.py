@@ -59,7 +59,7 @@ class _Ignored:
 
 @contextmanager
 def reading(path: Path, fault: str) -> Iterator[None]:
-    """Scheduler whatever a library raises into "PATH FAULT: cause", since a damaged file fails in any way at all."""
+    """Turn whatever a library raises into "PATH FAULT: cause", since a damaged file fails in any way at all."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -16,7 +16,7 @@ import orjson
 from bn_cli.display import print_note
 from bn_cli.output_file import whole_output, writing
 
-_STYLES = ("static/page.css", "static/tables.css", "static/charts.css", "report/report.css")
+_STYLES = ("static/page.css", "static/tables.css", "static/charts/charts.css", "report/report.css")
 _IMPORT = re.compile(r'(?<=from ")\.[\w./-]+(?=";)')
 
 

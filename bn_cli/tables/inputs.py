@@ -54,7 +54,7 @@ class Input:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-            task = progress.add_task("Hints", total=1)
+            task = progress.add_task("Reading", total=1)
             for result in results:
                 progress.update(task, completed=self.share_read())
                 yield result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bn_core.columns import EMPTY, READABLE, Choice, Features, choose, column_name, describe_channel, mismatch
+from bn_core.columns import EMPTY, READABLE, Choice, Features, choose, column_name, mismatch
 from bn_core.errors import InvalidInput, listed
 from bn_core.options import Caller
 from bn_core.profile.accumulator import Accumulator, Splits
@@ -162,13 +162,15 @@ def readable(columns: Mapping[str, str | None]) -> list[str]:
 
 def _require_usable(whole: Groups, config: Mapping[str, Any]) -> None:
     moments = whole.moments[0]
-    faults = {"has values that are infinite, or too large to square": ~np.isfinite(moments).all(axis=0)}
+    faults = {
+        "has values that are infinite, or whose variance would overflow float64": ~np.isfinite(moments).all(axis=0)
+    }
     if config["missing"] != "skip":
         faults["has missing values; only a layer with missing: 'skip' accepts those"] = moments[COUNT] < whole.rows[0]
     for fault, channels in faults.items():
         if channels.any():
-            channel = describe_channel(config.get("feature_names"), int(channels.argmax()))
-            raise InvalidInput("non_finite_input", f"{channel} {fault}")
+            channel, names = int(channels.argmax()), config.get("feature_names")
+            raise InvalidInput("non_finite_input", f"{repr(names[channel]) if names else f'channel {channel}'} {fault}")
 
 
 def _common_reason(name: str, first: str | None, second: str | None) -> str | None:

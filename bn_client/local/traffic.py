@@ -17,7 +17,7 @@ from bn_core.profile.moments import MEAN, SQUARES
 if TYPE_CHECKING:
     from bn_client.clients import Client
 
-_INTERVAL = 1.0  # seconds. TrafficReporter is dated on arrival, and the shortest step is 2 s
+_INTERVAL = 1.0  # seconds. Traffic is dated on arrival, and the shortest step is 2 s
 _ROOMS = Room(4096), Room(256)  # a report's quantiles have 256 points
 _BYTES_DEFERRED = 1 << 17  # of small calls' rows. The call that fills them measures them all, in under a millisecond
 _FARTHEST = 1e100  # a value is recorded within this, so that sums of squares stay finite
@@ -72,7 +72,7 @@ class TrafficReporter(Reporter):
         super().close(timeout)
 
     def _defer(self, rows: Array, samples: int, keys: Keys | None) -> None:
-        """Keep a few rows until there are more. Accumulator one would take ten times as long as scaling it."""
+        """Keep a few rows until there are more. Measuring one would take ten times as long as scaling it."""
         with self._gathering:
             self._deferred += rows.tobytes()
             self._samples += samples

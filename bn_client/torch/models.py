@@ -13,7 +13,6 @@ from bn_client.torch.modules import (
     BatchNorm,
     batchnorm_modules,
     entries_in_effect,
-    is_frozen,
     named_modules,
     note_held,
     other_paths,
@@ -103,13 +102,8 @@ def fitting(
 ) -> dict[str, LayerInfo]:
     """Return each module's layer, by path. Raise unless all of them fit."""
     by_path = {relative(prefix, layer.name): layer for layer in stored}
-    frozen = {path for path, module in modules.items() if is_frozen(module)}
-    # The first release's `publish` left frozen modules out.
-    left_out = frozen if len(frozen) < len(modules) and frozen.isdisjoint(by_path) else set()
-    if left_out:
-        warnings.warn(f"{prefix!r} has none of the model's frozen BatchNorm layers; publish it again", stacklevel=3)
     layers: dict[str, LayerInfo] = {}
-    for path in (path for path in modules if path not in left_out):
+    for path in modules:
         if path not in by_path:
             code, place = ("snapshot_not_found", f" in snapshot {snapshot!r}") if snapshot else ("layer_not_found", "")
             detail = f"there is no layer {layer_name(prefix, path)!r}{place}"

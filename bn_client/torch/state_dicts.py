@@ -118,12 +118,6 @@ def send(
     known = None if in_order else next((x for x in client.models(prefix) if x.name == prefix and x.whole), None)
     try:
         model = client.put_model(prefix, layers, snapshot=snapshot, replace=True, ordered=whole and known is None)
-    except InvalidInput as error:
-        if "fingerprint" not in error.detail or not any(item.fingerprint for item in uploads):
-            raise
-        warnings.warn(f"the layers are stored without a fingerprint, which this server refuses: {error}", stacklevel=3)
-        plain = [item._replace(fingerprint=None) for item in uploads]
-        return send(client, prefix, plain, snapshot, in_order=in_order, repeats=repeats, whole=whole)
     except Conflict as error:
         if error.code != "model_conflict" or snapshot is not None or any(item.baseline for item in uploads):
             raise

@@ -19,7 +19,6 @@ from bn_client.torch.modules import (
     forget_if_changed,
     held_version,
     is_compiled,
-    is_frozen,
     refuse_torchscript,
 )
 from bn_client.torch.passes import purpose
@@ -66,7 +65,6 @@ class Watcher(ModelWatcher):
         self._gathered = defaultdict[_Key, Tallier](Tallier)
         self._passes = defaultdict[int, _Pass](_Pass)  # by thread
         self._unseen = dict.fromkeys(modules)  # the layers that have had no input, in order
-        self._unpublished: set[str] = set()
         self._check_at = time.monotonic() + _SILENCE_SECONDS
         self._probes = [Probe(module, partial(self._record, name)) for name, module in modules.items()]
         self._begin()
@@ -135,15 +133,6 @@ class Watcher(ModelWatcher):
     def _forget(self) -> None:
         self._gathered = defaultdict(Tallier)
         self._passes = defaultdict(_Pass)
-
-    def _is_reported(self, layer: str) -> bool:
-        """The first release published no frozen modules, and one unknown layer would spoil the whole report."""
-        if not self._at_start or layer in self._at_start or not is_frozen(self._modules[layer]):
-            return True
-        if not self._unpublished:
-            logger.warning("watch: the frozen layer %s is not published, and goes unwatched", layer)
-        self._unpublished.add(layer)
-        return False
 
     def _mention_unseen(self) -> None:
         """Say once which layers have had no input."""

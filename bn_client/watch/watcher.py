@@ -73,9 +73,6 @@ class ModelWatcher(Reporter):
     def _take(self) -> tuple[list[Seen], Mapping[str | None, int]]:
         """Remove and return what has been gathered, and for each source the rows that were left unmeasured."""
 
-    def _is_reported(self, layer: str) -> bool:
-        return True
-
     def _begin(self) -> None:
         self._start()
         self._started.wait(_START_SECONDS)
@@ -103,7 +100,7 @@ class ModelWatcher(Reporter):
         try:
             if seen:
                 self._resolve()
-            reports = _in_reports([each for each in seen if self._is_reported(each.layer)])
+            reports = _in_reports(seen)
             unsent = len(reports)
             for report in reports:
                 self._report(report, unmeasured.get(report[0].source, 0))

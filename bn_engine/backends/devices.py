@@ -87,7 +87,7 @@ class Backends:
         return loaded
 
     def crossover(self, gpu: "TorchBackend", work: Work) -> float:
-        """The smallest probed size from which `gpu` beats the CPU, host to host. MeasuredBatch on this machine."""
+        """The smallest probed size from which `gpu` beats the CPU, host to host. Measured on this machine."""
         smallest = math.inf
         for size in _PROBE_SIZES:
             probe = partial(self._probe, np.ones((size // (_PROBE_CHANNELS * 1024), _PROBE_CHANNELS, 1024), work[0]))

@@ -49,7 +49,7 @@ def profile(sketch: Any, tensors: Tensors) -> Any:
         "moments": {"table": tensor(table[:3])},
         "missing": {"count": tensor(table[3])},
         "batch_means": {"batches": sketch["batches"], "squares": tensor(table[4])},
-        "unmeasured": {"rows": sketch["unmeasured"]},
+        "unmeasured": {"rows": sketch.get("unmeasured", 0)},
     }
     if sketch["points"] is not None:
         parts["quantiles"] = {

@@ -13,9 +13,10 @@ from service.http.routing import serves
 router = APIRouter(include_in_schema=False)
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_STATIC = Path(__file__).with_name("static")
 _FILES = {
-    path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-    for path in Path(__file__).with_name("static").iterdir()
+    path.relative_to(_STATIC).as_posix(): (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+    for path in _STATIC.rglob("*")
     if path.suffix in _MEDIA_TYPES
 }
 _HEADERS = {
@@ -37,12 +38,18 @@ async def dashboard(request: Request) -> Response:
 @router.get("/static/{file}")
 @serves(Access.OPEN)
 async def dashboard_file(request: Request, file: str) -> Response:
-    if file not in _FILES:
-        raise RequestError("route_not_found", f"the dashboard has no file {excerpt(file)}")
     return _answer(request, file)
 
 
+@router.get("/static/{folder}/{file}")
+@serves(Access.OPEN)
+async def dashboard_folder_file(request: Request, folder: str, file: str) -> Response:
+    return _answer(request, f"{folder}/{file}")
+
+
 def _answer(request: Request, file: str) -> Response:
+    if file not in _FILES:
+        raise RequestError("route_not_found", f"the dashboard has no file {excerpt(file)}")
     content, media_type = _FILES[file]
     headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:16]}"'}
     if request.headers.get("If-None-Match") == headers["ETag"]:

@@ -91,7 +91,7 @@ def with_times(change):
 
 
 BAD_FILES = {
-    "has no time column 'when'; give --time one of": lambda table: table.rename(columns={"when": "date"}),
+    "has no time column 'when'; it has": lambda table: table.rename(columns={"when": "date"}),
     "is empty in row 2; give every row its time": with_times(lambda when: ""),
     "is empty in row 5;": with_times(lambda when: when.mask(np.arange(len(when)) == 3)),
     "is no time from 1748 to 2191": with_times(lambda when: when.dt.strftime("%A")),

@@ -30,8 +30,8 @@ def brief(world):
 
 def infer_by_key(engine, name, keys, rows):
     distinct, codes = np.unique(keys, return_inverse=True)
-    grouping = keyed.Grouping.of([key_layer(name, key) for key in distinct.tolist()], codes)
-    own, layers = keyed.layers_of(engine, name, grouping.names, None)
+    grouping = Keys.of([key_layer(name, key) for key in distinct.tolist()], codes)
+    own, layers = keyed.layers_of(engine, name, grouping.labels, None)
     keyed.infer(engine, own, layers, Batch(rows, own.config), grouping, 30, Series())
 
 

@@ -36,7 +36,7 @@ class Site:
 
     def publish(self, tag):
         parts = [
-            publishing.Part(
+            publishing.PublishedLayer(
                 name[2:],
                 LayerConfig.of(num_features=layer.num_features),
                 {"running_mean": layer.running_mean.numpy(), "running_var": layer.running_var.numpy()},

@@ -157,4 +157,4 @@ def test_new_sources_displace_none_and_idle_ones_are_forgotten(rng, monkeypatch)
         assert send("x") == {"x", "y", "z"}
     assert send("x") == {"x"}
     assert send("a", "x") == {"a", "x"}
-    assert replay.timeline.feeds[FeedId("source", "x")].state.knowledge.steps == 32
+    assert replay.timeline.feeds[FeedId("source", "x")].ranges.steps == 32

@@ -27,7 +27,7 @@ def learnt(rng):
     replay = Replay()
     replay.healthy = spoiling(rng, 1000, lambda x: x)
     replay.repeat(31, replay.healthy)
-    assert not replay.timeline.feeds[WHOLE].is_learning
+    assert replay.timeline.feeds[WHOLE].status == "watching"
     return replay
 
 
@@ -256,7 +256,7 @@ def test_a_fault_that_is_accepted_while_learning_stays_accepted(rng):
     replay.timeline.accept(WHOLE)
     replay.timeline.incidents.clear()
     replay.repeat(50, spoiling(rng, 200, first(0.5, np.nan)))
-    assert (replay.incidents, replay.timeline.feeds[WHOLE].is_learning) == ([], False)
+    assert (replay.incidents, replay.timeline.feeds[WHOLE].status == "learning") == ([], False)
 
 
 def test_new_decimals_count_only_where_the_values_were_coarse(rng):
@@ -274,4 +274,4 @@ def test_a_muted_channel_opens_nothing_and_its_fault_is_not_learnt(rng):
     replay.repeat(31, spoiling(rng, 200, lambda x: x))
     replay.repeat(60, spoiling(rng, 200, lambda x: x * 100))
     assert replay.incidents == []
-    assert replay.timeline.feeds[WHOLE].state.knowledge.usual.high[4, 0] < 110
+    assert replay.timeline.feeds[WHOLE].ranges.usual.high[4, 0] < 110

@@ -33,7 +33,7 @@ def test_nights_weekends_and_a_change_of_the_clocks_open_nothing(rng, step):
     for shift in (HOUR, 0):
         office.clock_shift = shift
         office.run(WEEK)
-    assert (office.incidents, office.timeline.feeds[WHOLE].state.knows_volume) == ([], True)
+    assert (office.incidents, office.timeline.feeds[WHOLE].volume.is_ready) == ([], True)
 
 
 @pytest.mark.parametrize(("step", "rows_an_hour"), [(300, 60), (300, 3000), (HOUR, 60), (HOUR, 3000)])
@@ -98,7 +98,7 @@ def test_accepted_silence_retires_the_feed_and_accepted_volume_becomes_usual(rng
     replay.timeline.accept(WHOLE)
     replay.timeline.incidents.clear()
     replay.repeat(50, lambda: rng.normal(size=(rows, 1)))
-    assert (replay.incidents, replay.timeline.feeds[WHOLE].state.retired) == ([], rows == 0)
+    assert (replay.incidents, replay.timeline.feeds[WHOLE].volume.is_retired) == ([], rows == 0)
     replay.repeat(5, lambda: rng.normal(size=(100, 1)))
     replay.repeat(1, lambda: None)
     assert [each.details["reasons"] for each in replay.incidents] == [["silent"]]
@@ -109,4 +109,4 @@ def test_the_weeks_between_a_trial_and_the_launch_do_not_count_as_learning(rng):
     office.send(rng.normal(size=(30, 1)))
     office.repeat(3 * 7 * 24 - 1, lambda: None)
     office.run(2 * DAY)
-    assert office.timeline.feeds[WHOLE].is_learning
+    assert office.timeline.feeds[WHOLE].status == "learning"

@@ -186,7 +186,7 @@ BAD = {
     "'price' has values that are infinite": lambda table: (table.assign(price=np.inf), {}),
     "none of the columns": lambda table: (table[["note", "paid"]], {}),
     "'note' must hold numbers": lambda table: (table, {"columns": ["note"]}),
-    "columns has 'cost'": lambda table: (table, {"columns": ["cost"]}),
+    "columns= has 'cost'": lambda table: (table, {"columns": ["cost"]}),
     "are both the feature": lambda table: (table.rename(columns={"items": "price"}), {}),
     "there are no rows": lambda table: (table[:0], {}),
     "got LazyFrame": lambda table: (pl.from_pandas(table).lazy(), {}),

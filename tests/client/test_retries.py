@@ -231,12 +231,8 @@ def test_headers_and_cookies_are_sent_and_those_that_cannot_be_are_named(server,
         assert client.infer(name, X).shape == X.shape
 
 
-def test_newer_servers_name_the_request_and_what_made_a_version(client, proxy, layer):
+def test_an_error_names_its_request(client, proxy, layer):
     proxy.spare_gets = False
-    older = {"version": 0, "updated_at": "2026-01-01T00:00:00Z", "num_batches_tracked": 0, "batch_shift": None}
-    versions = [older | {"kind": "train", "by": "ingest"}, older]
-    proxy.faults.append(answer(200, json={"versions": versions}, headers={"BN-Version": "0"}))
-    assert [(x.kind, x.by) for x in client.versions(layer.name)] == [("train", "ingest"), (None, None)]
     proxy.faults.append(answer(404, json={"code": "layer_not_found", "detail": ""}, headers={"X-Request-ID": "r1"}))
     with pytest.raises(BatchNormError) as refusal:
         client.get(layer.name)

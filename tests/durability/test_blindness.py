@@ -114,6 +114,6 @@ def test_traffic_that_waits_for_the_store_takes_level_memory(tmp_path, rng, monk
                 engine.infer("a", rng.normal(size=(50, 4)), source="cam")
                 assert not engine.housekeeper.flush()
             with engine.recorder._flushing:
-                [piles], [parts] = engine.recorder._piles.values(), engine.recorder.steps._unsent.values()
-                assert (len(piles), len(parts) < 15) == (1, True)
+                [buckets], [arrivals] = engine.recorder._unsent.values(), engine.recorder.steps._unsent.values()
+                assert (len(buckets), len(arrivals) < 15) == (1, True)
         assert engine.reports.drift("a").samples == 50_000

@@ -20,7 +20,7 @@ MIB = 1 << 20
 BATCH = np.ones((7 * MIB // 4, 1), np.float32)
 REPEATS = 60  # of that batch, to pass the cap
 # With no garbage collector, whatever a request leaves in a reference cycle counts against the cap for good.
-NO_COLLECTOR = "import gc, runpy, sys; gc.disable(); del sys.argv[:3]; runpy.run_module('service', None, '__main__')"
+NO_COLLECTOR = "import gc, runpy, sys; gc.disable(); del sys.argv[:3]; runpy.run_module('bn_cli', None, '__main__')"
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from bn_core.profile.profile import Profile
 from bn_engine import Engine, Pin, Shard, writes
 from bn_engine.monitor.drift.comparison import compare
 from bn_engine.monitor.drift.deviations import Deviations, Reference
@@ -130,7 +129,7 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
     with Engine(tmp_path / "store.db") as engine:
         layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(200)]
         recorder, start = Recorder(engine.database, engine.cache, engine.clock, engine.blindness), time.monotonic()
-        profile = Profile(10, traffic_of(rng.normal(size=(10, CHANNELS))).moments, np.zeros(CHANNELS), None)
+        profile = traffic_of(rng.normal(size=(10, CHANNELS)))
 
         def serve(some):
             for layer in some:

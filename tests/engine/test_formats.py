@@ -46,8 +46,8 @@ def load(store, version):
 def assert_whole(engine):
     layer = engine.layer("features")
     with engine.database.reading() as session:
-        [traffic] = [each.traffic() for each in buckets.read(session, layer, 0) if each.samples]
-    assert (traffic.moments.mean.tolist(), traffic.series.pin) == ([2, 20], Pin("prod"))
+        [bucket] = [each for each in buckets.read(session, layer, 0) if each.samples]
+    assert (bucket.traffic().moments.mean.tolist(), bucket.series.pin) == ([2, 20], Pin("prod"))
     drift = engine.reports.drift("features", EVER)
     assert (drift.samples, drift.reference.version, drift.channels.missing_rate.tolist()) == (1, 1, [0, 0])
     assert (layer.version, layer.config.feature_names, layer.config.frozen) == (3, ("age", "größe"), True)

@@ -1,5 +1,7 @@
 """Many small parts give the quantiles that their rows would give at once."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -11,6 +13,8 @@ from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.layers.shards import merge_shards
 from bn_engine.monitor.record.gathering import Gathering
+from bn_engine.monitor.record.tails import Totals
+from bn_engine.operations.learning import shards_change
 
 PARTS = 10_000
 
@@ -83,7 +87,7 @@ def test_so_are_the_shards_of_one_call_and_traffic_that_waits_for_the_store(rng)
 
 
 def extend(engine, part):
-    change, _ = engine.shards_change(engine.layer("a"), [shard_of(part)], into_baseline=True)
+    change, _ = shards_change(engine.layer("a"), [shard_of(part)], into_baseline=True)
     engine.commit(writes.update("a", change))
 
 
@@ -103,8 +107,8 @@ def test_extending_by_coarse_shards_is_as_coarse_as_taking_them_at_once(tmp_path
     with Engine(tmp_path / "store.db") as engine:
         engine.create("a", num_features=1, averaging="exact")
         for rows in rng.normal(size=(100, 1, 1000)):
-            shard = shard_of(rows)._replace(points=np.quantile(rows, (np.arange(16) + 0.5) / 16, axis=1).T)
-            engine.commit(writes.update("a", engine.shards_change(engine.layer("a"), [shard], into_baseline=True)[0]))
+            shard = dataclasses.replace(shard_of(rows), points=np.quantile(rows, (np.arange(16) + 0.5) / 16, axis=1).T)
+            engine.commit(writes.update("a", shards_change(engine.layer("a"), [shard], into_baseline=True)[0]))
         assert engine.layer("a").baseline.profile.quantiles.points.shape == (1, 16)
         assert not engine.compare("a", rng.normal(size=(50_000, 1))).drifted
 
@@ -125,3 +129,17 @@ def test_the_cost_of_an_extension_to_the_store_does_not_grow_with_those_before(t
     by_thousand = np.bincount(np.array(steps) // 1000)
     assert by_thousand.max() <= 8 * by_thousand[0]
     assert size <= 1.1 * (32 << 20)
+
+
+def test_the_compiled_merge_of_requests_is_the_plain_merge_of_their_profiles(rng):
+    yardstick, together, profiles = np.repeat([[0.0], [1.0]], 3, axis=1), Totals(3), []
+    for rows in (1, 7, 300):
+        values = rng.standard_cauchy((rows, 3, 1)) * np.where(rng.random((rows, 3, 1)) < 0.2, np.nan, 1)
+        totals = Totals(3)
+        totals.add_values(values, yardstick)
+        together.absorb(totals)
+        profiles.append(totals.profile())
+    plain = Profile.merged(profiles).packed()
+    assert plain["tails"]["table"][3:].any()  # some values are wild
+    for name, fields in together.profile().packed().items():
+        np.testing.assert_equal(fields, plain[name])

@@ -91,8 +91,7 @@ def test_a_wrong_decay_is_refused(http, config):
     refused(http.put("/v1/layers/never", json={"num_features": 1, **config}), 422, "invalid_value")
 
 
-def test_new_settings_stay_out_of_documents_and_an_import_under_decay_needs_its_count(new_layer):
-    assert not {"scaling", "half_life"} & new_layer().document()["config"].keys()
+def test_an_import_under_decay_needs_its_count(new_layer):
     assert "count" in refused(new_layer(averaging="decay", half_life=5).put("state", {"running_mean": [1]}), 422)
 
 

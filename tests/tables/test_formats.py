@@ -77,7 +77,7 @@ def test_each_format_gives_the_same_table_and_is_refused_when_cut_short(cli, nam
 @pytest.mark.parametrize("name", ["t.parquet", "t.csv.zip"])
 def test_booleans_are_features_only_when_named(cli, name):
     WRITERS[name](name)
-    assert "Left out 'flag': true or false, which count as 1 and 0 if --columns" in cli("fit", name).out
+    assert "Left out 'flag': true or false, which count as 1 and 0 if the column is chosen" in cli("fit", name).out
 
 
 @pytest.mark.parametrize(

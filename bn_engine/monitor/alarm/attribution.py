@@ -4,7 +4,7 @@ A *subfeed* is a source, a tag or a key. Each topic's own rules are with its che
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -90,8 +90,7 @@ def _spreads(
     rest: Callable[[list[FeedId]], Troubles],
 ) -> dict[str, _Spread]:
     suspected = {feed: own for feed, each in subfeeds.items() if (own := _suspected(topics, each))}
-    in_rows = [feed for feed, own in suspected.items() if any(topics[name].is_in_rows for name in own)]
-    without_them, verdicts = cache(lambda: rest(in_rows)), [subfeeds[feed].verdict for feed in suspected]
+    verdicts = [subfeeds[feed].verdict for feed in suspected]
     spreads, nothing = {}, np.zeros(1)
     for name, topic in topics.items():
         shown = [(own[name], subfeeds[feed]) for feed, own in suspected.items() if name in own]
@@ -102,6 +101,8 @@ def _spreads(
         are_few = ((count == 1) | (2 * count <= peers)) & (count > 0) & (rows < whole.verdict.rows)
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
+        causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.explains)}
+        without_them = partial(rest, [feed for feed, own in suspected.items() if causes & own.keys()])
         suspects = Suspects(are_few, verdicts, whole.verdict, is_doubtful, without_them)
         is_confined, is_majority = (
             topic.is_confined_to(suspects),

@@ -105,7 +105,7 @@ class DriftRanking:
 
     @property
     def latest(self) -> Ranking | None:
-        """The last ranking of all layers in the default window. LayerShift it never waits."""
+        """The last ranking of all layers in the default window. Reading it never waits."""
         return self._default.ranking
 
     def ask(self) -> Future[Ranking]:

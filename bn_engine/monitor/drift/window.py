@@ -33,7 +33,7 @@ class Window:
             by_source.setdefault(source, {}).setdefault(pin, []).append(stretch)
         by_pin: dict[Pin, Deviations] = {}
         sources: dict[str, PinComparison] = {}
-        for source, stretches in by_source.items():  # one at a time, since deviations is far larger than traffic
+        for source, stretches in by_source.items():  # one at a time, since deviations are far larger than traffic
             own = {pin: _evidence(versions, pin, some) for pin, some in stretches.items()}
             if source and len(by_source) > 1:
                 sources[source] = judge_pins(versions, own, compare_all(own.values())).as_one()

@@ -78,7 +78,7 @@ class Gathering:
         """Return the profile of all the traffic. With fewer `points` it gets only quantiles from its sample."""
         self._catch_up()
         profiles = [self._shards.profile(points, start)] if self._shards else []
-        if self.totals.rows:
+        if self.totals.rows or not profiles:
             own, sample = self.totals.profile(), self.sample.rows()
             if points == MOST_POINTS:
                 own = own.with_sample(sample)

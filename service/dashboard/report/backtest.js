@@ -1,9 +1,9 @@
 // The report of `bnserve backtest`: each column over the whole file, and then each incident with its pictures.
 
-import { legendKey, plot } from "../static/chart.js";
-import { MEASURES, course, courseLegend } from "../static/course.js";
+import { legendKey, plot } from "../static/charts/chart.js";
+import { MEASURES, course, courseLegend } from "../static/charts/course.js";
 import { html } from "../static/dom.js";
-import { channelPictures, isAboutVolume, showRows } from "../static/evidence.js";
+import { channelPictures, isAboutVolume, showRows } from "../static/charts/evidence.js";
 import * as format from "../static/format.js";
 import { named, note, paragraph, stack } from "../static/parts.js";
 import { badge } from "../static/status.js";

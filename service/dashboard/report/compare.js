@@ -1,10 +1,10 @@
 // The report of `bnserve compare`: each column's verdict, and its values over those that it is compared with.
 
-import { plot } from "../static/chart.js";
-import { distribution, distributionLegend } from "../static/distribution.js";
+import { plot } from "../static/charts/chart.js";
+import { distribution, distributionLegend } from "../static/charts/distribution.js";
 import { html } from "../static/dom.js";
 import * as format from "../static/format.js";
-import { DRIFT_COLUMNS } from "../static/layer-tables.js";
+import { DRIFT_COLUMNS } from "../static/pages/layer-tables.js";
 import { card, named, pair, table } from "../static/parts.js";
 import { badge, driftOf } from "../static/status.js";
 import { notes, report, showReport } from "./frame.js";

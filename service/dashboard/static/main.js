@@ -2,15 +2,15 @@
 
 import { askForKey, connect, showLive, showLoading, showTrouble } from "./connection.js";
 import { html, update } from "./dom.js";
-import { incidentPage } from "./incident.js";
-import { incidentsPage } from "./incidents.js";
-import { layerPage } from "./layer.js";
-import { modelPage } from "./model.js";
-import { overviewPage } from "./overview.js";
+import { incidentPage } from "./pages/incident.js";
+import { incidentsPage } from "./pages/incidents.js";
+import { layerPage } from "./pages/layer.js";
+import { modelPage } from "./pages/model.js";
+import { overviewPage } from "./pages/overview.js";
 import { notice } from "./parts.js";
 import { WINDOWS, currentRoute, ignoredParameters, link, linkHere } from "./route.js";
-import { snapshotsPage } from "./snapshots.js";
-import { versionsPage } from "./versions.js";
+import { snapshotsPage } from "./pages/snapshots.js";
+import { versionsPage } from "./pages/versions.js";
 
 const PAUSE_MS = 1500;
 const PAUSE_PER_COST = 4; // a costly page is refreshed less often, so that watching never loads the server much

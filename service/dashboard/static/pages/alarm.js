@@ -1,15 +1,15 @@
 // The top of a layer's or a model's page: how it is watched, and its incidents.
 
-import { get, list } from "./api.js";
-import { bnserve } from "./commands.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
+import { get, list } from "../api.js";
+import { bnserve } from "../commands.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
 import { incidentListing } from "./incident-table.js";
-import { keyOf } from "./names.js";
-import { anchor, callout, named, paragraph, some, stack } from "./parts.js";
-import { refusals, refusedInFull, refusedOf } from "./refusals.js";
-import { link } from "./route.js";
-import { blindWarning, misfitWarning } from "./status.js";
+import { keyOf } from "../names.js";
+import { anchor, callout, named, paragraph, some, stack } from "../parts.js";
+import { refusals, refusedInFull, refusedOf } from "../refusals.js";
+import { link } from "../route.js";
+import { blindWarning, misfitWarning } from "../status.js";
 
 const MOST_ENDED = 200; // of the latest, up to the window's end
 

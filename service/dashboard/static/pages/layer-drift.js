@@ -1,17 +1,17 @@
 // A layer's traffic over a window, and how far it has drifted from the baseline.
 
-import { unlessBlind } from "./api.js";
-import { plot } from "./chart.js";
-import { baselineFromTraffic, bnserve } from "./commands.js";
-import { distribution, distributionLegend } from "./distribution.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
-import { heatLegend, heatMap } from "./heatmap.js";
+import { unlessBlind } from "../api.js";
+import { plot } from "../charts/chart.js";
+import { baselineFromTraffic, bnserve } from "../commands.js";
+import { distribution, distributionLegend } from "../charts/distribution.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
+import { heatLegend, heatMap } from "../charts/heatmap.js";
 import { channelColumns, pinTable, sourceTable } from "./layer-tables.js";
-import { channelNames, listing, matching } from "./listing.js";
-import { anchor, callout, card, named, pair, paragraph, slot, stack } from "./parts.js";
-import { WINDOWS, link, linkHere } from "./route.js";
-import { timeline, timelineLegend } from "./timeline.js";
+import { channelNames, listing, matching } from "../listing.js";
+import { anchor, callout, card, named, pair, paragraph, slot, stack } from "../parts.js";
+import { WINDOWS, link, linkHere } from "../route.js";
+import { timeline, timelineLegend } from "../charts/timeline.js";
 import { historySteps, trafficSection } from "./traffic.js";
 
 const worstFirst = (a, b) => b.strength - a.strength || (b.score ?? -1) - (a.score ?? -1);

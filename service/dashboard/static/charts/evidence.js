@@ -3,9 +3,9 @@
 import { plot } from "./chart.js";
 import { MEASURES, course, courseLegend } from "./course.js";
 import { distribution, distributionLegend } from "./distribution.js";
-import * as format from "./format.js";
-import { partOf } from "./names.js";
-import { pair } from "./parts.js";
+import * as format from "../format.js";
+import { partOf } from "../names.js";
+import { pair } from "../parts.js";
 
 /** A whole model's channel also needs its layer. */
 export const channelTitle = (incident, channel) =>

@@ -2,8 +2,8 @@
 
 import { polyline, rectangle, roundTicks, scale, tickMark, valueAxis } from "./axes.js";
 import { legendKey } from "./chart.js";
-import { svg } from "./dom.js";
-import * as format from "./format.js";
+import { svg } from "../dom.js";
+import * as format from "../format.js";
 
 const [HEIGHT, TOP, BOTTOM] = [250, 4, 226];
 const BINS = 28;

@@ -1,7 +1,7 @@
 // γ or β, channel by channel.
 
 import { bars } from "./bars.js";
-import * as format from "./format.js";
+import * as format from "../format.js";
 
 export function profile(values, initial, { layer, channel }, width) {
   if (!values) return "This layer is not affine.";

@@ -1,16 +1,16 @@
 // One whole model: its incidents and traffic, how deep its drift lies, and which source that comes from.
 
 import { alarmFacts, alarmSection, readAlarm } from "./alarm.js";
-import { reader, unlessBlind } from "./api.js";
-import { bars } from "./bars.js";
-import { plot } from "./chart.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
+import { reader, unlessBlind } from "../api.js";
+import { bars } from "../charts/bars.js";
+import { plot } from "../charts/chart.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
 import { sourceTable } from "./layer-tables.js";
-import { listing, matching } from "./listing.js";
-import { anchor, card, gauge, heading, pair, placeholder, slot, stack, table, when } from "./parts.js";
-import { link, linkHere } from "./route.js";
-import { badge, driftOf, statusOf } from "./status.js";
+import { listing, matching } from "../listing.js";
+import { anchor, card, gauge, heading, pair, placeholder, slot, stack, table, when } from "../parts.js";
+import { link, linkHere } from "../route.js";
+import { badge, driftOf, statusOf } from "../status.js";
 import { historySteps, readDrift, trafficSection } from "./traffic.js";
 
 const KIND_COLUMN = ["Kind", ({ kind }) => kind ?? format.NOTHING, "roomy"];

@@ -2,8 +2,8 @@
 
 import { polyline, rectangle } from "./axes.js";
 import { legendKey } from "./chart.js";
-import { svg } from "./dom.js";
-import * as format from "./format.js";
+import { svg } from "../dom.js";
+import * as format from "../format.js";
 import { area, overTime, path, runs, stairs } from "./over-time.js";
 
 const DOTS_APART = 6; // pixels between steps, from which each gets a dot

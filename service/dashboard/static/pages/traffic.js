@@ -1,15 +1,15 @@
 // The traffic of a layer or a model in a window: which time and source, the rows over time, and the word on its drift.
 
-import { unlessBlind } from "./api.js";
-import { legendKey, plot } from "./chart.js";
-import { course } from "./course.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
+import { unlessBlind } from "../api.js";
+import { legendKey, plot } from "../charts/chart.js";
+import { course } from "../charts/course.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
 import { incidentLink } from "./incident-table.js";
-import { pinKey, pinName, sourceName } from "./names.js";
-import { callout, chooser, named, paragraph, slot, some, stack } from "./parts.js";
-import { WINDOWS, linkHere } from "./route.js";
-import { badge, driftOf } from "./status.js";
+import { pinKey, pinName, sourceName } from "../names.js";
+import { callout, chooser, named, paragraph, slot, some, stack } from "../parts.js";
+import { WINDOWS, linkHere } from "../route.js";
+import { badge, driftOf } from "../status.js";
 
 const SHORTEST_SPAN_MS = 30_000;
 const MOST_STEPS = 2000; // a short burst has short steps, even in a long window

@@ -1,7 +1,7 @@
 // One number for each channel or layer, as bars from a level. Those that share a bar give it their range.
 
 import { rectangle, roundTicks, scale, tickMark, valueAxis } from "./axes.js";
-import { svg } from "./dom.js";
+import { svg } from "../dom.js";
 
 const TOP = 4;
 const PIXELS_A_BAR = 4;

@@ -1,18 +1,18 @@
 // One incident: the server's sentence and advice, and the pictures that prove it.
 
-import { reader } from "./api.js";
-import { plot } from "./chart.js";
-import { atThisServer } from "./commands.js";
-import { MEASURES, written, writtenRange } from "./course.js";
-import { html, update } from "./dom.js";
-import { channelPictures, channelTitle, isAboutVolume, showRows } from "./evidence.js";
-import * as format from "./format.js";
+import { reader } from "../api.js";
+import { plot } from "../charts/chart.js";
+import { atThisServer } from "../commands.js";
+import { MEASURES, written, writtenRange } from "../charts/course.js";
+import { html, update } from "../dom.js";
+import { channelPictures, channelTitle, isAboutVolume, showRows } from "../charts/evidence.js";
+import * as format from "../format.js";
 import { lengthOf } from "./incident-table.js";
-import { listing } from "./listing.js";
-import { partOf } from "./names.js";
-import { anchor, card, heading, named, paragraph, slot, stack, tile } from "./parts.js";
-import { WINDOWS, link } from "./route.js";
-import { badge } from "./status.js";
+import { listing } from "../listing.js";
+import { partOf } from "../names.js";
+import { anchor, card, heading, named, paragraph, slot, stack, tile } from "../parts.js";
+import { WINDOWS, link } from "../route.js";
+import { badge } from "../status.js";
 
 const AGES_A_WINDOW = 4; // old traffic is kept in wide buckets, so the way to it leads through a long window
 

@@ -1,14 +1,14 @@
 // Two snapshots of a model, or one and its current versions, compared layer by layer.
 
-import { reader, unlessBlind } from "./api.js";
-import { bnserve } from "./commands.js";
-import { changeOf, changedSettings, differences } from "./difference.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
-import { listing, matching } from "./listing.js";
-import { anchor, chooser, finding, heading, named, paragraph, slot, stack } from "./parts.js";
-import { link, linkHere } from "./route.js";
-import { misfitWarning } from "./status.js";
+import { reader, unlessBlind } from "../api.js";
+import { bnserve } from "../commands.js";
+import { changeOf, changedSettings, differences } from "../difference.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
+import { listing, matching } from "../listing.js";
+import { anchor, chooser, finding, heading, named, paragraph, slot, stack } from "../parts.js";
+import { link, linkHere } from "../route.js";
+import { misfitWarning } from "../status.js";
 
 const CURRENT = "the current versions";
 

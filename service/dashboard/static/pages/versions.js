@@ -1,16 +1,16 @@
 // A layer's retained versions and snapshots. One can be opened, and any two compared.
 
-import { reader, unlessBlind } from "./api.js";
-import { bnserve } from "./commands.js";
-import { changeOf, changedSettings, differences, runningOf } from "./difference.js";
-import { html, inUse, update } from "./dom.js";
-import * as format from "./format.js";
+import { reader, unlessBlind } from "../api.js";
+import { bnserve } from "../commands.js";
+import { changeOf, changedSettings, differences, runningOf } from "../difference.js";
+import { html, inUse, update } from "../dom.js";
+import * as format from "../format.js";
 import { ORIGIN_COLUMNS, tagTable } from "./layer-tables.js";
-import { channelNames, listing, matching } from "./listing.js";
-import { pinName } from "./names.js";
-import { anchor, card, finding, heading, named, pair, paragraph, placeholder, slot, stack, table } from "./parts.js";
-import { amend, link, linkHere } from "./route.js";
-import { misfitWarning } from "./status.js";
+import { channelNames, listing, matching } from "../listing.js";
+import { pinName } from "../names.js";
+import { anchor, card, finding, heading, named, pair, paragraph, placeholder, slot, stack, table } from "../parts.js";
+import { amend, link, linkHere } from "../route.js";
+import { misfitWarning } from "../status.js";
 
 const PAGE_SIZE = 15;
 const GONE = [404, 410, 422];

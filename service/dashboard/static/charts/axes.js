@@ -1,7 +1,7 @@
 // Scales, ticks and their labels.
 
-import { svg } from "./dom.js";
-import * as format from "./format.js";
+import { svg } from "../dom.js";
+import * as format from "../format.js";
 
 export const CHARACTER_WIDTH = 6.6;
 const DAY_MS = 86_400_000;

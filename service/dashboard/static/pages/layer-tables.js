@@ -1,12 +1,12 @@
 // The tables of a layer's page.
 
-import { runningOf } from "./difference.js";
-import { html } from "./dom.js";
-import * as format from "./format.js";
-import { pinKey, pinName, sourceName } from "./names.js";
-import { anchor, gauge, named, placeholder, table, when } from "./parts.js";
-import { link, linkHere } from "./route.js";
-import { badge, driftOf } from "./status.js";
+import { runningOf } from "../difference.js";
+import { html } from "../dom.js";
+import * as format from "../format.js";
+import { pinKey, pinName, sourceName } from "../names.js";
+import { anchor, gauge, named, placeholder, table, when } from "../parts.js";
+import { link, linkHere } from "../route.js";
+import { badge, driftOf } from "../status.js";
 
 export const DRIFT_COLUMNS = [
   ["Drift", gauge],

@@ -2,8 +2,8 @@
 
 import { rectangle } from "./axes.js";
 import { legendKey } from "./chart.js";
-import { svg } from "./dom.js";
-import * as format from "./format.js";
+import { svg } from "../dom.js";
+import * as format from "../format.js";
 import { area, overTime, path, stairs } from "./over-time.js";
 
 export const timelineLegend = ({ pinned, history: { explanation } }) => [

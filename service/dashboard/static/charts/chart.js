@@ -1,7 +1,7 @@
 // A chart's frame: it follows its width, and reads out the place under the pointer or the arrow keys.
 
-import { html, svg, update } from "./dom.js";
-import { card, named } from "./parts.js";
+import { html, svg, update } from "../dom.js";
+import { card, named } from "../parts.js";
 
 const MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const TIP_GAP = 14;

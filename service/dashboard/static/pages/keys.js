@@ -1,13 +1,13 @@
 // The keys of a table, by their own names, with the troubled ones first.
 
-import { list } from "./api.js";
-import * as format from "./format.js";
+import { list } from "../api.js";
+import * as format from "../format.js";
 import { incidentLink } from "./incident-table.js";
-import { listing, matching } from "./listing.js";
-import { keyOf } from "./names.js";
-import { anchor, named } from "./parts.js";
-import { link } from "./route.js";
-import { badge } from "./status.js";
+import { listing, matching } from "../listing.js";
+import { keyOf } from "../names.js";
+import { anchor, named } from "../parts.js";
+import { link } from "../route.js";
+import { badge } from "../status.js";
 
 const MOST_KEYS = 10_000; // each page costs the server as much as all of them
 

@@ -1,17 +1,17 @@
 // Does anything need me? The open incidents, then the recent ones, then everything that is watched.
 
-import { get, unlessBlind } from "./api.js";
-import { bnserve } from "./commands.js";
-import { html, update } from "./dom.js";
-import * as format from "./format.js";
+import { get, unlessBlind } from "../api.js";
+import { bnserve } from "../commands.js";
+import { html, update } from "../dom.js";
+import * as format from "../format.js";
 import { incidentListing } from "./incident-table.js";
-import { listing } from "./listing.js";
-import { isWithin } from "./names.js";
+import { listing } from "../listing.js";
+import { isWithin } from "../names.js";
 import { FILTERS, alarmRows, columns, found, hasStatus, whyEmpty } from "./overview-rows.js";
-import { anchor, callout, chooser, note, notice, paragraph, slot, stack } from "./parts.js";
-import { refusals } from "./refusals.js";
-import { amend, currentRoute, link, linkHere } from "./route.js";
-import { blindWarning } from "./status.js";
+import { anchor, callout, chooser, note, notice, paragraph, slot, stack } from "../parts.js";
+import { refusals } from "../refusals.js";
+import { amend, currentRoute, link, linkHere } from "../route.js";
+import { blindWarning } from "../status.js";
 
 const MOST_INCIDENTS = 100; // of the open ones, and of the newest; their own page has the rest
 const LAG_WORTH_SAYING = 5; // seconds

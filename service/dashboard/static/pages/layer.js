@@ -1,17 +1,17 @@
 // One layer: its incidents and traffic, its keys, its drift and its versions.
 
 import { alarmFacts, alarmSection, readAlarm } from "./alarm.js";
-import { reader } from "./api.js";
-import { plot } from "./chart.js";
-import { update } from "./dom.js";
-import * as format from "./format.js";
+import { reader } from "../api.js";
+import { plot } from "../charts/chart.js";
+import { update } from "../dom.js";
+import * as format from "../format.js";
 import { keyListing, readKeys } from "./keys.js";
 import { driftSection } from "./layer-drift.js";
 import { snapshotTable, versionTable } from "./layer-tables.js";
-import { anchor, callout, card, heading, named, pair, slot, stack } from "./parts.js";
-import { profile } from "./profile.js";
-import { link, linkHere } from "./route.js";
-import { badge, statusOf } from "./status.js";
+import { anchor, callout, card, heading, named, pair, slot, stack } from "../parts.js";
+import { profile } from "../charts/profile.js";
+import { link, linkHere } from "../route.js";
+import { badge, statusOf } from "../status.js";
 import { readDrift } from "./traffic.js";
 
 const VERSIONS_SHOWN = 6;

@@ -1,9 +1,9 @@
 // What the charts over time share: their axes, the marks of incidents, and shapes that follow the steps.
 
 import { polyline, rectangle, timeAxis, valueAxis } from "./axes.js";
-import { svg } from "./dom.js";
-import * as format from "./format.js";
-import { partOf } from "./names.js";
+import { svg } from "../dom.js";
+import * as format from "../format.js";
+import { partOf } from "../names.js";
 
 const TOP = 8;
 const AXIS_HEIGHT = 24;

@@ -1,11 +1,11 @@
 // All the incidents, a page at a time. An alert's link comes here, and goes on to the incident that it was about.
 
-import { get } from "./api.js";
-import { html } from "./dom.js";
-import * as format from "./format.js";
+import { get } from "../api.js";
+import { html } from "../dom.js";
+import * as format from "../format.js";
 import { incidentLink, incidentListing } from "./incident-table.js";
-import { anchor, chooser, heading, stack } from "./parts.js";
-import { link, linkHere } from "./route.js";
+import { anchor, chooser, heading, stack } from "../parts.js";
+import { link, linkHere } from "../route.js";
 
 const PAGE_SIZE = 50;
 

@@ -1,13 +1,13 @@
 // The overview's table: one row for each alarm, the most urgent first. A search also finds layers and keys within them.
 
-import { html } from "./dom.js";
-import * as format from "./format.js";
-import { matching } from "./listing.js";
-import { keyOf, sourceName } from "./names.js";
-import { anchor, gauge, named, some } from "./parts.js";
-import { refusedInBrief, refusedOf } from "./refusals.js";
-import { WINDOWS, link, linkHere } from "./route.js";
-import { badge, driftOf, labelOf, statusOf } from "./status.js";
+import { html } from "../dom.js";
+import * as format from "../format.js";
+import { matching } from "../listing.js";
+import { keyOf, sourceName } from "../names.js";
+import { anchor, gauge, named, some } from "../parts.js";
+import { refusedInBrief, refusedOf } from "../refusals.js";
+import { WINDOWS, link, linkHere } from "../route.js";
+import { badge, driftOf, labelOf, statusOf } from "../status.js";
 
 const URGENT = ["incident", "refused", "unfit", "paused"]; // in this order, and before any drift
 const STATUSES = [...URGENT, "learning", "watching", "idle"];

@@ -1,11 +1,11 @@
 // Incidents as rows of a table.
 
-import { html } from "./dom.js";
-import * as format from "./format.js";
-import { listing } from "./listing.js";
-import { anchor } from "./parts.js";
-import { link } from "./route.js";
-import { badge } from "./status.js";
+import { html } from "../dom.js";
+import * as format from "../format.js";
+import { listing } from "../listing.js";
+import { anchor } from "../parts.js";
+import { link } from "../route.js";
+import { badge } from "../status.js";
 
 export const incidentLink = ({ id }) => link({ page: "incidents", name: id });
 

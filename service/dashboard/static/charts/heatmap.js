@@ -1,8 +1,8 @@
 // Drift by channel and time. A wide layer has one row for each band of channels, which shows the band's worst.
 
 import { CHARACTER_WIDTH, rectangle, timeAxis } from "./axes.js";
-import { html, svg } from "./dom.js";
-import * as format from "./format.js";
+import { html, svg } from "../dom.js";
+import * as format from "../format.js";
 import { incidentMarks, placed } from "./over-time.js";
 
 const [HEIGHT, TOP, BOTTOM] = [250, 8, 226];
