@@ -26,7 +26,6 @@ T = TypeVar("T")
 class Engine(Core):
     """Durable, named BatchNorm layers. The methods that take a name never alter the caller's array."""
 
-    serve = inference.infer
     watch = inference.watch
     versions = listing.versions
 

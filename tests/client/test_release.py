@@ -37,10 +37,10 @@ def test_pickled_local_layers_scale_without_a_server():
 def test_pickled_scalers_scale_and_report_to_a_new_server(client, server, kind):
     client.fit("released", TABLE, by="shop", variance="biased", replace=True)
     scaler = released(kind).set_params(url=server.url, record=True)
-    before = client.drift("released").samples
+    before = sum(pin.samples for pin in client.drift("released").pins)
     np.testing.assert_allclose(scaler.transform(ROW), [[1, 2]])
     assert kind == "remote-scaler" or scaler.layer_.flush()
-    assert client.drift("released").samples == before + 1
+    assert sum(pin.samples for pin in client.drift("released").pins) == before + 1
     np.testing.assert_allclose(scaler.inverse_transform([[1, 2]]), ROW)
 
 

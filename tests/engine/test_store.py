@@ -24,6 +24,7 @@ from bn_engine import (
     writes,
 )
 from bn_engine.catalog.writer import Write
+from bn_engine.operations.learning import shards_change
 from bn_engine.store import migrations, open_store
 from bn_engine.store.copying import back_up, restore
 from tests.support.programs import eventually
@@ -141,7 +142,7 @@ def test_a_group_shares_one_commit_and_a_refusal_spoils_no_neighbour(connect):
 def test_deleting_and_recreating_within_one_group(connect):
     engine = connect()
     layer = engine.create("a", num_features=1)
-    stale, _ = engine.shards_change(layer, [Shard(2, [1], [1])])
+    stale, _ = shards_change(layer, [Shard(2, [1], [1])])
     release = hold_the_writer(engine)
     queued = [
         writes.update("a", stale, writes.Conditions(key="k")),
@@ -218,7 +219,7 @@ def test_the_file_stops_growing_under_endless_training(tmp_path, rng):
     path, sizes = tmp_path / "store.db", []
     for _ in range(4):
         with Engine(path, device="cpu", policy=Policy(retain_bytes=4 << 20)) as engine:
-            change, _ = engine.shards_change(engine.create("a", num_features=256), [Shard(9, *rng.random((2, 256)))])
+            change, _ = shards_change(engine.create("a", num_features=256), [Shard(9, *rng.random((2, 256)))])
             for _ in range(40):
                 for future in [engine.writer.submit(writes.update("a", change)) for _ in range(25)]:
                     future.result()
@@ -265,7 +266,7 @@ def test_a_damaged_state_is_never_served(connect, store):
 @pytest.mark.parametrize("target", ["sqlite", "postgres"])
 def test_a_backup_during_training_restores_whole_into_either_database(connect, store, tmp_path, postgres, target):
     engine, stop = connect(), threading.Event()
-    pair = {name: engine.shards_change(engine.create(name, num_features=1), [Shard(2, [2], [1])])[0] for name in "ab"}
+    pair = {name: shards_change(engine.create(name, num_features=1), [Shard(2, [2], [1])])[0] for name in "ab"}
     engine.create("gone", num_features=1)
     engine.commit(writes.delete("gone"))
     engine.create("keyed", num_features=1)
