@@ -1,5 +1,5 @@
 # The service on :8000, Prometheus on :9090, Alertmanager on :9093 and Grafana on :3000, all on loopback only.
-# Settings and keys go in .env: see .env.example, and docs/deploying.md.
+# Settings and keys go in .env: see .env.example, and docs/guides/deploying.md.
 name: batchnorm
 
 x-server: &server

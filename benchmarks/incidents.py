@@ -1,6 +1,6 @@
 """How often the alarm is right on public tables in their own order, beside NannyML.
 
-DATA is a folder with a checkout of each repository that docs/performance.md names.
+DATA is a folder with a checkout of each repository that benchmarks/README.md names.
 """
 
 import argparse

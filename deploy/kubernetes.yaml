@@ -1,5 +1,5 @@
 # Two replicas on PostgreSQL. Push the image to your registry, set it below, and create the secret
-# `batchnorm`, with `store` and `keys`, as docs/deploying.md shows.
+# `batchnorm`, with `store` and `keys`, as docs/guides/deploying.md shows.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
