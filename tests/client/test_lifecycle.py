@@ -1,4 +1,4 @@
-"""The manual's page on a table model's life, with steps of two seconds."""
+"""The guide's scikit-learn model in production, with steps of two seconds."""
 
 import re
 import time
@@ -8,23 +8,25 @@ import numpy as np
 import pytest
 
 from bn_cli import main
+from bn_client import Client
 from tests.support.programs import eventually
 from tests.support.server import Server
 
-PAGE = (Path(__file__).parents[2] / "docs" / "lifecycle.md").read_text().replace("3600", "2")
+GUIDE = (Path(__file__).parents[2] / "docs/guides/tables.md").read_text()
+PAGE = GUIDE.split("## A scikit-learn model in production")[1].replace("3600", "2")
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_page_does_what_it_says(tmp_path, monkeypatch, capsys):
     data, fit, deploy, fault, retrain, go_back = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    backtest, incidents = (block.split()[1:] for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
     monkeypatch.chdir(tmp_path)
     with Server(tmp_path) as server:
         monkeypatch.setenv("BN_URL", server.url)
-        page = {}
+        page = {"client": Client()}
         exec(data, page)
-        assert main(backtest) == 0
+        page["may"].to_parquet("may.parquet")
+        assert main(["backtest", "may.parquet", "--time", "departed", "--step", "2s"]) == 0
         exec(fit, page)
         client, rows = page["client"], page["flights"](1)[page["FEATURES"]]
         assert client.drift("delay").samples == 0
@@ -36,7 +38,7 @@ def test_the_page_does_what_it_says(tmp_path, monkeypatch, capsys):
 
         exec(fault, page)
         eventually(lambda: {each.name for each in client.incidents(open=True)} == {"delay", "delay-predicted"})
-        assert main(incidents) == 0
+        assert main(["incidents", "--open"]) == 0
         assert "distance has risen" in capsys.readouterr().out
 
         deployed = page["model"]

@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.support.api import unique_name
 
-MANUAL = Path(__file__).parents[2] / "docs" / "client.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/python.md"
 
 
 def test_the_manuals_examples_run(server, monkeypatch):

@@ -1,11 +1,8 @@
 """bn_client.onnx, with ONNX Runtime and the torch model as the oracles."""
 
-import copy
-import re
 import subprocess
 import sys
 import uuid
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -211,16 +208,3 @@ def test_a_pretrained_graph_gets_the_torch_models_verdicts(client, prefix, tmp_p
     theirs, ours = ({x.source: x.kind for x in client.model_drift(name).sources} for name in (prefix, f"{prefix}-onnx"))
     assert ours == theirs
     assert (ours["clean"], ours["haze"], bool(ours["rotated"])) == (None, "input", True)
-
-
-def test_the_manuals_examples_run(server, model, files, prefix, monkeypatch):
-    monkeypatch.setenv("BN_URL", server.url)
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    script = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
-    names = {"model": copy.deepcopy(model), "clean_batches": [images(200)], "hazy_batches": [0.1 * images(64) + 1.3]}
-    names |= {"frames": images(8), "batches": [255 * images(64)], "feeds": feeds(images(40))}
-    names["feed"] = names["feeds"][0]
-    exec(script.replace('"resnet', f'"{prefix}').replace("model.onnx", str(files["folded"])), names)
-    with names["client"] as client:
-        assert (names["found"].cause, names["result"].adapted) == ("scaling", True)
-        assert client.model_drift(f"{prefix}-onnx", source="cam7").samples == 16

@@ -24,7 +24,7 @@ SHELL = {name: value for name, value in os.environ.items() if re.match("PATH|HOM
 
 def pasted(heading):
     """The manual's blocks of commands under one heading."""
-    sections = re.split(r"^#+ (.*)\n", (ROOT / "docs/deploying.md").read_text(), flags=re.MULTILINE)
+    sections = re.split(r"^#+ (.*)\n", (ROOT / "docs/guides/deploying.md").read_text(), flags=re.MULTILINE)
     return re.findall(r"```sh\n(.*?)```", sections[sections.index(heading) + 1], re.DOTALL)
 
 

@@ -1,4 +1,4 @@
-"""An operator's life, by the commands in docs/deploying.md, on whatever engine `docker compose` finds."""
+"""An operator's life, by the commands in docs/guides/deploying.md, on whatever engine `docker compose` finds."""
 
 import http.client
 import socket

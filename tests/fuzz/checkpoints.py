@@ -28,7 +28,7 @@ from tests.support.server import Server
 
 OUTCOMES = REFUSED, SAME, DIFFERENT, WRONG = "refused", "same", "different", "wrong"
 MEMORY_CAP = 2 << 30  # beyond what Python and torch hold; it protects the machine
-MEMORY_ALLOWED = 600 << 20  # just over what docs/cli.md allows a small file
+MEMORY_ALLOWED = 600 << 20  # just over what docs/reference/file-formats.md allows a small file
 SECONDS_ALLOWED = 30  # an import takes some milliseconds
 
 

@@ -10,7 +10,7 @@ from tests.monitoring.prometheus import DEPLOY, GRAFANA_DASHBOARD, ROOT, local_c
 from tests.support.api import ok
 
 ALERTS = (DEPLOY / "prometheus/alerts.yml").read_text(encoding="utf-8")
-MANUAL = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/reference/settings-and-metrics.md").read_text(encoding="utf-8")
 
 
 def read_yaml(path):

@@ -1,6 +1,6 @@
 import pytest
 
-# What only the built-in protocol does; docs/operations.md lists it for operators.
+# What only the built-in protocol does; docs/reference/settings-and-metrics.md lists it for operators.
 BUILTIN_ONLY = {
     "test_pipelined_requests_of_any_size_are_answered_in_order": "uvicorn needs a Host header",
     "test_expect_continue_is_invited_only_if_the_body_is_wanted": "uvicorn keeps the connection after the refusal",

@@ -39,7 +39,7 @@ def test_typescript(server, run):
     assert run(require_program("node"), "caller.js", server.url, unique_name()) == PRINTED
 
     require_program("jq")
-    run("sh", "-c", re.search("^jq .*", (ROOT / "docs/api.md").read_text(), re.MULTILINE)[0])
+    run("sh", "-c", re.search("^jq .*", (ROOT / "docs/guides/layers.md").read_text(), re.MULTILINE)[0])
     run("node_modules/.bin/openapi-typescript", "any-tensor.json", "-o", "any-tensor.ts")
     run("node_modules/.bin/tsc", "--strict", "--target", "es2022", "--module", "nodenext", "records.ts")
 
