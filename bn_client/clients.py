@@ -100,13 +100,24 @@ class _Base(Generic[Pool]):
 class Client(_Base[httpx.Client]):
     """A pool of connections to one service. Threads may share it.
 
-    `url` and `api_key` default to BN_URL and BN_API_KEY. `timeout` is in seconds and holds for each attempt;
-    `retries` is how many may follow the first. Other options, such as `headers` and `verify`, go to httpx.
+    Args:
+        url: The service's address. The default is BN_URL, or else http://127.0.0.1:8000.
+        api_key: The bearer token. The default is BN_API_KEY.
+        timeout: The longest silence in one attempt, in seconds. The default is 60, and 5 to connect.
+        retries: How many attempts may follow the first.
+        **httpx_options: Options for httpx, such as `headers` and `verify`.
+    >>> with Client(timeout=10) as client:
+    ...     client.infer("sensors", [[4.0, 10.0]])
+    array([[ 2., -1.]])
     """
 
     _pool = httpx.Client
 
     def close(self) -> None:
+        """Close the connections. A `with` block does so at its end.
+
+        >>> client.close()
+        """
         self._http.close()
 
     def __enter__(self) -> Self:
@@ -176,11 +187,22 @@ class Client(_Base[httpx.Client]):
 
 
 class AsyncClient(_Base[httpx.AsyncClient]):
-    """`Client` for asyncio: the same options, and the same methods as coroutines."""
+    """`Client` for asyncio, with the same methods as coroutines.
+
+    Args:
+        url, api_key, timeout, retries, **httpx_options: As for `Client`.
+    >>> async with AsyncClient() as client:
+    ...     await client.infer("sensors", [[4.0, 10.0]])
+    array([[ 2., -1.]])
+    """
 
     _pool = httpx.AsyncClient
 
     async def aclose(self) -> None:
+        """Close the connections. An `async with` block does so at its end.
+
+        >>> await AsyncClient().aclose()
+        """
         await self._http.aclose()
 
     async def __aenter__(self) -> Self:

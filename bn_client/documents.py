@@ -1,4 +1,4 @@
-"""What the server says about layers, as typed values."""
+"""What the server says about layers, as typed values. Each keeps the server's JSON as `document`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -36,6 +36,13 @@ class _Document:
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> Self:
+        """Make a result from the server's JSON.
+
+        Args:
+            document: The parsed JSON.
+        >>> LayerInfo.read(client.get("sensors").document).name
+        'sensors'
+        """
         values = {each.name: document[each.name] for each in fields(cls)[1:] if each.name in document}
         for name in values.keys() & cls._lists.keys():
             values[name] = [cls._lists[name].read(item) for item in values[name]]
@@ -47,7 +54,21 @@ class _Document:
 
 @dataclass(frozen=True, eq=False)
 class LayerInfo(_Document):
-    """One version of a layer."""
+    """One version of a layer.
+
+    Attributes:
+        name, version, config: The layer's name, this version's number, and the settings.
+        running_mean, running_var: Each channel's statistics.
+        weight, bias: γ and β, or None without `affine`.
+        num_batches_tracked: The batches that the layer has learnt from.
+        count, batches: The values and the batches that each channel has learnt from.
+        created_at, updated_at: When the layer was made, and when this version was.
+        sigma: What each channel is divided by, under `scaling="standard"`.
+        fingerprint: Identifies the weights that the statistics were published with.
+        left_out: From `fit`, each `column` that is not a feature, with its `reason`.
+    >>> client.get("sensors").sigma
+    array([ 1., 10.])
+    """
 
     name: str
     version: int
@@ -61,13 +82,23 @@ class LayerInfo(_Document):
     batches: NDArray[np.int64]
     created_at: datetime
     updated_at: datetime
-    sigma: Vector | None = None  # what each channel is divided by, under `scaling: "standard"`
-    fingerprint: str | None = None  # of the weights that its statistics were published with
-    left_out: Sequence[Mapping[str, str]] = ()  # by `fit`: each `column` that is no feature, with its `reason`
+    sigma: Vector | None = None
+    fingerprint: str | None = None
+    left_out: Sequence[Mapping[str, str]] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class LayerSummary(_Document):
+    """A layer in brief.
+
+    Attributes:
+        name, version, updated_at: The layer's name, and its current version's number and time.
+        num_features, averaging, frozen: The main settings.
+        num_batches_tracked, snapshots: How many batches it has learnt from, and how many tags it has.
+    >>> client.layers("sensors")[0].averaging
+    'exact'
+    """
+
     name: str
     version: int
     num_features: int
@@ -80,6 +111,14 @@ class LayerSummary(_Document):
 
 @dataclass(frozen=True, eq=False)
 class Snapshot(_Document):
+    """A version that is kept under a tag.
+
+    Attributes:
+        tag, version, tagged_at: The tag, the version's number, and when the tag was set.
+    >>> client.snapshots("sensors")[0].tag
+    'prod'
+    """
+
     tag: str
     version: int
     tagged_at: datetime
@@ -87,18 +126,42 @@ class Snapshot(_Document):
 
 @dataclass(frozen=True, eq=False)
 class VersionSummary(_Document):
+    """A version in brief.
+
+    Attributes:
+        version, updated_at, num_batches_tracked: Its number, its time, and the batches learnt from until then.
+        batch_shift: The last batch's drift score against the statistics before it.
+        kind, by: The operation that made the version, such as "train", and the label of the caller's API key.
+        restored: The version that a rollback brought back.
+    >>> layer = client.reset("sensors")
+    >>> client.versions("sensors")[0].kind
+    'reset'
+    """
+
     version: int
     updated_at: datetime
     num_batches_tracked: int
     batch_shift: float | None
-    kind: str | None  # the operation that made it, such as "train" or "rollback"
-    by: str | None  # the label of the API key
-    restored: int | None  # the version that a rollback brought back
+    kind: str | None
+    by: str | None
+    restored: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class ChannelDrift(_Document):
-    """The numbers are None for a channel without values in the window."""
+    """One channel's drift. The numbers are None if the channel had no values.
+
+    Attributes:
+        index, name: The channel.
+        mean, var, missing_rate: The traffic's mean, variance and share of missing values.
+        mean_shift, std_ratio: How far the mean has moved, in σ, and the traffic's σ divided by the reference's.
+        score: Both changes as one distance, in σ.
+        distance: Kuiper's distance between the two distributions, from 0 to 1.
+        drifted, reasons: The verdict, and any of "missing", "shape", "mean", "spread" and "statistics".
+        unusual: From `compare`, once the feed has learnt: the reasons for which the alarm finds the channel unusual.
+    >>> round(client.compare("sensors", rows + 5).channels[0].mean_shift, 2)
+    5.0
+    """
 
     index: int
     name: str | None
@@ -111,7 +174,7 @@ class ChannelDrift(_Document):
     reasons: list[str]
     missing_rate: float | None
     distance: float | None
-    unusual: list[str] | None = None  # from `compare`, once the feed has learnt
+    unusual: list[str] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +196,20 @@ class SourceDrift(_Document):
 
 @dataclass(frozen=True, eq=False)
 class Drift(_Document):
+    """A layer's drift report.
+
+    Attributes:
+        window, samples: The seconds and the rows of traffic that it covers.
+        against, reference_version: Whether the reference is the "baseline" or the "statistics", and of which version.
+        score, threshold: The worst channel's score, and the layer's `drift_threshold`.
+        drifted, since: Whether any channel has drifted, and when the worst one most likely changed.
+        channels, pins, sources: A verdict for each channel, for each tag or version that served, and for each sender.
+        unusual: From `compare`, once the feed has learnt: whether the alarm finds the batch unusual.
+    >>> report = client.compare("sensors", rows)
+    >>> report.against, report.drifted
+    ('baseline', False)
+    """
+
     window: int
     reference_version: int
     samples: int
@@ -144,7 +221,7 @@ class Drift(_Document):
     against: str
     pins: list[PinDrift]
     sources: list[SourceDrift]
-    unusual: bool | None = None  # from `compare`, once the feed has learnt
+    unusual: bool | None = None
 
     _lists: ClassVar = {"channels": ChannelDrift, "pins": PinDrift, "sources": SourceDrift}
 
@@ -162,6 +239,15 @@ class ChannelBaseline(_Document):
 
 @dataclass(frozen=True, eq=False)
 class Baseline(_Document):
+    """A description of a layer's normal traffic.
+
+    Attributes:
+        version, samples: The layer's version, and the rows behind the baseline.
+        channels: Each channel's `index`, `name`, `count`, `missing_rate`, `mean`, `var` and `quantiles`.
+    >>> client.baseline("sensors").channels[1].mean
+    20.0
+    """
+
     version: int
     samples: int
     channels: list[ChannelBaseline]
@@ -171,7 +257,14 @@ class Baseline(_Document):
 
 @dataclass(frozen=True, eq=False)
 class ModelInfo(_Document):
-    """A model's layers at one moment, in their order."""
+    """A model's layers at one moment.
+
+    Attributes:
+        name, layers: The model's name, and its layers in their order.
+        etag: Identifies these versions, for `if_match`.
+    >>> client.get_model("cnn").layers[0].name
+    'cnn.1'
+    """
 
     name: str
     layers: list[LayerInfo]
@@ -209,16 +302,29 @@ class ModelSourceDrift(SourceDrift):
 
 @dataclass(frozen=True, eq=False)
 class ModelDrift(_Document):
+    """One verdict on a model's traffic.
+
+    Attributes:
+        name, window, samples: The model, and the seconds and the inputs that the verdict covers.
+        against: Whether the reference is the "baseline" or the "statistics".
+        score, drifted: The mean of the layers' scores, and the verdict.
+        kind: What has changed: "input", "content", "statistics" or None.
+        severe: For the kind "input", whether adapting is worth a try.
+        layers, sources: A verdict for each layer, and for each sender.
+    >>> client.model_drift("cnn").samples
+    0
+    """
+
     name: str
     window: int
     against: str
     samples: int
     score: float | None
     drifted: bool
-    kind: str | None  # "input", "content", "statistics" or None
+    kind: str | None
     layers: list[ModelLayerDrift]
     sources: list[ModelSourceDrift]
-    severe: bool  # for the kind "input", whether adapting is worth a try
+    severe: bool
 
     _lists: ClassVar = {"layers": ModelLayerDrift, "sources": ModelSourceDrift}
 
@@ -235,7 +341,16 @@ class Feed(_Document):
 
 @dataclass(frozen=True, eq=False)
 class Alarm(_Document):
-    step: int  # seconds
+    """The alarm of a layer or of a whole model.
+
+    Attributes:
+        step, learning, muted, paused_until: The settings, as `Client.patch_alarm` explains them.
+        feeds: Each part of the traffic that is judged apart, with its `source`, `snapshot`, `key` and `state`.
+    >>> client.alarm("sensors").learning
+    604800
+    """
+
+    step: int
     learning: int
     muted: list[str | int]
     paused_until: datetime | None
@@ -263,16 +378,30 @@ class Advice(_Document):
 
 @dataclass(frozen=True, eq=False)
 class Incident(_Document):
+    """A time in which some traffic was unusual.
+
+    Attributes:
+        id, state: The id, and "open", "ended" or "accepted".
+        name, source, snapshot, key: The layer, table or model, and the part of its traffic if only a part is affected.
+        start, end: The times. `end` is None while the incident is open.
+        reasons, channels: What was unusual, and the worst channels.
+        kind: For a whole model, "input", "content" or "statistics".
+        summary, advice: One sentence on what happened, and what to do, each with a `text` and perhaps a `command`.
+        accepted_by, note: The label of the API key that accepted the incident, and its remark.
+    >>> incident.reasons, incident.channels[0].name
+    (['missing'], 'heat')
+    """
+
     id: str
     name: str
     source: str | None
     snapshot: str | None
     key: str | None
-    state: str  # "open", "ended" or "accepted"
+    state: str
     start: datetime
     end: datetime | None
     reasons: list[str]
-    kind: str | None  # for a whole model: "input", "content" or "statistics"
+    kind: str | None
     channels: list[IncidentChannel]
     summary: str
     advice: list[Advice]
@@ -297,7 +426,13 @@ class AlarmSummary(_Document):
 
 
 class Offsets(NamedTuple):
-    """Where a batch lies in a stream: from the position of its first record, to the one after its last."""
+    """Where a batch lies in a stream, so that each record counts once.
+
+    Attributes:
+        stream: The stream's name.
+        start, end: The position of the batch's first record, and the position after its last.
+    >>> version = client.observe("sensors", rows, offsets=Offsets("partition-0", 0, len(rows)))
+    """
 
     stream: str
     start: int
@@ -305,7 +440,13 @@ class Offsets(NamedTuple):
 
 
 class Gradients(NamedTuple, Generic[T]):
-    """Of the input's kind. A layer without γ and β has None for theirs."""
+    """The result of `backward`, as arrays or tensors like its input.
+
+    Attributes:
+        grad_input, grad_weight, grad_bias: The gradients of the input, γ and β. The last two are None without `affine`.
+    >>> client.backward("sensors", rows, np.ones_like(rows)).grad_bias
+    array([100., 100.])
+    """
 
     grad_input: T
     grad_weight: T | None

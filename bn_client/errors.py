@@ -6,7 +6,11 @@ from bn_core.errors import AccessDenied, BatchNormError, Conflict, InvalidInput,
 
 
 class Unreachable(Unavailable):
-    """No answer came: the connection failed, broke or timed out."""
+    """No answer came: the connection failed, broke or timed out. The code is "unreachable" or "timeout".
+
+    >>> try: output = client.infer("sensors", rows)
+    ... except Unreachable: print("the service is away")
+    """
 
 
 _KINDS = {401: AccessDenied, 403: AccessDenied, 404: NotFound, 409: Conflict, 410: NotFound, 412: Conflict}

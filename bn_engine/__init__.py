@@ -1,10 +1,12 @@
 """Durable, versioned BatchNorm layers as a library.
 
+The examples in the docstrings take as given `np`, the package's own names, `rows` (an array that repeats [1.0, 10.0]
+and [3.0, 30.0] 50 times), and an open `engine` whose layer "sensors" was made like this:
+
 >>> with Engine("layers.db") as engine:
-...     engine.create("features", num_features=3)
-...     normalized = engine.train("features", batch)
-...     engine.commit(writes.snapshot("features", "prod"))
-...     served = engine.infer("features", rows, Pin(snapshot="prod"))
+...     layer = engine.create("sensors", num_features=2, averaging="exact", scaling="standard", variance="biased")
+...     version = engine.observe("sensors", rows)
+...     snapshot = engine.commit(writes.snapshot("sensors", "prod"))
 """
 
 from importlib import import_module

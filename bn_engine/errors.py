@@ -18,7 +18,12 @@ class InDoubt(Unavailable):
 
 
 class SetupError(BatchNormError):
-    """The engine cannot start as configured."""
+    """The engine cannot start as configured.
+
+    >>> Engine("layers.db", device="abacus")
+    Traceback (most recent call last):
+    bn_engine.errors.SetupError: the device is auto, cpu, cuda or cuda:N; got 'abacus'
+    """
 
 
 @contextmanager

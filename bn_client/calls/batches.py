@@ -26,7 +26,18 @@ def train(
     idempotency_key: str | None = None,
     offsets: Offsets | None = None,
 ) -> Plan[Batch]:
-    """Normalize a batch with its own statistics, and update the running ones."""
+    """Normalize a batch with its own statistics, and update the running statistics.
+
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+        offsets: Where the batch lies in a stream. Raise `Conflict` unless the stream is new or stands at its start.
+    >>> client.train("sensors", [[0.0, 5.0], [8.0, 7.0]])
+    array([[-1., -1.], [ 1., 1.]])
+    """
     output, _ = yield from forward(
         session,
         name,
@@ -52,9 +63,17 @@ def infer(
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[Batch]:
-    """Normalize with the stored statistics. `clip` bounds the output to ± that.
+    """Normalize a batch with the stored statistics, and count it as traffic. The output is of the input's kind.
 
-    The batch counts towards drift, also under its `source`, unless `record` is False.
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+        clip: Limit the output to ± this value.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        source, record: The sender that this traffic counts under. With `record=False` it does not count.
+    >>> client.infer("sensors", {"heat": 9.0, "load": 10.0}, snapshot="prod", clip=3)
+    {'heat': 3.0, 'load': -1.0}
     """
     output, _ = yield from forward(
         session,
@@ -87,7 +106,17 @@ def forward(
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[tuple[Batch, int]]:
-    """`train` or `infer`, with the version that it made or used: the one to give to `backward`."""
+    """Run `train` or `infer`, and return the output with the version that was made or used, for `backward`.
+
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        training: Whether to run `train`.
+        snapshot, version, clip, source, record: As for `infer`.
+        extra, if_version, idempotency_key, offsets: As for `train`.
+    >>> client.forward("sensors", [[4.0, 10.0]], training=False)
+    (array([[ 2., -1.]]), 1)
+    """
     body = batch_body(x)
     query = {"snapshot": snapshot, "version": version, "clip": clip, "extra": extra, "if_version": if_version}
     query |= {"source": source, "record": record, **offsets_query(offsets)}
@@ -107,7 +136,16 @@ def inverse(
     version: int | None = None,
     extra: Extra | None = None,
 ) -> Plan[Batch]:
-    """Undo `infer`."""
+    """Undo `infer`: turn normalized values back into the data's own units.
+
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+    >>> client.inverse("sensors", [[2.0, -1.0]])
+    array([[ 4., 10.]])
+    """
     response = yield from session.read(name, "inverse", batch_body(x), snapshot=snapshot, version=version, extra=extra)
     output: Batch = read_batch(response, x)
     return output
@@ -123,7 +161,18 @@ def observe(
     idempotency_key: str | None = None,
     offsets: Offsets | None = None,
 ) -> Plan[int]:
-    """Update the running statistics as `train` does, and give the new version."""
+    """Update the running statistics as `train` does, and return the new version's number instead of an output.
+
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+        offsets: Where the batch lies in a stream. Raise `Conflict` unless the stream is new or stands at its start.
+    >>> client.observe("sensors", frame, extra="ignore", idempotency_key="batch-7")
+    2
+    """
     query = {"extra": extra, "if_version": if_version, **offsets_query(offsets)}
     return version_of((yield from session.update("POST", name, "observe", batch_body(x), idempotency_key, **query)))
 
@@ -141,7 +190,20 @@ def observe_and_infer(
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[Batch]:
-    """`observe`, then `infer` at the new version, in one request: what reinforcement-learning normalizers do."""
+    """Run `observe` and then `infer` at the new version, in one request, as reinforcement-learning normalizers do.
+
+    Args:
+        name: The layer's name.
+        x: The batch: an array, a tensor, records or a table.
+        clip: Limit the output to ± this value.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+        offsets: Where the batch lies in a stream. Raise `Conflict` unless the stream is new or stands at its start.
+        source, record: The sender that this traffic counts under. It counts only with `record=True`.
+    >>> client.observe_and_infer("sensors", [[2.0, 20.0]], clip=5)
+    array([[0., 0.]])
+    """
     query = {
         "normalize": True,
         "clip": clip,
@@ -166,7 +228,16 @@ def backward(
     snapshot: str | None = None,
     version: int | None = None,
 ) -> Plan[Gradients[Batch]]:
-    """The gradients of the input, γ and β for a forward pass in that mode. Changes nothing."""
+    """Return the gradients of the input, γ and β for one forward pass. The layer does not change.
+
+    Args:
+        name: The layer's name.
+        x, grad_output: The pass's input, and the gradient of its output. Both are arrays or tensors.
+        mode: Whether the pass was "train" or "infer".
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+    >>> client.backward("sensors", rows, np.ones_like(rows), mode="infer").grad_input[0]
+    array([1. , 0.1])
+    """
     if is_table(x) or is_table(grad_output):  # as arrays, their columns would be matched by position
         raise InvalidInput("invalid_value", "backward takes arrays or tensors, not tables")
     body = tensors_body({"data": x, "grad_output": grad_output})
@@ -189,9 +260,17 @@ def moments(
     source: str | None = None,
     baseline: bool = False,
 ) -> Plan[int]:
-    """Merge shards into one batch and observe that, and with `baseline` merge them into the baseline too.
+    """Observe a batch that was measured elsewhere, and return the version that was made or used.
 
-    With `mode="infer"` they only feed drift.
+    Args:
+        name: The layer's name.
+        shards: The moments of the batch's parts.
+        mode: "train" updates the statistics. "infer" only counts the batch as traffic.
+        snapshot, version, source: With "infer", the tag or the version that served, and the sender.
+        if_version, idempotency_key, offsets: With "train", as for `observe`.
+        baseline: Also merge the shards into the baseline.
+    >>> client.moments("sensors", [Shard(count=50, mean=[2.0, 20.0], var=[1.0, 100.0])])
+    2
     """
     body = json_body(shards_document(shards))
     query = {"mode": mode, "snapshot": snapshot, "version": version, "if_version": if_version}
@@ -213,9 +292,15 @@ def model_moments(
     versions: Mapping[str, int] | None = None,
     unmeasured: int = 0,
 ) -> Plan[dict[str, int]]:
-    """`moments` for several layers in one call: all, or none.
+    """Run `moments` for several layers in one transaction, and return each layer's version.
 
-    With `mode="infer"`, `versions` are those that served, and `unmeasured` counts the rows that a sample left out.
+    Args:
+        layers: The shards of each layer, by its full name.
+        mode, snapshot, idempotency_key, source: As for `moments`.
+        baseline: Also merge the shards into the baselines: of all the layers, or of those named.
+        versions, unmeasured: With "infer", each layer's version that served, and the rows that a sample left out.
+    >>> client.model_moments({"sensors": [Shard(50, [2.0, 20.0], [1.0, 100.0])]})
+    {'sensors': 2}
     """
     served: dict[str, dict[str, Any]] = {name: {"version": version} for name, version in (versions or {}).items()}
     if not isinstance(baseline, bool):  # for the layers named

@@ -22,7 +22,17 @@ def drift(
     source: str | None = None,
     until: datetime | float | None = None,
 ) -> Plan[Drift]:
-    """How far `window` seconds of inference traffic, or one source's, lie from normal. They end now, or at `until`."""
+    """Report how far a layer's traffic lies from its baseline, or from its statistics if it has no baseline.
+
+    Args:
+        name: The layer's name.
+        window, until: How many seconds to cover (default 300), and when they end (default now).
+        snapshot, version: Compare all the traffic with this version. The default is the version that it asked for.
+        source: Judge only this sender's traffic.
+    >>> output = client.infer("sensors", rows + [5, 0])
+    >>> [channel.name for channel in client.drift("sensors").channels if channel.drifted]
+    ['heat']
+    """
     traffic = {"window": window, "source": source, "until": time_parameter(until)}
     response = yield from session.read(name, "drift", None, snapshot=snapshot, version=version, **traffic)
     return Drift.read(response.json())
@@ -38,7 +48,16 @@ def compare(
     version: int | None = None,
     extra: Extra | None = None,
 ) -> Plan[Drift]:
-    """The drift of one batch, or of some shards, alone. Records nothing."""
+    """Report the drift of one batch alone. Nothing is recorded.
+
+    Args:
+        name: The layer's name.
+        x, shards: The batch, or the moments of its parts. Give exactly one.
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+    >>> client.compare("sensors", rows + 5).drifted
+    True
+    """
     body = _rows(x=x, shards=shards)
     response = yield from session.read(name, "compare", body, snapshot=snapshot, version=version, extra=extra)
     return Drift.read(response.json())
@@ -55,14 +74,31 @@ def put_baseline(
     if_version: int | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[Baseline]:
-    """Take a batch, some shards, or the last `window` seconds of traffic for normal."""
+    """Replace the baseline, which describes a layer's normal traffic, in a new version. It needs 30 rows.
+
+    Args:
+        name: The layer's name.
+        x, shards, window: A batch, the moments of its parts, or the last so many seconds of traffic. Give exactly one.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> client.put_baseline("sensors", rows[:60]).samples
+    60
+    """
     body, query = _rows(x=x, shards=shards, window=window), {"extra": extra, "if_version": if_version}
     response = yield from session.update("PUT", name, "baseline", body, idempotency_key, **query)
     return Baseline.read(response.json())
 
 
 def baseline(session: Session, name: str, *, snapshot: str | None = None, version: int | None = None) -> Plan[Baseline]:
-    """A version's baseline. Without one it is `NotFound`."""
+    """Fetch a layer's baseline. If it has none, raise `NotFound`.
+
+    Args:
+        name: The layer's name.
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+    >>> client.baseline("sensors").samples
+    100
+    """
     response = yield from session.read(name, "baseline", snapshot=snapshot, version=version)
     return Baseline.read(response.json())
 
@@ -70,7 +106,14 @@ def baseline(session: Session, name: str, *, snapshot: str | None = None, versio
 def delete_baseline(
     session: Session, name: str, *, if_version: int | None = None, idempotency_key: str | None = None
 ) -> Plan[None]:
-    """Make a version without a baseline."""
+    """Make a new version of a layer, without a baseline.
+
+    Args:
+        name: The layer's name.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> client.delete_baseline("sensors")
+    """
     yield from session.update("DELETE", name, "baseline", None, idempotency_key, if_version=if_version)
 
 

@@ -35,11 +35,20 @@ def fit(
     idempotency_key: str | None = None,
     **config: Any,
 ) -> Plan[LayerInfo]:
-    """Add a frame or a summary to a layer and its baseline, as `bnserve fit` adds a file. A new layer takes `config`.
+    """Add a table to a layer's statistics and baseline in one commit, as `bnserve fit` adds a file.
 
-    `replace` makes them those of this data alone, and `snapshot` tags the result. With `time` and `step` the alarm
-    learns what is usual, and with `by` each key gets statistics and a baseline of its own. `time_format` and
-    `zone` are as for `summarize`.
+    Args:
+        name: The layer's name. The layer is created if it does not exist.
+        data: A pandas, Polars, Arrow or Dask frame, an array of rows, or a `Summary`.
+        replace: Forget earlier data, so that the statistics and the baseline are those of this table alone.
+        snapshot: A tag for the result.
+        time, step: A time column, and a step in seconds. The alarm learns from these steps what is usual.
+        by: A key column. Each key gets statistics and a baseline of its own.
+        columns, time_format, zone: As for `summarize`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+        **config: A new layer's settings, as for `create`.
+    >>> client.fit("features", frame, snapshot="prod").config["feature_names"]
+    ['heat', 'load']
     """
     options = Options.of(time, step, by, columns, time_format, zone)
     try:

@@ -7,7 +7,14 @@ from bn_core.errors import Conflict, NotFound
 
 
 def versions(session: Session, name: str, limit: int = 100) -> Plan[list[VersionSummary]]:
-    """The newest of the retained versions, newest first."""
+    """List a layer's retained versions, newest first.
+
+    Args:
+        name: The layer's name.
+        limit: The most versions to list.
+    >>> [each.version for each in client.versions("sensors", limit=1)]
+    [1]
+    """
     response = yield from session.read(name, "versions", limit=limit)
     return [VersionSummary.read(summary) for summary in response.json()["versions"]]
 
@@ -22,9 +29,15 @@ def snapshot(
     replace: bool = False,
     if_version: int | None = None,
 ) -> Plan[Snapshot]:
-    """Keep a version under a tag: the current one, `version`, or the one that the tag `source` holds.
+    """Keep a version of a layer under a tag.
 
-    `replace` moves a tag that holds another version.
+    Args:
+        name, tag: The layer's name, and the tag to set.
+        version, source: The version to keep, by its number or by another tag. The default is the current version.
+        replace: Move the tag if it holds another version. By default that raises `Conflict`.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> client.snapshot("sensors", "previous", source="prod").version
+    1
     """
     # The layer may move on between two attempts. Only the tag's earlier state then tells the conflict with
     # our own lost attempt from a real one.
@@ -41,13 +54,25 @@ def snapshot(
 
 
 def snapshots(session: Session, name: str) -> Plan[list[Snapshot]]:
-    """A layer's snapshots, by tag."""
+    """List a layer's snapshots, sorted by tag.
+
+    Args:
+        name: The layer's name.
+    >>> [each.tag for each in client.snapshots("sensors")]
+    ['prod']
+    """
     response = yield from session.read(name, "snapshots")
     return [Snapshot.read(summary) for summary in response.json()["snapshots"]]
 
 
 def delete_snapshot(session: Session, name: str, tag: str, *, if_version: int | None = None) -> Plan[None]:
-    """Delete a snapshot."""
+    """Delete a layer's snapshot.
+
+    Args:
+        name, tag: The layer's name, and the snapshot's tag.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> client.delete_snapshot("sensors", "prod")
+    """
     try:
         yield from session.write("DELETE", name, _route(tag), None, {"if_version": if_version})
     except NotFound as error:
@@ -63,7 +88,17 @@ def rollback(
     if_version: int | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[LayerInfo]:
-    """Make an earlier version's state and `eps` the next version."""
+    """Bring back an earlier version's state, baseline and `eps`, as a layer's next version.
+
+    Args:
+        name: The layer's name.
+        tag_or_version: A snapshot's tag, or a version's number.
+        if_version: Raise `Conflict` unless the layer is at this version.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> version = client.observe("sensors", rows * 1000)
+    >>> client.rollback("sensors", "prod").running_mean
+    array([ 2., 20.])
+    """
     body = json_body({"snapshot" if isinstance(tag_or_version, str) else "version": tag_or_version})
     response = yield from session.update("POST", name, "rollback", body, idempotency_key, if_version=if_version)
     return LayerInfo.read(response.json())

@@ -23,9 +23,15 @@ def incidents(
     since: datetime | float | None = None,
     until: datetime | float | None = None,
 ) -> Plan[list[Incident]]:
-    """The incidents of the names that start with the prefix, the newest first.
+    """List incidents, newest first.
 
-    `name` keeps those of exactly one name, and `key` those of one of its keys. Times keep those that overlap them.
+    Args:
+        prefix: Keep only the names that start with this text.
+        name, key: Keep only this layer, table or model, and only this key of it.
+        open: Keep only the open incidents.
+        since, until: Keep only the incidents that overlap this time. Each is a datetime, or seconds since 1970.
+    >>> client.incidents(name="sensors", open=True)
+    []
     """
     query = {
         "prefix": prefix,
@@ -44,18 +50,36 @@ def incidents(
 
 
 def incident(session: Session, id: str) -> Plan[Incident]:
-    """One incident, by its id."""
+    """Fetch one incident.
+
+    Args:
+        id: The incident's id.
+    >>> client.incident(incident.id).reasons
+    ['missing']
+    """
     return Incident.read((yield from session.send("GET", _incident_path(id), None, {})).json())
 
 
 def evidence(session: Session, id: str) -> Plan[dict[str, Any]]:
-    """An incident's worst channels and its rows, step by step, as the route's JSON."""
+    """Fetch an incident's rows and worst channels, step by step, as JSON.
+
+    Args:
+        id: The incident's id.
+    >>> [channel["name"] for channel in client.evidence(incident.id)["channels"]]
+    ['heat']
+    """
     document: dict[str, Any] = (yield from session.send("GET", f"{_incident_path(id)}/evidence", None, {})).json()
     return document
 
 
 def accept(session: Session, id: str, note: str | None = None) -> Plan[Incident]:
-    """Say that this is normal now: the incident ends, and what it showed becomes usual."""
+    """Accept an incident as normal: the incident ends, and what it showed becomes usual.
+
+    Args:
+        id, note: The incident's id, and a remark to keep with it.
+    >>> client.accept(incident.id, note="the sensor was removed").state
+    'accepted'
+    """
     response = yield from session.send(
         "POST", f"{_incident_path(id)}/accept", json_body({"note": note}), {}, writes=True
     )
@@ -63,13 +87,25 @@ def accept(session: Session, id: str, note: str | None = None) -> Plan[Incident]
 
 
 def alarms(session: Session, of: str | None = None) -> Plan[list[AlarmSummary]]:
-    """Every alarm in brief, by name. With `of`, only those that have that name or watch that layer."""
+    """List the alarms in brief, sorted by name.
+
+    Args:
+        of: Keep only the alarms that have this name or watch this layer.
+    >>> [each.name for each in client.alarms(of="cnn.1")]
+    ['cnn']
+    """
     document = (yield from session.send("GET", "/v1/alarms", None, {"of": of})).json()
     return [AlarmSummary.read(line) for line in document["alarms"]]
 
 
 def alarm(session: Session, name: str, *, model: bool = False) -> Plan[Alarm]:
-    """The settings and all the feeds of a layer's alarm or, with `model`, of a whole model's."""
+    """Fetch an alarm's settings and all its feeds.
+
+    Args:
+        name, model: The name of a layer or, with `model=True`, of a whole model.
+    >>> client.alarm("cnn", model=True).step
+    300
+    """
     path = _alarm_path(name, model)
     return (yield from _with_all_feeds(session, path, (yield from session.send("GET", path, None, {}))))
 
@@ -84,7 +120,17 @@ def patch_alarm(
     muted: Iterable[str | int] | None = None,
     paused_until: datetime | float | None = _UNCHANGED,
 ) -> Plan[Alarm]:
-    """Change an alarm's settings. Spans are in seconds, and `paused_until=None` ends a pause."""
+    """Change an alarm's settings. A setting that is not given stays as it is.
+
+    Args:
+        name, model: The name of a layer or, with `model=True`, of a whole model.
+        step: The seconds of traffic that are judged together. A new step starts the learning again.
+        learning: The seconds for which a feed learns before it can open an incident.
+        muted: The channels, by name or index, that open no incident.
+        paused_until: A time before which nothing is judged or learnt. None ends a pause.
+    >>> client.patch_alarm("sensors", step=60, muted=["load"]).muted
+    ['load']
+    """
     channels = [muted] if isinstance(muted, str) else None if muted is None else list(muted)
     changes: dict[str, Any] = {"step": step, "learning": learning, "muted": channels}
     changes = {field: value for field, value in changes.items() if value is not None}

@@ -27,9 +27,17 @@ def local(
     by: str | int | None = None,
     min_count: int = DEFAULT_MIN_COUNT,
 ) -> Plan[LocalLayer]:
-    """Fetch one version of a layer, and keep it, to scale with in this process. Its traffic counts under `source`.
+    """Fetch one version of a layer as a `LocalLayer`, which scales in this process.
 
-    With `by`, each row takes the statistics of its key in that column, if the key has seen `min_count` values.
+    Args:
+        name: The layer's name.
+        snapshot, version: The tag or the number of the version to use. The default is the current version.
+        source: The sender that its traffic counts under.
+        by: A key column. Each row then takes its key's statistics. This does not go with `version`.
+        min_count: A key that has seen fewer values takes the statistics of the whole table.
+    >>> with client.local("sensors", snapshot="prod", source="oslo") as layer:
+    ...     layer.infer({"heat": 4.0, "load": None})
+    {'heat': 2.0, 'load': None}
     """
     if by is None:
         layer = yield from layers.get(session, name, snapshot=snapshot, version=version)

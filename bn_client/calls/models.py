@@ -14,7 +14,13 @@ from bn_core.profile.shard import Shard
 
 
 def models(session: Session, prefix: str = "") -> Plan[list[ModelSummary]]:
-    """Every model whose name starts with the prefix, by name."""
+    """List the models, sorted by name.
+
+    Args:
+        prefix: Keep only the names that start with this text.
+    >>> [(each.name, each.layers) for each in client.models("cnn")]
+    [('cnn', 1)]
+    """
     found, after = list[ModelSummary](), ""
     while after is not None:
         query = {"prefix": prefix, "after": after, "limit": 1000}
@@ -27,9 +33,15 @@ def models(session: Session, prefix: str = "") -> Plan[list[ModelSummary]]:
 def get_model(
     session: Session, name: str, *, snapshot: str | None = None, partial: bool = False, known: ModelInfo | None = None
 ) -> Plan[ModelInfo]:
-    """The layers at one moment. With `partial`, any that lack the snapshot are left out.
+    """Fetch all of a model's layers at one moment.
 
-    An earlier answer given as `known` comes back itself if nothing has changed, which costs next to nothing.
+    Args:
+        name: The model's name, which its layers' names start with.
+        snapshot: The tag to read. The default is the current versions.
+        partial: Leave out the layers that lack the tag, instead of raising `NotFound`.
+        known: An earlier answer. If nothing has changed, that object is returned, which costs almost nothing.
+    >>> [layer.name for layer in client.get_model("cnn", snapshot="prod").layers]
+    ['cnn.1']
     """
     query, headers = {"snapshot": snapshot, "partial": partial or None}, {"If-None-Match": known.etag} if known else {}
     response = yield from session.send("GET", _path(name), None, query, headers=headers)
@@ -47,7 +59,20 @@ def put_model(
     if_match: str | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[ModelInfo]:
-    """Create or overwrite layers. Each maps `name`, `config`, `state`, and perhaps `baseline` and `fingerprint`."""
+    """Create or overwrite a model's layers, in one transaction.
+
+    Args:
+        name: The model's name, which its layers' names start with.
+        layers: In forward order, mappings of a relative `name`, `config`, `state`, and optionally `baseline` (shards)
+            and `fingerprint`.
+        snapshot, replace: A tag for the result, and whether to move that tag if it exists.
+        ordered: Whether the layers become a whole model, with one verdict and one alarm.
+        if_match: Raise `Conflict` unless the model still has this `etag`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> layer = {"name": "bn1", "config": {"num_features": 1}, "state": {"running_mean": [2.0], "running_var": [4.0]}}
+    >>> client.put_model("features", [layer]).layers[0].name
+    'features.bn1'
+    """
     entries = [
         {**layer, "baseline": None if layer.get("baseline") is None else shards_document(layer["baseline"])}
         for layer in layers
@@ -60,7 +85,15 @@ def put_model(
 def delete_model(
     session: Session, name: str, force: bool = False, *, if_match: str | None = None, idempotency_key: str | None = None
 ) -> Plan[None]:
-    """Delete all its layers. A model with snapshots needs `force`."""
+    """Delete all of a model's layers.
+
+    Args:
+        name: The model's name, which its layers' names start with.
+        force: Delete the model even if it has snapshots.
+        if_match: Raise `Conflict` unless the model still has this `etag`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> client.delete_model("cnn", force=True)
+    """
     yield from _write(session, "DELETE", _path(name), None, if_match, idempotency_key, force=force)
 
 
@@ -74,14 +107,30 @@ def snapshot_model(
     if_match: str | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[ModelSnapshot]:
-    """Keep every layer's current version, or the one that the tag `source` holds, under a tag."""
+    """Keep a version of each of a model's layers under one tag.
+
+    Args:
+        name, tag: The model's name, and the tag to set.
+        source: Another tag, whose versions to keep. The default is the current versions.
+        replace: Move the tag if it holds other versions. By default that raises `Conflict`.
+        if_match: Raise `Conflict` unless the model still has this `etag`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> client.snapshot_model("cnn", "previous", source="prod").layers
+    1
+    """
     path, body = _path(name, "snapshots", segment(tag, "tag")), {"snapshot": source}
     response = yield from _write(session, "PUT", path, body, if_match, idempotency_key, replace=replace)
     return ModelSnapshot.read(response.json())
 
 
 def model_snapshots(session: Session, name: str) -> Plan[list[ModelSnapshot]]:
-    """The tags that any of its layers has."""
+    """List the tags that any of a model's layers has.
+
+    Args:
+        name: The model's name, which its layers' names start with.
+    >>> [each.tag for each in client.model_snapshots("cnn")]
+    ['prod']
+    """
     response = yield from session.send("GET", _path(name, "snapshots"), None, {})
     return [*map(ModelSnapshot.read, response.json()["snapshots"])]
 
@@ -89,14 +138,28 @@ def model_snapshots(session: Session, name: str) -> Plan[list[ModelSnapshot]]:
 def delete_model_snapshot(
     session: Session, name: str, tag: str, *, if_match: str | None = None, idempotency_key: str | None = None
 ) -> Plan[None]:
-    """Delete a snapshot from every layer."""
+    """Delete a snapshot from all of a model's layers.
+
+    Args:
+        name, tag: The model's name, and the snapshot's tag.
+        if_match: Raise `Conflict` unless the model still has this `etag`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> client.delete_model_snapshot("cnn", "prod")
+    """
     yield from _write(session, "DELETE", _path(name, "snapshots", segment(tag, "tag")), None, if_match, idempotency_key)
 
 
 def rollback_model(
     session: Session, name: str, tag: str, *, if_match: str | None = None, idempotency_key: str | None = None
 ) -> Plan[ModelInfo]:
-    """Make a snapshot every layer's next version."""
+    """Bring back a snapshot, as the next version of each of a model's layers. No tag moves.
+
+    Args:
+        name, tag: The model's name, and the snapshot's tag.
+        if_match: Raise `Conflict` unless the model still has this `etag`.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> restored = client.rollback_model("cnn", "prod")
+    """
     response = yield from _write(session, "POST", _path(name, "rollback"), {"snapshot": tag}, if_match, idempotency_key)
     return _model(session, response)
 
@@ -110,7 +173,16 @@ def model_drift(
     source: str | None = None,
     until: datetime | float | None = None,
 ) -> Plan[ModelDrift]:
-    """One verdict on `window` seconds of a model's traffic, or of one source's. They end now, or at `until`."""
+    """Give one verdict on the traffic of all of a model's layers.
+
+    Args:
+        name: The model's name, which its layers' names start with.
+        window, until: How many seconds to cover (default 300), and when they end (default now).
+        snapshot: Compare all the traffic with this tag's versions.
+        source: Judge only this sender's traffic.
+    >>> client.model_drift("cnn", window=3600).drifted
+    False
+    """
     query = {"window": window, "snapshot": snapshot, "source": source, "until": time_parameter(until)}
     return ModelDrift.read((yield from session.send("GET", _path(name, "drift"), None, query)).json())
 
@@ -118,7 +190,15 @@ def model_drift(
 def compare_model(
     session: Session, name: str, layers: Mapping[str, Iterable[Shard]], *, snapshot: str | None = None
 ) -> Plan[ModelDrift]:
-    """The verdict on these shards alone, by each layer's name relative to the model. Records nothing."""
+    """Give a model's verdict on some shards alone. Nothing is recorded.
+
+    Args:
+        name: The model's name, which its layers' names start with.
+        layers: The shards of each layer, by its name relative to the model.
+        snapshot: The tag to compare with. The default is the current versions.
+    >>> client.compare_model("cnn", {"1": [Shard(500, [9.0, 9.0], [1.0, 1.0])]}).drifted
+    True
+    """
     body = json_body({"layers": {path: shards_document(shards) for path, shards in layers.items()}})
     response = yield from session.send("POST", _path(name, "compare"), body, {"snapshot": snapshot})
     return ModelDrift.read(response.json())

@@ -11,13 +11,26 @@ from bn_core.errors import InvalidInput, NotFound
 
 
 def streams(session: Session, name: str) -> Plan[dict[str, int]]:
-    """For each of a layer's streams, the position to resume from."""
+    """Return the position to resume from, for each of a layer's streams.
+
+    Args:
+        name: The layer's name.
+    >>> version = client.observe("sensors", rows, offsets=Offsets("partition-0", 0, 100))
+    >>> client.streams("sensors")
+    {'partition-0': 100}
+    """
     positions: dict[str, int] = (yield from session.read(name, "streams")).json()["streams"]
     return positions
 
 
 def delete_stream(session: Session, name: str, stream: str) -> Plan[None]:
-    """Forget a stream's position."""
+    """Forget a stream's position.
+
+    Args:
+        name, stream: The names of the layer and of its stream.
+    >>> version = client.observe("sensors", rows, offsets=Offsets("partition-0", 0, 100))
+    >>> client.delete_stream("sensors", "partition-0")
+    """
     try:
         yield from session.write("DELETE", name, f"streams/{segment(stream, 'stream')}", None, {})
     except NotFound as error:
@@ -35,7 +48,18 @@ def observe_by(
     offsets: Offsets | None = None,
     idempotency_key: str | None = None,
 ) -> Plan[int]:
-    """Each value of the column `key` learns from its rows, and the layer `name` from all. Gives that one's version."""
+    """Update each key's statistics from its rows, and the layer from all rows. Return the layer's new version.
+
+    Args:
+        name: The layer's name. Each key gets a layer `NAME.KEY` on first use.
+        table, key: A frame, an Arrow table or records, and the name of its key column.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        offsets: Where the batch lies in a stream. Raise `Conflict` unless the stream is new or stands at its start.
+        idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
+    >>> version = client.observe_by("sensors", frame, "site")
+    >>> client.get("sensors.b").running_mean
+    array([ 3., 30.])
+    """
     key = column_name(key, "key")
     query, once = {"key": key, "extra": extra, **offsets_query(offsets)}, idempotency_key or new_key()
     return version_of((yield from session.at_newest("POST", name, "observe", _body(table, key), query, once, "models")))
@@ -54,7 +78,20 @@ def infer_by(
     source: str | None = None,
     record: bool | None = None,
 ) -> Plan[Batch]:
-    """Normalize each row with its key's statistics, or with those of `name` for a key that has seen too few values."""
+    """Normalize each row of a table with its key's statistics.
+
+    Args:
+        name: The layer's name.
+        table, key: A frame, an Arrow table or records, and the name of its key column.
+        snapshot: The tag to use. The default is the current versions.
+        min_count: A key that has seen fewer values (default 30) takes the statistics of the layer itself.
+        clip: Limit the output to ± this value.
+        extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        source, record: The sender that this traffic counts under. With `record=False` it does not count.
+    >>> version = client.observe_by("sensors", frame, "site")
+    >>> client.infer_by("sensors", frame, "site").heat.tolist()[:2]
+    [0.0, 0.0]
+    """
     key = column_name(key, "key")
     query = {"key": key, "snapshot": snapshot, "min_count": min_count, "clip": clip, "extra": extra}
     query |= {"source": source, "record": record}

@@ -37,10 +37,17 @@ def summarize(
     time_format: str | None = None,
     zone: str | None = None,
 ) -> Summary:
-    """Measure a pandas, Polars, Arrow or Dask frame, or an array of rows, for `client.fit`.
+    """Measure a table, or a part of one, for `client.fit`. This needs no service.
 
-    `time` and `step` also measure each step of so many seconds, and `by` each key. `columns` picks the features.
-    `time_format` is strptime's, for times with two readings, and `zone` is that of times which have none.
+    Args:
+        frame: A pandas, Polars, Arrow or Dask frame, or an array of rows.
+        time, step: A time column, and a step in seconds. Each step is also measured apart.
+        by: A key column. Each key is also measured apart.
+        columns: The features. The default is the numeric columns.
+        time_format: The format for `strptime`, where the times could be read in two ways.
+        zone: The time zone of times that have none.
+    >>> summarize(frame, columns=["heat"])
+    Summary(100 rows of 'heat')
     """
     return summary_of(frame, Options.of(time, step, by, columns, time_format, zone), _ROOM_OF_A_PART)
 

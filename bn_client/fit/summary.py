@@ -80,7 +80,13 @@ class LayerTable(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary:
-    """What `client.fit` needs of some rows. It pickles, and adds to others with `+` in any order."""
+    """What `client.fit` needs of some rows. It comes from `summarize`, pickles, and adds with `+` in any order.
+
+    Attributes:
+        rows: The number of rows.
+    >>> client.fit("features", summarize(frame[:40]) + summarize(frame[40:])).count
+    array([100, 100])
+    """
 
     options: Options
     columns: Mapping[str, str | None]  # those that may be features, each with why it is none unless it is named
@@ -119,14 +125,26 @@ class Summary:
         return self if start == 0 else NotImplemented
 
     def new_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the config of a layer that is made for this table. It divides by σ unless the settings have `eps`."""
+        """Return the config of a new layer for this table.
+
+        Args:
+            settings: What replaces the defaults. The layer divides by σ unless these have `eps`.
+        >>> summarize(frame).new_config({})["scaling"]
+        'standard'
+        """
         header = list(self.columns)
         names = [header[place] for place in self._choice(None).columns]
         shape = {"feature_names": names} if self.has_names else {"num_features": len(names)}
         return {**shape, **NEW_LAYER, **({} if "eps" in settings else {"scaling": "standard"}), **settings}
 
     def for_layer(self, config: Mapping[str, Any]) -> LayerTable:
-        """Return the table with the channels of a layer with this config, or refuse what that layer cannot take."""
+        """Return the table with a layer's channels, or refuse what that layer cannot take.
+
+        Args:
+            config: The layer's config.
+        >>> summarize(frame[["heat"]]).for_layer(client.get("sensors").config).absent
+        ['load']
+        """
         features, header = Features.of(config, by_position=not self.has_names), list(self.columns)
         for role, column in (("time", self.options.time), ("key", self.options.by)):
             if column is not None:

@@ -20,10 +20,15 @@ if TYPE_CHECKING:
 
 
 class LocalLayer:
-    """One version of a layer, which scales in this process and never waits for the service to do so.
+    """One version of a layer, which scales in this process and never waits for the service. `client.local` makes it.
 
     Its traffic is reported in the background. Threads may share it, and it goes on working after a fork. A pickle
     holds its statistics but no API key, which is taken from BN_API_KEY where it is unpickled.
+    Attributes:
+        name, version: The layer's name, and the version that was fetched.
+    >>> with client.local("sensors") as layer:
+    ...     layer.version, layer.rows_dropped, layer.last_error
+    (1, 0, None)
     """
 
     def __init__(self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None) -> None:
@@ -54,7 +59,15 @@ class LocalLayer:
         return self._traffic.last_error
 
     def infer(self, rows: Any, *, record: bool = True, extra: Literal["error", "ignore"] | None = None) -> Any:
-        """Return what the server's `infer` would, for one record, a list of them, an array or a frame."""
+        """Normalize rows as the server's `infer` would. The output is of the input's kind.
+
+        Args:
+            rows: One record, a list of records, an array, a tensor or a frame.
+            record: Whether the rows count as traffic.
+            extra: "ignore" leaves out a table's columns that the layer lacks. By default they are an error.
+        >>> client.local("sensors").infer({"heat": 4.0, "load": 10.0}, record=False)
+        {'heat': 2.0, 'load': -1.0}
+        """
         if extra not in self._readers:
             raise InvalidInput("invalid_value", f'extra is "error" or "ignore", got {extra!r:.60}')
         if type(rows) is np.ndarray and rows.shape[1:] == self._plain_row and rows.dtype.char in "df":
@@ -69,19 +82,35 @@ class LocalLayer:
         return output
 
     def record(self, rows: object) -> None:
-        """Count rows as traffic, without scaling them. What is no finite number counts as missing.
+        """Count rows as traffic, without scaling them. A value that is not a finite number counts as missing.
 
-        Columns that the layer lacks are left out. A layer with one channel also takes a vector, or one number.
+        Args:
+            rows: As for `infer`, but other columns are left out. A one-channel layer also takes a vector or a number.
+        >>> with client.local("sensors") as layer:
+        ...     layer.record(frame)
+        >>> client.drift("sensors").samples
+        100
         """
         values, samples, _, keys, _ = self._lenient_reader.read(rows)
         self._traffic.add(values, samples, keys)
 
     def flush(self) -> bool:
-        """Report now, and wait a few seconds at most for the answer. False if the report was dropped."""
+        """Report now, and wait a few seconds at most for the answer. Return False if the report was dropped.
+
+        >>> with client.local("sensors") as layer:
+        ...     layer.record(rows)
+        ...     layer.flush()
+        True
+        """
         return self._traffic.flush()
 
     def close(self, timeout: float = 5.0) -> None:
-        """Stop reporting, and wait up to `timeout` seconds for the last report. `infer` goes on answering."""
+        """Stop reporting, as a `with` block does at its end. `infer` goes on answering.
+
+        Args:
+            timeout: The most seconds to wait for the last report.
+        >>> client.local("sensors").close(timeout=1)
+        """
         self._traffic.close(timeout)
 
     def __enter__(self) -> Self:

@@ -1,4 +1,8 @@
-"""ONNX models and the service. It needs the extra `onnx`, which is onnx and onnxruntime, and no torch."""
+"""ONNX models and the service. It needs the extra `onnx`, which is onnx and onnxruntime, and no torch.
+
+The examples take as given what those of `bn_client` do, and also the file "model.onnx", which is published as
+"graph", and `feed`, which holds 64 inputs for it.
+"""
 
 from importlib.util import find_spec
 

@@ -22,10 +22,16 @@ def publish(
     baseline: Iterable[Feed] | None = None,
     **session: Any,
 ) -> list[LayerInfo]:
-    """Store each point where the model has or had a BatchNorm as a layer under `prefix`: all, or none.
+    """Store each point where a graph has or had a BatchNorm as a layer, for watching: all, or none.
 
-    `baseline` is feeds of normal inputs, each as `InferenceSession.run` takes one. `snapshot` sets or moves that tag.
-    Further keywords, such as `providers`, go to the session. The layers are for watching: the model stays as it is.
+    Args:
+        model: A path, bytes or a `ModelProto`. It is not changed.
+        client, prefix: The service, and the model's name there.
+        snapshot: A tag to set or move.
+        baseline: Feeds of normal inputs, as `InferenceSession.run` takes them. A folded graph needs them.
+        **session: Options for ONNX Runtime, such as `providers`.
+    >>> len(publish("model.onnx", client, "graph", snapshot="prod", baseline=[feed]))
+    1
     """
     meter = Meter(model, session.pop("sess_options", None), **session)
     for point in meter.points:

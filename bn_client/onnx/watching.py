@@ -73,9 +73,14 @@ class _Queue:
 
 
 class WatchedSession(ModelWatcher):
-    """What `watch` returns: an `onnxruntime.InferenceSession`, and a watcher of what its `run` is given.
+    """An `onnxruntime.InferenceSession` that reports its traffic. `watch` makes it.
 
-    Nothing that goes wrong in watching reaches the caller; it is counted and logged.
+    An error in watching is counted and logged, and never raised.
+    Attributes:
+        reports_sent, reports_dropped, rows_skipped, last_error: As for `bn_client.torch.Watcher`.
+    >>> with watch("model.onnx", client, "graph") as session:
+    ...     [each.name for each in session.get_inputs()]
+    ['x']
     """
 
     _logger = logging.getLogger("bn_client.onnx")
@@ -103,7 +108,13 @@ class WatchedSession(ModelWatcher):
         self._begin()
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> Any:
-        """Run the model as it is, and keep a copy of the feed if its turn has come."""
+        """Run the model as it is, and keep a copy of the feed if it belongs to the sample.
+
+        Args:
+            output_names, input_feed, run_options: As for `InferenceSession.run`.
+        >>> with watch("model.onnx", client, "graph") as session:
+        ...     [output] = session.run(None, feed)
+        """
         start = time.perf_counter()
         outputs = self._session.run(output_names, input_feed, run_options)
         if not self._closing.is_set():
@@ -122,12 +133,23 @@ class WatchedSession(ModelWatcher):
         return getattr(self._session, name)
 
     def flush(self) -> bool:
-        """Measure what waits, and the batches that were kept for a short job, and report. False if that was dropped."""
+        """Measure the batches that wait or were kept for a short job, and report. Return False if that was dropped.
+
+        >>> with watch("model.onnx", client, "graph") as session:
+        ...     outputs = session.run(None, feed)
+        ...     session.flush()
+        True
+        """
         self._take_in_spare()
         return super().flush()
 
     def close(self, timeout: float = 5.0) -> None:
-        """Measure as `flush` does, and wait up to `timeout` seconds for the last report. The session serves on."""
+        """Measure as `flush` does and stop reporting, as a `with` block does at its end. `run` goes on working.
+
+        Args:
+            timeout: The most seconds to wait for the last report.
+        >>> watch("model.onnx", client, "graph").close(timeout=1)
+        """
         if timeout > 0 and not self._closing.is_set():
             self._take_in_spare()
             self._measure_waiting()
@@ -231,11 +253,20 @@ def watch(
     sample: float | None = None,
     **session: Any,
 ) -> WatchedSession:
-    """Return a session for the model that reports its layers' inputs, as the traffic of the model `prefix`.
+    """Open an ONNX Runtime session that reports a sample of its traffic, in the background.
 
-    A thread measures as many batches as fit into a small share of the time that serving takes, and reports them
-    every `interval` seconds. `sample` sets the share of the batches instead: 1 measures all, whatever that costs.
-    Further keywords, such as `providers` and `sess_options`, go to `onnxruntime.InferenceSession`.
+    Args:
+        model: A published graph, as a path, bytes or a `ModelProto`.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag that the graph serves.
+        interval: The seconds between two reports.
+        source: The sender, such as a camera, that the traffic counts under.
+        sample: The share of the batches to measure. By default, as many as take 8% of the time of serving.
+        **session: Options for ONNX Runtime, such as `providers`.
+    >>> with watch("model.onnx", client, "graph", source="cam7", sample=1) as session:
+    ...     outputs = session.run(None, feed)
+    >>> client.model_drift("graph").samples
+    64
     """
     check_interval(interval)
     check_source(source)

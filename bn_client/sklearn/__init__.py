@@ -1,4 +1,7 @@
-"""scikit-learn's `StandardScaler` and the service. This is the only part of the client that imports scikit-learn."""
+"""scikit-learn's `StandardScaler` and the service. This is the only part of the client that imports scikit-learn.
+
+The examples take as given what those of `bn_client` do, and also `X`, which is `frame[["heat", "load"]]`.
+"""
 
 try:
     from sklearn.utils.validation import validate_data as _  # noqa: F401

@@ -15,9 +15,16 @@ _FEWEST_BASELINE_ROWS = 30
 
 
 def publish(scaler: StandardScaler, client: Client, name: str, *, baseline: Any = None) -> LayerInfo:
-    """Make the layer `name` answer as a fitted scaler does. `baseline` is normal rows, such as the training set.
+    """Make a layer answer as a fitted `StandardScaler` does.
 
     A layer that learns always centres and scales. So for a scaler that leaves out either, the layer is frozen.
+    Args:
+        scaler: The fitted scaler.
+        client, name: The service, and the layer's name there.
+        baseline: At least 30 normal rows, such as the training set.
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> publish(StandardScaler().fit(X), client, "features", baseline=X).sigma
+    array([ 1., 10.])
     """
     if not isinstance(scaler, StandardScaler):
         raise InvalidInput("invalid_value", f"expected a StandardScaler, got {type(scaler).__name__}")

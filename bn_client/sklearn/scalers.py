@@ -80,11 +80,15 @@ class _Scaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: i
 
 
 class LocalScaler(_Scaler):
-    """Scales in this process with one version of the layer `name`, which `fit` fetches and the pickle holds.
+    """A transformer that scales in this process, with the version of a layer that `fit` fetched.
 
-    With `record`, the rows that `transform` is given are reported as traffic, in the background. After the fit, nothing
-    waits for the service. `layer_` is its `LocalLayer`. A pickle holds no `api_key`, so another process takes that
-    from BN_API_KEY.
+    After the fit, nothing waits for the service, and `layer_` is the `LocalLayer`. A pickle holds the statistics.
+    Args:
+        name, snapshot: The layer's name, and the tag to fetch. The default is the current version.
+        url, api_key: As for `Client`. A pickle holds no key, so another process takes it from BN_API_KEY.
+        record, source: Whether the rows of `transform` are reported as traffic, and under which sender.
+    >>> LocalScaler("sensors", snapshot="prod").fit(X).layer_
+    LocalLayer('sensors', version=1)
     """
 
     def __init__(
@@ -115,6 +119,13 @@ class LocalScaler(_Scaler):
             self._redirect()
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Fetch the layer, and match its features with the columns. The layer learns nothing.
+
+        Args:
+            X, y: Rows with the columns to scale. `y` is ignored.
+        >>> LocalScaler("sensors").fit(X).n_features_in_
+        2
+        """
         rows = validate_data(self, X, **FLOATS)
         layer = _client(self.url, self.api_key).local(self.name, snapshot=self.snapshot, source=self.source)
         self._note_columns(X, layer._scaling.config["feature_names"])
@@ -126,14 +137,34 @@ class LocalScaler(_Scaler):
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Array:
-        """Training rows are not traffic, whatever `record` says."""
+        """Run `fit` and scale the same rows. They never count as traffic.
+
+        Args:
+            X, y: The rows. `y` is ignored.
+        >>> LocalScaler("sensors").fit_transform(X)[0]
+        array([-1., -1.])
+        """
         return self._infer(self.fit(X)._rows(X), record=False)
 
     def transform(self, X: Any) -> Array:
+        """Scale rows in this process.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+        >>> LocalScaler("sensors", record=False).fit(X).transform(X)[0]
+        array([-1., -1.])
+        """
         # scikit-learn's checks would take ten times as long as scaling one row.
         return self._infer(X if self._needs_no_checks(X) else self._rows(X), self.record)
 
     def inverse_transform(self, X: Any) -> Array:
+        """Undo `transform`.
+
+        Args:
+            X: Scaled rows.
+        >>> LocalScaler("sensors").fit(X).inverse_transform([[2.0, -1.0]])
+        array([[ 4., 10.]])
+        """
         rows = self._scaled_rows(X)
         if rows.shape[1] != self.n_features_in_:
             raise ValueError(f"X has {rows.shape[1]} features, but LocalScaler is expecting {self.n_features_in_}")
@@ -168,11 +199,15 @@ class LocalScaler(_Scaler):
 
 
 class RemoteScaler(_Scaler):
-    """Has the server scale each batch with the layer `name` as it is then. `fit` only checks the columns.
+    """A transformer that has the server scale each batch, with the layer as it is at that time.
 
-    With `record`, the rows that `transform` is given count as traffic. With `timeout`, a call is tried once, and raises
-    `Unreachable` after so many seconds of silence. A pickle holds no `api_key`, so another process takes it from
-    BN_API_KEY.
+    Args:
+        name, snapshot: The layer's name, and the tag to use. Moving the tag changes the output.
+        url, api_key: As for `Client`. A pickle holds no key, so another process takes it from BN_API_KEY.
+        record: Whether the rows of `transform` count as traffic.
+        timeout: Try each call once, and raise `Unreachable` after so many seconds of silence.
+    >>> RemoteScaler("sensors", snapshot="prod", timeout=5).fit_transform(X)[0]
+    array([-1., -1.])
     """
 
     timeout: float | None = None  # for a pickle from before it had one
@@ -195,6 +230,13 @@ class RemoteScaler(_Scaler):
         self.timeout = timeout
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Check that the layer takes these columns. The layer learns nothing.
+
+        Args:
+            X, y: Rows with the columns to scale. `y` is ignored.
+        >>> RemoteScaler("sensors").fit(X).n_features_in_
+        2
+        """
         rows = validate_data(self, X, **FLOATS)
         with suppress(NotFound):  # the call below says so
             layer = _client(self.url, self.api_key, self.timeout).get(self.name, snapshot=self.snapshot)
@@ -203,13 +245,33 @@ class RemoteScaler(_Scaler):
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Array:
-        """Training rows are not traffic, whatever `record` says."""
+        """Run `fit` and scale the same rows. They never count as traffic.
+
+        Args:
+            X, y: The rows. `y` is ignored.
+        >>> RemoteScaler("sensors").fit_transform(X)[0]
+        array([-1., -1.])
+        """
         return self._call("infer", self.fit(X)._rows(X), record=False)
 
     def transform(self, X: Any) -> Array:
+        """Scale rows on the server.
+
+        Args:
+            X: Rows with the columns that `fit` saw.
+        >>> RemoteScaler("sensors").fit(X).transform(X)[0]
+        array([-1., -1.])
+        """
         return self._call("infer", self._rows(X), record=self.record)
 
     def inverse_transform(self, X: Any) -> Array:
+        """Undo `transform`, on the server.
+
+        Args:
+            X: Scaled rows.
+        >>> RemoteScaler("sensors").fit(X).inverse_transform([[2.0, -1.0]])
+        array([[ 4., 10.]])
+        """
         return self._call("inverse", self._scaled_rows(X))
 
     def _call(self, operation: str, rows: Array, **options: Any) -> Array:

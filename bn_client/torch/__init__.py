@@ -1,4 +1,8 @@
-"""PyTorch models and the service. This is the only part of the client that imports torch."""
+"""PyTorch models and the service. This is the only part of the client that imports torch.
+
+The examples take as given what those of `bn_client` do, and also `torch`, `images` of the shape [64, 3, 8, 8], and
+`model`: a `Conv2d(3, 2, 3)` and a `BatchNorm2d(2)` in `eval()` mode, published as "cnn" with `images` as its baseline.
+"""
 
 from bn_client.torch.adapting import Adaptation, adapt
 from bn_client.torch.diagnosing import diagnose

@@ -31,10 +31,20 @@ _LET_LABELS_DECIDE = "give validate= to decide by a score"
 
 @dataclass(frozen=True)
 class Adaptation:
+    """The result of `adapt`.
+
+    Attributes:
+        adapted, reason: Whether the model was changed, and why or why not.
+        drift: The verdict on the batches, under the published statistics.
+        layers: The layers that were published as `save_as`.
+    >>> adapt(model, [images], client, "cnn").reason
+    'the input has not shifted, as far as 64 inputs can show'
+    """
+
     adapted: bool
     reason: str
-    drift: ModelDrift  # the verdict on the batches, under the source's statistics
-    layers: list[LayerInfo] = field(default_factory=list)  # those published
+    drift: ModelDrift
+    layers: list[LayerInfo] = field(default_factory=list)
 
 
 class _Estimate(NamedTuple):
@@ -57,11 +67,19 @@ def adapt(
     mean: Numbers = IMAGENET_MEAN,
     std: Numbers = IMAGENET_STD,
 ) -> Adaptation:
-    """Adapt `model` to unlabelled batches whose input has shifted from the baseline of the model `prefix`.
+    """Move a model's statistics half way to those of unlabelled inputs that have shifted from its baseline.
 
-    It declines, and says why, wherever that is known to do harm or a bug can be mended instead. `mean` and `std` are
-    as for `diagnose`. `validate` scores a model, higher for better, and then that score alone decides.
-    With `save_as`, publish the result under that name, with the batches as its baseline and with the same tag.
+    It declines, and says why, where adapting is known to do harm or where a bug can be fixed instead.
+    Args:
+        model, batches: The model to change, and 64 to 256 inputs in batches of any size.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag to start from. The default is the current versions.
+        save_as: A name to publish the result under, with the same tag and with the batches as its baseline.
+        validate: A function that scores a model, higher for better. If it is given, that score alone decides.
+        mean, std: What the images should be normalized with, for pixels from 0 to 1. The default is ImageNet's.
+    >>> hazy = images * 0.3 + 1
+    >>> adapt(model, [hazy], client, "cnn", validate=lambda model: -model(hazy).mean((0, 2, 3)).norm()).adapted
+    True
     """
     if save_as is not None:
         _check_target(prefix, save_as)

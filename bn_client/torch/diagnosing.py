@@ -30,10 +30,16 @@ def diagnose(
     mean: Numbers = IMAGENET_MEAN,
     std: Numbers = IMAGENET_STD,
 ) -> Diagnosis:
-    """Find out why unlabelled batches differ from the baseline of the model `prefix`. It writes nothing.
+    """Find out why unlabelled inputs differ from a model's baseline. Nothing is written.
 
-    The batches are what the model is being fed. `mean` and `std` are what its images should be normalized with, for
-    pixels from 0 to 1. A bug is named only if undoing it brings the layers' statistics back to normal.
+    A bug is named only if undoing it brings the layers' statistics back to normal.
+    Args:
+        model, batches: The model, and its inputs as it is being fed them. It needs 16 inputs, and 64 are best.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag whose baseline to use. The default is the current versions.
+        mean, std: What the images should be normalized with, for pixels from 0 to 1. The default is ImageNet's.
+    >>> diagnose(model, [images * 255], client, "cnn").cause
+    'scaling'
     """
     modules = batchnorm_modules(model)
     layers = fitting(modules, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))

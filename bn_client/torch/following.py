@@ -57,14 +57,22 @@ class _Gate:
 
 
 class Follower:
-    """What `follow` returns. Nothing that goes wrong after the first load reaches the model; it is logged."""
+    """Keeps a model at a tag. `follow` makes it. An error after the first load is logged, and never raised.
+
+    Attributes:
+        updates: The changes since the first load.
+        last_error: Why the latest check failed, or None if it worked.
+    >>> with follow(model, client, "cnn") as follower:
+    ...     follower.updates, follower.last_error
+    (0, None)
+    """
 
     def __init__(
         self, model: nn.Module, client: Client, prefix: str, snapshot: str | None, interval: float, strict: bool = False
     ) -> None:
         self._model, self._strict = model, strict
-        self.updates = 0  # since the first load
-        self.last_error: Exception | None = None  # None again once the service answers
+        self.updates = 0
+        self.last_error: Exception | None = None
         self._modules, self._client, self._prefix, self._snapshot = batchnorm_modules(model), client, prefix, snapshot
         self._known: ModelInfo = client.get_model(prefix, snapshot=snapshot, partial=True)
         layers = fitting(self._modules, prefix, snapshot, self._known.layers)
@@ -79,7 +87,10 @@ class Follower:
         self._thread.start()
 
     def close(self) -> None:
-        """Stop following. The model keeps the statistics that it has."""
+        """Stop following, as a `with` block does at its end. The model keeps the statistics that it has.
+
+        >>> follow(model, client, "cnn").close()
+        """
         self._closing.set()
         self._gate.offer(None)
         for hook in self._hooks:
@@ -103,7 +114,7 @@ class Follower:
                 self._ask()
                 self.last_error = None
             except Exception as error:
-                if self.last_error is None and not self._closing.is_set():  # once an outage
+                if self.last_error is None and not self._closing.is_set():
                     logger.warning("follow: the model serves on with the statistics that it has: %s", error)
                 self.last_error = error
 
@@ -134,9 +145,16 @@ def follow(
     interval: float = 1.0,
     strict: bool = False,
 ) -> Follower:
-    """`load`, and then again whenever the tag has moved, between two forward passes. It asks every `interval` s.
+    """Run `load` now, and again between two forward passes whenever the tag has moved.
 
-    With `strict`, statistics that were published with other weights are refused, at the start and later.
+    Args:
+        model: The model to keep up to date, for inference only.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag to follow. The default is the current versions.
+        interval: The seconds between two checks.
+        strict: Refuse statistics that were published with other weights. By default they only warn.
+    >>> with follow(model, client, "cnn", snapshot="prod", strict=True):
+    ...     output = model(images)
     """
     check_interval(interval)
     refuse_torchscript(model)

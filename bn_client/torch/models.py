@@ -32,7 +32,13 @@ def publish(
 ) -> list[LayerInfo]:
     """Store each BatchNorm of a model, with its eps and momentum, as the layer `PREFIX.module.path`: all, or none.
 
-    `snapshot` sets or moves that tag. `baseline` is batches of normal inputs, which the model is run on.
+    Args:
+        model: The model to read.
+        client, prefix: The service, and the model's name there.
+        snapshot: A tag to set or move.
+        baseline: Batches of normal inputs, a few hundred in all. The model is run on them.
+    >>> [layer.name for layer in publish(model, client, "cnn", snapshot="prod", baseline=[images])]
+    ['cnn.1']
     """
     modules, tallies = batchnorm_modules(model), Tallies()
     for path in modules:
@@ -72,9 +78,15 @@ def publish_modules(
 def load(
     model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, strict: bool = False
 ) -> list[LayerInfo]:
-    """Set each BatchNorm of a model, with its eps and momentum, from its layer at one moment: all of them, or none.
+    """Set each BatchNorm of a model, with its eps and momentum, from its layer at one moment: all, or none.
 
-    It warns of statistics that were published with other weights than the model's, and with `strict` refuses them.
+    Args:
+        model: The model to change. Load its other weights first.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag to load. The default is the current versions.
+        strict: Refuse statistics that were published with other weights. By default they only warn.
+    >>> [layer.name for layer in load(model, client, "cnn", snapshot="prod")]
+    ['cnn.1']
     """
     modules = batchnorm_modules(model)
     layers = fitting(modules, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))

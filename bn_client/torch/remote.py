@@ -25,7 +25,12 @@ _only_reading = ContextVar("only_reading", default=False)
 
 @contextmanager
 def without_writing() -> Iterator[None]:
-    """Within it, loading a checkpoint leaves remote layers as they are, and their modules take the service's state."""
+    """Make `load_state_dict` leave remote layers as they are. Their modules take the service's state instead.
+
+    >>> with without_writing():
+    ...     RemoteBatchNorm(client, "cnn.1").load_state_dict(torch.nn.BatchNorm2d(2).state_dict())
+    <All keys matched successfully>
+    """
     token = _only_reading.set(True)
     try:
         yield
@@ -34,12 +39,17 @@ def without_writing() -> Iterator[None]:
 
 
 class RemoteBatchNorm(nn.Module):
-    """A stand-in for `nn.BatchNorm1d`, `2d` and `3d` that calls the layer `name`, and creates it if need be.
+    """A stand-in for `nn.BatchNorm1d`, `2d` and `3d` whose state lives in the service.
 
     `weight` and `bias` are local copies of γ and β. A local change is sent after an optimizer's step, or
     else before the next call. A change on the server is taken over by the first call that meets it.
-
-    Pinned to a `snapshot` or a `version`, the module only reads: it infers in either mode.
+    Args:
+        client, name: The service, and the layer's name there. The layer is created if it does not exist.
+        num_features, **config: The layer's settings, as for `Client.create`. An existing layer must match them.
+        snapshot, version: A tag or a version to pin. The module then only reads, and infers in either mode.
+        device, dtype: Those of `weight` and `bias`.
+    >>> RemoteBatchNorm(client, "features", 3)(images).shape
+    torch.Size([64, 3, 8, 8])
     """
 
     weight: nn.Parameter | None
@@ -113,6 +123,10 @@ class RemoteBatchNorm(nn.Module):
         self._configure("momentum", value)
 
     def reset_running_stats(self) -> None:
+        """Set the layer's statistics and counters back to their start, in the service.
+
+        >>> RemoteBatchNorm(client, "sensors").reset_running_stats()
+        """
         self._require_unpinned()
         self.client.reset(self.name)
 
@@ -122,6 +136,13 @@ class RemoteBatchNorm(nn.Module):
         return super().named_modules(*args, **kwargs)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalize a batch in the service. In `train()` mode an unpinned module also updates the statistics.
+
+        Args:
+            input: The batch.
+        >>> RemoteBatchNorm(client, "sensors").eval()(torch.tensor([[4.0, 10.0]])).tolist()
+        [[2.0, -1.0]]
+        """
         # A compiler cannot trace a request.
         return torch.compiler.disable(self._call)(input) if torch.compiler.is_compiling() else self._call(input)
 
@@ -152,12 +173,20 @@ class RemoteBatchNorm(nn.Module):
             return torch.full_like(x, torch.nan), self._seen  # so a GradScaler skips the step
 
     def push(self) -> None:
-        """Send γ and β, if they were changed here."""
+        """Send γ and β now, if they were changed here.
+
+        >>> module = RemoteBatchNorm(client, "sensors")
+        >>> bias = torch.nn.init.ones_(module.bias)
+        >>> module.push()
+        """
         if self.weight is not None and self.bias is not None and self._changed():
             self._write(weight=_as_array(self.weight), bias=_as_array(self.bias))
 
     def pull(self) -> None:
-        """Take the server's γ and β, and drop any local change."""
+        """Take the server's γ and β now, and drop any local change.
+
+        >>> RemoteBatchNorm(client, "sensors").pull()
+        """
         self._adopt(self._fetch())
 
     def extra_repr(self) -> str:

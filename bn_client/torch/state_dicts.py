@@ -49,9 +49,14 @@ class Upload(NamedTuple):
 def upload(
     client: Client, state_dict: Mapping[str, object], prefix: str, *, eps: float = 1e-5, momentum: float | None = 0.1
 ) -> list[LayerInfo]:
-    """Store each BatchNorm of a state dict as the layer `PREFIX.module.path`: all, or none. Returns the layers.
+    """Store each BatchNorm of a state dict as the layer `PREFIX.module.path`: all, or none.
 
-    A state dict holds neither `eps` nor `momentum`, so all its layers get the ones given here.
+    Args:
+        client, prefix: The service, and the model's name there.
+        state_dict: The entries. Each module with a `running_mean` is taken.
+        eps, momentum: The settings of all the layers, since a state dict holds neither.
+    >>> [layer.name for layer in upload(client, model.state_dict(), "features")]
+    ['features.1']
     """
     uploads = uploads_of(state_dict, prefix, eps, momentum)
     if not uploads:
@@ -67,9 +72,14 @@ def uploads_of(state_dict: Mapping[str, object], prefix: str, eps: float, moment
 
 
 def download(client: Client, prefix: str, snapshot: str | None = None) -> dict[str, Tensor]:
-    """The layers under a prefix at one moment, as `load_state_dict(strict=False)` takes them.
+    """Fetch a model's layers at one moment, as `load_state_dict(strict=False)` takes them.
 
-    The tensors are float32 if that rounds none of them, as after importing a float32 model, and else float64.
+    The tensors are float32 if that rounds no value, and float64 otherwise.
+    Args:
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag to read. The default is the current versions.
+    >>> download(client, "cnn", "prod")["1.running_var"]
+    tensor([1., 1.])
     """
     return as_state_dict(prefix, fetch(client, prefix, snapshot))
 

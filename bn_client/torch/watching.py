@@ -47,7 +47,17 @@ class _Pass:
 
 
 class Watcher(ModelWatcher):
-    """What `watch` returns. Nothing that goes wrong in here reaches the model; it is counted and logged."""
+    """Reports what a model's layers see. `watch` makes it. Its errors are counted and logged, and never raised.
+
+    Attributes:
+        reports_sent, reports_dropped: The reports that arrived, and those that did not.
+        rows_skipped: For each layer, the rows of batches that held NaN or infinity.
+        last_error: Why the latest report failed, or None if it arrived.
+    >>> with watch(model, client, "cnn") as watcher:
+    ...     output = model(images)
+    >>> watcher.reports_sent, watcher.reports_dropped
+    (1, 0)
+    """
 
     _logger = logger
 
@@ -72,14 +82,27 @@ class Watcher(ModelWatcher):
         self._begin()
 
     def flush(self) -> bool:
-        """Report all that the layers have seen, and wait for the answer. False if the report was dropped."""
+        """Report all that the layers have seen, and wait for the answer. Return False if the report was dropped.
+
+        >>> with watch(model, client, "cnn") as watcher:
+        ...     output = model(images)
+        ...     watcher.flush()
+        True
+        """
         with self._gathering:
             for thread in list(self._passes):
                 self._end_pass(thread)
         return super().flush()
 
     def close(self, timeout: float = 5.0) -> None:
-        """Remove the hooks, and wait up to `timeout` seconds for the last report."""
+        """Remove the hooks and stop reporting, as a `with` block does at its end.
+
+        Args:
+            timeout: The most seconds to wait for the last report.
+        >>> watcher = watch(model, client, "cnn")
+        >>> output = model(images)
+        >>> watcher.close(timeout=1)
+        """
         was_open = not self._closing.is_set()
         if was_open:
             for probe in self._probes:
@@ -174,11 +197,18 @@ def watch(
     interval: float = 1.0,
     source: str | None = None,
 ) -> Watcher:
-    """Report the inputs of the model's BatchNorm layers in `eval()` mode, every `interval` seconds.
+    """Report the moments of each BatchNorm's input as traffic, in the background. The model never waits for that.
 
-    They count as inference traffic, from `source`, of the versions that the model holds: those that `publish`, `load`
-    or `follow` gave it, or else those that the layers under `prefix`, or their `snapshot`, have now. Within
-    `with watcher.source(name):` they count as that source's.
+    Args:
+        model: A published model. Only its passes in `eval()` mode count.
+        client, prefix: The service, and the model's name there.
+        snapshot: The tag whose versions the traffic counts for, unless `publish`, `load` or `follow` gave others.
+        interval: The seconds between two reports.
+        source: The sender, such as a camera, that the traffic counts under.
+    >>> with watch(model, client, "cnn", snapshot="prod", source="cam7"):
+    ...     output = model(images)
+    >>> client.model_drift("cnn").samples
+    64
     """
     check_interval(interval)
     check_source(source)

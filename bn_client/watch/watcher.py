@@ -61,7 +61,15 @@ class ModelWatcher(Reporter):
 
     @contextmanager
     def source(self, name: str) -> Iterator[None]:
-        """Count what this thread or task runs within the block as the traffic of the source `name`."""
+        """Count what this thread or task runs within the block as the traffic of one sender.
+
+        Args:
+            name: The sender's name.
+        >>> with watch(model, client, "cnn") as watcher, watcher.source("cam8"):
+        ...     output = model(images)
+        >>> [each.source for each in client.model_drift("cnn").sources]
+        ['cam8']
+        """
         check_source(name)
         token = self._source.set(name)
         try:

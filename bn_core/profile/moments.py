@@ -20,9 +20,13 @@ COUNT, MEAN, SQUARES = range(3)
 
 @dataclass(slots=True, eq=False)
 class Moments(Part):
-    """The count, mean and sum of squared deviations of each channel, as the rows of one [3, C] table.
+    """Each channel's count, mean and sum of squared deviations.
 
     Deviations are kept, not raw squares: E[x²] - E[x]² cancels to noise once the mean dwarfs the spread.
+    Attributes:
+        table: Those three as the rows of a [3, C] array. `count`, `mean`, `var` and `channels` read it.
+    >>> Moments(np.array([[4.0], [2.0], [12.0]])).var
+    array([3.])
     """
 
     name: ClassVar = "moments"
@@ -31,7 +35,14 @@ class Moments(Part):
 
     @classmethod
     def of(cls, count: ArrayLike, mean: ArrayLike, var: ArrayLike) -> "Moments":
-        """Return the moments with this count (one, or one a channel), mean and biased variance."""
+        """Make moments from a variance.
+
+        Args:
+            count: The number of values: one number, or one for each channel.
+            mean, var: Each channel's mean and biased variance.
+        >>> Moments.of(4, [2.0], [3.0]).table.tolist()
+        [[4.0], [2.0], [12.0]]
+        """
         table = np.array(np.broadcast_arrays(count, mean, var), dtype=np.float64)
         with np.errstate(over="ignore"):
             table[SQUARES] *= table[COUNT]

@@ -32,6 +32,27 @@ class StrictSchema(BaseModel):
 
 
 class LayerConfig(StrictSchema):
+    """A layer's settings.
+    \f
+    Args:
+        num_features, feature_names: The number of channels, or a distinct name for each.
+        axis: The channel axis. -1 is the last.
+        eps, scaling: "batchnorm" divides by √(var + eps). "standard" divides by σ, or by 1 for a constant channel.
+        averaging: "ema" is a moving average, "cumulative" the batches' average, "exact" the statistics of all values,
+            and "decay" those with fading weights.
+        half_life: Under "decay", the number of later values that halve a value's weight.
+        momentum: Under "ema", the weight of a new batch. None alone selects "cumulative".
+        variance: Whether `running_var` is "unbiased", as in PyTorch, or "biased".
+        init: Under "ema", "standard" starts at mean 0 and variance 1, and "first_batch" at the first batch. The
+            second is the default with `scaling="standard"`.
+        affine: Whether the layer has γ and β.
+        missing: "error" refuses NaN, and "skip" leaves it out of the statistics.
+        frozen: Refuse every change to statistics or parameters.
+        drift_threshold: The least change that counts as drift, in σ.
+    >>> LayerConfig(num_features=3, momentum=None).averaging
+    'cumulative'
+    """
+
     num_features: int = Field(
         default=None,  # type: ignore[assignment]  # filled in from feature_names, or refused
         ge=1,
@@ -110,33 +131,70 @@ class LayerConfig(StrictSchema):
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
-        """Like the constructor, but with the engine's own error."""
+        """Make a config as the constructor does, but raise `InvalidInput` instead of pydantic's error.
+
+        Args:
+            **fields: The settings.
+        >>> LayerConfig.of(feature_names=["age", "income"]).num_features
+        2
+        """
         try:
             return cls(**fields)
         except ValidationError as error:
             raise InvalidInput("invalid_value", explain(error)) from None
 
     def describes(self, stored: "LayerConfig") -> bool:
-        """Whether a stored config is this one. An `init` that is not given fits any, since its default has changed."""
+        """Say whether a stored config is this one. An `init` that is not given fits any, as its default has changed.
+
+        Args:
+            stored: An existing layer's config.
+        >>> LayerConfig(num_features=2).describes(engine.layer("sensors").config)
+        False
+        """
         follows_scaling = self.scaling == "standard" and "init" not in self.model_fields_set
         return dict(self) | ({"init": stored.init} if follows_scaling else {}) == dict(stored)
 
     def reads_batches_like(self, other: "LayerConfig") -> bool:
-        """Whether moments measured under one config mean the same under the other."""
+        """Say whether moments that were measured under this config mean the same under another.
+
+        Args:
+            other: The other config.
+        >>> LayerConfig(num_features=2).reads_batches_like(LayerConfig(num_features=2, eps=0.1))
+        True
+        """
         return self is other or all(
             getattr(self, field) == getattr(other, field)
             for field in ("num_features", "feature_names", "axis", "missing")
         )
 
     def feature_name(self, channel: int) -> str | None:
+        """Return a channel's name, or None if the channels have no names.
+
+        Args:
+            channel: The channel's index.
+        >>> LayerConfig(feature_names=["age", "income"]).feature_name(1)
+        'income'
+        """
         return self.feature_names[channel] if self.feature_names else None
 
     def describe_channel(self, channel: int) -> str:
+        """Return the words for a channel in a message.
+
+        Args:
+            channel: The channel's index.
+        >>> LayerConfig(num_features=2).describe_channel(1)
+        'channel 1'
+        """
         return describe_channel(self.feature_names, channel)
 
 
 class ConfigPatch(StrictSchema):
-    """The settings that can change in a layer's life. Absent fields stay as they are."""
+    """The settings that can change in a layer's life. Absent fields stay as they are.
+    \f
+    Args:
+        momentum, eps, frozen, drift_threshold: As for `LayerConfig`.
+    >>> layer = engine.commit(writes.patch("sensors", ConfigPatch(drift_threshold=0.5)))
+    """
 
     momentum: Momentum = Field(default=None, description="Only under `ema`.")  # type: ignore[assignment]
     eps: Eps = None  # type: ignore[assignment]
@@ -144,6 +202,13 @@ class ConfigPatch(StrictSchema):
     drift_threshold: DriftThreshold = None  # type: ignore[assignment]
 
     def applied_to(self, config: LayerConfig) -> LayerConfig:
+        """Return a copy of a config with these changes.
+
+        Args:
+            config: The config to start from.
+        >>> ConfigPatch(eps=0.1).applied_to(LayerConfig(num_features=2)).eps
+        0.1
+        """
         if "momentum" in self.model_fields_set and config.averaging != "ema":
             raise InvalidInput(
                 "invalid_value", f"momentum applies to averaging 'ema'; this layer uses {config.averaging!r}"

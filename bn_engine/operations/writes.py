@@ -24,6 +24,20 @@ from bn_engine.operations.keyed_tables import require_tag_stays_whole
 from bn_engine.store import alarms, streams
 from bn_engine.store.layers import Tag
 
+# What a library user commits. The other functions serve the engine's own operations.
+__all__ = [
+    "create",
+    "delete",
+    "delete_snapshot",
+    "importing",
+    "patch",
+    "resetting",
+    "rolling_back",
+    "snapshot",
+    "stepping",
+    "update",
+]
+
 T = TypeVar("T")
 
 _MOST_STREAMS = 1000
@@ -42,7 +56,13 @@ class Snapshot(NamedTuple):
 
 
 def create(name: str, config: LayerConfig, if_version: int | None = None) -> Write[tuple[Layer, bool]]:
-    """Gives the layer, and whether it is new."""
+    """Describe a write that creates a layer. Its result is the layer, and whether it is new.
+
+    Args:
+        name, config: The layer's name and settings. An existing layer with other settings raises `Conflict`.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> layer, is_new = engine.commit(writes.create("features", LayerConfig(num_features=3)))
+    """
 
     def apply(draft: Draft) -> tuple[Layer, bool]:
         if draft.head.layer is None:
@@ -63,6 +83,15 @@ def create(name: str, config: LayerConfig, if_version: int | None = None) -> Wri
 
 
 def patch(name: str, changes: ConfigPatch, if_version: int | None = None) -> Write[Layer]:
+    """Describe a write that changes a layer's settings. Its result is the layer.
+
+    Args:
+        name, changes: The layer's name, and the new settings.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> engine.commit(writes.patch("sensors", ConfigPatch(frozen=True))).config.frozen
+    True
+    """
+
     def apply(draft: Draft) -> Layer:
         layer = _at_version(draft, if_version)
         config = changes.applied_to(layer.config)
@@ -74,7 +103,14 @@ def patch(name: str, changes: ConfigPatch, if_version: int | None = None) -> Wri
 
 
 def delete(name: str, *, force: bool = False, if_version: int | None = None) -> Write[Layer]:
-    """Gives the layer's last version."""
+    """Describe a write that deletes a layer. Its result is the layer's last version.
+
+    Args:
+        name: The layer's name.
+        force: Delete the layer even if it has snapshots.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> last = engine.commit(writes.delete("sensors", force=True))
+    """
 
     def apply(draft: Draft) -> Layer:
         layer = unfrozen(_at_version(draft, if_version))
@@ -93,6 +129,16 @@ def delete(name: str, *, force: bool = False, if_version: int | None = None) -> 
 def snapshot(
     name: str, tag: str, source: Pin = CURRENT, *, replace: bool = False, if_version: int | None = None
 ) -> Write[Snapshot]:
+    """Describe a write that keeps a version under a tag. Its result has the `layer`, the `tag` and `created`.
+
+    Args:
+        name, tag: The layer's name, and the tag to set.
+        source: The version to keep. The default is the current version.
+        replace: Move the tag if it holds another version. By default that raises `Conflict`.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> engine.commit(writes.snapshot("sensors", "previous", Pin(snapshot="prod"))).layer.version
+    1
+    """
     check_name(name)
     check_tag(tag)
 
@@ -121,7 +167,14 @@ def place_tag(draft: Draft, tag: str, layer: Layer, replace: bool) -> Snapshot:
 
 
 def delete_snapshot(name: str, tag: str, if_version: int | None = None) -> Write[int]:
-    """Gives the version that the snapshot held."""
+    """Describe a write that deletes a snapshot. Its result is the number of the version that the snapshot held.
+
+    Args:
+        name, tag: The layer's name, and the snapshot's tag.
+        if_version: Raise `Conflict` unless the layer is at this version.
+    >>> engine.commit(writes.delete_snapshot("sensors", "prod"))
+    1
+    """
 
     def apply(draft: Draft) -> int:
         _at_version(draft, if_version)
@@ -146,7 +199,15 @@ def forget_stream(name: str, stream: str, if_version: int | None = None) -> Writ
 
 
 def update(name: str, change: Change, conditions: Conditions = UNCONDITIONAL) -> Write[Outcome]:
-    """One new version of a layer's statistics or parameters."""
+    """Describe a write that changes a layer's state. Its result has the `version`, the `layer` and `replayed`.
+
+    Args:
+        name: The layer's name.
+        change: `resetting`, or what `stepping`, `importing` or `rolling_back` returned.
+        conditions: A `Conditions`, with an expected version, an idempotency key or a stream's offsets.
+    >>> engine.commit(writes.update("sensors", writes.resetting)).layer.state.running_mean
+    array([0., 0.])
+    """
     conditions = fingerprinted(conditions, {name: change})
 
     def apply(draft: Draft) -> Outcome:
@@ -185,11 +246,26 @@ def folding(measured_as: LayerConfig, batch: Moments) -> Change:
 
 
 def stepping(grad_weight: ArrayLike, grad_bias: ArrayLike, lr: ArrayLike) -> Change:
+    """Describe one step of plain SGD on γ and β, for `update`.
+
+    Args:
+        grad_weight, grad_bias, lr: The gradients of γ and β, and the learning rate.
+    >>> engine.commit(writes.update("sensors", writes.stepping([1.0, 2.0], [0.0, 0.0], 0.1))).layer.state.weight
+    array([0.9, 0.8])
+    """
     step = {"grad_weight": grad_weight, "grad_bias": grad_bias, "lr": lr}
     return Described(lambda d: d.layer.next(d.layer.state.stepped(d.layer.config, **step)), "step", step)
 
 
 def importing(fields: Mapping[str, ArrayLike | None]) -> Change:
+    """Describe new values for some of a layer's statistics or parameters, for `update`.
+
+    Args:
+        fields: Any of `running_mean`, `running_var`, `weight`, `bias`, `num_batches_tracked`, `count` and `batches`.
+    >>> engine.commit(writes.update("sensors", writes.importing({"bias": [1.0, 2.0]}))).layer.state.bias
+    array([1., 2.])
+    """
+
     def change(draft: Draft) -> Layer:
         layer = draft.layer.next(draft.layer.state.imported(draft.layer.config, fields))
         has_other_statistics = {"running_mean", "running_var"} <= fields.keys()
@@ -202,6 +278,13 @@ resetting: Change = Described(lambda draft: draft.layer.next(draft.layer.state.r
 
 
 def rolling_back(target: Pin) -> Change:
+    """Describe a return to an earlier version's state, baseline and `eps`, for `update`.
+
+    Args:
+        target: The snapshot or the version to bring back.
+    >>> engine.commit(writes.update("sensors", writes.rolling_back(Pin(snapshot="prod")))).version
+    2
+    """
     if target == CURRENT:
         raise InvalidInput("invalid_value", "give the snapshot or the version to roll back to")
 

@@ -28,11 +28,20 @@ _ENOUGH_SCENES = 48  # however often each one comes
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` returns."""
+    """The result of `diagnose`.
 
-    cause: Cause | None  # None if the inputs are as usual
+    Attributes:
+        cause: "channel_order", "rotation", "scaling", "frozen" or "unknown". None if the inputs are as usual.
+        explanation: The finding in words.
+        repair: A function that returns a fixed copy of a batch, or None.
+    >>> found = diagnose(model, [images * 255], client, "cnn")
+    >>> torch.allclose(found.repair(images * 255), images, atol=1e-5)
+    True
+    """
+
+    cause: Cause | None
     explanation: str
-    repair: Repair | None = None  # maps a spoiled batch to a mended one
+    repair: Repair | None = None
 
 
 class _Trial(NamedTuple):
