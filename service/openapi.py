@@ -81,6 +81,8 @@ def describe(app: FastAPI, routes: RouteTable) -> None:
                 _complete(openapi["paths"][route.path][method.lower()], route, schemas)
         for schema in schemas.values():
             _describe_defaults(schema)
+            if "description" in schema:  # the rest of a docstring is for Python's readers
+                schema["description"] = schema["description"].partition("\f")[0].strip()
         _size_numbers(openapi)
         return openapi
 
