@@ -23,11 +23,12 @@ from bn_core.profile.profile import Profile
 from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.layers.config import LayerConfig
 from bn_engine.monitor.alarm import replay
-from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.alarm.subject import layer_subject
 from bn_engine.monitor.checks.volume import Volume
+from bn_engine.monitor.judging.check import Joined
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
-from bn_engine.monitor.judging.ranges import Ranges
 from bn_engine.monitor.judging.subject import WHOLE
+from bn_engine.monitor.judging.values import Values
 
 _STEPS_WITH_FAULTS = 40  # of each table, spread evenly; NannyML takes a while for each
 
@@ -69,7 +70,7 @@ def joined_steps(table: Table, step: int, start: int, end: int) -> dict[int, Flo
 def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     """Backtest a table. Before some steps are judged, each fault is tried on a copy of their rows."""
     config = LayerConfig.of(feature_names=table.columns)
-    subject = LayerSubject(case.table, "", AlarmSettings(case.step), [(case.table, config)])
+    subject = layer_subject(case.table, "", AlarmSettings(case.step), config)
     accumulator = Accumulator(seed=0)
     accumulator.add(table.values, table.times // case.step * case.step)
     history, split = history_of(accumulator.finished(), case.step), moment(case.learn_until)
@@ -80,7 +81,8 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     every = max(len(joined_steps(table, case.step, split, history.last)) // _STEPS_WITH_FAULTS, 1)
     whole, trials, own_faults, short_of_rows, judged = timeline.feeds[WHOLE], [], set(), 0, 0
     for step in replay.steps_of(history, case.step, split):
-        start = whole.state.waiting.start if whole.state.waiting else step.start
+        ranges = whole.usuals.latest
+        start = ranges.waiting.start if ranges.waiting else step.start
         rows = table.between(start, step.start + case.step)
         is_judged = len(rows) >= FEWEST_ROWS_A_STEP
         if is_judged and case.has_own_fault(step.start, rows):
@@ -88,17 +90,17 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
         elif is_judged and judged % every == 0:
             for kind, fault in (FAULTS | ROUNDED_FAULTS).items():
                 bad, places = spoilt(rows, fault, columns, rng)
-                values = whole.ranges.values(subject, WHOLE, start, step.start, profile_of(bad), whole.ranges)
+                values = ranges.values(subject, WHOLE, Joined(start, profile_of(bad)), step.start, ranges)
                 trials.append(Trial(kind, bad, places, values.unusual.tolist()))
         judged += is_judged
-        findings = timeline.advance(step)[WHOLE].findings
-        if Ranges.name in findings:
+        verdict = timeline.advance(step)[WHOLE]
+        if found := verdict.get(Values):
             kind = "own fault" if step.start in own_faults else "ordinary"
-            trials.append(Trial(kind, rows, [], findings[Ranges.name].unusual.tolist()))
+            trials.append(Trial(kind, rows, [], found.unusual.tolist()))
         if case.has_stopped(step.start, table):
             own_faults.add(step.start)
         else:
-            short_of_rows += Volume.name in findings and findings[Volume.name].shortfall is not None
+            short_of_rows += Volume.name in verdict.troubles()
     ordinary = set(range(split, history.last + case.step, case.step)) - own_faults
     covered = {
         start

@@ -69,7 +69,8 @@ def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
             if incident["end"]
             else f"since {utc(incident['start'])}"
         )
-        print_line(f"{incident['id']}  {incident['state']}  {during} UTC  {', '.join(incident['reasons'])}")
+        why = f" ({incident['ended_by']})" if incident["ended_by"] not in (None, "mended", "accepted") else ""
+        print_line(f"{incident['id']}  {incident['state']}{why}  {during} UTC  {', '.join(incident['reasons'])}")
         print_line(f"  {incident['summary']}")
         if len(incident["channels"]) > 1 and incident["kind"] is None:
             print_line(f"  It has shown {by_reasons(incident['channels'])}")
@@ -158,6 +159,8 @@ def _alarm(arguments: argparse.Namespace) -> None:
     print_line(f"muted     {', '.join(map(str, alarm.muted)) or 'none'}")
     print_line(f"paused    {f'until {alarm.paused_until:%Y-%m-%d %H:%M:%S} UTC' if is_paused else 'no'}")
     print_line(f"feeds     {', '.join(f'{count:,} {state}' for state, count in states.items()) or 'none yet'}")
+    for kind in alarm.full:
+        print_note(f"there is no room for more feeds of {kind}s, so further {kind}s count only in the whole feed")
 
 
 def _changes(client: "Client", arguments: argparse.Namespace, alarm: "Alarm", is_model: bool) -> dict[str, Any]:

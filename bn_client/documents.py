@@ -28,7 +28,7 @@ class _Document:
         **dict.fromkeys(("running_mean", "running_var", "weight", "bias", "sigma"), _vector),
         **dict.fromkeys(("count", "batches"), _counts),
         **dict.fromkeys(("created_at", "updated_at", "tagged_at", "since"), datetime.fromisoformat),
-        **dict.fromkeys(("start", "end", "paused_until"), datetime.fromisoformat),
+        **dict.fromkeys(("start", "end", "until", "opened_at", "last_rows_at", "paused_until"), datetime.fromisoformat),
         "quantiles": _vector,
     }
 
@@ -346,6 +346,7 @@ class Alarm(_Document):
     Attributes:
         step, learning, muted, paused_until: The settings, as `Client.patch_alarm` explains them.
         feeds: Each part of the traffic that is judged apart, with its `source`, `snapshot`, `key` and `state`.
+        full: The kinds of feed, "source" or "key", that have no room for another name.
     >>> client.alarm("sensors").learning
     604800
     """
@@ -355,6 +356,7 @@ class Alarm(_Document):
     muted: list[str | int]
     paused_until: datetime | None
     feeds: list[Feed]
+    full: list[str]
 
     _lists: ClassVar = {"feeds": Feed}
 
@@ -368,6 +370,8 @@ class IncidentChannel(_Document):
     measure: str
     seen: float | None
     usual: list[float | None]  # the least and the greatest
+    since: datetime
+    until: datetime | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -383,7 +387,10 @@ class Incident(_Document):
     Attributes:
         id, state: The id, and "open", "ended" or "accepted".
         name, source, snapshot, key: The layer, table or model, and the part of its traffic if only a part is affected.
-        start, end: The times. `end` is None while the incident is open.
+        start, opened_at, end: When it began, was noticed and ended. `end` is None while the incident is open.
+        ended_by: Why it ended, such as "mended" or "accepted".
+        size: How far beyond the usual its worst step lay, from 1 on.
+        last_rows_at: For a silence, when rows last came.
         reasons, channels: What was unusual, and the worst channels.
         kind: For a whole model, "input", "content" or "statistics".
         summary, advice: One sentence on what happened, and what to do, each with a `text` and perhaps a `command`.
@@ -399,7 +406,11 @@ class Incident(_Document):
     key: str | None
     state: str
     start: datetime
+    opened_at: datetime
     end: datetime | None
+    ended_by: str | None
+    size: float | None
+    last_rows_at: datetime | None
     reasons: list[str]
     kind: str | None
     channels: list[IncidentChannel]

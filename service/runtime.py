@@ -61,7 +61,7 @@ class Runtime:
         self.counters = Counters(self.engine.cache, backends.batches)
         self.engine.on_rows = self.counters.count_samples
         self.engine.writer.on_commit.append(lambda _, seconds: self.counters.count_commit(seconds))
-        self.open_incidents = incidents.open_counts(self.engine)  # as of the last scrape
+        self.open_incidents = incidents.open_ones(self.engine)  # as of the last scrape
         self.workers = WorkerExchange(settings.worker_directory, self.counters)
         gc.freeze()  # a full collection holds every thread up, and need not visit what the libraries have loaded
 

@@ -33,9 +33,9 @@ from bn_engine.monitor.alarm.documents import stored
 from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.subject import ModelSubject
 from bn_engine.monitor.alarm.trail import trail_length
-from bn_engine.monitor.judging.ranges import Ranges
 from bn_engine.monitor.judging.subject import FeedId, Subject
-from bn_engine.monitor.live.saving import BLOCKS, FOOTPRINTS, STATES
+from bn_engine.monitor.judging.values import Values
+from bn_engine.monitor.live.saving import FOOTPRINTS, MEMORIES, STATES
 from bn_engine.monitor.parts import Arrival, Served, of_model
 from bn_engine.monitor.record.buckets import TIERS
 from bn_engine.operations import alarms, publishing
@@ -134,14 +134,18 @@ def judge(steps: Iterable[Step], baseline: Report) -> None:
             faulty[step.fault[1]] = number + _FAULTY_STEPS
         verdicts = alarm.advance(timeline.Step(number * _STEP, list(arrivals_of(step))))
         for feed, verdict in verdicts.items():
-            has_learnt = verdict.has_judged(Ranges.name)
+            has_learnt = verdict.has_judged(Values.check)
             if feed.kind == "source" and has_learnt and number >= faulty.get(feed.label, 0):
                 judged.append(bool(verdict.troubles()))
     print(f"{sum(judged)} of the cameras' {len(judged)} healthy steps were unusual.")
     opened = list(alarm.incidents.values())
     for (fault, camera), moment in began.items():
         own = [x for x in opened if x.feed.label == camera and 0 <= x.start - moment < _FAULTY_STEPS * _STEP]
-        found = [f"in step {1 + (x.start - moment) // _STEP}, as {x.reasons} of the kind {x.kind}" for x in own]
+        details = [stored(subject, each).details for each in own]
+        found = [
+            f"in step {1 + (x.start - moment) // _STEP}, as {y['reasons']} of the kind {y['kind']}"
+            for x, y in zip(own, details, strict=True)
+        ]
         print(f"{fault} on {camera}: {'; '.join(found) or 'no incident'}")
         opened = [x for x in opened if not any(x is each for each in own)]
     for each in opened:
@@ -155,7 +159,7 @@ def stored_bytes(subject: Subject, feed: Feed) -> int:
     footprints = feed.trail.latest(trail_length(subject, feed.id))
     packed = [
         STATES.pack([feed.state]),
-        BLOCKS.pack(feed.ranges.memory.blocks),
+        MEMORIES.pack(feed.usuals.changed_memory()),
         FOOTPRINTS.pack(footprints),
     ]
     return sum(map(len, packed))

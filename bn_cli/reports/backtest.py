@@ -35,7 +35,7 @@ def backtest_report(
     data = {
         **{field: datetime.fromtimestamp(time, UTC) for field, time in times.items()},
         "has_whole_days": step % DAY == 0,
-        "incidents": list(_with_evidence(timeline, incidents, end)),
+        "incidents": list(_with_evidence(timeline, incidents)),
         "charts": list(_charts(charts, survey, incidents)),
         "notes": list(_notes(charts, survey, is_keyed=bool(history.labels))),
     }
@@ -43,11 +43,10 @@ def backtest_report(
     return Report("report/backtest.js", f"{found} in {subject.name}", bool(incidents), facts, findings, data)
 
 
-def _with_evidence(timeline: Timeline, listed: Sequence[Mapping[str, Any]], end: int) -> Iterator[dict[str, Any]]:
-    """Yield each document with its `rank` by length, from 0 for the longest, and the longest with their evidence."""
+def _with_evidence(timeline: Timeline, listed: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield each document with its `rank` by size, from 0 for the worst, and the worst with their evidence."""
     found = timeline.incidents
-    longest_first = sorted(found, key=lambda each: found[each].start - (found[each].end or end))
-    ranks = {each: rank for rank, each in enumerate(longest_first)}
+    ranks = {each["id"]: rank for rank, each in enumerate(sorted(listed, key=lambda each: -each["size"]))}
     for document in listed:
         rank, evidence = ranks[document["id"]], None
         if rank < _MOST_PICTURED:

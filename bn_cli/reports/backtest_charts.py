@@ -16,8 +16,8 @@ from bn_engine.monitor.checks.level import MIDDLE, PLAIN_MEAN
 from bn_engine.monitor.checks.missing import MISSING_SHARE
 from bn_engine.monitor.judging.check import Verdict
 from bn_engine.monitor.judging.measures import Measures, in_plain_units
-from bn_engine.monitor.judging.ranges import Ranges
 from bn_engine.monitor.judging.subject import WHOLE
+from bn_engine.monitor.judging.values import Values
 
 MOST_COLUMNS = 100  # that a report charts
 
@@ -81,15 +81,15 @@ class Charts:
         assert counts is not None
         _, rows, usual_rows, is_short = counts[-1]
         self._add_rows(start, rows, usual_rows, bool(is_short))
-        values = verdict.findings.get(Ranges.name)
+        values = verdict.get(Values)
         if values and values.limits:
             usual, in_gaps = (values.limits.low, values.limits.high), values.excess[MISSING_SHARE] != 0
-            unusual = np.delete(values.excess, MISSING_SHARE, axis=0).any(axis=0), in_gaps
+            unusual = np.asarray(np.delete(values.excess, MISSING_SHARE, axis=0).any(axis=0)), in_gaps
             self._add_values(values.start, start + self._step, values.measures, usual, unusual)
 
     def _add_history(self, history: Groups, lessons: Lessons, until: int) -> None:
         """These steps are shown within the ranges that they taught. Those that were set aside count as unusual."""
-        usual = self._timeline.feeds[WHOLE].ranges.usual
+        usual = self._timeline.feeds[WHOLE].usuals.latest.usual
         assert usual
         groups = replay.groups_by_feed(history, until)[WHOLE]
         for group in groups:

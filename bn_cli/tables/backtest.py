@@ -23,7 +23,7 @@ from bn_core.times.clock_changes import steps_cut_short
 from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.monitor.advice.remedies import first_look
 from bn_engine.monitor.alarm import documents, replay
-from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.alarm.subject import layer_subject
 from bn_engine.monitor.alarm.timeline import Step
 from bn_engine.monitor.judging.numbers import utc
 from bn_engine.monitor.judging.subject import WHOLE
@@ -46,7 +46,7 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
         learning = _learning_end(history) - history.first if arguments.learning is None else arguments.learning
         until = history.first + -(-learning // step) * step
         settings = AlarmSettings(step, until - history.first)
-        subject = LayerSubject(arguments.file.name, "backtest", settings, [(arguments.file.name, survey.config)])
+        subject = layer_subject(arguments.file.name, "backtest", settings, survey.config)
         if until > history.last:
             raise Failure(
                 f"--learning {spans.written(learning)} leaves nothing to judge, since the file has "
@@ -63,17 +63,16 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
     judged = (history.last - until) // step + 1
     charts = Charts(timeline, history, lessons, until) if write_report else None
     for each in _with_progress(replay.steps_of(history, step, until, cut_short), judged):
-        verdicts = timeline.advance(each)
+        verdicts = replay.judge(timeline, each)
         if charts:
             charts.add(each.start, verdicts[WHOLE])
-    incidents = [
-        documents.incident_document(documents.stored(subject, found), [first_look(found.reasons, found.start, False)])
-        for found in timeline.incidents.values()
-    ]
+    stored = [documents.stored(subject, found) for found in timeline.incidents.values()]
+    incidents = [documents.incident_document(x, [first_look(x.details["reasons"], x.starts_at, False)]) for x in stored]
+    rows, keys = replay.unjudged(timeline)
     if write_report and charts:
         write_report(backtest_report(timeline, history, charts, survey, incidents))
     if arguments.json:
-        print_json({"steps": steps, "judged": judged, "incidents": incidents})
+        print_json({"steps": steps, "judged": judged, "unjudged": {"rows": rows, "keys": keys}, "incidents": incidents})
     else:
         survey.print_left_out()
         print_lessons(documents.lessons_document(lessons, survey.config), step)
@@ -81,8 +80,9 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
         print_incidents(incident | {"advice": []} for incident in incidents)
         found = counted(len(incidents), "incident") if incidents else "No incidents"
         print_line(f"{found} in the {counted(judged, 'step')} that followed.")
-        if any(incident["state"] == "open" for incident in incidents):
-            print_line("One that is still open may be a lasting change, which live you would accept.")
+        if rows or keys:
+            waiting = [counted(count, noun) for count, noun in ((rows, "row"), (keys, "key")) if count]
+            print_line(f"{' and '.join(waiting)} had too little to go by, and only a gross fault would show there.")
     return INCIDENT_STATUS if incidents else 0
 
 

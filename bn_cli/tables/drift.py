@@ -16,6 +16,7 @@ from bn_client import ChannelDrift, Client, Drift
 from bn_core.errors import InvalidInput, listed
 from bn_core.names import layers_by_key
 from bn_engine.layers.config import LayerConfig
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.tuning import TUNING
 
 DRIFTED_STATUS = 3
@@ -64,6 +65,10 @@ def compare(arguments: argparse.Namespace) -> int:
         _print_whole(survey, drift)
         if arguments.by:
             _print_keys(keys)
+    if arguments.unusual and drift.unusual is None and drift.samples < FEWEST_ROWS_A_STEP:
+        raise Failure(
+            f"{counted(drift.samples, 'row')} cannot tell whether a step is usual; that takes {FEWEST_ROWS_A_STEP}"
+        )
     if arguments.unusual and drift.unusual is None:
         raise Failure(
             f"{arguments.name} has not learnt what is usual yet; "

@@ -27,6 +27,7 @@ class Layer:
         batch_shift: The last batch's drift score against the statistics before it.
         kind, by: The operation that made this version (None before format 2), and the label of the caller's API key.
         fingerprint: Identifies the weights that the statistics were published with. Only clients read it.
+        lineage: The version of the last fit that taught the alarm, or 0. Its traffic is held to what that fit taught.
         restored: The version that a rollback brings back. Only the list of versions reads it again.
     >>> engine.layer("sensors").kind
     'observe'
@@ -44,6 +45,7 @@ class Layer:
     kind: str | None = None
     by: str | None = None
     fingerprint: str | None = None
+    lineage: int = 0
     restored: int | None = None
 
     @classmethod
@@ -78,6 +80,7 @@ class Layer:
             self.batch_shift if batch_shift is None else batch_shift,
             self.baseline,
             fingerprint=self.fingerprint,
+            lineage=self.lineage,
         )
 
     def signed(self, now: float, kind: str, by: str | None) -> "Layer":
@@ -102,6 +105,7 @@ class Layer:
             kind,
             by,
             self.fingerprint,
+            self.lineage,
             self.restored,
         )
 

@@ -65,6 +65,17 @@ class Unmeasured(Part):
         return cls(rows) if rows else None
 
 
+@dataclass(slots=True, eq=False)
+class LastRows(Part):
+    name: ClassVar = "last_rows"
+
+    at: float  # when the latest of the rows came
+
+    @classmethod
+    def merged(cls, profiles: Sequence[Profile]) -> "LastRows | None":
+        return max(filter(None, (each.get(cls) for each in profiles)), key=lambda own: own.at, default=None)
+
+
 class Arrival(NamedTuple):
     """What one sender sent within a step. A key's arrival repeats rows that another arrival holds too."""
 
@@ -72,6 +83,7 @@ class Arrival(NamedTuple):
     source: str | None = None
     tag: str | None = None
     key: str | None = None
+    lineage: int = 0  # of the version that served
 
 
 def all_rows(profile: Profile) -> int:
@@ -94,6 +106,7 @@ def of_model(layers: Sequence[Profile | None], widths: Sequence[int]) -> Profile
         BatchMeans(min(BatchMeans.of(layer).batches for layer in present), between),
         Served([each.versions[0] for each in served], statistics, tags[-1] if tags else None),
         Unmeasured(max(all_rows(layer) - layer.rows for layer in present)),
+        LastRows.merged(present),
     )
 
 

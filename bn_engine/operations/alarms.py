@@ -24,9 +24,10 @@ from bn_engine.layers.layer import Layer
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.replay import Lessons
-from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.alarm.subject import layer_subject
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
-from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, rows_where
+from bn_engine.monitor.judging.check import Joined
+from bn_engine.monitor.judging.measures import FEWEST_GROSS_ROWS, FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.live.saving import Changes
@@ -41,6 +42,7 @@ from bn_engine.store.layers import Head
 class FeedPage(NamedTuple):
     feeds: list[tuple[FeedId, str]]  # each with its state
     next: str | None
+    full: Sequence[str] = ()  # the kinds of feed that have reached their limit
 
 
 def heads(core: Core, name: str, as_model: bool) -> list[Head]:
@@ -63,7 +65,7 @@ def feeds(core: Core, watched: Sequence[Head], limit: int, after: str = "") -> F
     with core.database.reading() as session:
         states = {FeedId(kind, label): state for kind, label, state in alarms.feed_states(session, name)}
         senders = alarms.senders(session, name)
-    present = Counter(feed.kind for feed in states)
+    present = Counter[str](feed.kind for feed in states)
     for feed in sorted({feed for sender in senders for feed in feeds_of(*sender)} - states.keys()):
         is_deleted = feed.kind == "tag" and not any(feed.label in head.tags for head in watched)
         if present[feed.kind] < MOST_FEEDS.get(feed.kind, math.inf) and not is_deleted:
@@ -72,7 +74,8 @@ def feeds(core: Core, watched: Sequence[Head], limit: int, after: str = "") -> F
     listed = sorted((_cursor(feed), feed, state) for feed, state in states.items() if state != "retired")
     later = [each for each in listed if each[0] > after]
     page = later[:limit]
-    return FeedPage([(feed, state) for _, feed, state in page], page[-1][0] if len(later) > limit else None)
+    full = [kind for kind, most in MOST_FEEDS.items() if present[kind] >= most]
+    return FeedPage([(feed, state) for _, feed, state in page], page[-1][0] if len(later) > limit else None, full)
 
 
 def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> Write[list[Head]]:
@@ -104,13 +107,13 @@ def lessons_of(core: Core, name: str, config: LayerConfig, history: Groups, step
     head = core.cache.heads.get(name)
     if head and head.layer:
         _require_right_to_step(head, step, as_admin)
-    return replay.lessons_of(LayerSubject(name, "", AlarmSettings(step), [(name, config)]), history)
+    return replay.lessons_of(layer_subject(name, "", AlarmSettings(step), config), history)
 
 
-def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, as_admin: bool) -> None:
-    """Within a write, set the step and add to what is usual. With `replace`, the values learnt before are forgotten.
+def teach(core: Core, draft: Draft, lessons: Lessons, step: int, parent: int | None, as_admin: bool) -> None:
+    """Within a fit, set the step, and teach what is usual under the draft's version.
 
-    Sources are left alone, since a file says nothing of them.
+    That adds to what was usual under the lineage `parent`, if there is one. Other lineages stay as they are.
     """
     name, session = draft.head.name, draft.ledger.session
     if draft.head.place:
@@ -120,40 +123,39 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, replace: bool, 
     subject, has_feeds = _lock(core, session, [draft.head])
     stored = {FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)} if has_feeds else set()
     _require_room_for_keys(name, stored | lessons.by_feed.keys())
-    outdated = {feed for feed in stored if replace and feed.kind != "source"}
-    affected = sorted(outdated | (stored & lessons.by_feed.keys()))
-    timeline = saving.load(session, lambda: nullcontext(session), subject, affected)
-    timeline.unlearn(outdated, int(core.clock.now()))
+    timeline = saving.load(session, lambda: nullcontext(session), subject, sorted(stored & lessons.by_feed.keys()))
     for identity, lesson in lessons.by_feed.items():
-        timeline.feed(identity).teach(lesson)
+        timeline.feed(identity).teach(lesson, draft.layer.lineage, parent)
     Changes.of(core.cache, timeline).store(session)
 
 
 def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | None:
-    """Judge some rows as one step of the whole feed, and return each channel's reasons. None if that is unknown.
+    """Judge some rows as one step of the whole feed, and return each channel's reasons.
 
-    For a key's layer, the key's feed in its table stands in.
+    It is None if the feed has not learnt yet, or if the rows are too few to be called usual. For a key's layer, the
+    key's feed in its table stands in.
     """
     watched = subjects.heads_of(core.cache, layer.name)
     if not watched or watched[0].place or pins.current(watched[0]).first_version != layer.first_version:
         return None
     subject = subjects.subject_of(core.cache, watched)
-    feed = _learnt_feed(core, subject, WHOLE)
+    feed, lineage = _learnt_feed(core, subject, WHOLE, layer.lineage), layer.lineage
     table, _, label = layer.name.rpartition(".")
     of_table = subjects.heads_of(core.cache, table) if table and feed is None else []
     if of_table and is_key_of(of_table[0], watched[0]):
         subject = subjects.subject_of(core.cache, of_table)
-        feed = _learnt_feed(core, subject, FeedId("key", label))
+        lineage = pins.current(of_table[0]).lineage
+        feed = _learnt_feed(core, subject, FeedId("key", label), lineage)
     if feed is None:
         return None
     profile = profile.having(Served([layer.version], layer.yardstick))
-    values = feed.ranges.values(subject, feed.id, 0, None, profile, feed.ranges)
-    if profile.rows < FEWEST_ROWS_A_STEP:  # a step would wait for more, since so few show no distribution
-        values.excess[rows_where("needs_many_rows")] = 0
+    ranges = feed.usuals.by_lineage[lineage]
+    values = ranges.values(subject, feed.id, Joined(0, profile, lineage), None, ranges)
     spoilt = feed.statistics.misfit(subject, 0, profile)
     found = ({"statistics": spoilt.by > 0} if spoilt else {}) | values.reasons(values.excess)
     flags = {reason: (own & ~subject.muted).tolist() for reason, own in found.items()}
-    return [[reason for reason, own in flags.items() if own[channel]] for channel in range(len(subject.watched))]
+    reasons = [[reason for reason, own in flags.items() if own[channel]] for channel in range(len(subject.watched))]
+    return reasons if profile.rows >= (FEWEST_GROSS_ROWS if any(reasons) else FEWEST_ROWS_A_STEP) else None
 
 
 @contextmanager
@@ -176,13 +178,13 @@ def _lock(core: Core, session: Session, watched: Sequence[Head]) -> tuple[Subjec
     return subject, has_feeds
 
 
-def _learnt_feed(core: Core, subject: Subject, identity: FeedId) -> Feed | None:
+def _learnt_feed(core: Core, subject: Subject, identity: FeedId, lineage: int) -> Feed | None:
     if core.cache.in_touch:  # drift needs no store, so a comparison is still answered while that is away
         with suppress(Unavailable), core.database.reading() as session:
             alarm = alarms.read(session, subject.name)
             if alarm and alarm.identity == subject.identity:
                 feed = saving.load(session, core.database.reading, subject, [identity]).feeds.get(identity)
-                return None if feed is None or feed.ranges.usual is None else feed
+                return feed if feed and feed.usuals.of(lineage).usual else None
     return None
 
 
@@ -193,7 +195,7 @@ def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings
     watched = [draft.head for draft in drafts]
     name = watched[0].watched_as
     if settings.step != before.step:
-        alarms.forget(session, [name], now)
+        alarms.forget(session, [name], now, "relearnt")
         start = settings.step_start(now)
         alarms.start(session, [(name, start, start + settings.step)])
     elif settings.muted != before.muted and alarms.lock(session, name):

@@ -92,9 +92,11 @@ class TableFit:
         pending = [name for name in self._profiles if self._once.key not in drafts[name].receipts]
         is_first_time = self._name in pending
         self._create_layers(drafts)
+        parent = None if self._replace else own.layer.lineage
         for name, profile in self._profiles.items():
             table = None if name == self._name else own.layer.config
-            self._update(drafts, name, _replacing(profile) if self._replace else _adding(profile, table))
+            change = _replacing(profile) if self._replace else _adding(profile, table)
+            self._update(drafts, name, _starting_a_lineage(change) if self.lessons and name == self._name else change)
         # Nothing marks a key's layer. So without keys, the layers under this one are not taken for any.
         others = [head.name for head in members if head.name not in self._profiles and is_key_of(own.head, head)]
         self.keys_left_alone = 0 if self._table.by_key else len(others)
@@ -103,7 +105,7 @@ class TableFit:
             if drafts[name].layer.state.count.any() or drafts[name].layer.baseline:
                 self._update(drafts, name, _forgetting)
         if self.lessons and self._table.step and is_first_time:
-            alarms.teach(self._core, own, self.lessons, self._table.step, self._replace, self._as_admin)
+            alarms.teach(self._core, own, self.lessons, self._table.step, parent, self._as_admin)
         if self._tag is not None:
             if not self._table.by_key:
                 require_tag_stays_whole(own.head, self._tag, own.layer, members)
@@ -150,6 +152,14 @@ def _replacing(profile: Profile) -> Change:
         return baselines.with_baseline(layer, profile, layer.yardstick, "the table")
 
     return Described(change, "moments", {})
+
+
+def _starting_a_lineage(change: Change) -> Change:
+    def start(draft: Draft) -> Layer:
+        layer = change(draft)
+        return replaced(layer, lineage=layer.version)
+
+    return Described(start, "moments", {})
 
 
 _forgetting: Change = Described(lambda draft: replaced(writes.resetting(draft), baseline=None), "reset", {})

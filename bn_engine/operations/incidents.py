@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from bn_core.errors import Conflict, NotFound, excerpt
 from bn_core.names import NAME_PATTERN, covers
@@ -10,13 +11,14 @@ from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.monitor.judging.subject import WHOLE, FeedId
 from bn_engine.monitor.live import subjects
-from bn_engine.monitor.live.saving import with_accepted
+from bn_engine.monitor.live.saving import with_acceptance
 from bn_engine.operations.alarms import changing
 from bn_engine.store import alarms, incidents
-from bn_engine.store.database import Session
+from bn_engine.store.database import Row, Session
 from bn_engine.store.incidents import Filter, StoredIncident
 from bn_engine.store.layers import Head
 
+_MOST_NAMED = 200  # in the metrics, where each is a series
 _ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -28,10 +30,14 @@ def search(core: Core, wanted: Filter, limit: int) -> list[StoredIncident]:
         return incidents.search(session, wanted, limit)
 
 
-def open_counts(core: Core) -> dict[str, int]:
-    """Return how many incidents are open, for each name that has any."""
+class OpenIncidents(NamedTuple):
+    counts: dict[str, int]  # for each name that has any
+    oldest: list[Row]  # each one's name, id and `what`
+
+
+def open_ones(core: Core) -> OpenIncidents:
     with core.database.reading() as session:
-        return incidents.open_counts(session)
+        return OpenIncidents(incidents.open_counts(session), incidents.oldest_open(session, _MOST_NAMED))
 
 
 def read(core: Core, incident: str, visible: str = "") -> StoredIncident:
@@ -78,10 +84,10 @@ def _make_usual(core: Core, session: Session, watched: list[Head], incident: Sto
     with changing(core, session, watched, list({feed, WHOLE})) as timeline:
         if feed not in timeline.feeds:
             return
-        troubles = timeline.accept(feed)
+        acceptance = timeline.accept(feed, incident.id, int(core.clock.now()))
     alarm = alarms.lock(session, incident.name)
-    if alarm:
-        alarms.update(session, with_accepted(alarm, troubles))
+    if alarm and acceptance:
+        alarms.update(session, with_acceptance(alarm, acceptance))
 
 
 def _require(session: Session, incident: str, visible: str) -> StoredIncident:

@@ -292,7 +292,8 @@ def rolling_back(target: Pin) -> Change:
         earlier = draft.read(target)
         config = draft.layer.config.model_copy(update={"eps": earlier.config.eps})
         layer = draft.layer.next(earlier.state, config=config)
-        return replaced(layer, baseline=earlier.baseline, fingerprint=earlier.fingerprint, restored=earlier.version)
+        kept = {field: getattr(earlier, field) for field in ("baseline", "fingerprint", "lineage")}
+        return replaced(layer, restored=earlier.version, **kept)
 
     return Described(change, f"rollback {target.snapshot} {target.version}", {})
 

@@ -23,7 +23,7 @@ class Alarm(NamedTuple):
     identity: str | None  # of the subject that its feeds belong to; None while it has none
     judged_until: int  # the start of the next step to judge
     due_at: int
-    accepted: bytes | None  # for each kind of feed, the accepted troubles that it is yet to hear of
+    accepted: bytes | None  # what its other feeds are yet to hear of
 
 
 class ArrivalRow(NamedTuple):
@@ -36,6 +36,7 @@ class ArrivalRow(NamedTuple):
     tag: str | None
     key: str | None
     profile: bytes
+    lineage: int
 
 
 def new_id() -> int:
@@ -55,9 +56,13 @@ def read(session: Session, name: str) -> Alarm | None:
 
 
 def due(session: Session, moment: float, most: int) -> list[Alarm]:
-    """Return the alarms that have work to do by then, those that have waited longest first."""
-    sql = "SELECT * FROM bn_alarms WHERE due_at <= ? ORDER BY due_at LIMIT ?"
-    return [Alarm(*row) for row in session.run(sql, [int(moment), most])]
+    """Return the alarms that have work to do by then, those that have waited longest first.
+
+    So has an alarm that is due far later than any can be, since a wrong clock has put it there.
+    """
+    sql = "SELECT * FROM bn_alarms WHERE due_at {} ? ORDER BY due_at LIMIT ?"
+    rows = session.run(sql.format("<="), [int(moment), most])
+    return [Alarm(*row) for row in rows or session.run(sql.format(">"), [int(moment) + 2 * LONGEST_WAIT_SECONDS, most])]
 
 
 def lock(session: Session, name: str) -> Alarm | None:
@@ -82,11 +87,11 @@ def update(session: Session, alarm: Alarm) -> bool:
     return bool(session.run(sql, [new_id(), *progress, alarm.name, alarm.revision]))
 
 
-def forget(session: Session, names: Sequence[str], now: float) -> None:
+def forget(session: Session, names: Sequence[str], now: float, ended_by: str = "deleted") -> None:
     """Delete these alarms with all that they have learnt, and end their incidents."""
     for table in ("bn_alarms", "bn_parts", *_FEED_TABLES):
         list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
-    incidents.end_all(session, names, now)
+    incidents.end_all(session, names, now, ended_by)
 
 
 def start_over(session: Session, name: str, identity: str, now: float) -> None:
@@ -99,7 +104,7 @@ def forget_feeds(session: Session, name: str, now: float) -> None:
     """Delete the feeds of an alarm that the caller has locked, and end their incidents."""
     for table in _FEED_TABLES:
         session.run(f"DELETE FROM {table} WHERE name = ?", [name])
-    incidents.end_all(session, [name], now)
+    incidents.end_all(session, [name], now, "relearnt")
 
 
 def forget_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:

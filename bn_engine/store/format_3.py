@@ -6,9 +6,13 @@ migration would keep a store of 10,000 layers closed for minutes.
 Each function takes a record's JSON, in which an array is the name of one of `tensors`.
 """
 
+import json
+import math
+import statistics
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from bn_core.arrays import Array
 
@@ -33,8 +37,8 @@ _KINDS = ["whole", "tag", "source", "key"]
 ROWS = {"measures": _MEASURES, "levels": _LEVELS}
 
 
-def unchanged(record: Any, tensors: Tensors) -> Any:
-    return record
+def block(record: Any, tensors: Tensors) -> Any:
+    return {"lineage": 0, "blocks": [record]}
 
 
 def profile(sketch: Any, tensors: Tensors) -> Any:
@@ -67,34 +71,43 @@ def footprint(record: Any, tensors: Tensors) -> Any:
 
 
 def feed(record: Any, tensors: Tensors) -> Any:
-    waiting, incident = record["waiting"], record["incident"]
-    ranges = {field: record[field] for field in ("last_mean", "shown", "half_accepted")} | {"ready": _CHECKS}
+    waiting, incident, knowledge = record["waiting"], record["incident"], record["knowledge"]
+    ranges = {
+        "ready": _CHECKS,
+        "last_mean": record["last_mean"],
+        "shown": record["shown"],
+        "moved": knowledge["accepted"],
+    }
+    ranges["waiting"] = waiting and waiting | {"profile": profile(waiting["sketch"], tensors)}
     volume = {"is_ready": record["knows_volume"], "is_retired": record["retired"], "lacking": record["lacking"]}
     checks = {
         "statistics": {"trusted": record["trusted"], "spoilt": incident and incident["served"]},
-        "ranges": record["knowledge"] | ranges,
+        "ranges": {"by_lineage": {0: knowledge | ranges}},
         "volume": record["rhythm"] | volume,
     }
-    waiting = waiting and waiting | {"profile": profile(waiting["sketch"], tensors)}
-    return record | {"checks": checks, "waiting": waiting, "incident": incident and _incident(incident, tensors)}
+    docket = {"incidents": [_incident(incident, tensors)] if incident else []}
+    return record | {"checks": checks, "docket": docket | {"last_number": record["last_incident"]}}
 
 
-def accepted(flags: bytes) -> dict[str, dict[str, Array]] | None:
-    """Return the troubles that each kind of feed is yet to accept, or None if they are in today's format."""
-    if max(flags) > 1:
-        return None
-    by_kind = np.frombuffer(flags, bool).reshape(len(_KINDS), len(_TOPICS), -1)
-    return {kind: _troubles(own) for kind, own in zip(_KINDS, by_kind, strict=True)}
+def acceptances(stored: bytes) -> bytes:
+    """Return an alarm's pending acceptances as records. Format 3 has them as bare flags, by kind of feed and topic."""
+    if max(stored) > 1:
+        return stored
+    by_kind = np.frombuffer(stored, np.uint8).reshape(len(_KINDS), len(_TOPICS), -1)
+    fields = json.dumps(
+        [{"kinds": [kind], "flags": flags.tolist()} for kind, flags in zip(_KINDS, by_kind, strict=True)]
+    )
+    return safetensors.numpy.save({"fields": np.frombuffer(fields.encode(), np.uint8)})
+
+
+def acceptance(record: Any, tensors: Tensors) -> Any:
+    by_topic = zip(_TOPICS, np.array(record["flags"], bool), strict=True)
+    troubles = {topic: _named(flags, tensors) for topic, flags in by_topic if flags.any() and topic != "stuck"}
+    return {"kinds": record["kinds"], "troubles": troubles, "since": 0}
 
 
 def _incident(record: Any, tensors: Tensors) -> Any:
-    troubles = {topic: _named(flags, tensors) for topic, flags in _troubles(tensors[record["topics"]]).items()}
-    unseen_for = zip(_TOPICS[:3], tensors[record["unseen_for"]], strict=False) if record["unseen_for"] else ()
-    faults = [
-        fault
-        | {"check": "statistics" if fault["measure"].startswith("served") else "ranges", "detail": fault["commonest"]}
-        for fault in record["faults"]
-    ]
+    """Return a feed's one incident with a trouble for each of its topics and columns. None of them can worsen."""
     since, seen, usual, is_silent = record["shortfall"] or (0, 0, 0, False)
     of_feed = {
         "check": "volume",
@@ -103,21 +116,27 @@ def _incident(record: Any, tensors: Tensors) -> Any:
         "steps": [seen],
         "typical": usual,
     }
-    of_feed |= {"measure": "silence" if is_silent else "rows", "detail": since}
+    faults: list[Any] = [of_feed | {"measure": "silence" if is_silent else "rows", "commonest": since}]
+    for fault in record["faults"]:
+        faults.append(fault | {"check": "statistics" if fault["measure"].startswith("served") else "ranges"})
+    faults = [x | {"seen": statistics.median(x["steps"]), "detail": x["commonest"], "size": 1} for x in faults]
+    flags, troubles = dict(zip(_TOPICS, tensors[record["topics"]], strict=True)), []
+    times = {"since": record["start"], "until": record["unusual_until"], "calm_since": record["calm_since"]}
+    times |= {"calm_steps": record["calm_steps"], "steps": 2, "size": 1, "first_size": math.inf}
+    for topic in ("gaps", "values", "statistics", "volume"):
+        columns = flags[topic][:1] if topic == "volume" else flags[topic]
+        for column in np.flatnonzero(columns).tolist():
+            own = (
+                faults[:1]
+                if topic == "volume"
+                else [x for x in faults[1:] if len(columns) == 1 or x["channel"] == column]
+            )
+            shows = [topic, "stuck"] if topic == "values" and flags["stuck"][column] else [topic]
+            troubles.append(times | {"topic": topic, "column": column, "faults": own, "shows": shows})
     for course in record["evidence"]["courses"] if record["evidence"] else ():
         course["names"] = [*_MEASURES, "served_mean", "served_sigma"]
         course["before"], course["during"] = profile(course["before"], tensors), profile(course["during"], tensors)
-    return record | {
-        "troubles": troubles,
-        "unseen_for": {topic: _named(steps, tensors) for topic, steps in unseen_for},
-        "faults": faults,
-        "feed_fault": of_feed if record["volume_reasons"] else None,
-    }
-
-
-def _troubles(topics: Array) -> dict[str, Array]:
-    by_topic = zip(_TOPICS, topics, strict=True)
-    return {topic: flags[:1] if topic == "volume" else flags for topic, flags in by_topic if flags.any()}
+    return record | {"number": record["start"], "opened_at": record["start"], "what": "", "troubles": troubles}
 
 
 def _named(array: Array, tensors: Tensors) -> str:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from bn_engine.store.database import Row, Session, run_for_each
 
 _END = (
-    "UPDATE bn_incidents SET state = 'ended', ends_at = CASE WHEN starts_at > ? THEN starts_at ELSE ? END "
+    "UPDATE bn_incidents SET state = 'ended', ends_at = CASE WHEN starts_at > ? THEN starts_at ELSE ? END, "
+    "ended_by = ? "
     "WHERE ends_at IS NULL"
 )
-_COLUMNS = "id, name, kind, label, state, starts_at, ends_at, details, accepted_by, note"  # all but the evidence
+_COLUMNS = "id, name, kind, label, state, starts_at, ends_at, details, opened_at, ended_by, what, accepted_by, note"
 _LAST_CHARACTER = "\x7f"  # it sorts after any that a name can have
 
 
@@ -23,6 +24,9 @@ class StoredIncident(NamedTuple):
     starts_at: int
     ends_at: float | None
     details: dict[str, Any]  # what it showed, in words and numbers
+    opened_at: float
+    ended_by: str | None
+    what: str  # in a few words, as it was when the incident opened
     accepted_by: str | None = None
     note: str | None = None
 
@@ -46,8 +50,9 @@ class Filter(NamedTuple):
 def write(session: Session, incidents: Sequence[tuple[StoredIncident, dict[str, Any]]]) -> None:
     """Store new incidents with their evidence, and the latest news of those that are still open."""
     session.run_many(
-        "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?) ON CONFLICT (id) DO UPDATE SET "
-        "state = excluded.state, ends_at = excluded.ends_at, details = excluded.details, evidence = excluded.evidence "
+        "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?) "
+        "ON CONFLICT (id) DO UPDATE SET state = excluded.state, ends_at = excluded.ends_at, "
+        "ended_by = excluded.ended_by, details = excluded.details, evidence = excluded.evidence "
         "WHERE bn_incidents.ends_at IS NULL",
         [
             (
@@ -55,6 +60,7 @@ def write(session: Session, incidents: Sequence[tuple[StoredIncident, dict[str, 
                 None if each.ends_at is None else float(each.ends_at),
                 json.dumps(each.details),
                 json.dumps(evidence, separators=(",", ":")),
+                *(float(each.opened_at), each.ended_by, each.what),
             )
             for each, evidence in incidents
         ],
@@ -101,22 +107,29 @@ def open_counts(session: Session) -> dict[str, int]:
     return dict(session.run("SELECT name, COUNT(*) FROM bn_incidents WHERE ends_at IS NULL GROUP BY name"))
 
 
+def oldest_open(session: Session, most: int) -> list[Row]:
+    """Return the name, the id and the `what` of the open incidents that were noticed first."""
+    return session.run(
+        "SELECT name, id, what FROM bn_incidents WHERE ends_at IS NULL ORDER BY opened_at, id LIMIT ?", [most]
+    )
+
+
 def feeds_with_one_open(session: Session, name: str) -> list[Row]:
     """Return the kind and label of each of an alarm's feeds that has an open incident."""
-    return session.run("SELECT kind, label FROM bn_incidents WHERE ends_at IS NULL AND name = ?", [name])
+    return session.run("SELECT DISTINCT kind, label FROM bn_incidents WHERE ends_at IS NULL AND name = ?", [name])
 
 
-def end_all(session: Session, names: Sequence[str], now: float) -> None:
-    list(run_for_each(session, f"{_END} AND name IN ({{}})", names, [float(now), float(now)]))
+def end_all(session: Session, names: Sequence[str], now: float, ended_by: str) -> None:
+    list(run_for_each(session, f"{_END} AND name IN ({{}})", names, [float(now), float(now), ended_by]))
 
 
 def end_of_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:
     sql = f"{_END} AND kind = ? AND label = ? AND name IN ({{}})"
-    list(run_for_each(session, sql, names, [float(now), float(now), kind, label]))
+    list(run_for_each(session, sql, names, [float(now), float(now), "deleted", kind, label]))
 
 
 def accept(session: Session, incident: str, by: str | None, now: float) -> None:
-    session.run(f"{_END} AND id = ?", [float(now), float(now), incident])
+    session.run(f"{_END} AND id = ?", [float(now), float(now), "accepted", incident])
     session.run("UPDATE bn_incidents SET state = 'accepted', accepted_by = ? WHERE id = ?", [by, incident])
 
 

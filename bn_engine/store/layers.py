@@ -18,7 +18,7 @@ from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
 _COLUMNS = (
     "version, updated_at, momentum, eps, frozen, drift_threshold, num_batches_tracked, batch_shift, checksum, state, "
-    "baseline, kind, author, fingerprint"
+    "baseline, kind, author, fingerprint, lineage"
 )
 _MOVING = ("revision", "version", "oldest_version", "model", "place", "alarm")  # what any commit can change in a head
 _UPDATE_HEAD = f"UPDATE bn_layers SET {', '.join(f'{column} = ?' for column in _MOVING)} WHERE name = ?"
@@ -206,7 +206,7 @@ def delete_layers(session: Session, names: Sequence[str], now: float) -> None:
 
 
 def insert_versions(session: Session, layers: Sequence[Layer]) -> None:
-    sql = f"INSERT INTO bn_versions (name, restored, {_COLUMNS}) VALUES ({placeholders(16)})"
+    sql = f"INSERT INTO bn_versions (name, restored, {_COLUMNS}) VALUES ({placeholders(17)})"
     session.run_many(sql, [(layer.name, layer.restored, *_to_row(layer)) for layer in layers])
     for layer in layers:
         if layer.baseline and layer.baseline.taken_at == layer.version:
@@ -218,7 +218,7 @@ def delete_versions_before(session: Session, name: str, version: int) -> None:
 
 
 def insert_snapshot(session: Session, layer: Layer, tag: str, tagged_at: float) -> None:
-    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(17)})"
+    sql = f"INSERT INTO bn_snapshots (name, tag, tagged_at, {_COLUMNS}) VALUES ({placeholders(18)})"
     session.run(sql, (layer.name, tag, tagged_at, *_to_row(layer)))
 
 
@@ -248,12 +248,13 @@ def _to_row(layer: Layer) -> Sequence[object]:
         layer.kind,
         layer.by,
         layer.fingerprint,
+        layer.lineage,
     )
 
 
 def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
     version, updated_at, momentum, eps, frozen, drift_threshold, tracked, batch_shift, checksum, blob = row[:10]
-    taken_at, kind, by, fingerprint = row[10:]
+    taken_at, kind, by, fingerprint, lineage = row[10:]
     _require_checksum(sibling.name, version, checksum, blob)
     settings = {"momentum": momentum, "eps": eps, "frozen": bool(frozen), "drift_threshold": drift_threshold}
     config = sibling.config.model_copy(update=settings)
@@ -276,6 +277,7 @@ def _from_row(session: Session, sibling: Layer, row: Row) -> Layer:
         kind,
         by,
         fingerprint,
+        lineage,
     )
 
 

@@ -171,6 +171,17 @@ MIGRATIONS: list[list[str]] = [
         "CREATE TABLE bn_marks (mark {name} PRIMARY KEY)",
         # Earlier formats show it only where a key with a label has made a version.
         "INSERT INTO bn_marks SELECT 'served with keys' FROM bn_versions WHERE author IS NOT NULL LIMIT 1",
+        # Which fit's lesson a version's traffic is held to.
+        *(
+            f"ALTER TABLE {x} ADD COLUMN lineage BIGINT NOT NULL DEFAULT 0"
+            for x in ("bn_versions", "bn_snapshots", "bn_parts")
+        ),
+        *(
+            f"ALTER TABLE bn_incidents ADD COLUMN {x}"
+            for x in ("opened_at DOUBLE PRECISION", "ended_by TEXT", "what TEXT")
+        ),
+        """UPDATE bn_incidents SET opened_at = starts_at, what = CASE WHEN label = '' THEN 'unusual' ELSE label END,
+            ended_by = CASE state WHEN 'accepted' THEN 'accepted' WHEN 'ended' THEN 'mended' END""",
     ],
 ]
 

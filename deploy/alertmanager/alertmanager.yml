@@ -1,7 +1,7 @@
 route:
   receiver: webhook
-  # One notification for a layer or a model, however many of its feeds have an incident.
-  group_by: [alertname, job, name, layer, model]
+  # One notification for each incident.
+  group_by: [alertname, job, name, id, layer, model]
   group_wait: 10s
   group_interval: 1m
   repeat_interval: 4h

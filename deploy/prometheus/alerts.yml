@@ -2,15 +2,34 @@
 groups:
   - name: batchnorm-data
     rules:
-      # What pages. While no replica can be scraped it goes on firing, so that a restart does not resolve it.
+      # What pages, once for each incident. While no replica can be scraped it goes on firing, so that a restart does
+      # not resolve it.
       - alert: BatchNormIncident
         expr: |
-          max by (job, name) (bn_incidents_open) > 0
-            or max by (job, name) (ALERTS{alertname="BatchNormIncident"}) unless on (job) bn_layers
+          max by (job, name, id, what) (bn_incident_open)
+            or max by (job, name, id, what) (ALERTS{alertname="BatchNormIncident"}) unless on (job) bn_layers
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.name }} has an open incident"
+          summary: "{{ $labels.name }}: {{ $labels.what }}"
+          description: >-
+            `docker compose exec batchnorm bnserve incidents --open --prefix {{ $labels.name }}` says what happened,
+            and what to do. Without compose, leave out `docker compose exec batchnorm`.
+          link: >-
+            {{ or (reReplaceAll "^[$].*|/$" "" $externalLabels.batchnorm_url) "http://127.0.0.1:8000" -}}
+            /#/incidents/{{ $labels.id }}
+
+      # The incidents beyond the 200 that have a series of their own. Each replica's counts are compared with its own.
+      - alert: BatchNormMoreIncidents
+        expr: |
+          max by (job, name) (
+            bn_incidents_open > on (job, instance, name) count by (job, instance, name) (bn_incident_open)
+              or bn_incidents_open > 0 unless on (job, instance, name) bn_incident_open
+          ) or max by (job, name) (ALERTS{alertname="BatchNormMoreIncidents"}) unless on (job) bn_layers
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.name }} has further open incidents"
           description: >-
             `docker compose exec batchnorm bnserve incidents --open --prefix {{ $labels.name }}` says what happened,
             and what to do. Without compose, leave out `docker compose exec batchnorm`.

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -17,6 +17,7 @@ from bn_engine.monitor.blindness import TASKS
 from bn_engine.monitor.drift.comparison import REASONS
 from bn_engine.monitor.drift.ranking import Ranked, Ranking
 from bn_engine.operations import model_drift, models
+from bn_engine.operations.incidents import OpenIncidents
 from service.metrics.counters import BOUNDS, SUM, Tally
 from service.settings import Settings
 
@@ -35,7 +36,7 @@ class Scrape:
     prefix: str  # of the caller's key, who then sees nothing that other layers add to
     tallies: list[Tally]
     ranking: Ranking | None
-    open_incidents: Mapping[str, int]
+    open_incidents: OpenIncidents
     inflight_bytes: int
 
     def __post_init__(self) -> None:
@@ -51,7 +52,7 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
-        yield self._incidents()
+        yield from self._incidents()
         drift_channels = yield from self._drift()
         yield from self._statistics(self.settings.metrics_max_channel_series - drift_channels)
         yield from self._health()
@@ -63,12 +64,16 @@ class Scrape:
         yield _counter("bn_requests", "Answered requests.", ["layer", "operation", "status"], requests.items())
         yield _counter("bn_samples", "Rows learnt from or served.", ["layer", "mode"], samples.items())
 
-    def _incidents(self) -> Metric:
+    def _incidents(self) -> Iterator[Metric]:
         """No budget holds for a name with an open incident, since that is what pages."""
         quiet = dict.fromkeys((self._model_of(layer) or layer.name for layer in self._shown), 0)
-        counts = quiet | {name: count for name, count in self.open_incidents.items() if covers(self.prefix, name)}
+        counts = quiet | {
+            name: count for name, count in self.open_incidents.counts.items() if covers(self.prefix, name)
+        }
         meaning = "The open incidents of a layer or a whole model, in all of its feeds."
-        return _gauge("bn_incidents_open", meaning, ["name"], [([name], count) for name, count in counts.items()])
+        yield _gauge("bn_incidents_open", meaning, ["name"], [([name], count) for name, count in counts.items()])
+        oldest = [(labels, 1) for labels in self.open_incidents.oldest if covers(self.prefix, labels[0])]
+        yield _gauge("bn_incident_open", "1 for each of the 200 oldest open incidents.", ["name", "id", "what"], oldest)
 
     def _drift(self) -> Generator[Metric, None, int]:
         """Returns how many series with a channel or source label it made."""

@@ -65,8 +65,8 @@ async def metrics(request: Request, call: CurrentCall) -> Reply:
 
     def render() -> bytes:
         tallies = [own, *runtime.workers.others()]
-        engine, prefix, counts = runtime.engine, call.grant.prefix, runtime.open_incidents
-        return generate_latest(Scrape(engine, runtime.settings, prefix, tallies, ranking, counts, runtime.budget.used))
+        engine, prefix, found = runtime.engine, call.grant.prefix, runtime.open_incidents
+        return generate_latest(Scrape(engine, runtime.settings, prefix, tallies, ranking, found, runtime.budget.used))
 
     return Reply([await asyncio.wrap_future(_SCRAPES.submit(render))], CONTENT_TYPE)
 
@@ -84,7 +84,7 @@ async def _count_incidents(runtime: Runtime) -> None:
     """While the store is away or slow, the last counts stand, so that no alert resolves for that."""
     if runtime.engine.cache.in_touch:
         with suppress(Unavailable, TimeoutError):
-            counting = runtime.engine.look_up(incidents.open_counts, runtime.engine)
+            counting = runtime.engine.look_up(incidents.open_ones, runtime.engine)
             runtime.open_incidents = await asyncio.wait_for(counting, _RANKING_PATIENCE_SECONDS)
 
 

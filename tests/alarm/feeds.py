@@ -10,6 +10,7 @@ from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.monitor.alarm import documents
 from bn_engine.monitor.alarm.subject import LayerSubject
 from bn_engine.monitor.alarm.timeline import Step, Timeline
+from bn_engine.monitor.judging.subject import FeedId
 from bn_engine.monitor.parts import Arrival, Served
 
 MONDAY = 2801 * 7 * DAY + 4 * DAY  # midnight, UTC
@@ -44,12 +45,17 @@ class Replay:
         self.timeline = Timeline(LayerSubject("t", "", settings, layers, baseline=lambda _: normal))
         self.step, self.now = step, MONDAY
 
-    def send(self, rows, complete=True):
+    def send(self, rows, uptime=1):
         """One step: an array of rows, a list of parts, or None for silence. Returns the verdicts."""
         parts = rows if isinstance(rows, list) else [] if rows is None or not len(rows) else [part(rows)]
-        verdicts = self.timeline.advance(Step(self.now, parts, complete))
+        verdicts = self.timeline.advance(Step(self.now, parts, uptime))
         self.now += self.step
         return verdicts
+
+    def accept(self, label=""):
+        """Accept the newest incident of the feed with this label."""
+        row = [each for each in self.incidents if each.label == label and each.state == "open"][-1]
+        self.timeline.accept_elsewhere(self.timeline.accept(FeedId(row.kind, row.label), row.id, self.now))
 
     def repeat(self, steps, make):
         """Send so many steps, and return when the first began."""

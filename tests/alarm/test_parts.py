@@ -47,7 +47,7 @@ class Shops(Replay):
 def test_of_200_shops_the_broken_one_is_named_and_the_healthy_ones_stay_quiet(rng, split):
     shops = Shops(rng, split, 200, steps=14)
     steps = shops.run(20)
-    assert sum(any((x.values and x.values.unusual.any()) or x.shortfall for x in step.values()) for step in steps) <= 1
+    assert sum(any(x.troubles() for x in step.values()) for step in steps) <= 1
     for fault in FAULTS.values():
         shops.timeline.incidents.clear()
         shops.run(1, shop0=fault)
@@ -157,4 +157,4 @@ def test_new_sources_displace_none_and_idle_ones_are_forgotten(rng, monkeypatch)
         assert send("x") == {"x", "y", "z"}
     assert send("x") == {"x"}
     assert send("a", "x") == {"a", "x"}
-    assert replay.timeline.feeds[FeedId("source", "x")].ranges.steps == 32
+    assert replay.timeline.feeds[FeedId("source", "x")].usuals.latest.steps == 32

@@ -86,7 +86,7 @@ def test_unchanged_traffic_is_unusual_in_at_most_1_percent_of_its_steps(rng, dra
     replay = Replay(tuple("abcdefgh"))
     replay.repeat(31, lambda: DRAWS[draw](rng, (rng.integers(*rows), 8)))
     verdicts = [replay.send(DRAWS[draw](rng, (rng.integers(*rows), 8)))[WHOLE] for _ in range(200)]
-    assert sum(verdict.values.unusual.any() for verdict in verdicts) <= 2
+    assert sum(bool(verdict.troubles()) for verdict in verdicts) <= 2
 
 
 def daily(replay, rng, change=lambda x: x):
@@ -274,4 +274,4 @@ def test_a_muted_channel_opens_nothing_and_its_fault_is_not_learnt(rng):
     replay.repeat(31, spoiling(rng, 200, lambda x: x))
     replay.repeat(60, spoiling(rng, 200, lambda x: x * 100))
     assert replay.incidents == []
-    assert replay.timeline.feeds[WHOLE].ranges.usual.high[4, 0] < 110
+    assert replay.timeline.feeds[WHOLE].usuals.latest.usual.high[4, 0] < 110

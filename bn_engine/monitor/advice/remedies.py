@@ -1,9 +1,9 @@
 """What to do about an incident. Where the statistics are to blame, it names the version to go back to."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from bn_core.errors import NotFound
 from bn_engine.catalog.cache import Cache
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.monitor.advice.last_good import good_snapshot, kept_version, last_good
-from bn_engine.monitor.checks import LAYER_CHECKS
+from bn_engine.monitor.checks import CHECKS, LAYER_CHECKS
 from bn_engine.monitor.checks.statistics import Statistics
-from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.limits import RangeCheck
 from bn_engine.monitor.judging.measures import MEASURES
 from bn_engine.monitor.judging.numbers import utc
@@ -70,8 +69,9 @@ def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
 
 def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
     """Return where to look for the cause of a fault in the traffic."""
-    if set(Volume.reasons) & set(reasons):
-        text = Volume.first_look
+    of_feed = [check for check in CHECKS if check.first_look and set(check.reasons) & set(reasons)]
+    if of_feed:
+        text = of_feed[0].first_look
     elif is_model:
         text = "Check the sensor and the preprocessing for what changed around {time}."
     else:
@@ -97,7 +97,8 @@ def _changed_with_them(cache: Cache, subject: Subject, served: Served, trusted: 
 
 
 def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advice]:
-    reasons, channels = incident.details["present_reasons"], incident.details["channels"]
+    reasons = incident.details["present_reasons"]
+    channels = [channel for channel in incident.details["channels"] if not channel.get("until")]
     is_model = bool(cache.whole_model(incident.name))
     yield first_look(reasons, incident.starts_at, is_model)
     if is_model and not {"silent", "volume"} >= {*reasons}:
@@ -105,12 +106,12 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"
     yield Advice(f"{case}, accept the incident.", f"bnserve accept {incident.id}")
     if channels and not is_model:
-        yield _muting(incident)
+        yield _muting(incident, channels)
 
 
-def _muting(incident: StoredIncident) -> Advice:
+def _muting(incident: StoredIncident, channels: Sequence[Any]) -> Advice:
     """Suggest muting the incident's worst channel."""
-    worst, *others = incident.details["channels"]
+    worst, *others = channels
     has_name = worst["name"] and worst["name"].isprintable()
     channel = worst["name"] if has_name else str(worst["index"])
     title = channel if has_name else f"channel {channel}"

@@ -24,7 +24,7 @@ class Standing(NamedTuple):
 
     verdict: Verdict
     unusual: Troubles
-    open: Troubles  # in its incident
+    open: Troubles  # in its incidents
 
 
 class Attribution(NamedTuple):
@@ -50,7 +50,7 @@ def attribute(
     - A trouble in a few subfeeds is theirs, even where it shows in the whole feed. Of a source, a tag and a key that
       all show it, the one with the fewest rows answers.
     - Any other trouble that the whole feed shows, or that most subfeeds do, is the whole feed's.
-    - A subfeed keeps what its incident already has, and opens nothing that the whole feed's incident has.
+    - A subfeed keeps what its incidents already have, and opens nothing that the whole feed's have.
     """
     whole = standings[WHOLE]
     troubled = {feed: each.unusual + each.open for feed, each in standings.items() if each.unusual or each.open}
@@ -96,17 +96,20 @@ def _spreads(
         shown = [(own[name], subfeeds[feed]) for feed, own in suspected.items() if name in own]
         count = sum((flags for flags, _ in shown), nothing)
         rows = sum((flags * each.verdict.rows for flags, each in shown), nothing)
-        showing = sum((each.unusual[name] for _, each in shown), nothing)
+        known = sum((flags & each.open[name] for flags, each in shown), nothing)  # each has its incident already
+        showing = sum((each.unusual[name] & ~each.open[name] for _, each in shown), nothing)
         peers = sum(feed in suspected or each.verdict.has_judged(topic.check) for feed, each in subfeeds.items())
-        are_few = ((count == 1) | (2 * count <= peers)) & (count > 0) & (rows < whole.verdict.rows)
+        are_few = (count - known <= 1) | (2 * (count - known) <= peers - known)
+        are_few &= (count > 0) & ((rows < whole.verdict.rows) | (known > 0))
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
+        is_doubtful &= rows < whole.verdict.rows
         causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.explains)}
         without_them = partial(rest, [feed for feed, own in suspected.items() if causes & own.keys()])
         suspects = Suspects(are_few, verdicts, whole.verdict, is_doubtful, without_them)
         is_confined, is_majority = (
             topic.is_confined_to(suspects),
-            (2 * showing > peers) & (showing >= _FEWEST_FOR_MAJORITY),
+            (2 * showing > peers - known) & (showing >= _FEWEST_FOR_MAJORITY) & topic.is_in_rows,
         )
         spreads[name] = _Spread(count, rows, is_majority, is_confined, is_confined & topic.is_all_of_it(suspects))
     return spreads

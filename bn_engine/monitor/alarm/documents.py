@@ -1,7 +1,8 @@
 """Incidents and lessons as the documents that the server answers with, and that a backtest prints."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -12,7 +13,7 @@ from bn_core.names import key_of
 from bn_core.profile.profile import Profile
 from bn_engine.layers.config import LayerConfig
 from bn_engine.monitor.alarm.evidence import Course
-from bn_engine.monitor.alarm.incident import Incident
+from bn_engine.monitor.alarm.incident import Incident, Trouble
 from bn_engine.monitor.alarm.replay import Lessons
 from bn_engine.monitor.checks import CHECKS, listed_reasons
 from bn_engine.monitor.judging.check import Fault
@@ -20,39 +21,57 @@ from bn_engine.monitor.judging.measures import ROW
 from bn_engine.monitor.judging.subject import WHOLE, Subject
 from bn_engine.store.incidents import StoredIncident
 
+_MOST_CHANNELS = 100  # that an incident lists
 _MOST_NAMED = 3  # of the channels besides the worst
 _MOST_LISTED = 1000  # of a history's own faults, and of its keys that are too short
 _MOST_QUANTILES = 128  # enough for a fault in 1% of the rows to show
 
 
 def stored(subject: Subject, incident: Incident) -> StoredIncident:
+    troubles = incident.worst_first
+    faults = [fault for trouble in troubles for fault in trouble.faults]
+    of_channels = [fault for fault in faults if fault.channel is not None]
     return StoredIncident(
         id=incident.id(subject),
         name=subject.name,
         kind=incident.feed.kind,
         label=incident.feed.label,
-        state="open" if incident.end is None else "ended",
+        state="open" if incident.end is None else "accepted" if incident.ended_by == "accepted" else "ended",
         starts_at=incident.start,
         ends_at=incident.end,
         details={
-            "reasons": incident.reasons,
-            "present_reasons": incident.present_reasons(subject),
-            "kind": incident.kind,
-            "channels": [_channel_document(subject, fault) for fault in incident.faults],
+            "reasons": listed_reasons(reason for fault in faults for reason in fault.reasons),
+            "present_reasons": listed_reasons(
+                y for x in incident.troubles for fault in x.faults for y in fault.reasons
+            ),
+            "kind": subject.kind_of(of_channels) if of_channels else None,
+            "size": max(trouble.size for trouble in troubles),
+            "last_rows_at": next((_time(x.detail) for x in faults if "silent" in x.reasons and x.detail > 0), None),
+            "channels": [_channel_document(subject, incident, own) for own in _by_channel(incident).values()],
             "summary": _summary(subject, incident),
         },
+        opened_at=incident.opened_at,
+        ended_by=incident.ended_by,
+        what=incident.what,
     )
 
 
 def incident_document(incident: StoredIncident, advice: Iterable[tuple[str, str | None]]) -> dict[str, Any]:
+    end = None if incident.ends_at is None else _time(incident.ends_at)
     return {
         "id": incident.id,
         "name": incident.name,
         **feed_fields(incident.kind, incident.label),
         "state": incident.state,
         "start": _time(incident.starts_at),
-        "end": None if incident.ends_at is None else _time(incident.ends_at),
-        **{field: incident.details[field] for field in ("reasons", "kind", "channels", "summary")},
+        "opened_at": _time(incident.opened_at),
+        "end": end,
+        "ended_by": incident.ended_by,
+        **{field: incident.details.get(field) for field in ("reasons", "kind", "size", "last_rows_at", "summary")},
+        "channels": [
+            channel | {"since": channel.get("since", _time(incident.starts_at)), "until": channel.get("until") or end}
+            for channel in incident.details["channels"]
+        ],
         "advice": [{"text": text, "command": command} for text, command in advice],
         "accepted_by": incident.accepted_by,
         "note": incident.note,
@@ -72,7 +91,7 @@ def evidence_document(subject: Subject, incident: Incident) -> dict[str, Any]:
         ],
         "channels": [
             _course_document(subject, incident, fault, courses[fault.channel])
-            for fault in incident.faults
+            for (_, fault), *_ in _by_channel(incident).values()
             if fault.channel in courses and fault.measure in courses[fault.channel].names
         ],
     }
@@ -118,23 +137,36 @@ def lessons_document(lessons: Lessons, config: LayerConfig) -> dict[str, Any]:
     }
 
 
+def _by_channel(incident: Incident) -> dict[int | None, list[tuple[Trouble, Fault]]]:
+    """Return each channel's faults with their troubles, the worst first."""
+    by_channel = defaultdict[int | None, list[tuple[Trouble, Fault]]](list)
+    for trouble in incident.worst_first:
+        for fault in (fault for fault in trouble.faults if fault.channel is not None):
+            by_channel[fault.channel].append((trouble, fault))
+    return dict(islice(by_channel.items(), _MOST_CHANNELS))
+
+
 def _summary(subject: Subject, incident: Incident) -> str:
-    """Return one sentence: where, what, in which direction and by how much."""
+    """Return one sentence about its worst step: where, what, in which direction and by how much."""
     checks, clauses = {check.name: check for check in CHECKS}, []
-    for fault in incident.faults[:1]:
-        witness = f" for {incident.witness.title}, as for most {incident.witness.kind}s" if incident.witness else ""
-        clauses.append(checks[fault.check].sentence(subject, fault) + witness + _other_channels(subject, incident))
-    if incident.feed_fault and incident.feed_fault.check in incident.troubles:
-        clauses.append(checks[incident.feed_fault.check].sentence(subject, incident.feed_fault))
+    troubles = [trouble for trouble in incident.worst_first[: len(incident.troubles) or None] if trouble.faults]
+    of_columns = [trouble for trouble in troubles if trouble.faults[0].channel is not None]
+    for trouble in of_columns[:1]:
+        fault, witness = trouble.faults[0], trouble.witness
+        shown_by = f" for {witness.title}, as for most {witness.kind}s" if witness else ""
+        others = {
+            y.channel: None for x in of_columns for y in x.faults if y.channel != fault.channel and subject.width > 1
+        }
+        clauses.append(
+            checks[fault.check].sentence(subject, fault) + shown_by + _others([subject.title(x or 0) for x in others])
+        )
+    of_feed = (trouble.faults[0] for trouble in troubles if trouble.faults[0].channel is None)
+    clauses += [checks[fault.check].sentence(subject, fault) for fault in of_feed]
     where = subject.name if incident.feed == WHOLE else f"{incident.feed.title} of {subject.name}"
     return f"In {where}, {'; '.join(clauses)}."
 
 
-def _other_channels(subject: Subject, incident: Incident) -> str:
-    """Name the other columns that are in trouble. A model has only one."""
-    of_columns = [flags for name, flags in incident.troubles.items() if subject.topics[name].has_columns]
-    others = incident.faults[1:] if len(subject.muted) > 1 else []
-    names = [subject.title(x.channel or 0) for x in others if any(flags[x.channel] for flags in of_columns)]
+def _others(names: list[str]) -> str:
     if len(names) > _MOST_NAMED + 1:
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
     if len(names) < 2:
@@ -142,16 +174,20 @@ def _other_channels(subject: Subject, incident: Incident) -> str:
     return f", and {', '.join(names[:-1])} and {names[-1]} are unusual too"
 
 
-def _channel_document(subject: Subject, fault: Fault) -> dict[str, Any]:
+def _channel_document(subject: Subject, incident: Incident, own: Sequence[tuple[Trouble, Fault]]) -> dict[str, Any]:
+    fault, troubles = own[0][1], [trouble for trouble, _ in own]
     layer, index, name = subject.locate(fault.channel or 0)
+    goes_on = any(trouble is each for trouble in troubles for each in incident.troubles)
     return {
         "layer": layer,
         "index": index,
         "name": name,
-        "reasons": listed_reasons(fault.reasons),
+        "reasons": listed_reasons(reason for _, each in own for reason in each.reasons),
         "measure": fault.measure,
         "seen": _finite(fault.seen),
         "usual": [_finite(fault.low), _finite(fault.high)],
+        "since": _time(min(trouble.since for trouble in troubles)),
+        "until": None if goes_on else _time(max(trouble.until for trouble in troubles)),
     }
 
 

@@ -10,10 +10,9 @@ import numpy as np
 from bn_core.arrays import Floats
 from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
-from bn_engine.monitor.checks.statistics import SERVED_MEAN, SERVED_SIGMA, Statistics
+from bn_engine.monitor.checks.statistics import SERVED_MEAN, SERVED_SIGMA, Misfit
 from bn_engine.monitor.judging.check import Verdict
 from bn_engine.monitor.judging.measures import ROW, in_plain_units
-from bn_engine.monitor.judging.ranges import Ranges
 from bn_engine.monitor.judging.subject import FeedId
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed, PackedProfile
@@ -45,6 +44,7 @@ class Course:
         usual = [
             _readings(table, None, channel, place) for table in ((limits.low, limits.high) if limits else (None, None))
         ]
+        trail = [x for x in trail if place is None or x.unusual is None or not x.unusual[place]]
         steps = [[x.start, x.end, False, *_readings(x.measures, x.served, channel, place).values()] for x in trail]
         earlier = [x.profile.of_channels(np.array([place])) for x in trail if x.start < start and place is not None]
         table, ranges = np.array(steps, float).reshape(-1, 3 + len(usual[0])), np.array([[*x.values()] for x in usual])
@@ -52,12 +52,12 @@ class Course:
 
     def extend(self, verdict: Verdict, end: int) -> None:
         """Add a step, unless it has too few rows to be measured yet."""
-        values, misfit = verdict.findings.get(Ranges.name), verdict.findings.get(Statistics.name)
+        values, misfit = verdict.get(Values), verdict.get(Misfit)
         if values is None:
             return
         place, served = values.subject.place_among_watched(self.channel), values.profile.get(Served)
         is_unusual = (place is not None and values.unusual[place]) or (misfit and misfit.by[self.channel] > 0)
-        readings = _readings(values.measures.value, served and served.statistics, self.channel, place)
+        readings = _readings(values.measures.value, served.statistics if served else None, self.channel, place)
         self.steps = _with_step(self.steps, [values.start, end, bool(is_unusual), *map(readings.get, self.names)])
         if is_unusual:
             own = values.profile.of_channels(np.array([self.channel]))
@@ -71,7 +71,7 @@ class Evidence:
 
     def follow(self, worst: Sequence[int], feed: FeedId, verdict: Verdict, trail: Trail, start: int) -> None:
         """Begin a course for each of the worst channels that has none. The incident began at `start`."""
-        values, followed = verdict.findings.get(Ranges.name), {course.channel for course in self.courses}
+        values, followed = verdict.get(Values), {course.channel for course in self.courses}
         if values is None or followed >= set(worst):
             return
         earlier = [each for each in trail.latest(trail_length(values.subject, feed)) if each.start < values.start]

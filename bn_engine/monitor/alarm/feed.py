@@ -1,8 +1,7 @@
-"""One feed through its steps: it joins small ones, runs its checks on them, and keeps its incident."""
+"""One feed through its steps: it runs its checks on them, and keeps its troubles."""
 
-import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Annotated, Any
 
@@ -10,15 +9,17 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter, ValidationInfo
 
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.alarm.incident import Incident
+from bn_engine.monitor.alarm.docket import Docket
+from bn_engine.monitor.alarm.incident import Incident, as_flags
 from bn_engine.monitor.alarm.trail import LONGEST, Footprint, Trail
 from bn_engine.monitor.checks import CHECKS
 from bn_engine.monitor.checks.statistics import Statistics
-from bn_engine.monitor.checks.volume import Volume
-from bn_engine.monitor.judging.check import Check, Joined, Observation, Troubles, Verdict
-from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
-from bn_engine.monitor.judging.ranges import Lesson, Ranges
+from bn_engine.monitor.checks.volume import RowCount, Volume
+from bn_engine.monitor.judging.check import Acceptance, Check, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.ranges import Lesson
 from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.judging.usuals import Usuals
+from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed
 
 
@@ -51,15 +52,13 @@ class FeedState:
     first_step: int | None = None  # with live rows; it is partial, so its volume means nothing
     last_step: int | None = None
     from_file: bool = False
-    waiting: Joined | None = None
-    incident: Incident | None = None
-    last_incident: float = -math.inf  # its start. A later one starts later, so that ids never repeat
+    docket: Docket = field(default_factory=Docket)
     footprints: int = 0  # that it has left in its trail
     counts: Packed | None = None  # the rows of its latest steps, as `Evidence` has them
 
 
 class Feed:
-    """For each step, call `observe`, `judge` and `conclude`. Only a feed changes its own state."""
+    """For each step, call `observe`, `judge`, the docket's `note` and `conclude`."""
 
     def __init__(
         self, subject: Subject, identity: FeedId, state: FeedState | None = None, trail: Trail | None = None
@@ -69,8 +68,12 @@ class Feed:
         self.trail = trail or Trail()
 
     @property
-    def ranges(self) -> Ranges:
-        return self.state.checks[Ranges.name]  # type: ignore[no-any-return]
+    def docket(self) -> Docket:
+        return self.state.docket
+
+    @property
+    def usuals(self) -> Usuals:
+        return self.state.checks[Usuals.name]  # type: ignore[no-any-return]
 
     @property
     def volume(self) -> Volume:
@@ -82,106 +85,89 @@ class Feed:
 
     @property
     def status(self) -> str:
-        return "retired" if self.volume.is_retired else "watching" if self.ranges.usual else "learning"
+        return "retired" if self.volume.is_retired else "watching" if self.usuals.latest.usual else "learning"
 
     @property
     def is_dormant(self) -> bool:
         """Whether a step without rows means nothing to it."""
         return self.volume.is_retired or self.state.first_step is None
 
-    def is_idle(self, since: int) -> bool:
-        """Say whether it has had no rows since then, and nothing else is a reason to keep it."""
-        state = self.state
-        return state.last_step is not None and state.last_step <= since and not (state.from_file or state.incident)
+    @property
+    def is_disposable(self) -> bool:
+        return not (self.state.from_file or self.docket.incidents)
+
+    @property
+    def is_stranger(self) -> bool:
+        """Whether its name has come in one step only, and may be junk."""
+        return (
+            self.is_disposable and self.state.first_step == self.state.last_step and not self.subject.is_known(self.id)
+        )
+
+    @property
+    def rows_lately(self) -> float:
+        return 0 if self.state.counts is None else float(self.state.counts[:, 1].sum())
 
     def observe(
-        self, start: int, complete: bool, arrived: Profile | None, kin: Sequence[Mapping[str, Any]]
+        self, start: int, uptime: float, arrived: Mapping[int, Profile], kin: Sequence[Mapping[str, Any]], peers: int
     ) -> Observation:
         """Take a step's rows in, and return the step as the checks see it."""
         state = self.state
         if arrived:
             if self.is_dormant:
                 state.first_step, self.volume.is_retired = start, False
-            earlier, state.last_step = state.waiting, start
-            state.waiting = Joined(start, arrived, complete)
-            if earlier:
-                state.waiting = Joined(
-                    earlier.start, Profile.merged([earlier.profile, arrived]), earlier.complete and complete
-                )
-        due = state.waiting if state.waiting and state.waiting.profile.rows >= FEWEST_ROWS_A_STEP else None
-        is_counted = complete and not self.is_dormant and start != state.first_step
-        return Observation(self.subject, self.id, start, arrived, complete, is_counted, due, kin)
+            state.last_step = start
+        is_counted = not self.is_dormant and start != state.first_step
+        step = Observation(
+            self.subject, self.id, start, arrived, uptime * is_counted, state.first_step, state.checks, kin, peers
+        )
+        for check in state.checks.values():
+            check.take(step)
+        return step
 
     def judge(self, step: Observation) -> Verdict:
-        findings = {name: check.judge(step) for name, check in self.state.checks.items()}
-        return Verdict(step.rows, {name: finding for name, finding in findings.items() if finding})
+        return Verdict(step.rows, [finding for check in self.state.checks.values() for finding in check.judge(step)])
 
-    def probe(self, step: Observation, rows: Joined) -> Verdict:
-        """Return the verdict on the values of these rows alone, however few, and change nothing."""
-        values = self.ranges.values(
-            self.subject, self.id, rows.start, step.start, rows.profile, step.kin[0][Ranges.name]
-        )
-        return Verdict(rows.profile.rows, {Ranges.name: values})
+    def judge_early(self, step: Observation, verdict: Verdict, troubles: Troubles) -> None:
+        """Add the verdict on the rows that are waiting for more, if they show one of these troubles."""
+        for ranges in (self.usuals.by_lineage[lineage] for lineage in step.arrived):
+            if ranges.waiting and (values := self.usuals.probe(step, ranges.waiting)).troubles() & troubles:
+                step.due.append(ranges.waiting)
+                verdict.findings.append(values)
+                ranges.waiting = ranges.odd = None
 
-    def report(self, step: Observation, verdict: Verdict, troubles: Troubles, witness: FeedId | None) -> Incident:
-        """Open an incident for these troubles, or add them to the open one. They may be shown by a `witness`."""
-        state, length = self.state, self.subject.settings.step
-        if state.incident is None:
-            first = min(finding.start for finding in verdict.findings.values() if finding.troubles() & troubles)
-            state.last_incident = min(max(first, state.last_incident + length), step.start)
-            state.incident = Incident(self.id, int(state.last_incident), troubles)
-        state.incident.note(self.subject, verdict, troubles, step.start + length)
-        state.incident.witness = witness
-        return state.incident
-
-    def leave_trail(self, step: Observation, verdict: Verdict, is_unusual: bool) -> None:
-        """Keep a step's number of rows and, if nothing in it is unusual, its footprint."""
-        state, counted, values = self.state, verdict.findings.get(Volume.name), verdict.findings.get(Ranges.name)
-        count = [step.start, verdict.rows, counted.usual if counted else np.nan, bool(counted and counted.shortfall)]
-        state.counts = np.vstack([count] if state.counts is None else [state.counts[-LONGEST:], count])
-        if values and not is_unusual:
+    def conclude(self, step: Observation, verdict: Verdict, shown: Troubles) -> None:
+        """Leave a trail, and let the checks learn from all that is not in trouble, whichever feed answers for that."""
+        state, count, values = self.state, verdict.get(RowCount), verdict.get(Values)
+        line = [step.start, verdict.rows, count.usual if count else np.nan, bool(count and count.shortfall)]
+        state.counts = np.vstack([line] if state.counts is None else [state.counts[-LONGEST:], line])
+        if values and not values.unusual.all():
             self.trail.added.append(Footprint.of(state.footprints, values, step.start + self.subject.settings.step))
             state.footprints += 1
+        troubled = shown + as_flags(self.subject, self.docket.reported) if self.docket.incidents else shown
+        for check in state.checks.values():
+            check.learn(step, verdict, troubled)
 
-    def conclude(self, step: Observation, verdict: Verdict, is_unusual: bool) -> None:
-        """Let the checks learn from the step. It `is_unusual` even if another feed answers for that."""
-        checks = self.state.checks
-        for name, check in checks.items():
-            check.learn(step, verdict.findings.get(name), not is_unusual and self.state.incident is None)
-        if step.due:
-            self.state.waiting = None
-        if all(check.has_seen_enough(self.subject.settings) for check in checks.values()):
-            for check in checks.values():
-                check.finish_learning(self.subject)
-
-    def calm_down(self, step: Observation, verdict: Verdict) -> Incident | None:
-        """Count a step towards the end of the incident, if it was judged in all that the incident is about."""
-        incident = self.state.incident
-        if incident is None or step.due is None or (Volume.name in incident.troubles and not step.complete):
-            return None
-        if any(finding.lingers(fault) for finding in verdict.findings.values() for fault in incident.faults):
-            return None
-        incident.note_calm(step.due.start)
-        return self._after_a_change(incident)
-
-    def accept(self, troubles: Troubles | None = None) -> Troubles:
-        """Take these troubles for usual, or else close the incident and take its own. Return the troubles."""
-        if troubles is None:
-            incident, self.state.incident = self.state.incident, None
-            troubles = incident.troubles if incident else Troubles()
+    def accept(self, acceptance: Acceptance) -> None:
+        """Take some troubles for usual, except those that the feed has an incident of its own for."""
+        troubles = acceptance.troubles - as_flags(self.subject, self.docket.reported)
+        self.docket.unreported = [
+            each for each in self.docket.unreported if not as_flags(self.subject, [each]) & troubles
+        ]
         for check in self.state.checks.values():
-            check.accept(self.subject, troubles)
-        return troubles
+            check.accept(self.subject, replace(acceptance, troubles=troubles))
 
-    def mute(self, now: int) -> Incident | None:
-        """Apply the subject's muted channels to the open incident."""
-        if self.state.incident:
-            self.state.incident.mute(self.subject, now)
-        return self._after_a_change(self.state.incident)
+    def mute(self, now: int) -> list[Incident]:
+        """Take the muted channels' troubles out of their incidents, and return the incidents."""
+        incidents, muted = list(self.docket.incidents), self.subject.muted
+        for incident in incidents:
+            own = [x for x in incident.troubles if all(y.channel is not None and muted[y.channel] for y in x.faults)]
+            self.docket.close(incident, own, "muted", now)
+            incident.past = [x for x in incident.past if incident.end is not None or not any(x is y for y in own)]
+        return incidents
 
-    def teach(self, lesson: Lesson, follows_on: bool = False) -> None:
-        """Learn a history, which ends the learning. With `follows_on`, the next step follows that history."""
-        self.ranges.adopt(self.subject, lesson, follows_on)
+    def teach(self, lesson: Lesson, lineage: int = 0, parent: int | None = None, follows_on: bool = False) -> None:
+        """Learn a history under a lineage, on top of its `parent`. With `follows_on`, the next step follows it."""
+        self.usuals.teach(self.subject, lesson, lineage, parent, follows_on)
         self.state.from_file = True
 
     def teach_volume(self, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()) -> None:
@@ -191,17 +177,4 @@ class Feed:
         for start in range(state.first_step + length, end, length):
             if start not in cut_short:
                 self.volume.count(start, length, rows_by_start.get(start, 0))
-        self.volume.finish_learning(self.subject)
-
-    def unlearn(self, now: int) -> Incident | None:
-        """Forget all that is known of the values, and end the incident. What is known of the volume stays."""
-        if self.state.incident:
-            self.state.incident.end = max(now, self.state.incident.start)
-        self.state.checks[Ranges.name], self.state.from_file = Ranges(), False
-        self.ranges.memory.blocks = []
-        return self._after_a_change(self.state.incident)
-
-    def _after_a_change(self, incident: Incident | None) -> Incident | None:
-        if incident and incident.end is not None:
-            self.state.incident = None
-        return incident
+        self.volume.is_ready, self.volume.last_rows_at = True, state.last_step + length

@@ -1,104 +1,161 @@
-"""An incident while it lasts: what its steps have shown, and how many usual ones have come since."""
+"""A trouble, which is one thing that is wrong in one feed, and an incident, which is troubles that began together."""
 
-from dataclasses import dataclass, field
-from itertools import chain
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import xxhash
 
 from bn_engine.monitor.alarm.evidence import Evidence
-from bn_engine.monitor.checks import listed_reasons
-from bn_engine.monitor.judging.check import Fault, PackedTroubles, Troubles, Verdict
-from bn_engine.monitor.judging.subject import FeedId, Subject
-from bn_engine.monitor.packing import Packed
+from bn_engine.monitor.checks import CHECKS
+from bn_engine.monitor.judging.check import Fault, Troubles, Verdict
+from bn_engine.monitor.judging.measures import MEASURES, ROW
+from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 
-_CALM_STEPS = 3  # usual ones end an incident. Fewer would split one flickering fault into many pages
-_MOST_CHANNELS = 100  # that an incident lists
+EndedBy = Literal["mended", "accepted", "lasting", "worsened", "muted", "relearnt", "deleted"]
+
+_WORSENING = 10.0  # a trouble that grows to so many times its first size is a new one
+_FIRST_STEPS = 2  # give that size, since a fault begins within a step
+_MOST_PAST = 100  # troubles that an incident still lists after they have left it
+_LONGEST_WHAT = 120
+_WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
+_WORDS |= {"outside": "out of range", "volume": "too few rows", "new_values": "new keys"}
+
+
+@dataclass
+class Trouble:
+    topic: str
+    column: int
+    since: int
+    until: int  # the end of its latest unusual step
+    faults: list[Fault]  # of its worst step, with the reasons of all
+    size: float  # of its worst step
+    first_size: float
+    shows: list[str]  # its topic, and the forms of it that its latest step had
+    lineage: int = 0  # of the rows that showed it last
+    latest_reasons: list[str] = field(default_factory=list)
+    steps: int = 1  # that were unusual
+    calm_steps: int = 0
+    calm_since: int | None = None
+    is_own: bool = True  # False while another feed answers for it
+    witness: FeedId | None = None  # whose numbers the faults are, if the trouble shows only in the subfeeds
+
+    @classmethod
+    def all_in(cls, subject: Subject, verdict: Verdict, end: int) -> list["Trouble"]:
+        """Return what is unusual in one step, as troubles of that step alone."""
+        found: dict[tuple[str, int], Trouble] = {}
+        for finding in verdict.findings:
+            shown = finding.troubles()
+            for topic in (name for name in shown if not subject.topics[name].within):
+                by_column = defaultdict[int, list[Fault]](list)
+                for fault in finding.faults(topic):
+                    by_column[0 if fault.channel is None else subject.column_of(fault.channel, shown[topic])].append(
+                        fault
+                    )
+                for column, faults in by_column.items():
+                    size, reasons = statistics.median(x.size for x in faults), [*{y for x in faults for y in x.reasons}]
+                    forms = [x for x, flags in shown.items() if subject.topics[x].within == topic and flags[column]]
+                    trouble = cls(
+                        topic, column, finding.start, end, faults, size, size, [topic, *forms], finding.lineage, reasons
+                    )
+                    found[topic, column] = max(trouble, found.get((topic, column), trouble), key=lambda x: x.size)
+        return list(found.values())
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.topic, self.column
+
+    @property
+    def is_certain(self) -> bool:
+        return any(fault.is_certain for fault in self.faults)
+
+    def worsens_to(self, later: "Trouble") -> bool:
+        return self.steps >= _FIRST_STEPS and later.size >= _WORSENING * self.first_size
+
+    def extend(self, later: "Trouble") -> None:
+        """Add one more unusual step. The worst step tells the story, against what was usual before the first."""
+        worst, other = (later, self) if later.size > self.size else (self, later)
+        earlier, reasons = {x.channel: x for x in self.faults}, {x.channel: x.reasons for x in other.faults}
+        self.faults = [
+            replace(x, reasons=[*dict.fromkeys([*x.reasons, *reasons.get(x.channel, ())])]) for x in worst.faults
+        ]
+        for fault in self.faults:
+            if fault.channel is not None and (first := earlier.get(fault.channel)) and first.measure == fault.measure:
+                fault.typical, fault.sigma = first.typical, first.sigma
+        self.size, self.witness, self.steps = worst.size, worst.witness, self.steps + 1
+        self.first_size = max(self.first_size, later.size) if self.steps <= _FIRST_STEPS else self.first_size
+        self.until, self.shows, self.lineage, self.latest_reasons = (
+            later.until,
+            later.shows,
+            later.lineage,
+            later.latest_reasons,
+        )
+        self.calm_steps, self.calm_since = 0, None
+
+
+def as_flags(subject: Subject, troubles: Iterable[Trouble]) -> Troubles:
+    flags = Troubles()
+    for trouble in troubles:
+        for topic in trouble.shows:
+            width = subject.width if subject.topics[topic].has_columns else 1
+            flags.setdefault(topic, np.zeros(width, bool))[trouble.column] = True
+    return flags
 
 
 @dataclass
 class Incident:
     feed: FeedId
+    number: int  # tells it from the feed's other incidents
     start: int
-    troubles: PackedTroubles  # those that its steps have shown, and that are not mended
+    opened_at: int
+    what: str
+    troubles: list[Trouble]  # that are still going on
+    past: list[Trouble] = field(default_factory=list)
     end: int | None = None
-    faults: list[Fault] = field(default_factory=list)  # those of the latest unusual step first, and the worst first
-    feed_fault: Fault | None = None  # the latest that is about no channel
-    kind: str | None = None
-    witness: FeedId | None = None  # whose numbers the faults are, if the trouble shows only in the subfeeds
-    unusual_until: int = 0  # the end of its latest unusual step
-    unseen_for: dict[str, Packed] = field(default_factory=dict)  # the judged steps since each trouble last showed
-    calm_steps: int = 0
-    calm_since: int | None = None
+    ended_by: EndedBy | None = None
     evidence: Evidence | None = None
 
     def id(self, subject: Subject) -> str:
         """The same incident has the same id on every replica, so it cannot be stored twice."""
-        text = f"{subject.name} {subject.identity} {self.feed.kind} {self.feed.label} {self.start}"
+        text = f"{subject.name} {subject.identity} {self.feed.kind} {self.feed.label} {self.number}"
         return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
     @property
-    def reasons(self) -> list[str]:
-        return listed_reasons(
-            reason for fault in filter(None, [*self.faults, self.feed_fault]) for reason in fault.reasons
-        )
-
-    def present_reasons(self, subject: Subject) -> list[str]:
-        """Return the reasons, less those of the troubles that another has outlasted."""
-        over = {
-            reason for name, topic in subject.topics.items() if name not in self.troubles for reason in topic.reasons
-        }
-        return [reason for reason in self.reasons if reason not in over]
-
-    def note(self, subject: Subject, verdict: Verdict, troubles: Troubles, step_end: int) -> None:
-        """Add what an unusual step shows in these troubles."""
-        self.unusual_until, self.troubles = step_end, self.troubles + troubles
-        self.calm_steps, self.calm_since = 0, None
-        shown = []
-        for fault in chain.from_iterable(finding.faults(troubles) for finding in verdict.findings.values()):
-            if fault.channel is None:
-                self.feed_fault = fault.with_reasons(self.feed_fault.reasons if self.feed_fault else ())
-            else:
-                shown.append(fault)
-        if shown:
-            self._list(shown)
-            self._drop_what_is_over(subject, verdict.troubles())
-            self.kind = subject.kind_of(shown)
-
-    def note_calm(self, start: int) -> None:
-        """Count a usual step. Enough of them in a row end the incident, as of the first."""
-        self.calm_steps += 1
-        self.calm_since = start if self.calm_since is None else self.calm_since
-        if self.calm_steps >= _CALM_STEPS:
-            self.end = max(self.calm_since, self.unusual_until)  # joined steps can begin before a silence
-
-    def mute(self, subject: Subject, now: int) -> None:
-        """End the incident if only muted columns have shown it, and else drop those from it."""
-        left = self.troubles - Troubles(
-            {name: subject.muted for name in self.troubles if subject.topics[name].has_columns}
-        )
-        if not left:
-            self.end = max(now, self.start)
-        elif subject.muted.any():
-            self.troubles, self.faults = left, [fault for fault in self.faults if not subject.muted[fault.channel]]
-
-    def _drop_what_is_over(self, subject: Subject, shown: Troubles) -> None:
-        """What has been mended meanwhile must not become usual when the rest is accepted."""
-        left = {}
-        for name, flags in self.troubles.items():
-            self.unseen_for[name] = np.where(shown[name], 0, 1 + self.unseen_for.get(name, 0 * flags))
-            left[name] = (
-                flags & (self.unseen_for[name] < _CALM_STEPS) & (subject.topics[name].is_in_rows or name in shown)
+    def worst_first(self) -> list[Trouble]:
+        """All its troubles. Those that go on come first, and among them an earlier check's and then a larger one."""
+        order = {check.name: place for place, check in enumerate(CHECKS)}
+        return [
+            trouble
+            for troubles in (self.troubles, self.past)
+            for trouble in sorted(
+                troubles, key=lambda x: (min((order[y.check] for y in x.faults), default=len(order)), -x.size)
             )
-        self.troubles = Troubles.where(left)
+        ]
 
-    def _list(self, shown: list[Fault]) -> None:
-        earlier, listed = {fault.channel: fault for fault in self.faults}, dict[int | None, Fault]()
-        for fault in shown:
-            if fault.channel in listed:  # an earlier check's fault leads
-                listed[fault.channel] = listed[fault.channel].with_reasons(fault.reasons)
-            else:
-                listed[fault.channel] = (
-                    earlier.pop(fault.channel).continued(fault) if fault.channel in earlier else fault
-                )
-        self.faults = [*listed.values(), *earlier.values()][:_MOST_CHANNELS]
+    def release(self, trouble: Trouble, why: EndedBy, at: int) -> None:
+        """Let a trouble leave. The incident ends with its last."""
+        self.troubles = [each for each in self.troubles if each is not trouble]
+        self.past = [*self.past, trouble][-_MOST_PAST:]
+        if not self.troubles:
+            self.end, self.ended_by = max(at, self.start), why
+
+    def describe(self, subject: Subject) -> None:
+        """Fix its few words, as in `oslo: price missing`."""
+        first, *others = self.worst_first
+        fault = first.faults[0]
+        reason = MEASURES[ROW[fault.measure]].reason if fault.measure in ROW else fault.reasons[0]
+        place = (
+            ""
+            if fault.channel is None
+            else f"{subject.title(fault.channel)} "
+            if len(first.faults) == 1
+            else "many channels "
+        )
+        feed = "" if self.feed == WHOLE else f"{self.feed.title.partition(' ')[2]}: "
+        words = f"{feed[: _LONGEST_WHAT // 2]}{place[: _LONGEST_WHAT // 2]}{_WORDS.get(reason, reason)}"
+        self.what = "".join(x if x.isprintable() else " " for x in words) + (
+            f", and {len(others)} more" if others else ""
+        )

@@ -3,8 +3,9 @@
 A *history* is the table's groups by step, and again by step and key. Its labels are the names of the keys' layers.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from bn_core.names import label_of
 from bn_core.profile.groups import ANY, Groups
 from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Step, Timeline
+from bn_engine.monitor.judging.check import Verdict
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, Measures
 from bn_engine.monitor.judging.numbers import utc
 from bn_engine.monitor.judging.ranges import Lesson, Ranges
@@ -22,6 +24,8 @@ from bn_engine.monitor.judging.values import measured
 from bn_engine.monitor.parts import Arrival
 from bn_engine.tuning import TUNING
 
+_FEWEST_BASELINE_ROWS = 7
+_LASTING_STEPS = 50  # a backtest accepts a change that lasts so long, or for the time of learning if that is shorter
 MOST_STEPS = 1_000_000  # from a history's first row to its last
 
 
@@ -69,9 +73,15 @@ def lessons_of(subject: Subject, history: Groups, until: float = np.inf) -> Less
 
 
 def taught(subject: Subject, history: Groups, until: int, cut_short: Container[int] = ()) -> tuple[Timeline, Lessons]:
-    """Return a timeline that has learnt from the steps before `until` as from live traffic, volume included."""
-    timeline, lessons = Timeline(subject), lessons_of(subject, history, until)
-    for feed, groups in groups_by_feed(history, until).items():
+    """Return a timeline that has learnt from the steps before `until` as from live traffic, volume included.
+
+    A key with too few steps to learn from gets its rows as a baseline, as a fit would give it.
+    """
+    lessons, by_feed = lessons_of(subject, history, until), groups_by_feed(history, until)
+    short = (feed for feed in lessons.too_short if history.rows[by_feed[feed]].sum() >= _FEWEST_BASELINE_ROWS)
+    baselines = {feed: Profile.merged([*map(history.profile, by_feed[feed])]) for feed in short}
+    timeline = Timeline(replace(subject, baseline=baselines.get))
+    for feed, groups in by_feed.items():
         if feed in lessons.by_feed:
             timeline.feed(feed).teach(lessons.by_feed[feed], follows_on=True)
             rows = zip(history.starts[groups].tolist(), history.rows[groups].tolist(), strict=True)
@@ -87,7 +97,23 @@ def steps_of(history: Groups, step: int, since: int, cut_short: Container[int] =
     last, labels = history.last, [*map(label_of, history.labels), None]
     for start in range(since, last + step, step):
         arrivals = [Arrival(history.profile(x), key=labels[history.keys[x]]) for x in by_start.get(start, ())]
-        yield Step(start, arrivals, complete=start < last and start not in cut_short)
+        yield Step(start, arrivals, uptime=float(start < last and start not in cut_short))
+
+
+def judge(timeline: Timeline, step: Step) -> dict[FeedId, Verdict]:
+    """Judge a backtest's next step, and accept what someone would have accepted live by then."""
+    settings, verdicts = timeline.subject.settings, timeline.advance(step)
+    timeline.accept_lasting(min(settings.learning, _LASTING_STEPS * settings.step))
+    return verdicts
+
+
+def unjudged(timeline: Timeline) -> tuple[int, int]:
+    """Count the rows that still wait for a step to fill, and the keys that have not learnt what is usual."""
+    feeds = timeline.feeds.values()
+    waiting = Counter[str]()
+    for feed in feeds:
+        waiting[feed.id.kind] += sum(x.waiting.profile.rows for x in feed.usuals.by_lineage.values() if x.waiting)
+    return max(waiting.values(), default=0), sum(feed.id.kind == "key" and feed.status == "learning" for feed in feeds)
 
 
 def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> Iterator[tuple[int, int, Measures]]:

@@ -6,6 +6,7 @@ It is pure: it has no store, cache, clock or randomness. So the same steps alway
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +16,23 @@ from bn_core.steps import DAY
 from bn_engine.monitor.alarm.attribution import Attribution, Standing, attribute
 from bn_engine.monitor.alarm.evidence import FOLLOWED, Evidence
 from bn_engine.monitor.alarm.feed import Feed
-from bn_engine.monitor.alarm.incident import Incident
-from bn_engine.monitor.judging.check import Joined, Observation, Troubles, Verdict
+from bn_engine.monitor.alarm.incident import Incident, Trouble, as_flags
+from bn_engine.monitor.checks.volume import Volume
+from bn_engine.monitor.judging.check import Acceptance, Joined, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.parts import Arrival, Served
 
 MOST_FEEDS = {"source": 1000, "key": 10_000}  # of one layer or model. Tags are bounded by its snapshots
 IDLE_SECONDS = 30 * DAY  # then a source is forgotten, and so is a key that no file taught
 
+_MOST_STRANGERS = 100  # names that have come in one step only. A name that may be junk must not cost anything for long
+
 
 class Step(NamedTuple):
     start: int
     arrivals: Sequence[Arrival]
-    complete: bool = True  # the service and its store were there throughout
+    uptime: float = 1  # the share of it for which the service and its store were there
 
 
 class Timeline:
@@ -38,6 +43,7 @@ class Timeline:
         self.feeds = {feed.id: feed for feed in feeds}
         self.incidents: dict[str, Incident] = {}
         self.changed: set[FeedId] = set()  # including those that were forgotten
+        self.full: set[str] = set()  # the kinds of feed that had no room for a name
 
     def feed(self, identity: FeedId) -> Feed:
         """Return a feed that is about to change. It is new if there is none."""
@@ -46,135 +52,198 @@ class Timeline:
 
     def advance(self, step: Step) -> dict[FeedId, Verdict]:
         """Judge the next step, and return the verdict of each feed that it means something to."""
-        if step.start < (self.subject.settings.paused_until or -math.inf):
+        subject, length = self.subject, self.subject.settings.step
+        if step.start < (subject.settings.paused_until or -math.inf):
             for identity in self.feeds:
                 self.feed(identity).volume.break_off()
             return {}
         seen = self._observe(step)
-        verdicts = {identity: self.feed(identity).judge(own) for identity, own in seen.items()}
-        findings = [finding for verdict in verdicts.values() for finding in verdict.findings.values()]
-        explained = [channels for finding in findings if (channels := finding.explains()) is not None]
-        for finding in findings if explained else ():
-            finding.excuse(np.logical_or.reduce(explained))
-        troubles = {identity: verdict.troubles() for identity, verdict in verdicts.items()}
-        owned, witness = self._attribute(step, seen, verdicts, troubles)
+        verdicts = self._judge(seen)
+        flags = {identity: verdict.troubles() for identity, verdict in verdicts.items()}
+        shown = {x: Trouble.all_in(subject, verdicts[x], step.start + length) for x, own in flags.items() if own}
+        reported = {x: as_flags(subject, self.feeds[x].docket.reported) for x in verdicts}
+        owned, witness = self._attribute(step, seen, verdicts, flags, reported)
+        anew, anew_witness = self._attribute(step, seen, verdicts, self._new_within_old(shown), {})
         for identity, verdict in verdicts.items():
-            feed, own = self.feeds[identity], owned.get(identity, Troubles())
-            for shown_by in (identity, witness) if identity == WHOLE and witness else (identity,):
-                if shown := own & troubles[shown_by]:
-                    self._record(
-                        feed.report(
-                            seen[identity], verdicts[shown_by], shown, None if shown_by == identity else shown_by
-                        )
-                    )
-                    own -= shown
-            feed.leave_trail(seen[identity], verdict, bool(troubles[identity]))
-            if feed.state.incident:
-                self._gather_evidence(feed, feed.state.incident, step.start, verdicts)
-            feed.conclude(seen[identity], verdict, bool(troubles[identity]))
-            if identity not in owned:
-                self._record(feed.calm_down(seen[identity], verdict))
+            feed, own = self.feeds[identity], {trouble.key: trouble for trouble in shown.get(identity, ())}
+            for other in filter(None, [witness, anew_witness]) if identity == WHOLE else ():
+                unseen = (owned.get(WHOLE, Troubles()) + anew.get(WHOLE, Troubles())) - flags[WHOLE]
+                own = {x.key: replace(x, witness=other) for x in shown[other] if as_flags(subject, [x]) & unseen} | own
+            mine = (each.get(identity, Troubles()) for each in (owned, anew))
+            changed = feed.docket.note(seen[identity], verdict, list(own.values()), *mine)
+            feed.conclude(seen[identity], verdict, flags[identity])
+            for incident in changed:
+                self._gather_evidence(feed, incident, step.start + length, verdicts)
+                self._record(incident)
         return verdicts
 
-    def unlearn(self, identities: Iterable[FeedId], now: int) -> None:
-        for identity in self.feeds.keys() & identities:
-            self._record(self.feed(identity).unlearn(now))
+    def accept(self, identity: FeedId, incident_id: str, now: int) -> Acceptance | None:
+        """Close an incident and take its troubles for usual. Return what `accept_elsewhere` takes.
 
-    def accept(self, identity: FeedId) -> dict[str, Troubles]:
-        """Close a feed's incident and take what it showed for usual. Return what `accept_elsewhere` takes.
-
-        A subfeed's trouble may also show in feeds of other kinds, which share its rows. The whole feed's shows in any.
+        Accepting a silence accepts nothing else. So if the feed comes back with its other troubles, those open again.
         """
-        troubles, whole = self.feed(identity).accept(), self.feeds.get(WHOLE)
-        shared = troubles - whole.state.incident.troubles if whole and whole.state.incident else troubles
-        return {kind: shared for kind in KINDS if kind != identity.kind}
+        docket = self.feed(identity).docket
+        for incident in (each for each in docket.incidents if each.id(self.subject) == incident_id):
+            silences = [each for each in incident.troubles if "silent" in each.latest_reasons]
+            accepted = silences or incident.troubles
+            docket.close(incident, incident.troubles, "accepted", now)
+            self._record(incident)
+            return self._accept(identity, accepted)
+        return None
 
-    def accept_elsewhere(self, by_kind: Mapping[str, Troubles]) -> None:
-        """Let the feeds that showed an accepted trouble, without answering for it, take it for usual too."""
-        for identity, feed in self.feeds.items():
-            if feed.state.incident is None and identity.kind in by_kind:
-                self.feed(identity).accept(by_kind[identity.kind])
+    def accept_elsewhere(self, acceptance: Acceptance) -> None:
+        """Let the feeds that share an accepted trouble's rows take it for usual too."""
+        for identity in [identity for identity in self.feeds if identity.kind in acceptance.kinds]:
+            self.feed(identity).accept(acceptance)
+
+    def accept_lasting(self, seconds: int) -> None:
+        """Accept each change of level or spread that has lasted this long, as a backtest does."""
+        for feed in self.feeds.values():
+            for incident in list(feed.docket.incidents):
+                lasting = [
+                    each
+                    for each in incident.troubles
+                    if each.until - each.since >= seconds and not each.calm_steps
+                    if {"mean", "spread"} & {*each.latest_reasons} and "stuck" not in each.latest_reasons
+                ]
+                if lasting:
+                    feed.docket.close(incident, lasting, "lasting", max(each.until for each in lasting))
+                    self.accept_elsewhere(self._accept(feed.id, lasting))
 
     def mute(self, now: int) -> None:
         """Apply the subject's muted channels to the open incidents."""
-        for feed in self.feeds.values():
-            self._record(feed.mute(now))
+        for incident in [incident for feed in self.feeds.values() for incident in feed.mute(now)]:
+            self._record(incident)
+
+    def _accept(self, identity: FeedId, troubles: Sequence[Trouble]) -> Acceptance:
+        """A subfeed's trouble may also show in feeds of other kinds. The whole feed's is in all of them."""
+        feed, whole, kinds = self.feeds[identity], self.feed(WHOLE).volume, [x for x in KINDS if x != identity.kind]
+        flags, since = as_flags(self.subject, troubles), min(trouble.since for trouble in troubles)
+        left = feed.volume.lacking.share if feed.volume.lacking and Volume.name in flags else 1
+        if identity != WHOLE and left < 1 and not whole.lacking and whole.floors.max() > 0:
+            lost = (1 - left) * np.fmax(feed.volume.floors[0], 0).sum() / np.fmax(whole.floors[0], 1e-9).sum()
+            whole.expect(max(1 - lost, 0.01))  # which would otherwise fall short for good
+        acceptance = Acceptance([*kinds], flags, since, left if identity == WHOLE else None)
+        feed.accept(acceptance)
+        return acceptance
 
     def _observe(self, step: Step) -> dict[FeedId, Observation]:
-        """Give each feed its rows. New feeds start while there is room for them, and idle ones are forgotten."""
-        by_feed: defaultdict[FeedId, list[Profile]] = defaultdict(list)
-        for profile, source, tag, key in step.arrivals:
+        """Give each feed its rows, by lineage."""
+        by_feed: defaultdict[FeedId, defaultdict[int, list[Profile]]] = defaultdict(lambda: defaultdict(list))
+        for profile, source, tag, key, lineage in step.arrivals:
             for identity in feeds_of(source, tag, key):
                 is_served_for_it = identity.kind != "source" and (tag is None or identity.kind != "whole")
-                by_feed[identity].append(profile if is_served_for_it else profile.without(Served))
-        for identity, feed in list(self.feeds.items()):
-            if identity.kind in MOST_FEEDS and identity not in by_feed and feed.is_idle(step.start - IDLE_SECONDS):
-                self.changed.add(self.feeds.pop(identity).id)
-        present = Counter(identity.kind for identity in self.feeds)
-        for identity in by_feed:
-            if identity not in self.feeds and present[identity.kind] < MOST_FEEDS.get(identity.kind, math.inf):
-                present[self.feed(identity).id.kind] += 1
+                by_feed[identity][lineage].append(profile if is_served_for_it else profile.without(Served))
+        rows = {
+            identity: sum(x.rows for own in by_lineage.values() for x in own)
+            for identity, by_lineage in by_feed.items()
+        }
+        for kind in MOST_FEEDS:
+            self._admit(kind, {identity: own for identity, own in rows.items() if identity.kind == kind}, step.start)
+        for identity in (identity for identity in by_feed if identity.kind not in MOST_FEEDS):
+            self.feed(identity)
         active = [feed for feed in self.feeds.values() if feed.id in by_feed or not feed.is_dormant]
         if not active:
             return {}
-        whole = self.feed(WHOLE)
+        whole, peers, seen = self.feed(WHOLE), Counter(feed.id.kind for feed in active), {}
         kin = [whole.state.checks, *(feed.state.checks for feed in self.feeds.values() if feed.id.kind == "tag")]
-        return {
-            feed.id: feed.observe(
-                step.start, step.complete, Profile.merged(by_feed[feed.id]) if feed.id in by_feed else None, kin
-            )
-            for feed in dict.fromkeys([whole, *active])
-        }
+        for feed in dict.fromkeys([whole, *active]):
+            arrived = {lineage: Profile.merged(own) for lineage, own in by_feed.get(feed.id, {}).items()}
+            seen[feed.id] = self.feed(feed.id).observe(step.start, step.uptime, arrived, kin, peers[feed.id.kind] or 1)
+        return seen
+
+    def _admit(self, kind: str, rows: Mapping[FeedId, int], now: int) -> None:
+        """Start feeds for new names of one kind, and forget idle ones. Known names go first, and strangers last."""
+        is_known, own = self.subject.is_known, [feed for feed in self.feeds.values() if feed.id.kind == kind]
+        absent = [feed for feed in own if feed.id not in rows and feed.is_disposable]
+        strangers = sorted((x for x in absent if x.is_stranger), key=lambda x: -x.rows_lately)
+        gone = {*strangers[_MOST_STRANGERS:], *(x for x in absent if (x.state.last_step or now) <= now - IDLE_SECONDS)}
+        new = sorted(rows.keys() - self.feeds.keys(), key=lambda x: (not is_known(x), -rows[x], x))
+        faint = [x for x in new if not is_known(x) and rows[x] < FEWEST_ROWS_A_STEP]
+        new = new[: len(new) - max(len(faint) - _MOST_STRANGERS, 0)]
+        spare = [x for x in reversed(strangers) if x not in gone]
+        gone |= {*spare[: max(len(own) - len(gone) + len(new) - MOST_FEEDS[kind], 0)]}
+        unknown = (
+            [x for x in own if x not in gone and x.is_disposable and not is_known(x.id)]
+            if new and is_known(new[0])
+            else []
+        )
+        gone |= {*unknown[: max(len(own) - len(gone) + sum(map(is_known, new)) - MOST_FEEDS[kind], 0)]}
+        for feed in gone:
+            self.changed.add(self.feeds.pop(feed.id).id)
+        room = MOST_FEEDS[kind] - len(own) + len(gone)
+        self.full |= {kind} if len(new) > room else set()
+        for identity in new[: max(room, 0)]:
+            self.feed(identity)
+
+    def _judge(self, seen: Mapping[FeedId, Observation]) -> dict[FeedId, Verdict]:
+        verdicts = {identity: self.feeds[identity].judge(step) for identity, step in seen.items()}
+        if not verdicts:
+            return verdicts
+        findings = [finding for verdict in verdicts.values() for finding in verdict.findings]
+        explained = [channels for finding in findings if (channels := finding.explains()) is not None]
+        for finding in findings if explained else ():
+            finding.excuse(np.logical_or.reduce(explained))
+        for check in seen[WHOLE].checks.values():
+            check.review(seen, verdicts)
+        in_rows = Troubles(
+            {name: x for name, x in verdicts[WHOLE].troubles().items() if self.subject.topics[name].is_in_rows}
+        )
+        for identity, step in seen.items() if in_rows else ():  # a subfeed with few rows can still spoil the whole feed
+            self.feeds[identity].judge_early(step, verdicts[identity], in_rows)
+        return verdicts
+
+    def _new_within_old(self, shown: Mapping[FeedId, list[Trouble]]) -> dict[FeedId, Troubles]:
+        """Return the troubles that an open incident of the same column must not hide."""
+        new, length = {}, self.subject.settings.step
+        for identity, own in shown.items():
+            docket = self.feeds[identity].docket
+            unlike = [] if identity == WHOLE else docket.unlike(self.feeds[WHOLE].docket, own, length)
+            new[identity] = as_flags(self.subject, docket.worsened(own) + unlike)
+        return new
 
     def _attribute(
         self,
         step: Step,
         seen: Mapping[FeedId, Observation],
-        verdicts: dict[FeedId, Verdict],
-        troubles: dict[FeedId, Troubles],
+        verdicts: Mapping[FeedId, Verdict],
+        shown: Mapping[FeedId, Troubles],
+        reported: Mapping[FeedId, Troubles],
     ) -> Attribution:
-        if len(verdicts) <= 1 or not any(troubles.values()):
-            return Attribution({identity: own for identity, own in troubles.items() if own}, None)
-        in_rows = Troubles({name: x for name, x in troubles[WHOLE].items() if self.subject.topics[name].is_in_rows})
-        for identity, own in seen.items() if in_rows else ():
-            # A subfeed with too few rows can still spoil the whole feed. Then it is judged at once.
-            waiting = self.feeds[identity].state.waiting
-            if (
-                own.rows
-                and waiting
-                and own.due is None
-                and (early := self.feeds[identity].probe(own, waiting)).troubles() & in_rows
-            ):
-                own.due = waiting
-                verdicts[identity].findings = early.findings | verdicts[identity].findings
-                troubles[identity] = verdicts[identity].troubles()
+        if len(verdicts) <= 1 or not any(shown.values()):
+            return Attribution({identity: own for identity, own in shown.items() if own}, None)
 
         def rest(left_out: list[FeedId]) -> Troubles:
-            by_key, suspects = left_out[0].kind == "key", set(left_out)
-            alike = (arrival for arrival in step.arrivals if (arrival.key is not None) == by_key)
-            others = [profile for profile, *sender in alike if suspects.isdisjoint(feeds_of(*sender))]
-            if not others:
-                return troubles[WHOLE]
-            return self.feeds[WHOLE].probe(seen[WHOLE], Joined(step.start, Profile.merged(others), False)).troubles()
+            by_key, suspects, others = left_out[0].kind == "key", set(left_out), defaultdict[int, list[Profile]](list)
+            for profile, source, tag, key, lineage in step.arrivals:
+                if (
+                    (key is not None) == by_key
+                    and suspects.isdisjoint(feeds_of(source, tag, key))
+                    and lineage in seen[WHOLE].arrived
+                ):
+                    others[lineage].append(profile)
+            rows = (Joined(step.start, Profile.merged(own), lineage) for lineage, own in others.items())
+            found = Verdict(0, [self.feeds[WHOLE].usuals.probe(seen[WHOLE], each) for each in rows])
+            return found.troubles() if others else shown.get(WHOLE, Troubles())
 
-        standings = {}
-        for identity, verdict in verdicts.items():
-            incident = self.feeds[identity].state.incident
-            standings[identity] = Standing(verdict, troubles[identity], incident.troubles if incident else Troubles())
+        nothing = Troubles()
+        standings = {x: Standing(own, shown.get(x, nothing), reported.get(x, nothing)) for x, own in verdicts.items()}
         return attribute(self.subject.topics, standings, rest)
 
-    def _gather_evidence(self, feed: Feed, incident: Incident, start: int, verdicts: Mapping[FeedId, Verdict]) -> None:
+    def _gather_evidence(self, feed: Feed, incident: Incident, end: int, verdicts: Mapping[FeedId, Verdict]) -> None:
         assert feed.state.counts is not None
-        shown_by, worst = incident.witness or feed.id, [fault.channel or 0 for fault in incident.faults[:FOLLOWED]]
         incident.evidence = incident.evidence or Evidence(feed.state.counts[:-1])
-        if shown_by in verdicts:
-            incident.evidence.follow(worst, shown_by, verdicts[shown_by], self.feeds[shown_by].trail, incident.start)
-        incident.evidence.extend(feed.state.counts[-1], verdicts, start + self.subject.settings.step)
+        worst = [
+            (x.witness or feed.id, y.channel) for x in incident.worst_first for y in x.faults if y.channel is not None
+        ][:FOLLOWED]
+        for shown_by in (identity for identity, _ in worst if identity in verdicts):
+            channels = [*dict.fromkeys(channel for _, channel in worst)]
+            incident.evidence.follow(channels, shown_by, verdicts[shown_by], self.feeds[shown_by].trail, incident.start)
+        incident.evidence.extend(feed.state.counts[-1], verdicts, end)
 
-    def _record(self, incident: Incident | None) -> None:
-        if incident:
-            self.incidents[incident.id(self.subject)] = incident
-            self.changed.add(incident.feed)
+    def _record(self, incident: Incident) -> None:
+        self.incidents[incident.id(self.subject)] = incident
+        self.changed.add(incident.feed)
 
 
 def feeds_of(source: str | None, tag: str | None, key: str | None) -> list[FeedId]:

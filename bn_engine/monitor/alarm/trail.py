@@ -24,7 +24,7 @@ _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, so the steps'
 
 @dataclass(frozen=True)
 class Footprint:
-    """What is kept of one usual step."""
+    """What is kept of one step in which some channel was usual."""
 
     number: int  # counts the feed's footprints
     start: int
@@ -32,6 +32,7 @@ class Footprint:
     measures: ByMeasure  # of the watched channels
     profile: PackedProfile  # of the same, with few points
     served: Packed | None  # the mean and the divisor that served it, [2, C]
+    unusual: Packed | None = None  # the watched channels that were, if any
 
     @classmethod
     def of(cls, number: int, values: Values, end: int) -> "Footprint":
@@ -41,7 +42,10 @@ class Footprint:
             ranks = (np.arange(_POINTS) + number * _GOLDEN_RATIO % 1) / _POINTS
             quantiles = replace(quantiles, points=quantiles.points[:, (ranks * quantiles.size).astype(np.intp)])
         profile = Profile.of(own.rows, own.moments, own.get(Missing), quantiles)
-        return cls(number, values.start, end, values.measures.value, profile, served.statistics if served else None)
+        unusual = values.unusual if values.unusual.any() else None
+        return cls(
+            number, values.start, end, values.measures.value, profile, served.statistics if served else None, unusual
+        )
 
 
 class Trail:

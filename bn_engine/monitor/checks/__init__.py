@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from bn_engine.monitor.checks.decimals import Decimals
 from bn_engine.monitor.checks.level import Level, ModelLevel
 from bn_engine.monitor.checks.missing import Gaps, ModelGaps
+from bn_engine.monitor.checks.moves import Moves
 from bn_engine.monitor.checks.outside import Outside
 from bn_engine.monitor.checks.spread import Spread
 from bn_engine.monitor.checks.statistics import Statistics
@@ -13,11 +14,12 @@ from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Check, Topic
 from bn_engine.monitor.judging.limits import RangeCheck
 from bn_engine.monitor.judging.measures import MEASURES, by_rank
-from bn_engine.monitor.judging.ranges import Ranges
+from bn_engine.monitor.judging.usuals import Usuals
 
-CHECKS: list[type[Check]] = [Statistics, Ranges, Volume]  # a fault of an earlier one leads an incident's sentence
+# A fault of an earlier one leads an incident's sentence.
+CHECKS: list[type[Check]] = [Statistics, Usuals, Volume, Moves]
 
-# Those that `Ranges` runs. An earlier one can explain a later one's reasons.
+# Those that `Usuals` runs. An earlier one can explain a later one's reasons.
 LAYER_CHECKS: list[RangeCheck] = [Gaps(), Stuck(), Outside(), Spread(), Level(), Decimals()]
 MODEL_CHECKS: list[RangeCheck] = [ModelGaps(), FrozenInputs(), Spread(), ModelLevel()]
 
@@ -31,5 +33,5 @@ def topics_of(range_checks: Sequence[RangeCheck]) -> dict[str, Topic]:
 def listed_reasons(reasons: Iterable[str] | None = None) -> list[str]:
     """Return these reasons, or all, once each and in the order in which an incident lists them."""
     of_values, wanted = by_rank({measure.reason for measure in MEASURES}), None if reasons is None else set(reasons)
-    known = (reason for check in CHECKS for reason in (of_values if check is Ranges else check.reasons))
+    known = (reason for check in CHECKS for reason in (of_values if check is Usuals else check.reasons))
     return [reason for reason in known if wanted is None or reason in wanted]

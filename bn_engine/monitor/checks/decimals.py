@@ -34,6 +34,9 @@ class Decimals(RangeCheck):
         noise = ERROR_REACH * margins.measures.error_down[DECIMALS]
         limits.ceiling[DECIMALS] = np.where(is_coarse, limits.high[DECIMALS] + 0.5 + noise, np.nan)
 
+    def size(self, value: Floats, limits: Limits) -> Floats:
+        return 1 + (value[self.rows] - limits.high[self.rows]) / _MOST_DECIMALS
+
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:
         now = "unrounded values" if fault.seen > _MOST_DECIMALS else f"values with {_places(fault.seen)}"
         return f"{channel} has {now}, up from {_places(fault.high)}, as after a change of unit or a filled-in mean"

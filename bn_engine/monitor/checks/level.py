@@ -12,6 +12,7 @@ from bn_engine.monitor.judging.limits import ROUNDING_OF_A_LEVEL, Limits, Margin
 from bn_engine.monitor.judging.measures import (
     ERROR_REACH,
     LEVELS,
+    SIGMAS_A_WIDTH,
     Measure,
     Measures,
     at_rank,
@@ -43,6 +44,7 @@ _WORDS = {"percentile_10": "the lowest tenth of {}", "percentile_90": "the highe
 class Level(RangeCheck):
     name = "level"
     rows = slice(LOW, PLAIN_MEAN + 1)
+    has_units = True
     least_widths = 0.1  # the least change that counts, as a share of the usual width. For a Gaussian, a quarter of σ
 
     def measure(self, measures: Measures) -> None:
@@ -67,7 +69,8 @@ class Level(RangeCheck):
             floor = np.fmax(floor, np.minimum(levels, typical) - leap)  # coming back from a spike is no leap
             ceiling = np.fmin(ceiling, np.maximum(levels, typical) + leap)
             # A level has just come from where it last was, unless that is as good as its middle.
-            limits.typical[self.rows] = np.where(np.abs(levels - typical) > Level.least_widths * width, levels, typical)
+            before = np.where(np.isnan(recent.earlier[own]), levels, recent.earlier[own])
+            limits.typical[self.rows] = np.where(np.abs(before - typical) > Level.least_widths * width, before, typical)
         limits.floor[self.rows], limits.ceiling[self.rows] = margins.with_noise(self.rows, floor, ceiling)
         limits.floor[PLAIN_MEAN, by_points(margins)] = limits.ceiling[PLAIN_MEAN, by_points(margins)] = np.nan
 
@@ -79,6 +82,12 @@ class Level(RangeCheck):
 
         varies = typical_width(bulk.floor) > 0  # or its rare values are all odd
         return {"mean": np.where(np.isnan(bulk.ceiling[MIDDLE]), is_odd(PLAIN_MEAN), is_odd(MIDDLE)) & varies}
+
+    def size(self, value: Floats, limits: Limits) -> Floats:
+        """The unit is σ, and half of the range, so that a daily rhythm does not make a steady fault grow."""
+        low, high, level = limits.low[self.rows], limits.high[self.rows], value[self.rows]
+        unit = typical_width(limits.typical) / SIGMAS_A_WIDTH + (high - low) / 2
+        return 1 + np.fmax(level - high, low - level) / np.where(unit > 0, unit, np.fmax(np.abs(high), 1))
 
     def reasons(self, excess: Floats, measures: Measures) -> Iterator[tuple[str, Flags]]:
         yield "mean", (moved := self.explains(excess, measures)["shape"])

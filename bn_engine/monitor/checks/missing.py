@@ -5,17 +5,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
+from bn_core.profile.profile import Profile
 from bn_engine.monitor.judging.check import Fault, Topic
 from bn_engine.monitor.judging.limits import NEARLY_ALL, RARE_SHARE, TAKEN_OVER, Limits, Margins, RangeCheck
 from bn_engine.monitor.judging.measures import Measure, Measures, angle, define, share_of
 from bn_engine.monitor.judging.numbers import at_most, percent
 from bn_engine.monitor.judging.own_faults import Bulk
 from bn_engine.monitor.judging.subject import Subject
+from bn_engine.monitor.judging.usual import Usual
 
 MISSING_SHARE = define(Measure("missing_share", "missing", rank=10, is_share=True, is_jumpy=True))
-GAPS = Topic("gaps", "ranges", reasons=["missing"], explains=["values"])
+GAPS = Topic("gaps", "ranges", explains=["values"])
 
 _LEAST_ANGLE = 0.04  # the least rise that counts. With 1,000 rows, 2% shows where there were none
+_RARE = 0.02  # a missing share up to this makes three missing values in a row a fault
 _BASELINE_FACTOR = (
     5.0  # by Markov's inequality, a healthy feed has so many times the baseline's share a fifth of the time,
 )
@@ -43,6 +46,11 @@ class Gaps(RangeCheck):
 
     def own_faults(self, bulk: Bulk, found: Mapping[str, Flags]) -> dict[str, Flags]:
         return {"missing": bulk.odd_share(MISSING_SHARE)}
+
+    def gross_rows(self, profile: Profile, usual: Usual) -> Floats:
+        return np.asarray(
+            profile.missing * (profile.moments.count == 0) * (share_of(usual.typical[MISSING_SHARE]) <= _RARE)
+        )
 
     def decisive(self, excess: Floats, value: Floats) -> int | None:
         return MISSING_SHARE if excess[MISSING_SHARE] > 0 and value[MISSING_SHARE] >= angle(TAKEN_OVER) else None

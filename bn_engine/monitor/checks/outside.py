@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
+from bn_core.profile.profile import Profile
 from bn_engine.jit import per_channel, per_value
 from bn_engine.monitor.checks.level import HIGH, LOW, MIDDLE
 from bn_engine.monitor.judging.check import Fault
@@ -13,6 +14,7 @@ from bn_engine.monitor.judging.measures import MEASURES, Measure, Measures, at_r
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.own_faults import Bulk
 from bn_engine.monitor.judging.subject import Subject
+from bn_engine.monitor.judging.usual import Usual
 
 LOW_TAIL = define(Measure("low_tail", "outside", rank=30))  # the extremes, but for a stray value
 HIGH_TAIL = define(Measure("high_tail", "outside", rank=31))
@@ -33,6 +35,7 @@ _FAULT_SPANS = 3.0  # a history's tail is a fault this many times the other step
 class Outside(RangeCheck):
     name = "outside"
     rows = slice(LOW_TAIL, HIGH_TAIL + 1)
+    has_units = True
     first_look = "Look for a default that leaks, a frozen source or a changed unit around {time}."
 
     def measure(self, measures: Measures) -> None:
@@ -69,6 +72,20 @@ class Outside(RangeCheck):
             odd = still_odd
             floor, ceiling = np.fmin.reduce(np.where(odd, floor, lows)), np.fmax.reduce(np.where(odd, ceiling, highs))
 
+    def gross_rows(self, profile: Profile, usual: Usual) -> Floats:
+        if profile.quantiles is None:
+            return np.zeros(1)
+        limits, points = Limits.around(usual.low, usual.high, usual.typical), profile.quantiles.points.T
+        with np.errstate(all="ignore"):
+            _limit_tails(limits, usual.typical, _BASELINE_FACTOR)
+        is_outside = (points < limits.floor[LOW_TAIL]) | (points > limits.ceiling[HIGH_TAIL])
+        return np.asarray(is_outside.mean(axis=0) * profile.moments.count)
+
+    def size(self, value: Floats, limits: Limits) -> Floats:
+        lowest, highest = limits.low[LOW_TAIL], limits.high[HIGH_TAIL]
+        span = np.where(highest > lowest, highest - lowest, np.fmax(np.abs(highest), 1))
+        return np.asarray(1 + np.fmax(value[self.rows] - highest, lowest - value[self.rows]) / span)
+
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:
         is_low = fault.measure == MEASURES[LOW_TAIL].name
         way, extreme, usual = ("down", "least", fault.low) if is_low else ("up", "most", fault.high)
@@ -97,7 +114,7 @@ def _measure_tails(points: Floats, ranks: Floats, tails: Floats) -> None:
 def _find_islands(points: Floats, least_share: float, least_gap: float, islands: Flags) -> None:
     """Mark the extremes that hold this share of the points, and lie this share of the range from the next value.
 
-    The gap must also be over twice the smallest one, or it is only the step between two whole numbers.
+    The gap must also be over four times the smallest one, or it is only a few whole numbers that did not come.
     """
     fewest = max(least_share * points.shape[1], 2)
     for c in range(len(points)):
@@ -107,6 +124,6 @@ def _find_islands(points: Floats, least_share: float, least_gap: float, islands:
             continue
         gaps = np.diff(own)
         steps = gaps[gaps > 0]
-        wide = max(least_gap * (own[-1] - own[0]), 2 * steps.min() if len(steps) > 1 else 0.0)
+        wide = max(least_gap * (own[-1] - own[0]), 4 * steps.min() if len(steps) > 1 else 0.0)
         islands[0, c] = lowest >= fewest and gaps[lowest - 1] > wide
         islands[1, c] = highest >= fewest and gaps[-highest] > wide

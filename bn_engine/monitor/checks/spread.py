@@ -1,5 +1,6 @@
 """A channel's values lie wider apart, or closer together, than usual."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -48,6 +49,14 @@ class Spread(RangeCheck):
             return bulk.beyond(row, floor / _FAULT_FACTOR, np.where(floor > 0, ceiling * _FAULT_FACTOR, np.inf))
 
         return {"spread": np.where(np.isnan(bulk.ceiling[MIDDLE]), is_odd(SIGMA), is_odd(WIDTH)) & ~found["stuck"]}
+
+    def size(self, value: Floats, limits: Limits) -> Floats:
+        high = limits.high[self.rows]
+        return np.fmax(np.where(high > 0, value[self.rows] / high, 1), limits.low[self.rows] / value[self.rows])
+
+    def moved(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
+        ratio = np.fmax(np.fmin(limits.high[self.rows] / limits.low[self.rows], math.exp(_MOST_RANGE)), 1)
+        return measures.value[self.rows] / ratio, measures.value[self.rows] * ratio
 
     def explains(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         return {"shape": np.asarray(excess[self.rows].any(axis=0))}

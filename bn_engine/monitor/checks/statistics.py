@@ -9,7 +9,8 @@ import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.judging.check import Check, Fault, Finding, Observation, Suspects, Topic, Troubles
+from bn_engine.monitor.judging.check import Check, Fault, Finding, Observation, Suspects, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.limits import VALUES
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.subject import FeedId, FeedKind, Subject
 from bn_engine.monitor.parts import Served
@@ -36,6 +37,8 @@ class _StatisticsTopic(Topic):
 
 @dataclass
 class Misfit(Finding):
+    check: ClassVar = "statistics"
+
     subject: Subject
     start: int
     by: Floats  # [C], how much worse the statistics fit than the trusted ones, in σ; 0 unless clearly
@@ -48,31 +51,33 @@ class Misfit(Finding):
     def explains(self) -> Flags | None:
         return self.subject.downstream_of(self.by > 0)
 
-    def faults(self, troubles: Troubles) -> Iterator[Fault]:
+    def faults(self, topic: str) -> Iterator[Fault]:
         """Each channel is described by its mean or its σ, whichever is farther off."""
-        by = self.by * troubles["statistics"]
+        by = self.by * (topic == self.check)
         for c in np.argsort(-by, kind="stable")[: min(np.count_nonzero(by), _MOST_FAULTS)].tolist():
             (live_mean, live_sigma), (mean, sigma) = self.live[:, c].tolist(), self.served.statistics[:, c].tolist()
             is_mean = abs(mean - live_mean) >= abs(sigma - live_sigma)
             measure, seen, live = (SERVED_MEAN, mean, live_mean) if is_mean else (SERVED_SIGMA, sigma, live_sigma)
-            yield Fault("statistics", c, ["statistics"], measure, [seen], live, live, live, live_sigma)
+            yield Fault(
+                "statistics", c, ["statistics"], measure, seen, live, 1 + min(float(by[c]), 1e9), live, live, live_sigma
+            )
 
 
 @dataclass
 class Statistics(Check):
     name: ClassVar = "statistics"
     reasons: ClassVar = ["statistics"]
-    topics: ClassVar = [_StatisticsTopic("statistics", "ranges", reasons)]
+    topics: ClassVar = [_StatisticsTopic("statistics", "ranges")]
 
     trusted: Served | None = None  # the statistics that fit, and the versions that last served well
     spoilt: Served | None = None  # the latest that did not
 
-    def judge(self, step: Observation) -> Misfit | None:
-        if self.trusted is None and step.arrived and (served := step.arrived.get(Served)):
+    def judge(self, step: Observation) -> Iterator[Misfit]:
+        if self.trusted is None and (served := Served.merged([*step.arrived.values()])):
             self.trusted = self._first_trusted(step) or served
-        found = self.misfit(step.subject, step.due.start, step.due.profile) if step.due else None
-        self.spoilt = found.served if found else self.spoilt
-        return found
+        for found in filter(None, (self.misfit(step.subject, rows.start, rows.profile) for rows in step.due)):
+            self.spoilt = found.served
+            yield found
 
     @np.errstate(all="ignore")
     def misfit(self, subject: Subject, start: int, profile: Profile) -> Misfit | None:
@@ -85,17 +90,17 @@ class Statistics(Check):
         return Misfit(subject, start, worse, live, served) if (worse > 0).any() else None
 
     @np.errstate(all="ignore")
-    def learn(self, step: Observation, finding: Misfit | None, is_usual: bool) -> None:
+    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
         """Trust each channel's new statistics if they fit well, or better. So small changes cannot add up unseen."""
-        served, trusted = step.due and step.due.profile.get(Served), self.trusted
-        if not (step.due and served and is_usual):
-            return
-        self.trusted, self.spoilt = served, None
-        if trusted and not np.array_equal(served.statistics, trusted.statistics):
-            live = _mean_and_sigma(step.due.profile)
-            before = np.nan_to_num(misfit(live, trusted.statistics), nan=np.inf)
-            fits = misfit(live, served.statistics) <= np.maximum(before, TUNING.blame.good_misfit)
-            self.trusted = replace(served, statistics=np.where(fits, served.statistics, trusted.statistics))
+        for rows in () if self.name in troubled else step.due:
+            served, trusted = rows.profile.get(Served), self.trusted
+            if served and trusted and not np.array_equal(served.statistics, trusted.statistics):
+                live = _mean_and_sigma(rows.profile)
+                before = np.nan_to_num(misfit(live, trusted.statistics), nan=np.inf)
+                fits = misfit(live, served.statistics) <= np.maximum(before, TUNING.blame.good_misfit)
+                fits &= ~step.subject.channels_of(troubled[VALUES.name])
+                served = replace(served, statistics=np.where(fits, served.statistics, trusted.statistics))
+            self.trusted, self.spoilt = served or trusted, None
 
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:

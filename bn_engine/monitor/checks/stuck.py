@@ -1,7 +1,8 @@
 """One value has taken an unusual share of a channel, or a model gets the same inputs again and again."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ REPEATS = define(Measure("commonest_share", "stuck", rank=20, is_share=True, is_
 ZEROS = define(Measure("zero_share", "stuck", rank=21, is_share=True, is_jumpy=True, needs_many_rows=True))
 STUCK = Topic("stuck", "ranges", within="values")  # so one feed can answer for it while all have a changed level
 
+REPEATED_INPUTS = Topic("repeats", "ranges")  # a model's
+
 _LEAST_ANGLE = 0.08  # the least change that counts. Ties and rounding move these shares more than the missing one
 _IDENTICAL_SIGMAS = 1e-5  # batches whose means differ by less hold the same inputs. It allows for float32's rounding
 _FLOAT64_ROUNDING = 1e-14
@@ -29,7 +32,7 @@ _FLOAT64_ROUNDING = 1e-14
 class Stuck(RangeCheck):
     name = "stuck"
     rows = slice(REPEATS, ZEROS + 1)
-    topics = (VALUES, STUCK)
+    topics: ClassVar[Sequence[Topic]] = (VALUES, STUCK)
     first_look = "Look for a default that leaks, a frozen source or a changed unit around {time}."
 
     def measure(self, measures: Measures) -> None:
@@ -38,7 +41,13 @@ class Stuck(RangeCheck):
             REPEATS, angle((is_constant | _batches_repeat(measures)) + 0 * measures.mean), measures.share_error
         )
         commonest = measures.notes[MEASURES[REPEATS].name] = np.full(len(measures.mean), np.nan)
-        _count_repeats(measures.points, measures.rows_behind_points, measures.table[:, self.rows], commonest)
+        _count_repeats(
+            measures.points,
+            measures.rows_behind_points,
+            measures.profile.moments.count,
+            measures.table[:, self.rows],
+            commonest,
+        )
 
     def set_limits(self, limits: Limits, margins: Margins) -> None:
         _, limits.ceiling[REPEATS] = margins.of_share(REPEATS, _LEAST_ANGLE)  # fewer ties are no fault
@@ -82,6 +91,11 @@ class Stuck(RangeCheck):
 
 
 class FrozenInputs(Stuck):
+    topics = (REPEATED_INPUTS,)
+
+    def troubles(self, excess: Floats) -> dict[str, Flags]:
+        return RangeCheck.troubles(self, excess)
+
     def sift(self, excess: Floats, measures: Measures) -> None:
         """A dim input leaves some channels constant, though the inputs differ."""
         if 2 * np.count_nonzero(measures.value[REPEATS] > 0) < excess.shape[1]:
@@ -106,15 +120,16 @@ def _batches_repeat(measures: Measures) -> bool:
 
 
 @per_value
-def _count_repeats(points: Floats, rows: Floats, table: Floats, commonest: Floats) -> None:
+def _count_repeats(points: Floats, rows: Floats, values: Floats, table: Floats, commonest: Floats) -> None:
     """Fill in both shares of each channel that has points, and its commonest value but 0 if any value repeats."""
     for c in np.flatnonzero(rows):
         own, most, zeros, run = points[c], 0, 0, 0
+        once = math.ceil(len(own) / values[c])  # with fewer values than points, each value has several points
         for i in range(len(own)):
             run = run + 1 if i and own[i] == own[i - 1] else 1
             if own[i] == 0:
                 zeros += 1
-            elif run > max(most, 1):
+            elif run > max(most, once):
                 commonest[c], most = own[i], run
         table[0, 0, c], table[0, 1, c] = math.asin(math.sqrt(most / len(own))), math.asin(math.sqrt(zeros / len(own)))
         table[1:, :, c] = 0.5 / math.sqrt(rows[c])

@@ -1,6 +1,7 @@
 """A feed has fewer rows than it usually has at this hour of the week, or none."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -10,11 +11,22 @@ import numpy as np
 from bn_core.arrays import Flags, Floats
 from bn_core.steps import DAY, HOUR, WEEK
 from bn_engine.layers.alarm_settings import AlarmSettings
-from bn_engine.monitor.judging.check import Check, Fault, Finding, Observation, Suspects, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.check import (
+    Acceptance,
+    Check,
+    Fault,
+    Finding,
+    Observation,
+    Suspects,
+    Topic,
+    Troubles,
+    Verdict,
+)
 from bn_engine.monitor.judging.numbers import number, utc
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.judging.usual import quantile
 from bn_engine.monitor.packing import Packed
+from bn_engine.monitor.parts import LastRows
 
 _WEEKS = 4  # that each hour of the week remembers, which outvote one holiday
 _LOW_SHARE = 0.65  # fewer than this share of the usual rows is a shortfall. A day at half its volume must count
@@ -30,6 +42,13 @@ _LONGEST_OBSERVED_SILENCE = (
 )  # of a pause counts towards `learning`: a weekend does, the weeks before a launch not
 _SILENCE_FACTOR = 1.5  # a feed that comes in bursts is silent after so many times its longest pause,
 _SILENCE_DOUBT = 10.0  # plus this over the number of pauses seen, since a few of them understate the longest
+_SURGE = 3.0  # so many times the usual rows are a backfill or a burst, which may hold another mix of rows,
+_LONGEST_SURGE = 12 * HOUR  # unless they keep coming for this long
+_DUE_ROWS = 9  # an empty stretch is a silence once so many rows were due in it
+_EMPTY_CHANCE = 1e-3  # or once hours that are hardly ever empty have been so for longer than has this chance
+_THINNEST, _SILENCE = 100.0, 1000.0  # the sizes of the worst shortfall and of a silence, which is so a worsening
+_MOSTLY_UP = 0.9  # the share of a step for which the service must have been there, for its rows to be learnt
+_FEWEST_BUSY_STEPS = 4  # to learn from
 _EXPLAINED_SHARE = 0.5  # subfeeds answer for the whole feed's shortfall if they lack this share of what it lacks
 _HOURS = WEEK // HOUR
 _SHIFTS = (-1, 0, 1)  # the clocks may have changed by an hour, either way
@@ -45,13 +64,22 @@ class Shortfall(NamedTuple):
     usual: float
     silent: bool
 
+    @property
+    def share(self) -> float:
+        """Of the usual rows, that which still comes."""
+        return 0 if self.silent else self.seen / self.usual
+
 
 @dataclass
 class RowCount(Finding):
+    check: ClassVar = "volume"
+
     start: int
     rows: int
     usual: float
     shortfall: Shortfall | None
+    last_rows_at: float
+    is_surge: bool = False
 
     @property
     def lacking(self) -> float:
@@ -60,18 +88,17 @@ class RowCount(Finding):
     def troubles(self) -> Troubles:
         return Troubles(volume=np.ones(1, bool)) if self.shortfall else Troubles()
 
-    def faults(self, troubles: Troubles) -> Iterator[Fault]:
-        if self.shortfall and "volume" in troubles:
-            since, seen, usual, silent = self.shortfall
-            yield Fault(
-                "volume",
-                None,
-                ["silent" if silent else "volume"],
-                "silence" if silent else "rows",
-                [seen],
-                usual,
-                detail=since,
-            )
+    def faults(self, topic: str) -> Iterator[Fault]:
+        if self.shortfall and topic == self.check:
+            _, seen, usual, silent = self.shortfall
+            if silent:
+                yield Fault(self.check, None, ["silent"], "silence", 0, usual, _SILENCE, detail=self.last_rows_at)
+            else:
+                yield Fault(self.check, None, ["volume"], "rows", seen, usual, usual / max(seen, usual / _THINNEST))
+
+    def hides(self, fault: Fault) -> bool:
+        """A quiet hour shows no shortfall, though its rows are still too few."""
+        return fault.check == self.check and self.rows < _LOW_SHARE * self.usual
 
 
 class _VolumeTopic(Topic):
@@ -79,14 +106,15 @@ class _VolumeTopic(Topic):
     is_in_rows: ClassVar = False
 
     def may_hide(self, verdict: Verdict) -> bool:
-        return not verdict.rows
+        return not (verdict.rows and verdict.has_judged(self.check))
 
     def is_confined_to(self, suspects: Suspects) -> Flags:
         return suspects.columns
 
     def is_all_of_it(self, suspects: Suspects) -> bool:
         def lacking(verdict: Verdict) -> float:
-            return float(verdict.findings["volume"].lacking) if "volume" in verdict.findings else 0
+            count = verdict.get(RowCount)
+            return count.lacking if count else 0
 
         return sum(map(lacking, suspects.verdicts)) >= _EXPLAINED_SHARE * lacking(suspects.whole)
 
@@ -117,13 +145,27 @@ class _Run:
     steps: int = 0
     seen: float = 0
     usual: float = 0
+    busy_steps: int = 0  # that had rows
+    due: float = 0  # the usual rows of the steps since the last of those,
+    due_seconds: int = 0  # and the time in which some were usual
+
+    def after(self, step: int, rows: int, usual: float) -> "_Run":
+        due = (0, 0) if rows else (self.due + usual, self.due_seconds + step * (usual > 0))
+        return _Run(
+            self.since, self.steps + 1, self.seen + rows, self.usual + usual, self.busy_steps + (rows > 0), *due
+        )
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the latest steps are empty beyond what a thin feed has by chance."""
+        return self.due > 0 and (self.busy_steps <= 1 or self.due * self.seen >= _DUE_ROWS * (self.usual - self.due))
 
 
 @dataclass
 class Volume(Check):
     name: ClassVar = "volume"
     reasons: ClassVar = ["volume", "silent"]
-    topics: ClassVar = [_VolumeTopic("volume", "volume", reasons, explains=["gaps", "values"])]
+    topics: ClassVar = [_VolumeTopic("volume", "volume", explains=["gaps", "values"])]
     first_look: ClassVar = "Check the sender around {time}, and whether its requests are being refused."
 
     is_ready: bool = False  # it has learnt
@@ -138,42 +180,49 @@ class Volume(Check):
     silence: int = 0  # seconds since the last row
     longest_silence: int = 0
     silences: int = 0
+    busy_steps: int = 0
+    surge: int = 0  # seconds
+    last_rows_at: float = 0
 
-    def judge(self, step: Observation) -> RowCount | None:
-        if not (self.is_ready and step.is_counted):
-            return None
-        settings = step.subject.settings
-        floors = self._floors_around(step.start, settings.step)
-        shortfall = self._shortfall(step.start, settings, step.rows, floors)
-        return RowCount(shortfall.since if shortfall else step.start, step.rows, floors[_SHIFTS.index(0)], shortfall)
+    def judge(self, step: Observation) -> Iterator[RowCount]:
+        """An absence of the service spares the rows that it could explain, if it fell in the step's busiest time."""
+        settings, share = step.subject.settings, 1 - _BUSIEST_HOUR * (1 - step.uptime)
+        if step.arrived:
+            latest = LastRows.merged([*step.arrived.values()])
+            self.last_rows_at = latest.at if latest else step.start + settings.step
+        if self.is_ready and share > 0:
+            floors = [floor * share for floor in self._floors_around(step.start, settings.step)]
+            usual, shortfall = floors[_SHIFTS.index(0)], self._shortfall(step, floors)
+            self.surge = self.surge + settings.step if step.rows > _SURGE * max(floors) > 0 else 0
+            is_surge = 0 < self.surge <= max(_LONGEST_SURGE, settings.step)
+            yield RowCount(
+                shortfall.since if shortfall else step.start, step.rows, usual, shortfall, self.last_rows_at, is_surge
+            )
 
-    def learn(self, step: Observation, finding: RowCount | None, is_usual: bool) -> None:
-        if finding and finding.shortfall:
-            self.lacking = finding.shortfall
-        elif is_usual or (step.rows and step.complete):
+    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
+        count, settings = verdict.get(RowCount), step.subject.settings
+        if count and count.shortfall:
+            self.lacking = count.shortfall
+        elif count and step.rows:
             self.lacking = None
-        if step.is_counted:
-            self.count(step.start, step.subject.settings.step, step.rows, is_usual)
-        else:
+        if step.start == step.first_step:
             self.break_off()
+        elif step.uptime:
+            self.count(step.start, settings.step, step.rows, step.uptime, self.name not in troubled)
+        self.is_ready |= self.observed + settings.step >= settings.learning and self.busy_steps >= _FEWEST_BUSY_STEPS
 
-    def accept(self, subject: Subject, troubles: Troubles) -> None:
+    def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         """Silence retires the feed. After a shortfall, only that share of the rows is expected."""
-        if self.lacking and "volume" in troubles:
-            if self.lacking.silent:
-                self.is_retired = True
-            else:
-                self._close_hour()
-                scaled = self.floors * (self.lacking.seen / self.lacking.usual)
-                self.floors = np.where(self.floors < 0, -1, scaled).astype(np.float32).astype(np.float64)
-            self.lacking = None
-            self.break_off()
+        if self.name in acceptance.troubles and (self.lacking or acceptance.rows_left is not None):
+            self.expect(self.lacking.share if self.lacking else acceptance.rows_left or 0)
 
-    def has_seen_enough(self, settings: AlarmSettings) -> bool:
-        return self.observed + settings.step >= settings.learning
-
-    def finish_learning(self, subject: Subject) -> None:
-        self.is_ready = True
+    def expect(self, share: float) -> None:
+        """From now on, expect only this share of the rows. With 0, the feed is retired until it sends again."""
+        if share:
+            self._close_hour()
+            self.floors = np.where(self.floors < 0, -1, self.floors * share).astype(np.float32).astype(np.float64)
+        self.is_retired, self.lacking = not share, None
+        self.break_off()
 
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
@@ -186,18 +235,20 @@ class Volume(Check):
             f"the rows have fallen to {number(fault.seen, digits=2)} a step, where about {usual} are usual at this time"
         )
 
-    def count(self, start: int, step: int, rows: int, is_usual: bool = True) -> None:
+    def count(self, start: int, step: int, rows: int, uptime: float = 1, is_usual: bool = True) -> None:
         """Follow one step's rows. A step within a run is learnt later, or it would lower its own floor."""
         if rows and self.silence and is_usual:
             self.longest_silence = max(self.longest_silence, self.silence)
             self.silences += 1
-        self.silence = 0 if rows else self.silence + step
+        self.silence = 0 if rows else self.silence + round(step * uptime)
         if not is_usual:
             self.doubtful.clear()
             return
+        self.busy_steps += rows > 0
         if self.silence <= _LONGEST_OBSERVED_SILENCE:
-            self.observed += step
-        self.doubtful.append((start, rows))
+            self.observed += step if uptime > _MOSTLY_UP else round(step * uptime)
+        if uptime > _MOSTLY_UP:
+            self.doubtful.append((start, round(rows / uptime)))
         waiting = _MOST_DOUBTFUL if self.runs[_SHIFTS.index(0)] else 0
         while len(self.doubtful) > waiting:
             self._add_to_hour(*self.doubtful.pop(0))
@@ -208,23 +259,28 @@ class Volume(Check):
         self.doubtful.clear()
         self.silence = 0
 
-    def _shortfall(self, start: int, settings: AlarmSettings, rows: int, floors: list[float]) -> Shortfall | None:
+    def _shortfall(self, observed: Observation, floors: list[float]) -> Shortfall | None:
         """Follow the feed's count for one more step, and return its shortfall if it has one beyond chance.
 
         A run must fall short of what is usual at this time, and of that an hour earlier and later.
         """
-        step = settings.step
-        recovered = rows >= _RECOVERED_SHARE * floors[_SHIFTS.index(0)]
-        if rows and self._was_silent(step):  # the rows are back, and are judged afresh
+        start, settings, rows = observed.start, observed.subject.settings, observed.rows
+        step, errors = settings.step, math.sqrt(_ERRORS**2 + 2 * math.log(observed.peers))
+        recovered = rows >= _RECOVERED_SHARE * floors[_SHIFTS.index(0)] and (rows or not self.lacking)
+        if rows and self.lacking and self.lacking.silent:  # the rows are back, and are judged afresh
             self.runs = [None] * len(_SHIFTS)
         for place, usual in enumerate(floors):
-            run = self.runs[place] or _Run(start)
-            run = _Run(run.since, run.steps + 1, run.seen + rows, run.usual + usual)
+            run = (self.runs[place] or _Run(start)).after(step, rows, usual)
             self.runs[place] = None if recovered or run.seen >= _LOW_SHARE * run.usual else run
-        runs = [run for run in self.runs if run and self._is_beyond_chance(run, step)]
+        runs = [
+            x
+            for x in self.runs
+            if x and (self._is_beyond_chance(x, step, errors) or self._is_never_so_empty(x, observed))
+        ]
         if len(runs) == len(_SHIFTS):
             run = runs[_SHIFTS.index(0)]
-            return Shortfall(run.since, run.seen / run.steps, run.usual / run.steps, silent=not rows)
+            since = max(run.since, start - self.silence - step) if run.has_stopped else run.since
+            return Shortfall(since, run.seen / run.steps, run.usual / run.steps, run.has_stopped)
         if not rows and self._has_paused_too_long(settings):
             return Shortfall(start - self.silence, 0, 0, silent=True)
         return None
@@ -240,19 +296,31 @@ class Volume(Check):
         return [own if math.isnan(other) else own + moved * (other - own) for other in neighbours]
 
     def _floor_at(self, moment: int) -> float:
-        """Return the lower median of the weeks that have seen this hour, or NaN."""
-        weeks = sorted(floor for floor in self.floors[:, moment // HOUR % _HOURS].tolist() if floor >= 0)
+        """Return the lower median of the weeks that have seen this hour, or NaN.
+
+        One week alone may have had a backfill, so it counts for no more than that hour does on the other days.
+        """
+        slot = moment // HOUR % _HOURS
+        weeks: list[float] = sorted(floor for floor in self.floors[:, slot].tolist() if floor >= 0)
+        if len(weeks) == 1:
+            days = [x for day, x in enumerate(self.floors[0, slot % 24 :: 24].tolist()) if x > 0 and day != slot // 24]
+            return min(weeks[0], statistics.median_high(days)) if days else weeks[0]
         return weeks[(len(weeks) - 1) // 2] if weeks else math.nan
 
-    def _is_beyond_chance(self, run: _Run, step: int) -> bool:
+    def _is_beyond_chance(self, run: _Run, step: int, errors: float) -> bool:
         """The root of a count has the same noise at every size. The steps of one hour share their floor's error."""
         dispersion = max(self.dispersion * min(run.steps, max(HOUR // step, 1)), 1)
-        return 2 * (math.sqrt(run.usual) - math.sqrt(run.seen)) > _ERRORS * math.sqrt(dispersion)
+        return 2 * (math.sqrt(run.usual) - math.sqrt(run.seen)) > errors * math.sqrt(dispersion)
 
-    def _was_silent(self, step: int) -> bool:
-        """Say whether the present run is beyond chance, and is mostly the silence that it ends in."""
-        run = self.runs[_SHIFTS.index(0)]
-        return run is not None and 2 * self.silence >= run.steps * step and self._is_beyond_chance(run, step)
+    def _is_never_so_empty(self, run: _Run, observed: Observation) -> bool:
+        """However bursty a feed is, it may have hours that always have some rows."""
+        hours = run.due_seconds // max(observed.subject.settings.step, HOUR)
+        if hours < 2 or run.due < hours * _DUE_ROWS:
+            return False
+        seen, busy = (self.floors >= 0).sum(axis=0), (self.floors > 0).sum(axis=0)
+        is_busy = 2 * busy > seen
+        empty_share = ((seen - busy)[is_busy].sum() + 1) / (seen[is_busy].sum() + 2)
+        return bool(seen.max() > 1 and empty_share**hours * observed.peers < _EMPTY_CHANCE)
 
     def _has_paused_too_long(self, settings: AlarmSettings) -> bool:
         """A feed that comes in bursts, such as a nightly job, has no floor at any hour."""

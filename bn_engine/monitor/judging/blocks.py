@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
-from bn_engine.monitor.judging.measures import LEVELS, ByLevel, ByMeasure, Measures
+from bn_engine.monitor.judging.measures import LEVELS, ROW, ByLevel, ByMeasure, Measures
+from bn_engine.monitor.packing import Packed
 from bn_engine.tuning import TUNING
 
 
@@ -23,14 +24,22 @@ class Block:
     high: ByMeasure
     mean: ByMeasure
     jump: ByLevel  # the farthest that each level moved from one step to the next
-    accepted: bool = False  # it holds an incident that someone called normal
+    accepted: bool = False  # format 3 kept an accepted incident as a block of its own
+    seen: Packed | None = None  # [C], the steps in which each channel had values, unless that is all of them
 
     @classmethod
     def of(cls, start: int, end: int, measures: Measures, jump: Floats) -> "Block":
-        return cls(start, end, end - start, 1, measures.rows, measures.value, measures.value, measures.value, jump)
+        has_values = ~np.isnan(measures.mean)
+        seen, value = None if has_values.all() else has_values * 1.0, measures.value
+        return cls(start, end, end - start, 1, measures.rows, value, value, value, jump, seen=seen)
+
+    @property
+    def steps_by_channel(self) -> Floats | int:
+        return self.steps if self.seen is None else self.seen
 
     def joined(self, later: "Block") -> "Block":
-        together = self.mean + (later.mean - self.mean) * (later.steps / (self.steps + later.steps))
+        seen = self.steps_by_channel + later.steps_by_channel
+        together = self.mean + (later.mean - self.mean) * (later.steps_by_channel / np.maximum(seen, 1))
         return Block(
             start=min(self.start, later.start),
             end=max(self.end, later.end),
@@ -42,14 +51,19 @@ class Block:
             mean=np.where(np.isnan(together), np.fmax(self.mean, later.mean), together),
             jump=np.fmax(self.jump, later.jump),
             accepted=self.accepted or later.accepted,
+            seen=seen if isinstance(seen, np.ndarray) else None,
         )
 
     def without(self, flags: Flags) -> "Block":
         """Return the block as if it had never seen these channels [C], or these of their measures [measures, C]."""
         blank = np.broadcast_to(np.where(flags, np.nan, 0), self.low.shape)
-        return replace(
-            self, low=self.low + blank, high=self.high + blank, mean=self.mean + blank, jump=self.jump + blank[LEVELS]
-        )
+        tables = {name: getattr(self, name) + blank for name in ("low", "high", "mean")}
+        seen = np.where(np.isnan(blank[ROW["mean"]]), 0.0, self.steps_by_channel)
+        return replace(self, jump=self.jump + blank[LEVELS], seen=seen, **tables)
+
+    def overlaid(self, later: "Block", flags: Flags) -> "Block":
+        """Return the later block in these measures [measures, C], and this one in the others."""
+        return replace(self.without(flags).joined(later.without(~flags)), steps=1, seen=None)
 
     def without_jumps(self, channels: Flags) -> "Block":
         return replace(self, jump=np.where(channels, np.nan, self.jump))

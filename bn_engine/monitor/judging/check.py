@@ -1,24 +1,22 @@
 """What a check is given, what it finds, and how its findings are shared out among feeds."""
 
 import math
-import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Annotated, Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, GetPydanticSchema
 
 from bn_core.arrays import Flags
 from bn_core.profile.profile import Profile
-from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.monitor.judging.subject import FeedId, FeedKind, Subject
 from bn_engine.monitor.packing import Packed, PackedProfile
 from bn_engine.monitor.parts import all_rows
 
-_STEPS_SEEN = 15  # whose median is a fault's size, so that a step that is partly healthy does not dilute it
+_Kind = TypeVar("_Kind", bound="Finding")
 
 
 class Troubles(dict[str, Flags]):
@@ -48,56 +46,34 @@ PackedTroubles = Annotated[
 
 @dataclass
 class Fault:
-    """What one channel or a whole feed shows, by its leading measure. Shares are from 0 to 1."""
+    """What one channel or a whole feed shows in one step, by its leading measure. Shares are from 0 to 1."""
 
     check: str
     channel: int | None
     reasons: list[str]
     measure: str
-    steps: list[float]  # the measure in the latest unusual steps
+    seen: float
     typical: float
-    low: float = math.nan  # its usual range
+    size: float  # how far beyond the usual, from 1 on. It does not depend on the step's number of rows
+    low: float = math.nan  # the measure's usual range
     high: float = math.nan
     sigma: float = math.nan  # of the channel's values, usually
-    detail: float = math.nan  # one more number that the check's sentence needs
-    strength: float = 0.0  # how far beyond its limit the channel was, in the step that first showed this measure
-    odd_steps: int = 0  # in a row, that another measure led
-
-    @property
-    def seen(self) -> float:
-        return statistics.median_high(self.steps) if self.has_risen else statistics.median_low(self.steps)
+    detail: float = math.nan  # one more number that the check's sentence needs,
+    names: list[list[str]] = field(default_factory=list)  # or some lists of names
+    is_certain: bool = True  # False if chance could give it to one of many feeds
 
     @property
     def has_risen(self) -> bool:
-        return self.steps[-1] > self.typical
-
-    def with_reasons(self, reasons: Iterable[str]) -> "Fault":
-        return replace(self, reasons=list(dict.fromkeys([*self.reasons, *reasons])))
-
-    def continued(self, later: "Fault") -> "Fault":
-        """Return the channel's fault after one more step.
-
-        A fault keeps its description through one odd step, since its last step is often half mended.
-        Its first step is often half broken, so a description of one step yields to a stronger one.
-        """
-        fault = self.with_reasons(later.reasons)
-        if (self.measure, self.has_risen) == (later.measure, later.has_risen):
-            return replace(fault, steps=[*self.steps, *later.steps][-_STEPS_SEEN:], odd_steps=0)
-        is_established = len(self.steps) > 1 or self.strength > later.strength
-        return (
-            replace(fault, odd_steps=1)
-            if is_established and not self.odd_steps
-            else replace(later, reasons=fault.reasons)
-        )
+        return self.seen > self.typical
 
 
 @dataclass
 class Joined:
-    """A feed's rows since they were last judged. Small steps are joined until they have enough."""
+    """Some of a feed's rows under one lineage. Small steps are joined until they have enough."""
 
     start: int
     profile: PackedProfile
-    complete: bool
+    lineage: int = 0
 
 
 @dataclass
@@ -107,55 +83,74 @@ class Observation:
     subject: Subject
     feed: FeedId
     start: int
-    arrived: Profile | None  # in this very step
-    complete: bool  # the service and its store were there throughout
-    is_counted: bool  # so its number of rows means something
-    due: Joined | None  # the rows to judge, if there are enough
-    kin: Sequence[Mapping[str, Any]]  # the checks of the whole feed, and then those of each tag
+    arrived: Mapping[int, Profile]  # in this very step, by lineage
+    uptime: float  # the share of the step in which rows could arrive. 0 if their number means nothing
+    first_step: int | None  # since the feed began, or came back after it was retired
+    checks: Mapping[str, Any]  # the feed's own
+    kin: Sequence[Mapping[str, Any]]  # those of the whole feed, and then those of each tag
+    peers: int = 1  # the feeds of its kind
+    due: list[Joined] = field(default_factory=list)  # the rows that are judged now
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return all_rows(self.arrived) if self.arrived else 0
+        return sum(map(all_rows, self.arrived.values()))
+
+
+@dataclass
+class Acceptance:
+    """Troubles that someone has called normal. Feeds that showed them without answering for them hear of it too."""
+
+    kinds: list[str]  # of those feeds
+    troubles: PackedTroubles
+    since: int  # when the troubles began
+    rows_left: float | None = None  # if they are the whole feed's: the share of its rows that still comes
 
 
 class Finding(ABC):
     """What one check has made of one step. It may be that nothing is unusual."""
 
+    check: ClassVar[str]
     start: int  # of the first step that it covers
+    lineage = 0
     is_judged = True  # False if nothing was known to judge the step by
 
     @abstractmethod
     def troubles(self) -> Troubles:
-        """Return what is unusual, leaving out muted columns."""
+        """Return what is unusual, leaving out muted channels."""
 
     @abstractmethod
-    def faults(self, troubles: Troubles) -> Iterator[Fault]:
-        """Describe those of these troubles that this finding shows, the worst first."""
+    def faults(self, topic: str) -> Iterator[Fault]:
+        """Describe the troubles of one topic, the worst first."""
 
     def explains(self) -> Flags | None:
         """Return the watched channels whose unusual values this finding accounts for, in every feed."""
         return None
 
-    def excuse(self, channels: Flags) -> None:  # noqa: B027
-        """Drop the unusual values of these watched channels."""
+    def excuse(self, channels: Flags | None = None) -> None:  # noqa: B027
+        """Drop the unusual values of these watched channels, or else those that are only slight."""
 
-    def lingers(self, fault: Fault) -> bool:
-        """Say whether an earlier fault seems to go on, in a step that could not be judged."""
+    def hides(self, fault: Fault) -> bool:
+        """Say whether an earlier fault could go on without showing in this step."""
         return False
 
 
 @dataclass
 class Verdict:
-    """The findings on one step of one feed, by check."""
+    """The findings on one step of one feed."""
 
     rows: int  # that came in this very step
-    findings: dict[str, Any] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
 
     def troubles(self) -> Troubles:
-        return Troubles(chain.from_iterable(finding.troubles().items() for finding in self.findings.values()))
+        return sum((own for finding in self.findings if (own := finding.troubles())), Troubles())
 
     def has_judged(self, check: str) -> bool:
-        return check in self.findings and self.findings[check].is_judged
+        return any(finding.check == check and finding.is_judged for finding in self.findings)
+
+    def get(self, kind: type[_Kind]) -> _Kind | None:
+        """Return the finding of this kind. Of several lineages' findings, an unusual one goes first."""
+        own = [finding for finding in self.findings if isinstance(finding, kind)]
+        return max(own, key=lambda finding: bool(finding.troubles())) if len(own) > 1 else next(iter(own), None)
 
 
 class Check(ABC):
@@ -169,27 +164,26 @@ class Check(ABC):
     reasons: ClassVar[Sequence[str]] = ()
     first_look: ClassVar[str] = ""  # the advice, with `{time}`
 
-    @abstractmethod
-    def judge(self, step: Observation) -> Finding | None:
-        """Return the finding on a step, or None if the step has nothing for this check."""
+    def take(self, step: Observation) -> None:  # noqa: B027
+        """Take a step's rows in, before any check judges it."""
 
-    @abstractmethod
-    def learn(self, step: Observation, finding: Any, is_usual: bool) -> None:
-        """Conclude a step. It `is_usual` if no check has found anything, and no incident is open."""
+    def judge(self, step: Observation) -> Iterable[Finding]:
+        """Return the findings on one feed's step."""
+        return ()
+
+    def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:  # noqa: B027
+        """Change the verdicts in view of each other. Only the whole feed's check is asked."""
+
+    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:  # noqa: B027
+        """Learn from a step, except where it is `troubled`: what is unusual now, or has not yet been usual for long."""
 
     @classmethod
     @abstractmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
         """Return the clause that tells of one of this check's faults."""
 
-    def accept(self, subject: Subject, troubles: Troubles) -> None:  # noqa: B027
+    def accept(self, subject: Subject, acceptance: Acceptance) -> None:  # noqa: B027
         """Take what the feed has lately shown in these troubles for usual."""
-
-    def has_seen_enough(self, settings: AlarmSettings) -> bool:
-        return True
-
-    def finish_learning(self, subject: Subject) -> None:  # noqa: B027
-        """Start to judge. It is called after each step once all the feed's checks have seen enough."""
 
 
 class Suspects(NamedTuple):
@@ -211,12 +205,13 @@ class Topic:
 
     name: str
     check: str
-    reasons: Sequence[str] = ()  # that are over once this topic is
     explains: Sequence[str] = ()  # in a few subfeeds, it changes the mix of rows that these topics see elsewhere
-    within: str | None = None  # it opens an incident only where this topic has one, or opens one
+    within: str | None = None  # it is a form of this topic's trouble, and matters only for who answers
 
     has_columns: ClassVar[bool] = True
-    is_in_rows: ClassVar[bool] = True  # so it can flicker, and rows can be judged for it at any time
+    is_in_rows: ClassVar[bool] = (
+        True  # so some rows can be judged for it, and most subfeeds can show what the whole hides
+    )
 
     def may_hide(self, verdict: Verdict) -> bool:
         """Say whether a step could not have shown this trouble."""

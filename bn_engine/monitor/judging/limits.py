@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
-from bn_engine.monitor.judging.blocks import Block
+from bn_core.profile.profile import Profile
 from bn_engine.monitor.judging.check import Fault, Topic
-from bn_engine.monitor.judging.measures import MEASURES, Measures, angle
+from bn_engine.monitor.judging.measures import MEASURES, Measures, angle, share_of
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.judging.usual import Usual
 
@@ -34,6 +34,8 @@ _ERRORS_FOR_WIDTH = 0.3  # more of them for a wide layer, times √(2 ln channel
 _RANGE_ERRORS = 0.85  # a range of n steps reaches about this times √(2 ln n) standard errors from its middle
 _FEWEST_ERRORS = 1.0  # however long the history, the step's own noise counts this much
 _FEWEST_SHARE_ERRORS = 1.5  # it counts more for a share, since one that has always been 0 shows no noise in its range
+_SHARE_UNIT = 0.01  # a share's fault grows by 1 in size for each point
+_ACCEPTED_ERRORS = 2.0  # an accepted step is only a sample, so its measures get so many standard errors on each side
 _WHOLE_SHARE = 0.85  # a share of 1 is unusual unless earlier steps reached this
 
 
@@ -42,6 +44,7 @@ class Recent(NamedTuple):
 
     levels: Floats  # [levels, C]
     steps_ago: Floats  # [C]
+    earlier: Floats  # the levels of the usual step before that
 
 
 class Limits(NamedTuple):
@@ -71,29 +74,24 @@ class Limits(NamedTuple):
         size = np.fmin(np.abs((value - limit) / (limit - self.typical)), 1 / ROUNDING_OF_A_LEVEL)
         return np.asarray(np.fmax(size, ROUNDING_OF_A_LEVEL) * (1.0 * above - below))
 
-    def including(self, accepted: Block) -> "Limits":
-        """Return limits that also hold what was accepted, with the same margins around it."""
-        floor = np.fmin(self.floor, accepted.low - np.abs(self.low - self.floor))
-        ceiling = np.fmax(self.ceiling, accepted.high + np.abs(self.ceiling - self.high))
-        return self._replace(floor=floor, ceiling=ceiling)
-
 
 class Margins:
     """How far beyond its learnt ranges one step may lie. Without `recent`, the step may be from any time."""
 
     def __init__(self, usual: Usual, measures: Measures, recent: Recent | None) -> None:
         self.usual, self.measures, self.recent = usual, measures, recent
-        self.short_history = 1 + _SHORT_HISTORY / math.sqrt(usual.steps)
+        steps = usual.steps if usual.seen is None else np.maximum(usual.seen, 1)
+        self.short_history = 1 + _SHORT_HISTORY / np.sqrt(steps)
         self.range_share = _RANGE_SHARE * self.short_history
         margin = self.range_share * (usual.high - usual.low)
         self.low, self.high = usual.low - margin, usual.high + margin  # the ranges, with that share on each side
 
         wanted = _ERRORS + _ERRORS_FOR_WIDTH * math.sqrt(2 * math.log(usual.low.shape[1]))
-        covered = _RANGE_ERRORS * math.sqrt(2 * math.log(usual.steps)) * (1 + 2 * self.range_share)
+        covered = _RANGE_ERRORS * np.sqrt(2 * np.log(steps)) * (1 + 2 * self.range_share)
         as_noisy = min(
             math.sqrt(measures.rows / usual.rows), 1
         )  # a range from larger steps covers less of a small one's
-        self.errors = max(wanted - covered * as_noisy, _FEWEST_ERRORS)  # of its own, that the step is allowed
+        self.errors = np.maximum(wanted - covered * as_noisy, _FEWEST_ERRORS)  # of its own, that the step is allowed
 
     def with_noise(self, rows: slice, floor: Floats, ceiling: Floats) -> tuple[Floats, Floats]:
         """Return limits that also allow for the step's own noise."""
@@ -102,7 +100,7 @@ class Margins:
 
     def of_share(self, row: int, least: float) -> tuple[Floats, Floats]:
         """Return the limits of a share that has to change by at least this angle."""
-        noise = max(self.errors, _FEWEST_SHARE_ERRORS) * self.measures.error_up[row]
+        noise = np.maximum(self.errors, _FEWEST_SHARE_ERRORS) * self.measures.error_up[row]
         ceiling, is_never_whole = self.high[row] + least + noise, self.usual.high[row] < angle(_WHOLE_SHARE)
         return self.low[row] - least - noise, np.where(is_never_whole, np.minimum(ceiling, NEARLY_ALL), ceiling)
 
@@ -112,6 +110,7 @@ class RangeCheck(ABC):
 
     name: ClassVar[str]
     rows: ClassVar[slice]  # of its measures
+    has_units: ClassVar[bool] = False  # whether those grow with the values
     topics: ClassVar[Sequence[Topic]] = (VALUES,)  # accepting the first accepts its measures
     first_look: ClassVar[str] = "Look for a changed unit, swapped columns or another population around {time}."
 
@@ -136,6 +135,24 @@ class RangeCheck(ABC):
 
     def sift(self, excess: Floats, measures: Measures) -> None:  # noqa: B027
         """Zero its rows of the excess where the other channels show that it means nothing."""
+
+    def gross_rows(self, profile: Profile, usual: Usual) -> Floats:
+        """Count, in each channel, those of a few rows that are grossly wrong each by itself."""
+        return np.zeros(1)
+
+    def size(self, value: Floats, limits: Limits) -> Floats:
+        """Return how far beyond the usual its measures lie, from 1 on. The default is for shares."""
+        low, high, share = (share_of(table[self.rows]) for table in (limits.low, limits.high, value))
+        return 1 + np.fmax(share - high, low - share) / _SHARE_UNIT
+
+    def moved(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
+        """Return the ranges that its measures keep to if this step is accepted, and their values have grown by `scale`.
+
+        Nobody knows where in its cycle the step lies, so they reach a whole former range to each side.
+        """
+        reach = np.nan_to_num((limits.high[self.rows] - limits.low[self.rows]) * scale)
+        down, up = np.nan_to_num(_ACCEPTED_ERRORS * measures.table[1:, self.rows])
+        return measures.value[self.rows] - reach - down, measures.value[self.rows] + reach + up
 
     def troubles(self, excess: Floats) -> dict[str, Flags]:
         """Return the channels that are in trouble, by topic."""

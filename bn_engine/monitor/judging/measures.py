@@ -12,10 +12,12 @@ from bn_engine.jit import per_channel
 from bn_engine.monitor.packing import Packed, by_name
 
 FEWEST_ROWS_A_STEP = 20  # steps are joined until they have so many. With fewer, a tenth of the values is a single one
+FEWEST_GROSS_ROWS = 3  # so many in a row are judged at once, if each of them is grossly wrong
 SIGMAS_A_WIDTH = 2.563  # from the 10th to the 90th percentile of a Gaussian
 ERROR_REACH = 2.5  # a percentile's error is read so many standard errors away, to span the gaps between whole numbers
 
 _FEWEST_VALUES = 2  # a channel with fewer is measured only by its missing share
+_MANY_VALUES = 12  # that a measure with `needs_many_rows` takes
 _MOST_VALUES_A_ROW = 16.0  # an image's pixels count as at most this many independent values
 _LARGEST = 1e150  # values are kept within this, so that their squares stay finite
 
@@ -85,6 +87,11 @@ class Measures:
             self.points = np.ascontiguousarray(np.clip(quantiles.points, -_LARGEST, _LARGEST))
             self.rows_behind_points = np.where(profile.has_quantiles & (count > 0), 1 / quantiles.noise, 0)
         self.rows = float(self.rows_behind_points.max()) or float(profile.rows)
+
+    def drop_what_is_too_thin(self) -> None:
+        is_thin = self.profile.moments.count < _MANY_VALUES
+        if is_thin.any():
+            self.value[rows_where("needs_many_rows")[:, np.newaxis] & is_thin] = np.nan
 
     def put(self, row: int, value: Floats, error: float | Floats) -> None:
         self.value[row], self.table[1:, row] = value, error

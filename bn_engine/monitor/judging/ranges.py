@@ -1,18 +1,28 @@
-"""The check of a feed's values. It learns the range of every measure, and each `RangeCheck` sets limits from those."""
+"""What a feed has learnt of its values under one lineage, and how it goes on learning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.layers.alarm_settings import AlarmSettings
+from bn_core.steps import DAY
 from bn_engine.monitor.judging.blocks import Block, Memory, extended, in_equal_runs
-from bn_engine.monitor.judging.check import Check, Fault, Observation, Troubles
+from bn_engine.monitor.judging.check import Joined, Observation
 from bn_engine.monitor.judging.limits import Limits, Margins, Recent
-from bn_engine.monitor.judging.measures import LEVELS, ROW, ByLevel, ByMeasure, Measures
+from bn_engine.monitor.judging.measures import (
+    FEWEST_GROSS_ROWS,
+    FEWEST_ROWS_A_STEP,
+    LEVELS,
+    ROW,
+    ByLevel,
+    ByMeasure,
+    Measures,
+    rows_where,
+    typical_width,
+)
 from bn_engine.monitor.judging.own_faults import OwnFault, set_aside
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.usual import Usual
@@ -22,6 +32,7 @@ from bn_engine.tuning import TUNING
 
 _MOST_LESSONS = 64  # blocks while learning
 _CHANNELS_IN_ALL_LESSONS = 1 << 16  # a wide layer has fewer lessons, down to the blocks that any feed keeps
+_LONGEST_GAP = 3 * DAY  # of a pause counts towards learning anew: a weekend does
 
 
 class Lesson(NamedTuple):
@@ -34,115 +45,123 @@ class Lesson(NamedTuple):
 
 
 @dataclass
-class Move:
-    """Channels whose change was accepted. If they do not come back, their old level is forgotten."""
-
-    former: Packed  # the range that each one's mean had, [2, C]; NaN for the other channels
-    since: Block | None = None  # the steps that have been learnt since
-
-
-@dataclass
-class Ranges(Check):
-    """What every step needs of what the feed has learnt. The blocks behind that are in its `memory`."""
-
-    name: ClassVar = "ranges"
+class Ranges:
+    """What every step needs. The blocks behind it are in its `memory`."""
 
     usual: Usual | None = None  # None while the feed is learning
     steps: int = 0  # that it has learnt from
+    observed_before: int = 0  # the seconds for which the feed had been observed when this began to learn
+    used_at: int = 0  # the last step in which the lineage served
     ready: list[str] = field(default_factory=list)  # the checks that have learnt for long enough,
     learning_since: dict[str, int] = field(default_factory=dict)  # and when each of the others joined a learnt feed
     fresh: Block | None = None  # the latest steps, which do not count yet
-    accepted: Block | None = None  # while it is learning
-    move: Move | None = None
+
     levels: ByLevel | None = None  # where each channel last was while it was usual,
-    levels_at: Packed | None = None  # and when
+    levels_at: Packed | None = None  # and when,
+    earlier_levels: ByLevel | None = None  # and where it was the step before, since a fault begins within a step
     last_mean: Packed | None = None  # of a step without points
-    shown: Block | None = None  # the unusual steps since the last one that was learnt
-    half_accepted: ByMeasure | None = None  # the measures that were accepted after one step, which may be half broken
+
+    waiting: Joined | None = None  # rows that are too few to be judged,
+    odd: Joined | None = None  # and the latest of them, if each is grossly wrong in some channel
+
+    shown: Block | None = None  # the ranges that accepting each present trouble would give
+    half_shown: ByMeasure | None = None  # where those are from a first step that had healthy rows too
+    accepting: ByMeasure | None = None  # the measures that are accepted as the next step shows them
+    moved: Block | None = None  # accepted ranges, which stand in while their channels are learnt anew,
+    moved_for: Packed | None = None  # and for how many more seconds, [C]
 
     def __post_init__(self) -> None:
         self.memory = Memory()
 
-    def judge(self, step: Observation) -> Values | None:
-        if step.due is None:
-            return None
-        values = self.values(
-            step.subject, step.feed, step.due.start, step.start, step.due.profile, step.kin[0][self.name]
-        )
-        if self.half_accepted is not None:  # the step after a fault's first is the one that shows its whole size
-            shown, self.half_accepted = self.half_accepted & values.unusual, None
-            if shown.any():
-                self._accept(
-                    self.block_of(values.measures, values.start, step.start, step.subject.settings.step), shown
-                )
-                values.excess[shown] = 0
+    def take(self, subject: Subject, feed: FeedId, rows: Joined, whole: "Ranges | None") -> Joined | None:
+        """Take in a step's rows, and return those that are to be judged now, if any."""
+        self.used_at, self.waiting = rows.start, _together(self.waiting, rows)
+        if rows.profile.rows < FEWEST_ROWS_A_STEP and (usual := self._usual(subject, feed, whole)[0]):
+            watched = subject.watched_part(rows.profile)
+            gross = max(float(check.gross_rows(watched, usual).max()) for check in subject.range_checks)
+            self.odd = _together(self.odd, rows) if gross >= min(rows.profile.rows, FEWEST_GROSS_ROWS) else None
+        due = self.odd if self.odd and self.odd.profile.rows >= FEWEST_GROSS_ROWS else None
+        if due is None and self.odd is None and self.waiting.profile.rows >= FEWEST_ROWS_A_STEP:
+            due = self.waiting
+        if due or rows.profile.rows >= FEWEST_ROWS_A_STEP:
+            due, self.waiting, self.odd = due or self.waiting, None, None
+        return due
+
+    def judge(self, step: Observation, rows: Joined, whole: "Ranges | None") -> Values:
+        values = self.values(step.subject, step.feed, rows, step.start, whole)
+        if self.accepting is not None:
+            cells, self.accepting = self.accepting, None
+            self._show(values, cells & values.unusual)
+            self._move(step.subject, cells, cells & values.unusual)
+            values.excess[cells] = 0
         return values
 
     @np.errstate(all="ignore")
-    def values(
-        self, subject: Subject, feed: FeedId, start: int, now: int | None, profile: Profile, whole: "Ranges"
-    ) -> Values:
+    def values(self, subject: Subject, feed: FeedId, rows: Joined, now: int | None, whole: "Ranges | None") -> Values:
         """Hold some rows against this feed's limits, and change nothing. With no `now`, they may be from any time."""
-        measures, limits = measured(subject, profile, None if now is None else self.last_mean), None
-        known = whole if self.usual is None and feed.kind == "tag" else self
-        if known.usual:
-            limits = Limits.around(known.usual.low, known.usual.high, known.usual.typical)
-            margins = Margins(known.usual, measures, None if now is None else known.recent(now, subject.settings.step))
+        measures = measured(subject, rows.profile, None if now is None else self.last_mean)
+        usual, known = self._usual(subject, feed, whole)
+        limits = Limits.around(usual.low, usual.high, usual.typical) if usual else None
+        if usual and limits and known:
+            margins = Margins(usual, measures, None if now is None else known.recent(now, subject.settings.step))
             for check in subject.range_checks:
                 if check.name in known.ready:
                     check.set_limits(limits, margins)
-        elif feed.kind != "source" and (baseline := subject.baseline(feed)):
-            normal = measured(subject, baseline).value
-            limits = Limits.around(normal, normal, normal)
+        elif limits:
             for check in subject.range_checks:
                 check.set_limits_at_any_hour(limits, measures)
-        return Values(
-            subject, start, profile, measures, limits.including(self.accepted) if limits and self.accepted else limits
+        return Values(subject, rows, measures, limits)
+
+    def learn(self, step: Observation, values: Values, troubled: Flags) -> None:
+        """Learn from a step, but not from its channels with any `troubled` measure [measures, C]."""
+        settings, subject = step.subject.settings, step.subject
+        left_out, block = (
+            troubled.any(axis=0) | values.unusual | values.excused,
+            self.block_of(values.measures, values.start, step.start, settings.step),
+        )
+        if left_out.any() or self.shown:
+            topics = {check.topics[0].name for check in subject.range_checks}
+            cells = sum(
+                np.outer(rows, values.excess[rows].any(axis=0)) for rows in (rows_of(subject, x) for x in topics)
+            )
+            self._show(values, np.asarray(cells) > 0, troubled)
+        if self.fresh and self.usual and values.unusual.any():  # those steps may hold the fault's start
+            self.fresh = self.fresh.without(values.unusual)
+        if not left_out.all():
+            self._add(block.without(left_out) if left_out.any() else block, settings.learning)
+            self._train_new_checks(subject, step.start)
+            self._count_down(step.start, ~left_out)
+        self.follow(values.measures, step.start, values.unusual | values.excused)
+        self.last_mean = None if values.profile.quantiles else values.measures.profile.moments.mean
+
+    def accept(self, subject: Subject, cells: Flags, since: int | None) -> None:
+        """Learn these measures anew. With `since`, also in the channels that have not been judged since then."""
+        last_usual = self.levels_at if self.levels_at is not None else np.zeros(1)
+        is_shown = cells & ~np.isnan(self.shown.mean if self.shown else np.nan)
+        is_half = is_shown & (self.half_shown if self.half_shown is not None else False)
+        waits = is_half | (cells & ~is_shown.any(axis=0) & (since is not None and last_usual < since))
+        if waits.any():
+            self.accepting = waits if self.accepting is None else self.accepting | waits
+        # A channel that has been usual again keeps its old ranges too, since its fault may have been mended.
+        self._move(
+            subject,
+            is_shown & ~is_half,
+            cells & (last_usual < (self.shown.end if self.shown else 0) - subject.settings.step),
         )
 
-    def learn(self, step: Observation, finding: Values | None, is_usual: bool) -> None:
-        if finding is None or step.due is None:
-            return
-        settings, unusual = step.subject.settings, finding.unusual
-        block = self.block_of(finding.measures, finding.start, step.start, settings.step)
-        if is_usual:
-            self.shown = None
-            if step.due.complete:
-                self._take(block.without(unusual) if unusual.any() else block, settings.learning)  # those are muted
-                self._train_new_checks(step.subject, step.start)
-        elif unusual.any():
-            self.shown = extended(self.shown, block)
-            if self.fresh and self.usual:  # those steps may hold the fault's start
-                self.fresh = self.fresh.without(unusual)
-        self.follow(finding.measures, step.start, unusual)
-        self.last_mean = None if finding.profile.quantiles else finding.measures.profile.moments.mean
-
-    def accept(self, subject: Subject, troubles: Troubles) -> None:
-        accepted = rows_of(subject, troubles)
-        if self.shown and accepted.any():
-            self._accept(self.shown, accepted)
-            self.half_accepted = accepted if self.shown.steps == 1 else None
-            self.shown = None
-
-    def has_seen_enough(self, settings: AlarmSettings) -> bool:
-        return self.steps >= TUNING.learning.fewest_live_steps
-
-    def finish_learning(self, subject: Subject) -> None:
-        if self.usual is None:
+    def finish_learning(self, subject: Subject, observed: int) -> None:
+        """Work out what is usual, once the feed has been observed for long enough under this lineage."""
+        is_long = observed - self.observed_before + subject.settings.step >= subject.settings.learning
+        if self.usual is None and is_long and self.steps >= TUNING.learning.fewest_live_steps:
             self.adopt(
                 subject, self.lesson(subject, [*self.memory.blocks, *filter(None, [self.fresh])]), follows_on=True
             )
 
-    @classmethod
-    def sentence(cls, subject: Subject, fault: Fault) -> str:
-        row = ROW[fault.measure]
-        check = next(check for check in subject.range_checks if check.rows.start <= row < check.rows.stop)
-        return check.sentence(subject, subject.title(fault.channel or 0), fault)
-
     def recent(self, now: int, step: int) -> Recent | None:
         if self.levels is None or self.levels_at is None:
             return None
-        return Recent(self.levels, np.maximum((now - self.levels_at) / step, 1))
+        earlier = self.levels if self.earlier_levels is None else self.earlier_levels
+        return Recent(self.levels, np.maximum((now - self.levels_at) / step, 1), earlier)
 
     def block_of(self, measures: Measures, start: int, now: int, step: int) -> Block:
         """Return the block of a step that began at `start`, and had its last rows in the step at `now`."""
@@ -153,8 +172,12 @@ class Ranges(Check):
     def follow(self, measures: Measures, now: int, unusual: Flags) -> None:
         """Note where the levels of the usual channels are."""
         levels: Floats = measures.value[LEVELS]
-        known = ~unusual & ~np.isnan(levels).all(axis=0)
-        self.levels = np.where(known, levels, np.nan if self.levels is None else self.levels)
+        known, before = (
+            ~unusual & ~np.isnan(levels).all(axis=0),
+            levels * np.nan if self.levels is None else self.levels,
+        )
+        self.earlier_levels = np.where(known, before, before if self.earlier_levels is None else self.earlier_levels)
+        self.levels = np.where(known, levels, before)
         self.levels_at = np.where(known, now, 0 if self.levels_at is None else self.levels_at)
 
     def lesson(self, subject: Subject, blocks: Sequence[Block]) -> Lesson:
@@ -169,10 +192,84 @@ class Ranges(Check):
         if self.usual is None:
             self.memory.blocks, self.fresh = [], None
             self.levels, self.levels_at = (lesson.levels, lesson.levels_at) if follows_on else (None, None)
-        self._remember([*lesson.blocks, *filter(None, [self.accepted])])
-        self.accepted, self.ready = None, [check.name for check in subject.range_checks]
+        self._remember(lesson.blocks)
+        self.ready = [check.name for check in subject.range_checks]
 
-    def _take(self, block: Block, learning_seconds: int) -> None:
+    def inherited(self) -> "Ranges":
+        """Return what a new lineage starts with, if it adds to this one."""
+        heir = replace(self, waiting=None, odd=None, ready=[*self.ready], learning_since=dict(self.learning_since))
+        heir.memory.blocks = [*self.memory.blocks]
+        return heir
+
+    def _usual(self, subject: Subject, feed: FeedId, whole: "Ranges | None") -> tuple[Usual | None, "Ranges | None"]:
+        """Return the ranges to judge by, and whose they are. Without an owner they are a baseline's."""
+        known = whole if self.usual is None and feed.kind == "tag" else self
+        usual = known.usual if known else None
+        if usual and known and known.moved and known is not self:
+            usual = usual.with_moved(known.moved, is_own=True)
+        if usual is None:
+            baseline, known = None if feed.kind == "source" else subject.baseline(feed), None
+            usual = Usual.at_any_hour(measured(subject, baseline).value) if baseline else None
+        return usual.with_moved(self.moved, known is self) if usual and self.moved else usual, known
+
+    @np.errstate(all="ignore")
+    def _show(self, values: Values, cells: Flags, kept: Flags | None = None) -> None:
+        """Note the ranges that accepting would give to these measures. Of the others, forget all but the `kept`."""
+        limits, measures, earlier = values.limits, values.measures, self.shown
+        if earlier and kept is not None:
+            earlier = earlier.without(~kept) if kept.any() else None
+        self.shown = earlier
+        if limits is None or not cells.any():
+            return
+        scale = typical_width(measures.value) / typical_width(limits.low)
+        scale, (low, high) = np.where(np.isfinite(scale) & (scale > 0), scale, 1), np.full((2, *cells.shape), np.nan)
+        for check in values.subject.range_checks:
+            low[check.rows], high[check.rows] = check.moved(measures, limits, scale if check.has_units else np.ones(1))
+        is_kept = rows_where("is_share")[:, np.newaxis] & (values.excess == 0)  # so a stuck value still shows
+        low, high = np.where(is_kept, limits.low, low), np.where(is_kept, limits.high, high)
+        jump = (self.usual.jump if self.usual else np.nan) * scale + 0 * low[LEVELS]
+        block = Block(
+            values.start,
+            self.used_at + values.subject.settings.step,
+            0,
+            1,
+            measures.rows,
+            low,
+            high,
+            measures.value,
+            jump,
+        )
+        is_first = cells & np.isnan(earlier.mean if earlier else np.nan)
+        self.half_shown = is_first & _has_healthy_rows(values, limits)
+        self.shown = earlier.overlaid(block, cells) if earlier else block.without(~cells)
+
+    def _move(self, subject: Subject, cells: Flags, replaced: Flags) -> None:
+        """Let what these measures have shown stand in for their ranges. The `replaced` forget what they had learnt."""
+        if self.shown is None:
+            return
+        cells = cells & ~np.isnan(self.shown.low)
+        replaced, shown = cells & replaced, self.shown.without(~cells)
+        if not cells.any():
+            return
+        self.moved = self.moved.without(replaced).joined(shown) if self.moved else shown
+        span = max(subject.settings.learning, TUNING.learning.moving_seconds)
+        self.moved_for = np.where(cells.any(axis=0), span, 0 if self.moved_for is None else self.moved_for)
+        self.shown, self.fresh = self.shown.without(cells), self.fresh and self.fresh.without(replaced)
+        self._lose_track(cells[ROW["mean"]])
+        self.memory.blocks = [block.without(replaced) for block in self.memory.blocks]
+        if self.usual:
+            self.usual = Usual.of(self.memory.blocks)
+
+    def _count_down(self, now: int, learnt: Flags) -> None:
+        """Drop the accepted ranges of the channels that have been learnt anew."""
+        if self.moved and self.moved_for is not None and self.levels_at is not None:
+            self.moved_for = self.moved_for - learnt * np.clip(now - self.levels_at, 0, _LONGEST_GAP) * (
+                self.levels_at > 0
+            )
+            is_over = self.moved_for <= -TUNING.learning.settling_seconds
+            self.moved = None if np.isnan(self.moved.without(is_over).low).all() else self.moved.without(is_over)
+
+    def _add(self, block: Block, learning_seconds: int) -> None:
         """Take a step for usual. It counts only from a later step on, in case it holds the start of a fault."""
         if self.fresh and self.usual is None:
             most = max(min(_CHANNELS_IN_ALL_LESSONS // block.low.shape[1], _MOST_LESSONS), TUNING.learning.blocks)
@@ -186,10 +283,6 @@ class Ranges(Check):
                 self.fresh = None
         self.fresh = extended(self.fresh, block)
         self.steps += 1
-        if self.move:
-            self.move.since = extended(self.move.since, block)
-            if self.move.since.seconds >= max(learning_seconds, TUNING.learning.moving_seconds):
-                self._settle(self.move.former, self.move.since)
 
     def _train_new_checks(self, subject: Subject, now: int) -> None:
         """A check that is newer than the feed judges once the steps that count span a whole time of learning."""
@@ -199,31 +292,23 @@ class Ranges(Check):
                 self.ready.append(name)
                 del self.learning_since[name]
 
-    def _accept(self, shown: Block, measures: Flags) -> None:
-        """Make what these measures [measures, C] showed usual, at once."""
-        block, channels = replace(shown.without(~measures), accepted=True), measures[ROW["mean"]]
-        self._lose_track(channels)
-        if self.usual is None:
-            self.accepted = extended(self.accepted, block)
-        else:
-            former = np.where(channels, [self.usual.low[ROW["mean"]], self.usual.high[ROW["mean"]]], np.nan)
-            earlier = self.move.former if self.move else former
-            self.move = Move(np.where(np.isnan(earlier), former, earlier))
-            self._remember([block])
-
     def _lose_track(self, channels: Flags) -> None:
         """Forget where these channels were, so that their next step is no jump."""
-        if self.levels is not None:
-            self.levels = np.where(channels, np.nan, self.levels)
-
-    def _settle(self, former: Floats, since: Block) -> None:
-        """A range that spanned the old level and the new would hide every fault between the two."""
-        has_moved = (since.low[ROW["mean"]] > former[1]) | (since.high[ROW["mean"]] < former[0])
-        self.move = None
-        if has_moved.any():
-            self.memory.blocks = [block.without(has_moved) for block in self.memory.blocks]
-            self._remember([since.without(~has_moved)])
+        if self.levels is not None and self.levels_at is not None:
+            self.levels, self.earlier_levels = np.where(channels, np.nan, self.levels), None
+            self.levels_at = np.where(channels, 0, self.levels_at)
 
     def _remember(self, blocks: Sequence[Block]) -> None:
         self.memory.add(blocks)
         self.usual = Usual.of(self.memory.blocks)
+
+
+def _together(earlier: Joined | None, later: Joined) -> Joined:
+    return replace(earlier, profile=Profile.merged([earlier.profile, later.profile])) if earlier else later
+
+
+def _has_healthy_rows(values: Values, limits: Limits) -> Flags:
+    """Return the channels that have values within their usual ones, as when a fault begins within the step."""
+    low, high = ROW["low_tail"], ROW["high_tail"]
+    is_apart = (values.measures.value[low] > limits.high[high]) | (values.measures.value[high] < limits.low[low])
+    return np.asarray(~is_apart & ~np.isnan(values.measures.mean))

@@ -37,7 +37,7 @@ KINDS: tuple[FeedKind, ...] = ("whole", "tag", "source", "key")  # in the order 
 class Subject:
     """A layer or a whole model. Its channels are those of its layers, one layer after another.
 
-    A trouble is about a *column*, which is one channel of a layer, or all the channels of a model.
+    A trouble is about a *column*. That is one channel, or many channels that are judged together.
     """
 
     name: str
@@ -45,6 +45,7 @@ class Subject:
     settings: AlarmSettings
     layers: Sequence[tuple[str, LayerConfig]]  # each with its name, in forward order
     baseline: Callable[[FeedId], Profile | None] = lambda _: None  # with the statistics that it was taken under
+    is_known: Callable[[FeedId], bool] = lambda _: True  # as a key with a layer is. Other names may be junk
 
     range_checks: ClassVar[Sequence["RangeCheck"]]
     topics: ClassVar[Mapping[str, "Topic"]]
@@ -65,8 +66,8 @@ class Subject:
 
     @cached_property
     def muted(self) -> Flags:
-        """For each column, whether it is muted."""
-        flags = self.columns_of(np.zeros(len(self.depths), bool))
+        """For each channel, whether it is muted."""
+        flags = np.zeros(len(self.depths), bool)
         flags[channel_indices(self.layers[0][1], self.settings.muted)] = True
         return flags
 
@@ -91,10 +92,23 @@ class Subject:
         return profile
 
     def columns_of(self, channels: Flags) -> Flags:
-        """Return the columns that these channels belong to."""
+        """Return the columns that are in trouble when these channels are."""
         return channels
 
-    def in_company(self, unusual: Flags) -> Flags:
+    def column_of(self, channel: int, columns: Flags) -> int:
+        """Return which of these columns a channel's fault belongs to."""
+        return channel
+
+    def channels_of(self, columns: Flags) -> Flags:
+        """Return the channels of these columns, or one flag for all."""
+        return columns
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return len(self.depths)
+
+    def in_company(self, unusual: Flags, is_certain: Flags) -> Flags:
         """Return the watched channels that count, of those whose values are unusual."""
         return unusual
 

@@ -1,14 +1,18 @@
 """What is usual for a feed: the range that each measure has kept to, and how its levels have moved."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bn_core.arrays import Array, Floats
 from bn_engine.monitor.judging.blocks import Block, in_equal_runs
 from bn_engine.monitor.judging.measures import LEVELS, ByLevel, ByMeasure, rows_where
+from bn_engine.monitor.packing import Packed
 from bn_engine.tuning import TUNING
+
+_MOVED_STEPS = 30.0  # accepted ranges are wide already, so they get the margins of a history of so many steps
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Usual:
     pace: ByLevel  # the largest jump that was learnt
     jump: ByLevel  # the same, or a larger one that was accepted
     drift: ByLevel  # how far the range itself has moved
+    seen: Packed | None = None  # [C], the steps behind each channel's ranges, unless that is all of them
 
     @classmethod
     @np.errstate(all="ignore")
@@ -43,6 +48,30 @@ class Usual:
             pace=pace,
             jump=np.fmax.reduce([pace, *(block.jump for block in accepted)]),
             drift=np.fmax(_extent([era.low for era in eras]), _extent([era.high for era in eras]))[LEVELS],
+            seen=np.asarray(seen) if isinstance(seen := sum(x.steps_by_channel for x in learnt), np.ndarray) else None,
+        )
+
+    @classmethod
+    def at_any_hour(cls, baseline: Floats) -> "Usual":
+        """Return a baseline's measures as ranges without any extent."""
+        return cls(1, math.inf, baseline, baseline, baseline, *np.full((3, len(LEVELS), baseline.shape[1]), np.nan))
+
+    def with_moved(self, moved: Block, is_own: bool) -> "Usual":
+        """Return these ranges with those that were accepted. They add to a feed's own, and replace any other's."""
+        is_moved = ~np.isnan(moved.low)
+        low, high, typical = (
+            x if is_own else np.where(is_moved, np.nan, x) for x in (self.low, self.high, self.typical)
+        )
+        seen, levels = self.steps if self.seen is None else self.seen, is_moved[LEVELS]
+        return replace(
+            self,
+            low=np.fmin(low, moved.low),
+            high=np.fmax(high, moved.high),
+            typical=np.where(np.isnan(typical), moved.mean, typical),
+            pace=np.fmax(self.pace, moved.jump),
+            jump=np.fmax(self.jump, moved.jump),
+            drift=np.where(levels, np.nan_to_num(self.drift), self.drift),
+            seen=np.where(levels.any(axis=0), np.maximum(seen, _MOVED_STEPS), seen),
         )
 
 

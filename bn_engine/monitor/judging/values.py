@@ -8,8 +8,8 @@ import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.judging.check import Fault, Finding, Troubles
-from bn_engine.monitor.judging.limits import Limits
+from bn_engine.monitor.judging.check import Fault, Finding, Joined, Troubles
+from bn_engine.monitor.judging.limits import NEARLY_ALL, VALUES, Limits
 from bn_engine.monitor.judging.measures import (
     MEASURES,
     ROW,
@@ -17,11 +17,15 @@ from bn_engine.monitor.judging.measures import (
     Measures,
     by_rank,
     in_plain_units,
+    rows_where,
     typical_width,
 )
 from bn_engine.monitor.judging.subject import Subject
 
 _MOST_FAULTS = 100
+_LARGEST_SIZE = 1e9
+_SLIGHT_SIZE = 3.0  # a smaller fault can come from another mix of healthy rows
+_CERTAIN_EXCESS = 2.0  # three times as far from the typical value as the limit is. Chance does not reach that
 
 
 def measured(subject: Subject, profile: Profile, previous_mean: Floats | None = None) -> Measures:
@@ -30,23 +34,26 @@ def measured(subject: Subject, profile: Profile, previous_mean: Floats | None = 
     with np.errstate(all="ignore"):
         for check in sorted(subject.range_checks, key=lambda check: check.rows.start):
             check.measure(measures)
+    measures.drop_what_is_too_thin()
     return measures
 
 
 class Values(Finding):
     """The finding on the values of a step, or of several small steps that were joined."""
 
-    def __init__(
-        self, subject: Subject, start: int, profile: Profile, measures: Measures, limits: Limits | None
-    ) -> None:
-        self.subject, self.start, self.profile, self.measures, self.limits = subject, start, profile, measures, limits
-        self.is_judged = limits is not None
+    check = "ranges"
+
+    def __init__(self, subject: Subject, rows: Joined, measures: Measures, limits: Limits | None) -> None:
+        self.subject, self.measures, self.limits, self.is_judged = subject, measures, limits, limits is not None
+        self.start, self.profile, self.lineage = rows.start, rows.profile, rows.lineage
         self.excess = limits.excess(measures.value) if limits else np.zeros_like(measures.value)  # [measures, watched]
+        self.excused = np.zeros(len(subject.watched), bool)
         if self.excess.any():
             for check in subject.range_checks:
                 check.sift(self.excess, measures)
-            unusual: Any = self.excess[rows_of(subject, Troubles(values=np.ones(1, bool)))[:, 0]].any(axis=0)
-            self.excuse(unusual & ~subject.in_company(unusual))
+            of_values = self.excess * rows_of(subject, VALUES.name)[:, np.newaxis]
+            unusual: Any = of_values.any(axis=0)
+            self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, self._is_certain(of_values))
 
     @property
     def unusual(self) -> Flags:
@@ -54,14 +61,18 @@ class Values(Finding):
         return np.asarray(self.excess.any(axis=0))
 
     def troubles(self) -> Troubles:
-        found, subject = Troubles(), self.subject
-        for check in subject.range_checks if self.excess.any() else ():
-            own = check.troubles(self.excess).items()
-            found += Troubles.where({topic: subject.columns_of(flags) & ~subject.muted for topic, flags in own})
-        return found
+        if not self.excess.any():
+            return Troubles()
+        subject, by_topic = self.subject, Troubles()
+        for check in subject.range_checks:
+            by_topic += Troubles(check.troubles(self._unmuted()))
+        return Troubles.where({topic: subject.columns_of(channels) for topic, channels in by_topic.items()})
 
-    def excuse(self, channels: Flags) -> None:
-        self.excess[rows_of(self.subject, Troubles(values=channels))] = 0
+    def excuse(self, channels: Flags | None = None) -> None:
+        if channels is None:
+            channels = self.unusual & (self._sizes().max(axis=0) < _SLIGHT_SIZE)
+        self.excused = self.excused | channels
+        self.excess[~rows_of(self.subject, "gaps")] *= ~channels
 
     def reasons(self, excess: Floats) -> dict[str, Flags]:
         """Return the channels that have each reason. A reason that another one implies is left out."""
@@ -72,29 +83,52 @@ class Values(Finding):
             implied += Troubles(check.explains(excess, self.measures))
         return {reason: found[reason] for reason in by_rank(found)}
 
-    def faults(self, troubles: Troubles) -> Iterator[Fault]:
+    def faults(self, topic: str) -> Iterator[Fault]:
         subject, limits = self.subject, self.limits
-        excess = self.excess * rows_of(subject, troubles)
+        excess = self._unmuted() * rows_of(subject, topic)[:, np.newaxis]
         if limits is None or not excess.any():
             return
-        reasons, strength = self.reasons(excess), np.abs(excess).max(axis=0)
-        tables = [in_plain_units(table) for table in (self.measures.value, limits.low, limits.high, limits.typical)]
+        reasons, sizes, is_certain = (
+            self.reasons(excess),
+            (self._sizes() * (excess != 0)).max(axis=0),
+            self._is_certain(excess),
+        )
+        tables = [in_plain_units(table) for table in (self.measures.value, limits.typical, limits.low, limits.high)]
         sigmas = typical_width(limits.typical) / SIGMAS_A_WIDTH
-        earliest_and_worst = np.lexsort([-strength, subject.depths[subject.watched], strength == 0])
-        for c in earliest_and_worst[: min(np.count_nonzero(strength), _MOST_FAULTS)].tolist():
+        earliest_and_worst = np.lexsort([-np.abs(excess).max(axis=0), subject.depths[subject.watched], sizes == 0])
+        for c in earliest_and_worst[: min(np.count_nonzero(sizes), _MOST_FAULTS)].tolist():
             row = self._leading(excess[:, c], self.measures.value[:, c])
-            name, (seen, low, high, typical) = MEASURES[row].name, (float(table[row, c]) for table in tables)
+            name, (seen, typical, low, high) = MEASURES[row].name, (float(table[row, c]) for table in tables)
             own = [reason for reason, flags in reasons.items() if flags[c]]
             detail = float(self.measures.notes[name][c]) if name in self.measures.notes else math.nan
-            channel, sigma = int(subject.watched[c]), float(sigmas[c])
-            yield Fault("ranges", channel, own, name, [seen], typical, low, high, sigma, detail, float(strength[c]))
+            numbers = seen, typical, float(sizes[c]), low, high, float(sigmas[c]), detail
+            yield Fault(self.check, int(subject.watched[c]), own, name, *numbers, is_certain=bool(is_certain[c]))
 
-    def lingers(self, fault: Fault) -> bool:
-        """The measure is still nearer to the fault than to its usual value."""
-        if self.is_judged or fault.measure not in ROW or fault.channel is None:
+    def hides(self, fault: Fault) -> bool:
+        """A channel without values shows nothing. Without limits, a fault goes on while the measure is nearer to it."""
+        place = None if fault.channel is None else self.subject.place_among_watched(fault.channel)
+        if fault.measure not in ROW or place is None:
             return False
-        value = in_plain_units(self.measures.value)[ROW[fault.measure], self.subject.place_among_watched(fault.channel)]
-        return bool(abs(value - fault.seen) < abs(value - fault.typical))
+        is_of_values = not rows_of(self.subject, "gaps")[ROW[fault.measure]]
+        if is_of_values and (self.excused[place] or math.isnan(self.measures.mean[place])):
+            return True
+        value = in_plain_units(self.measures.value[:, place])[ROW[fault.measure]]
+        return not self.is_judged and bool(abs(value - fault.seen) < abs(value - fault.typical))
+
+    def _unmuted(self) -> Floats:
+        return np.asarray(self.excess * ~self.subject.muted[self.subject.watched])
+
+    @np.errstate(all="ignore")
+    def _sizes(self) -> Floats:
+        """Return the size of each measure that is unusual, and 0 for the others."""
+        sizes = np.ones_like(self.excess)
+        for check in self.subject.range_checks if self.limits else ():
+            sizes[check.rows] = check.size(self.measures.value, self.limits)  # type: ignore[arg-type]
+        return np.asarray(np.fmin(np.fmax(sizes, 1), _LARGEST_SIZE) * (self.excess != 0))
+
+    def _is_certain(self, excess: Floats) -> Flags:
+        is_all = rows_where("is_share")[:, np.newaxis] & (excess > 0) & (self.measures.value >= NEARLY_ALL)
+        return np.asarray(((np.abs(excess) >= _CERTAIN_EXCESS) | is_all).any(axis=0))
 
     def _leading(self, excess: Floats, value: Floats) -> int:
         """Return the unusual measure that says most about what went wrong in one channel."""
@@ -103,11 +137,17 @@ class Values(Finding):
         return next((row for row in decisive if row is not None), first)
 
 
-def rows_of(subject: Subject, troubles: Troubles) -> Flags:
+def rows_of(subject: Subject, topic: str) -> Flags:
+    """Return the measures that a topic is about."""
+    flags = np.zeros(len(MEASURES), bool)
+    for check in subject.range_checks:
+        flags[check.rows] = check.topics[0].name == topic
+    return flags
+
+
+def cells_of(subject: Subject, troubles: Troubles) -> Flags:
     """Return the measures that these troubles are about, [measures, watched channels]."""
     flags = np.zeros((len(MEASURES), len(subject.watched)), bool)
-    for check in subject.range_checks:
-        for name, columns in troubles.items():
-            if check.topics[0].name in (name, subject.topics[name].within):
-                flags[check.rows] |= columns
+    for topic, columns in troubles.items():
+        flags[rows_of(subject, topic)] |= subject.channels_of(columns)
     return flags

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bn_core.errors import Unavailable
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.monitor.alarm.timeline import Timeline
+from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline
 from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.live import saving, steps, subjects
@@ -17,7 +17,7 @@ from bn_engine.monitor.live.runs import Horizon, Presence
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.record.recorder import Recorder
 from bn_engine.store import alarms, layers
-from bn_engine.store.alarms import Alarm, ArrivalRow
+from bn_engine.store.alarms import LONGEST_WAIT_SECONDS, Alarm, ArrivalRow
 from bn_engine.store.database import Database, Session
 from bn_engine.store.layers import Head
 
@@ -51,6 +51,7 @@ class Evaluator:
         self._cache = cache
         self._recorder = recorder
         self._clock = clock
+        self._said_full: dict[str, set[str]] = {}
         self._turn = threading.Lock()
 
     def catch_up(self, is_stopping: Callable[[], bool] = lambda: False) -> None:
@@ -107,6 +108,8 @@ class Evaluator:
                 return _Result(alarm, is_orphan=True)
             subject = subjects.subject_of(self._cache, heads)
             settings, starts_over = subject.settings, alarm.identity not in (None, subject.identity)
+            if alarm.judged_until > horizon.until + LONGEST_WAIT_SECONDS:  # a wrong clock has judged the future
+                alarm = alarm._replace(judged_until=settings.step_start(horizon.until))
             starts = range(settings.step_start(alarm.judged_until), settings.step_start(horizon.until), settings.step)
             rows = alarms.arrivals(session, alarm.name, starts.stop if starts else horizon.until)
             if starts:
@@ -116,7 +119,8 @@ class Evaluator:
             waiting = alarm._replace(due_at=_next_visit(subject, starts.start, horizon))
             return _Result(waiting, used_arrivals=tuple(used), new_arrivals=tuple(merged))
         if alarm.accepted and not starts_over:
-            timeline.accept_elsewhere(saving.accepted_of(alarm))
+            for acceptance in saving.acceptances_of(alarm):
+                timeline.accept_elsewhere(acceptance)
         judged_until = starts.stop
         ended = steps.ended_steps(subject, heads, rows, starts, horizon.uptime)
         for step in islice(ended, _STEPS_AT_ONCE):
@@ -124,6 +128,14 @@ class Evaluator:
         for step in islice(ended, 1):
             judged_until = step.start
         due_at = _next_visit(subject, judged_until, horizon)
+        for kind in timeline.full - self._said_full.get(alarm.name, set()):
+            log.warning(
+                "%s has its limit of %d feeds for %ss; further ones count only in the whole",
+                alarm.name,
+                MOST_FEEDS[kind],
+                kind,
+            )
+            self._said_full.setdefault(alarm.name, set()).add(kind)
         return _Result(
             Alarm(alarm.name, alarm.revision, subject.identity, judged_until, due_at, None),
             Changes.of(self._cache, timeline),

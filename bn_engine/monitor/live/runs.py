@@ -47,9 +47,11 @@ class Uptime:
                 self._up.append((run.since, run.flushed_until))
         self._losses = [run.flushed_until for run in runs if run.state == "lost"]
 
-    def covers(self, start: int, end: int) -> bool:
-        was_up = any(since <= start and end <= until for since, until in self._up)
-        return was_up and not any(start < loss + _TUNED.restart_seconds and loss < end for loss in self._losses)
+    def share(self, start: int, end: int) -> float:
+        """Return the share of a span for which the service was up, and no sender was lost."""
+        up = sum(max(min(until, end) - max(since, start), 0) for since, until in self._up)
+        lost = sum(max(min(loss + _TUNED.restart_seconds, end) - max(loss, start), 0) for loss in self._losses)
+        return max(up - lost, 0) / (end - start)
 
     def next_up(self, moment: float) -> float:
         """Return the first time from `moment` on at which the service was up, or infinity."""
@@ -73,6 +75,7 @@ class Presence:
         self._run: Run | None = None
         self._began_at = self._reported_at = time.monotonic()
         self._clock_offset = time.time() - time.monotonic()
+        self._jumps = clock.jumps
         self._is_broken = False
         self._slowest = math.inf  # the least `flushed_until` of the live runs
         self._vouches_until = math.inf
@@ -94,6 +97,7 @@ class Presence:
     def _report(self, flushed_until: float) -> None:
         now, offset = time.monotonic(), time.time() - time.monotonic()
         has_slept = abs(offset - self._clock_offset) > _TUNED.away_seconds  # as a suspended machine does
+        has_slept, self._jumps = has_slept or self._clock.jumps != self._jumps, self._clock.jumps
         self._is_broken |= has_slept or self._cache.steady_since > self._began_at
         self._clock_offset = offset
         has_advanced = self._run is None or flushed_until > self._run.flushed_until

@@ -1,6 +1,6 @@
 """A timeline's feeds and incidents, from the store and back into it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
 from bn_engine.monitor.checks.statistics import Statistics
-from bn_engine.monitor.judging.blocks import Block, Memory
-from bn_engine.monitor.judging.check import PackedTroubles, Troubles
+from bn_engine.monitor.judging.check import Acceptance
 from bn_engine.monitor.judging.measures import names_of_rows
 from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.judging.usuals import Recollection
 from bn_engine.monitor.packing import Packing
 from bn_engine.store import alarms, format_3, incidents
 from bn_engine.store.alarms import Alarm
@@ -26,9 +26,9 @@ from bn_engine.store.incidents import StoredIncident
 Reading = Callable[[], AbstractContextManager[Session]]
 
 STATES = Packing[FeedState](FeedState, format_3.feed, names_of_rows)
-BLOCKS = Packing[Block](Block, format_3.unchanged, names_of_rows)
+MEMORIES = Packing[Recollection](Recollection, format_3.block, names_of_rows)
 FOOTPRINTS = Packing[Footprint](Footprint, format_3.footprint, names_of_rows)
-_ACCEPTED = Packing[dict[str, Troubles]](dict[str, PackedTroubles], format_3.unchanged)
+_ACCEPTANCES = Packing[Acceptance](Acceptance, format_3.acceptance)
 
 
 class Changes(NamedTuple):
@@ -48,7 +48,7 @@ class Changes(NamedTuple):
         return cls(
             name,
             [(name, *feed.id, feed.status, STATES.pack([feed.state])) for feed in kept],
-            [(name, *feed.id, BLOCKS.pack(feed.ranges.memory.blocks)) for feed in kept if feed.ranges.memory.is_read],
+            [(name, *feed.id, MEMORIES.pack(memory)) for feed in kept if (memory := feed.usuals.changed_memory())],
             [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
             [identity for identity in timeline.changed if identity not in timeline.feeds],
             [
@@ -87,35 +87,30 @@ def load(session: Session, reading: Reading, subject: Subject, only: Iterable[Fe
             identity = FeedId(kind, label)
             trail = Trail(partial(_read_footprints, reading, subject.name, identity))
             feeds.append(feed := Feed(subject, identity, STATES.unpack(record)[0], trail))
-            feed.ranges.memory = Memory(partial(_read_blocks, reading, subject.name, identity))
+            feed.usuals.read_memory_from(partial(_read_memory, reading, subject.name, identity))
     return Timeline(subject, feeds)
 
 
-def accepted_of(alarm: Alarm) -> dict[str, Troubles]:
-    """Return, for each kind of feed, the accepted troubles that it is yet to hear of."""
-    if not alarm.accepted:
-        return {}
-    by_kind = format_3.accepted(bytes(alarm.accepted)) or _ACCEPTED.unpack(bytes(alarm.accepted))[0]
-    return {kind: Troubles(troubles) for kind, troubles in by_kind.items()}
+def acceptances_of(alarm: Alarm) -> list[Acceptance]:
+    """Return what was accepted since the last step, which the alarm's other feeds are yet to hear of."""
+    return _ACCEPTANCES.unpack(format_3.acceptances(bytes(alarm.accepted))) if alarm.accepted else []
 
 
-def with_accepted(alarm: Alarm, more: Mapping[str, Troubles]) -> Alarm:
-    earlier, nothing = accepted_of(alarm), Troubles()
-    by_kind = {kind: earlier.get(kind, nothing) + more.get(kind, nothing) for kind in {*earlier, *more}}
-    return alarm._replace(accepted=_ACCEPTED.pack([by_kind]))
+def with_acceptance(alarm: Alarm, acceptance: Acceptance) -> Alarm:
+    return alarm._replace(accepted=_ACCEPTANCES.pack([*acceptances_of(alarm), acceptance]))
 
 
 def _with_mending(cache: Cache, timeline: Timeline, incident: Incident) -> StoredIncident:
     row, feed = documents.stored(timeline.subject, incident), timeline.feeds.get(incident.feed)
-    if incident.end is None and Statistics.name in incident.troubles and feed:
+    if incident.end is None and any(each.topic == Statistics.name for each in incident.troubles) and feed:
         row.details["mending"] = mending(cache, timeline.subject, feed.id, feed.statistics)
     return row
 
 
-def _read_blocks(reading: Reading, name: str, identity: FeedId) -> list[Block]:
+def _read_memory(reading: Reading, name: str, identity: FeedId) -> list[Recollection]:
     with reading() as session:
-        blocks = alarms.memory(session, name, *identity)
-    return [] if blocks is None else BLOCKS.unpack(blocks)
+        packed = alarms.memory(session, name, *identity)
+    return [] if packed is None else MEMORIES.unpack(packed)
 
 
 def _read_footprints(reading: Reading, name: str, identity: FeedId) -> list[Footprint]:

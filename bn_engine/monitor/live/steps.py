@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm.timeline import Step
@@ -27,10 +28,10 @@ def ended_steps(
     start = starts.start
     while start < starts.stop:
         own = by_start.pop(start, [])
-        complete = uptime.covers(start, start + starts.step) and all(row.starts_at >= start for row in own)
-        yield Step(start, list(_arrivals(subject, heads, own)), complete)
+        share = uptime.share(start, start + starts.step) * all(row.starts_at >= start for row in own)
+        yield Step(start, list(_arrivals(subject, heads, own)), share)
         start += starts.step
-        if not complete:
+        if not share:
             next_of_note = min(uptime.next_up(start), starts.stop, *by_start)
             start = max(start, subject.settings.step_start(next_of_note))
 
@@ -52,15 +53,17 @@ def compacted_rows(rows: Iterable[ArrivalRow]) -> tuple[list[int], list[ArrivalR
 def _arrivals(subject: Subject, heads: Sequence[Head], rows: Iterable[ArrivalRow]) -> Iterator[Arrival]:
     """Yield one arrival for each sender. A deleted tag makes no feed, and a deleted layer no arrival."""
     depths = {(head.name, head.layer.first_version): depth for depth, head in enumerate(heads) if head.layer}
-    is_model, by_sender = heads[0].place is not None, dict[tuple[str | None, ...], defaultdict[int, list[Profile]]]()
+    is_model, by_sender = heads[0].place is not None, dict[tuple[Any, ...], defaultdict[int, list[Profile]]]()
     for row in rows:
         depth = depths.get((row.layer, row.first_version))
         if depth is not None and not (is_model and row.key is not None):
-            layers = by_sender.setdefault((row.source, row.tag, row.key), defaultdict(list))
+            layers = by_sender.setdefault(
+                (row.source, row.tag, row.key, 0 if is_model else row.lineage), defaultdict(list)
+            )
             layers[depth] += PROFILES.unpack(row.profile)
-    for (source, tag, key), layers in sorted(by_sender.items(), key=lambda item: str(item[0])):
+    for (source, tag, key, lineage), layers in sorted(by_sender.items(), key=lambda item: str(item[0])):
         merged = {depth: Profile.merged(own) for depth, own in layers.items()}
         profile = of_model([*map(merged.get, range(len(heads)))], subject.widths) if is_model else merged[0]
         if tag is not None and not any(tag in head.tags for head in heads):
             profile, tag = profile.without(Served), None
-        yield Arrival(profile, source, tag, key)
+        yield Arrival(profile, source, tag, key, lineage)

@@ -7,7 +7,7 @@ import xxhash
 from bn_core.profile.profile import Profile
 from bn_engine.catalog.cache import Cache
 from bn_engine.layers.layer import Layer
-from bn_engine.monitor.alarm.subject import LayerSubject, ModelSubject
+from bn_engine.monitor.alarm.subject import ModelSubject, layer_subject
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.parts import Served, of_model
 from bn_engine.store.layers import Head
@@ -34,8 +34,12 @@ def subject_of(cache: Cache, heads: Sequence[Head]) -> Subject:
             of_model(profiles, [x.config.num_features for x in layers]) if is_model and any(profiles) else profiles[0]
         )
 
-    kind = ModelSubject if is_model else LayerSubject
-    return kind(name, identity, settings, [(layer.name, layer.config) for layer in layers], baseline)
+    def has_layer(feed: FeedId) -> bool:
+        return feed.kind == "key" and cache.peek(f"{name}.{feed.label}") is not None
+
+    if is_model:
+        return ModelSubject(name, identity, settings, [(x.name, x.config) for x in layers], baseline, has_layer)
+    return layer_subject(name, identity, settings, layers[0].config, baseline=baseline, is_known=has_layer)
 
 
 def _baseline_of(layer: Layer) -> Profile | None:

@@ -242,6 +242,8 @@ class Recorder:
         served = self._gathered.get((layer.name, layer.first_version))
         present = served[-1] if served and now < served[-1].span.end else self._begin_step(layer, now)
         gathering = present.by_series.get(series) or self._begin_series(layer, series, present.by_series)
+        if gathering.layer.lineage != layer.lineage:  # rows of two lineages are judged apart
+            gathering = self._begin_series(layer, series, self._begin_step(layer, now).by_series)
         gathering.layer = layer
         return gathering
 

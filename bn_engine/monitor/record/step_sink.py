@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from bn_engine.layers.alarm_settings import DEFAULT_ALARM
 from bn_engine.layers.baseline import FEWEST_ROWS
 from bn_engine.layers.layer import Layer
 from bn_engine.monitor.packing import PROFILES
-from bn_engine.monitor.parts import Arrival, Served, compacted
+from bn_engine.monitor.parts import Arrival, LastRows, Served, compacted
 from bn_engine.monitor.record.gathering import Gathering
 from bn_engine.monitor.record.series import OTHER_PINS, OTHER_SOURCES, Series
 from bn_engine.monitor.record.source_limit import SourceLimit
@@ -29,6 +29,7 @@ from bn_engine.store import alarms
 from bn_engine.store.alarms import ArrivalRow
 from bn_engine.store.database import Session
 
+_Sender = tuple[str | None, str | None, int]  # a source, a tag and a lineage
 Identity = tuple[str, int]  # a layer's name and first version
 
 _GATHERING_SECONDS = DEFAULT_ALARM.step  # so a default step is stored once, and a crash loses little of a long one
@@ -86,11 +87,11 @@ class _KeyedRows:
             elif len(self._served) < self._most_keys:
                 self._served.setdefault(name, None)
 
-    def arrivals(self) -> Iterator[Arrival]:
+    def arrivals(self, lineage: int) -> Iterator[Arrival]:
         self._catch_up()
         for groups in self._accumulator.finished().values():
             for name, group in groups.by_label().items():
-                yield Arrival(groups.profile(group).having(self._served[name]), key=label_of(name))
+                yield Arrival(groups.profile(group).having(self._served[name]), key=label_of(name), lineage=lineage)
 
     def _catch_up(self) -> None:
         if self._deferred:
@@ -108,14 +109,17 @@ class _LayerStep:
     """One layer's traffic within one step."""
 
     due_at: float  # for the store
-    senders: dict[tuple[str | None, str | None], Gathering] = field(default_factory=dict)  # by source and tag
-    keys: _KeyedRows | None = None
+    senders: dict[_Sender, Gathering] = field(default_factory=dict)
+    keys: dict[int, _KeyedRows] = field(default_factory=dict)  # by lineage
 
     def arrivals(self) -> Iterator[Arrival]:
-        for (source, tag), gathering in self.senders.items():
-            yield Arrival(gathering.profile().without(Tails).having(_served(gathering.layer, tag)), source, tag)
-        if self.keys:
-            yield from self.keys.arrivals()
+        for (source, tag, lineage), gathering in self.senders.items():
+            profile = (
+                gathering.profile().without(Tails).having(_served(gathering.layer, tag), LastRows(gathering.served_at))
+            )
+            yield Arrival(profile, source, tag, None, lineage)
+        for lineage, keys in self.keys.items():
+            yield from keys.arrivals(lineage)
 
 
 class StepSink:
@@ -144,6 +148,7 @@ class StepSink:
                     room = gathering.sample.room and max(gathering.sample.room, _FEWEST_ROWS_SAMPLED)
                     step.senders[sender] = Gathering(layer, room)
                 own = step.senders[sender]
+                own.served_at = max(own.served_at, gathering.served_at)
                 own.layer = max(layer, own.layer, key=lambda each: each.version)
                 if (head and head.place) or not own.sample.room:  # these are judged by their batches' moments
                     own.add_profile(gathering.profile(points=0).without(Tails))
@@ -188,7 +193,7 @@ class StepSink:
 
     def put_back(self, outgoing: Sequence[Outgoing]) -> None:
         """Keep what the store did not take. A sender's arrivals merge, and count in the latest of their steps."""
-        by_sender: defaultdict[tuple[Identity, tuple[str | None, ...]], list[Outgoing]] = defaultdict(list)
+        by_sender: defaultdict[tuple[Identity, tuple[Any, ...]], list[Outgoing]] = defaultdict(list)
         for each in outgoing:
             by_sender[each.identity, each.arrival[1:]].append(each)
         with self._lock:
@@ -205,14 +210,23 @@ class StepSink:
         """
         rows: list[ArrivalRow] = []
         firsts: dict[str, Span] = {}
-        for (name, first_version), span, (profile, source, tag, key) in outgoing:
+        for (name, first_version), span, (profile, source, tag, key, lineage) in outgoing:
             head = self._cache.heads.get(name)
             is_same_layer = head and head.layer and head.layer.first_version == first_version
             if head and is_same_layer and head.alarm.step == span.end - span.start:
                 packed = PROFILES.pack([profile])
                 rows.append(
                     ArrivalRow(
-                        head.watched_as, alarms.new_id(), name, first_version, span.start, source, tag, key, packed
+                        head.watched_as,
+                        alarms.new_id(),
+                        name,
+                        first_version,
+                        span.start,
+                        source,
+                        tag,
+                        key,
+                        packed,
+                        lineage,
                     )
                 )
                 firsts[head.watched_as] = min(span, firsts.get(head.watched_as, span))
@@ -229,16 +243,17 @@ class StepSink:
         self, table: Layer, tag: str | None, names: Sequence[str], layers: Sequence[Layer | None]
     ) -> _KeyedRows:
         step = self._step(table, self.span_of(table.name, self._clock.now()))
-        step.keys = step.keys or _KeyedRows(table.config.num_features)
-        step.keys.admit(names, layers, tag)
-        return step.keys
+        if table.lineage not in step.keys:
+            step.keys[table.lineage] = _KeyedRows(table.config.num_features)
+        step.keys[table.lineage].admit(names, layers, tag)
+        return step.keys[table.lineage]
 
-    def _sender(self, layer: Layer, series: Series, step: _LayerStep) -> tuple[str | None, str | None]:
-        """Return the source and the tag that some traffic counts under."""
+    def _sender(self, layer: Layer, series: Series, step: _LayerStep) -> _Sender:
+        """Return the sender that some traffic counts under."""
         tag = None if series.pin == OTHER_PINS else series.pin.snapshot
-        sender = (None if series.source == OTHER_SOURCES else series.source, tag)
+        sender = (None if series.source == OTHER_SOURCES else series.source, tag, layer.lineage)
         is_told_apart = sender in step.senders or self._sources.admits(layer.name, sender[0], len(step.senders))
-        return sender if is_told_apart else (None, tag)
+        return sender if is_told_apart else (None, tag, layer.lineage)
 
 
 def store_arrivals(session: Session, rows: Collection[ArrivalRow], firsts: Mapping[str, Span]) -> None:

@@ -95,6 +95,7 @@ class AlarmSettingsDocument(BaseModel):
 
 class AlarmDocument(AlarmSettingsDocument):
     feeds: list[FeedState] = Field(description="The whole feed first, then the tags, the sources and the keys.")
+    full: list[str] = Field(description="`source` or `key`, if further ones get no feed of their own.")
     next: str | None = Field(description="Pass it as `after` for the next page of feeds; null on the last.")
 
 
@@ -176,7 +177,7 @@ async def _reply(engine: AsyncEngine, name: str, watched: Sequence[Head], query:
     if watched[0].watched_as == name:
         page = await engine.look_up(alarms.feeds, engine, watched, query.limit, query.after)
     feeds = [{**feed_fields(*feed), "state": state} for feed, state in page.feeds]
-    return Reply.json({**_settings_fields(watched[0].alarm), "feeds": feeds, "next": page.next})
+    return Reply.json({**_settings_fields(watched[0].alarm), "feeds": feeds, "full": page.full, "next": page.next})
 
 
 def _summary(line: AlarmLine) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from bn_core.names import NAME_PATTERN
 from bn_engine.layers.config import StrictSchema
 from bn_engine.monitor.advice.remedies import advice
 from bn_engine.monitor.alarm.documents import incident_document
+from bn_engine.monitor.alarm.incident import EndedBy
 from bn_engine.monitor.checks import listed_reasons
 from bn_engine.operations import incidents
 from bn_engine.store.incidents import Filter, StoredIncident
@@ -64,8 +65,10 @@ class IncidentChannel(BaseModel):
     name: str | None
     reasons: list[str]
     measure: str = Field(description="The measure that says most about the fault.")
-    seen: float | None = Field(description="That measure, in the middle one of the latest unusual steps.")
+    seen: float | None = Field(description="That measure, in its worst step.")
     usual: tuple[float | None, float | None] = Field(description="The range that it has kept to.")
+    since: datetime = Field(description="When this channel's own trouble began.")
+    until: datetime | None = Field(description="When that ended.")
 
 
 class Advice(BaseModel):
@@ -78,7 +81,11 @@ class IncidentDocument(Feed):
     name: str = Field(description="The layer's or the whole model's. For a key it is the table's.")
     state: Literal["open", "ended", "accepted"]
     start: datetime
+    opened_at: datetime = Field(description="When it was noticed: the end of that step.")
     end: datetime | None
+    ended_by: EndedBy | None
+    size: float | None = Field(description="How far beyond the usual its worst step lay, from 1 on.")
+    last_rows_at: datetime | None = Field(description="For `silent`: when rows last came.")
     reasons: list[str] = Field(description=f"Any of {', '.join(listed_reasons())}.")
     kind: Literal["input", "content", "statistics"] | None = Field(description="Only for a whole model.")
     channels: list[IncidentChannel] = Field(description="The worst first; 100 at most.")
