@@ -95,7 +95,7 @@ def test_retiring_one_source_retires_no_other_that_is_silent_too(rng):
     shops = Shops(rng, by_source, 10)
     shops.run(3, shop1=lambda x: x[:0])
     shops.run(3, **shops.everywhere(lambda x: x[:0]))
-    shops.timeline.accept_elsewhere(shops.timeline.accept(FeedId("source", "shop1")))
+    shops.accept("shop1")
     shops.run(8, shop1=lambda x: x[:0], shop2=lambda x: x[:0])
     assert shops.brief[1:] == [("whole", "ended", []), ("shop2", "open", [])]
 
@@ -114,7 +114,7 @@ def test_one_acceptance_does_for_every_feed_that_showed_the_fault(rng, split, wh
     changes = {"shop1": FAULTS["×100"]} if where == "one" else shops.everywhere(FAULTS["×100"])
     shops.run(4, **changes)
     [incident] = shops.timeline.incidents.values()
-    shops.timeline.accept_elsewhere(shops.timeline.accept(incident.feed))
+    shops.accept(incident.feed.label)
     shops.timeline.incidents.clear()
     shops.run(10, **changes)
     assert shops.incidents == []

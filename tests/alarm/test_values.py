@@ -201,7 +201,7 @@ def test_while_learning_only_what_is_wrong_at_any_hour_counts(rng, spoil, reason
 @pytest.mark.parametrize(("then", "opened"), [(0, []), (80, [("whole", "open", ["x"])])])
 def test_an_accepted_change_is_usual_beside_the_old_level_and_a_further_one_is_not(learnt, rng, then, opened):
     learnt.repeat(3, spoiling(rng, 1000, lambda x: x + 40))
-    learnt.timeline.accept(WHOLE)
+    learnt.accept()
     learnt.timeline.incidents.clear()
     learnt.repeat(20, spoiling(rng, 1000, lambda x: x + 40))
     assert learnt.incidents == []
@@ -211,7 +211,7 @@ def test_an_accepted_change_is_usual_beside_the_old_level_and_a_further_one_is_n
 
 def test_a_week_after_a_new_unit_was_accepted_the_old_one_is_a_fault(learnt, rng):
     learnt.repeat(3, spoiling(rng, 1000, lambda x: x * 100))
-    learnt.timeline.accept(WHOLE)
+    learnt.accept()
     learnt.repeat(7 * 24 + 1, spoiling(rng, 1000, lambda x: x * 100))
     assert len(learnt.incidents) == 1
     for factor in (1, 50, 120):
@@ -222,7 +222,7 @@ def test_a_week_after_a_new_unit_was_accepted_the_old_one_is_a_fault(learnt, rng
 
 def test_accepting_after_the_first_half_broken_step_is_enough(learnt, rng):
     learnt.repeat(1, spoiling(rng, 1000, lambda x: x + first(0.3, 40)(0 * x)))
-    learnt.timeline.accept(WHOLE)
+    learnt.accept()
     learnt.repeat(10, spoiling(rng, 1000, lambda x: x + 40))
     assert len(learnt.incidents) == 1
 
@@ -237,7 +237,7 @@ def test_a_fault_that_was_mended_meanwhile_is_not_accepted_with_the_rest(learnt,
     learnt.repeat(2, lambda: rows(500))
     learnt.repeat(3, lambda: rows(0))
     assert "unusual too" not in learnt.incidents[0].details["summary"]
-    learnt.timeline.accept(WHOLE)
+    learnt.accept()
     learnt.repeat(5, lambda: rows(0))
     learnt.repeat(1, lambda: rows(500))
     assert [each.details["reasons"] for each in learnt.incidents[1:]] == [["missing"]]
@@ -253,7 +253,7 @@ def test_a_holiday_flag_and_a_quiet_night_of_small_counts_are_usual(rng):
 def test_a_fault_that_is_accepted_while_learning_stays_accepted(rng):
     replay = Replay(baseline=rng.normal(100, 10, (5000, 2)))
     replay.repeat(2, spoiling(rng, 200, first(0.5, np.nan)))
-    replay.timeline.accept(WHOLE)
+    replay.accept()
     replay.timeline.incidents.clear()
     replay.repeat(50, spoiling(rng, 200, first(0.5, np.nan)))
     assert (replay.incidents, replay.timeline.feeds[WHOLE].status == "learning") == ([], False)

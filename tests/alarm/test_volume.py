@@ -73,7 +73,7 @@ def test_downtime_is_not_judged_for_volume_nor_learnt_from(rng):
     replay = Replay(("x",), step=2, learning_steps=10)
     replay.repeat(12, lambda: rng.normal(size=(100, 1)))
     for rows in (30, 0, 0, 0, 0, 25):
-        replay.send(rng.normal(size=(rows, 1)), complete=False)
+        replay.send(rng.normal(size=(rows, 1)), uptime=0)
     replay.repeat(3, lambda: rng.normal(size=(100, 1)))
     assert replay.incidents == []
     replay.repeat(1, lambda: None)
@@ -95,7 +95,7 @@ def test_accepted_silence_retires_the_feed_and_accepted_volume_becomes_usual(rng
     replay = Replay(("x",), step=2, learning_steps=10)
     replay.repeat(12, lambda: rng.normal(size=(100, 1)))
     replay.repeat(5, lambda: rng.normal(size=(rows, 1)))
-    replay.timeline.accept(WHOLE)
+    replay.accept()
     replay.timeline.incidents.clear()
     replay.repeat(50, lambda: rng.normal(size=(rows, 1)))
     assert (replay.incidents, replay.timeline.feeds[WHOLE].volume.is_retired) == ([], rows == 0)
