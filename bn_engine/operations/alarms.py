@@ -29,6 +29,7 @@ from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
 from bn_engine.monitor.judging.check import Joined
 from bn_engine.monitor.judging.measures import FEWEST_GROSS_ROWS, FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.judging.usuals import Fit
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.parts import Served
@@ -110,11 +111,8 @@ def lessons_of(core: Core, name: str, config: LayerConfig, history: Groups, step
     return replay.lessons_of(layer_subject(name, "", AlarmSettings(step), config), history)
 
 
-def teach(core: Core, draft: Draft, lessons: Lessons, step: int, parent: int | None, as_admin: bool) -> None:
-    """Within a fit, set the step, and teach what is usual under the draft's version.
-
-    That adds to what was usual under the lineage `parent`, if there is one. Other lineages stay as they are.
-    """
+def teach(core: Core, draft: Draft, lessons: Lessons, step: int, fit: Fit, as_admin: bool) -> None:
+    """Within a fit, set the step, and teach what is usual under its lineage. Other lineages stay as they are."""
     name, session = draft.head.name, draft.ledger.session
     if draft.head.place:
         raise _belongs_to_a_model(draft.head)
@@ -125,7 +123,7 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, parent: int | N
     _require_room_for_keys(name, stored | lessons.by_feed.keys())
     timeline = saving.load(session, lambda: nullcontext(session), subject, sorted(stored & lessons.by_feed.keys()))
     for identity, lesson in lessons.by_feed.items():
-        timeline.feed(identity).teach(lesson, draft.layer.lineage, parent)
+        timeline.feed(identity).teach(lesson, fit)
     Changes.of(core.cache, timeline).store(session)
 
 

@@ -14,6 +14,7 @@ from bn_engine.layers.baseline import FEWEST_ROWS
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.layers.shards import merge_shards, require_enough
+from bn_engine.monitor.judging.usuals import Fit
 from bn_engine.monitor.score import batch_shift
 from bn_engine.operations import alarms, baselines, writes
 from bn_engine.operations.changes import Change, Described
@@ -92,7 +93,7 @@ class TableFit:
         pending = [name for name in self._profiles if self._once.key not in drafts[name].receipts]
         is_first_time = self._name in pending
         self._create_layers(drafts)
-        parent = None if self._replace else own.layer.lineage
+        parent = own.layer.lineage
         for name, profile in self._profiles.items():
             table = None if name == self._name else own.layer.config
             change = _replacing(profile) if self._replace else _adding(profile, table)
@@ -105,7 +106,8 @@ class TableFit:
             if drafts[name].layer.state.count.any() or drafts[name].layer.baseline:
                 self._update(drafts, name, _forgetting)
         if self.lessons and self._table.step and is_first_time:
-            alarms.teach(self._core, own, self.lessons, self._table.step, parent, self._as_admin)
+            fit = Fit(own.layer.lineage, parent, adds=not self._replace)
+            alarms.teach(self._core, own, self.lessons, self._table.step, fit, self._as_admin)
         if self._tag is not None:
             if not self._table.by_key:
                 require_tag_stays_whole(own.head, self._tag, own.layer, members)

@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from bn_core.arrays import Array
+from bn_core.steps import WEEK
 
 Tensors = dict[str, Array]
 
@@ -78,6 +79,8 @@ def feed(record: Any, tensors: Tensors) -> Any:
         "shown": record["shown"],
         "moved": knowledge["accepted"],
     }
+    if accepted := knowledge["accepted"]:
+        ranges["moved_for"] = _named(np.where(np.isnan(tensors[accepted["low"]]).all(axis=0), 0.0, WEEK), tensors)
     ranges["waiting"] = waiting and waiting | {"profile": profile(waiting["sketch"], tensors)}
     volume = {"is_ready": record["knows_volume"], "is_retired": record["retired"], "lacking": record["lacking"]}
     checks = {

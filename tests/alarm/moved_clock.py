@@ -1,10 +1,10 @@
 """Engines whose clock a test moves, so that hours of steps are judged in moments. Everything else is real."""
 
 import time
+from types import SimpleNamespace
 
 from bn_core.steps import DAY
-from bn_engine import Engine
-from bn_engine.clock import Clock
+from bn_engine import Engine, clock
 from bn_engine.operations import alarms, incidents
 from bn_engine.store.incidents import Filter
 
@@ -13,8 +13,10 @@ class World:
     def __init__(self, store, monkeypatch, step=60):
         self.store, self.step = store, step
         self.now = (time.time() // DAY + 1) * DAY + 1
+        self.error = 0  # of the system's clock
         self.engines = []
-        monkeypatch.setattr(Clock, "now", lambda _: self.now)
+        moved = SimpleNamespace(time=lambda: self.now + self.error, monotonic=lambda: self.now)
+        monkeypatch.setattr(clock, "time", moved)
 
     def __enter__(self):
         self.engine = self.start()

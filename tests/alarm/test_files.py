@@ -57,7 +57,10 @@ def test_a_backtest_needs_no_server_and_names_the_key(run):
     assert output.endswith("1 incident in the 30 steps that followed.\n")
     assert found(run, sales()) == [(None, "2013-04-02", "2013-04-04")]
     status, output = run("backtest", sales(30), *BY_DAY, "--learning", "14d", "--json")
-    assert (status, json.loads(output)) == (0, {"steps": 30, "judged": 16, "incidents": []})
+    assert (status, json.loads(output)) == (
+        0,
+        {"steps": 30, "judged": 16, "unjudged": {"rows": 0, "keys": 0}, "incidents": []},
+    )
 
 
 def seconds(when):

@@ -141,7 +141,7 @@ def test_an_open_incident_outlives_a_restart_and_the_downtime_opens_none(trouble
     world.stop(world.engine)
     world.now += 400 * DAY
     world.engine = world.start()
-    world.run(1, lambda: None)
+    world.skip(0)
     end = world.run(4, lambda: (sending(world, rng, name="b")(), sending(world, rng)()))
     assert [(each.id, each.ends_at) for each in world.incidents()] == [(before.id, end)]
     assert world.feeds("b") == {"whole": "watching"}
@@ -308,13 +308,13 @@ def test_accepted_silence_retires_the_feed_also_after_a_gap(world, rng, gap):
     assert (brief(world), world.feeds()) == ([("whole", "accepted", ["silent"])], {})
 
 
-def test_a_silence_that_is_over_leaves_the_sentence_and_the_advice(world, rng):
+def test_a_feed_that_returns_broken_has_an_incident_with_its_own_advice(world, rng):
     world.create()
     world.run(14, sending(world, rng))
     world.run(3, lambda: None)
     world.run(3, sending(world, rng, 40))
-    [incident] = world.incidents()
-    assert (incident.details["reasons"], "stopped" in incident.details["summary"]) == (["mean", "silent"], False)
+    silence, incident = world.incidents()
+    assert (silence.ended_by, incident.details["reasons"]) == ("mended", ["mean"])
     assert "switched off" not in str(advice(world.engine.cache, incident))
 
 

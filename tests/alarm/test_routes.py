@@ -165,14 +165,15 @@ def test_compare_says_whether_a_batch_is_unusual_once_the_feed_has_learnt(client
     assert (learning["unusual"], learning["channels"][0]["unusual"]) == (None, None)
 
 
-def test_a_few_clean_rows_are_not_unusual_for_their_spread(client):
+def test_of_a_few_rows_compare_cannot_tell_unless_each_is_grossly_wrong(client):
     rows = np.array([[100.0, 5], [100.1, 5], [100.2, 5]])
-    assert (client.compare("early", rows).unusual, client.compare("early", rows * 100).unusual) == (False, True)
+    assert (client.compare("early", rows).unusual, client.compare("early", rows * 100).unusual) == (None, True)
 
 
 def test_settings_belong_to_no_version_and_feeds_exist_from_their_first_row(past, client):
     layer = HttpLayer.create(past.http, feature_names=["a", "b", "7"])
     defaults = {"step": 300, "learning": 604_800, "muted": [], "paused_until": None, "feeds": [], "next": None}
+    defaults["full"] = []
     assert ok(layer.get("alarm")).json() == defaults
     ok(layer.put("snapshots/prod"), 201)
     ok(layer.patch(frozen=True))

@@ -148,16 +148,15 @@ def test_a_short_fault_is_described_by_its_worse_step(learnt, rng, shares):
 def test_silence_does_not_end_an_incident(learnt, rng):
     learnt.repeat(3, spoiling(rng, 1000, lambda x: x * np.nan))
     learnt.repeat(500, lambda: None)
-    [incident] = learnt.incidents
-    assert (incident.state, incident.details["reasons"]) == ("open", ["missing", "silent"])
+    assert [(x.state, x.details["reasons"]) for x in learnt.incidents] == [("open", ["missing"]), ("open", ["silent"])]
 
 
 def test_small_steps_are_joined_and_dated_from_the_first(rng):
     replay = Replay()
     replay.repeat(200, spoiling(rng, 5, lambda x: x))
-    start = replay.repeat(3, spoiling(rng, 5, lambda x: x * 100))
+    start = replay.repeat(3, spoiling(rng, 5, lambda x: x + 30))
     assert replay.incidents == []
-    replay.repeat(1, spoiling(rng, 5, lambda x: x * 100))
+    replay.repeat(1, spoiling(rng, 5, lambda x: x + 30))
     assert [each.starts_at for each in replay.incidents] == [start]
 
 
@@ -198,8 +197,10 @@ def test_while_learning_only_what_is_wrong_at_any_hour_counts(rng, spoil, reason
     assert without.incidents == []
 
 
-@pytest.mark.parametrize(("then", "opened"), [(0, []), (80, [("whole", "open", ["x"])])])
-def test_an_accepted_change_is_usual_beside_the_old_level_and_a_further_one_is_not(learnt, rng, then, opened):
+@pytest.mark.parametrize(
+    ("then", "opened"), [(40, []), (0, [("whole", "open", ["x"])]), (80, [("whole", "open", ["x"])])]
+)
+def test_an_accepted_level_is_usual_and_any_other_is_not(learnt, rng, then, opened):
     learnt.repeat(3, spoiling(rng, 1000, lambda x: x + 40))
     learnt.accept()
     learnt.timeline.incidents.clear()

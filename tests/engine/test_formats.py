@@ -70,9 +70,9 @@ def assert_the_alarm_is_whole(engine):
         subject = subjects.subject_of(engine.cache, [head])
         timeline = saving.load(session, engine.database.reading, subject)
     [incident] = incidents.search(engine, Filter(), 10)
-    assert timeline.feeds["whole", ""].state.incident.id(subject) == incident.id
+    assert timeline.feeds["whole", ""].docket.incidents[0].id(subject) == incident.id
     assert (incident.state, incident.details["reasons"]) == ("open", ["mean"])
-    [course] = timeline.feeds["whole", ""].state.incident.evidence.courses
+    [course] = timeline.feeds["whole", ""].docket.incidents[0].evidence.courses
     [pictured] = json.loads(incidents.evidence(engine, incident.id))["channels"]
     assert (len(course.steps), pictured["before"]["mean"] < 110 < pictured["during"]["mean"]) == (14, True)
     assert len(timeline.feeds["source", "cam"].trail.latest(24)) == 12

@@ -161,7 +161,7 @@ def test_a_failed_commit_changes_nothing_and_uses_up_no_key(connect):
     engine = connect()
     engine.create("a", num_features=1)
     with engine.database.writing() as session:  # the next version's row is taken, so its insert fails
-        row = "name, 1, 0, 0, 1, 0, 1, 0, 0, checksum, state, baseline, kind, author, fingerprint, restored"
+        row = "name, 1, 0, 0, 1, 0, 1, 0, 0, checksum, state, baseline, kind, author, fingerprint, restored, 0"
         session.run(f"INSERT INTO bn_versions SELECT {row} FROM bn_versions")
     assert code_of(Unavailable, engine.train, "a", BATCH, key="k") == "store_unavailable"
     assert engine.layer("a").version == 0

@@ -8,6 +8,7 @@ from pytest import approx
 
 from bn_core.arrays import BFLOAT16
 from bn_engine import Engine, Pin, Shard, writes
+from bn_engine.operations.learning import shards_change
 
 NAMES = map("layer-{}".format, itertools.count())
 
@@ -235,7 +236,7 @@ def test_good_rows_after_a_bad_batch_do_not_excuse_the_statistics(shared, rng):
     name = fitted(shared, gaussian(rng, 5000))
     shared.infer(name, gaussian(rng, 1000))
     shared.observe(name, gaussian(rng, 5000) + 100)
-    change, _ = shared.shards_change(shared.layer(name), [shard_of(gaussian(rng, 50), 50)], True)
+    change, _ = shards_change(shared.layer(name), [shard_of(gaussian(rng, 50), 50)], True)
     shared.commit(writes.update(name, change))
     assert shared.reports.drift(name).channels.reasons_of(0) == ["statistics"]
 

@@ -105,7 +105,8 @@ def _spreads(
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
         is_doubtful &= rows < whole.verdict.rows
         causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.explains)}
-        without_them = partial(rest, [feed for feed, own in suspected.items() if causes & own.keys()])
+        in_doubt = Troubles(dict.fromkeys(causes, is_doubtful))
+        without_them = partial(rest, [feed for feed, own in suspected.items() if own & in_doubt])
         suspects = Suspects(are_few, verdicts, whole.verdict, is_doubtful, without_them)
         is_confined, is_majority = (
             topic.is_confined_to(suspects),

@@ -19,7 +19,7 @@ class Docket:
     incidents: list[Incident] = field(default_factory=list)  # the open ones, the oldest first
     unreported: list[Trouble] = field(default_factory=list)  # another feed answers for them, or they are faint so far
     last_number: float = -math.inf
-    judged_at: int | None = None  # the last step whose values were judged
+    spared: list[tuple[str, int]] = field(default_factory=list)  # the whole feed's troubles that it has been free of
 
     @property
     def reported(self) -> list[Trouble]:
@@ -30,11 +30,16 @@ class Docket:
         known = {trouble.key: trouble for trouble in [*self.unreported, *self.reported]}
         return [each for each in shown if each.key in known and known[each.key].worsens_to(each)]
 
-    def unlike(self, whole: "Docket", shown: Sequence[Trouble], length: int) -> list[Trouble]:
-        """Return the gross troubles that begin in this subfeed, which the whole feed's older ones had spared."""
-        known = {trouble.key for trouble in [*self.unreported, *self.reported]}
-        older = {x.key for x in whole.reported if self.judged_at is not None and x.since + length < self.judged_at}
-        return [each for each in shown if each.key in older - known and each.size >= _GROSS_SIZE]
+    def unlike(self, whole: "Docket", verdict: Verdict, shown: Sequence[Trouble]) -> list[Trouble]:
+        """Return the gross troubles that begin in this subfeed, which the whole feed's like ones had spared."""
+        new = [each for each in shown if each.key in self.spared and each.size >= _GROSS_SIZE]
+        self.spared = [
+            each.key
+            for each in whole.reported
+            if each.key not in {x.key for x in shown} and each.steps > 1 and not each.calm_steps
+            if each.key in self.spared or any(x.rules_out(each.faults[0]) for x in verdict.findings)
+        ]
+        return new
 
     def note(
         self, step: Observation, verdict: Verdict, shown: Sequence[Trouble], own: Troubles, anew: Troubles
@@ -68,7 +73,6 @@ class Docket:
             (due if is_due else self.unreported).append(trouble)
         self.unreported += [x for key, x in unreported.items() if key not in by_key and _is_hidden(step, verdict, x)]
         self.incidents = [incident for incident in self.incidents if incident.end is None]
-        self.judged_at = step.start if step.due else self.judged_at
         return changed + self._report(step, due) if due else changed
 
     def close(self, incident: Incident, troubles: Iterable[Trouble], why: EndedBy, at: int) -> None:

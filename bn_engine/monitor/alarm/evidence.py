@@ -74,7 +74,7 @@ class Evidence:
         values, followed = verdict.get(Values), {course.channel for course in self.courses}
         if values is None or followed >= set(worst):
             return
-        earlier = [each for each in trail.latest(trail_length(values.subject, feed)) if each.start < values.start]
+        earlier = trail.latest(trail_length(values.subject, feed), values.start)
         for channel in (channel for channel in worst if channel not in followed):
             if len(self.courses) >= _MOST_COURSES:
                 del self.courses[max(place for place, each in enumerate(self.courses) if each.channel not in worst)]

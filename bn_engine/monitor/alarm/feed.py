@@ -16,9 +16,10 @@ from bn_engine.monitor.checks import CHECKS
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.checks.volume import RowCount, Volume
 from bn_engine.monitor.judging.check import Acceptance, Check, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.ranges import Lesson
-from bn_engine.monitor.judging.subject import FeedId, Subject
-from bn_engine.monitor.judging.usuals import Usuals
+from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
+from bn_engine.monitor.judging.usuals import Fit, Usuals
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed
 
@@ -153,8 +154,17 @@ class Feed:
         self.docket.unreported = [
             each for each in self.docket.unreported if not as_flags(self.subject, [each]) & troubles
         ]
+        left = self.rows_left(acceptance.since, acceptance.rows_left if acceptance.is_of_whole else 1)
         for check in self.state.checks.values():
-            check.accept(self.subject, replace(acceptance, troubles=troubles))
+            check.accept(self.subject, replace(acceptance, troubles=troubles, rows_left=left))
+
+    def rows_left(self, since: int, otherwise: float = 1) -> float:
+        """Return the share of its usual rows that has come since a time, unless too few were due to tell."""
+        if self.volume.lacking:
+            return self.volume.lacking.share
+        counts = np.zeros((0, 3)) if self.state.counts is None else self.state.counts
+        _, rows, usual = counts[(counts[:, 0] >= since) & (counts[:, 2] > 0), :3].sum(axis=0).tolist()
+        return float(min(rows / usual, 1)) if usual >= FEWEST_ROWS_A_STEP else otherwise
 
     def mute(self, now: int) -> list[Incident]:
         """Take the muted channels' troubles out of their incidents, and return the incidents."""
@@ -165,9 +175,8 @@ class Feed:
             incident.past = [x for x in incident.past if incident.end is not None or not any(x is y for y in own)]
         return incidents
 
-    def teach(self, lesson: Lesson, lineage: int = 0, parent: int | None = None, follows_on: bool = False) -> None:
-        """Learn a history under a lineage, on top of its `parent`. With `follows_on`, the next step follows it."""
-        self.usuals.teach(self.subject, lesson, lineage, parent, follows_on)
+    def teach(self, lesson: Lesson, fit: Fit) -> None:
+        self.usuals.teach(self.subject, lesson, fit, self.id == WHOLE)
         self.state.from_file = True
 
     def teach_volume(self, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()) -> None:

@@ -20,6 +20,7 @@ from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, Measures
 from bn_engine.monitor.judging.numbers import utc
 from bn_engine.monitor.judging.ranges import Lesson, Ranges
 from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
+from bn_engine.monitor.judging.usuals import Fit
 from bn_engine.monitor.judging.values import measured
 from bn_engine.monitor.parts import Arrival
 from bn_engine.tuning import TUNING
@@ -83,7 +84,7 @@ def taught(subject: Subject, history: Groups, until: int, cut_short: Container[i
     timeline = Timeline(replace(subject, baseline=baselines.get))
     for feed, groups in by_feed.items():
         if feed in lessons.by_feed:
-            timeline.feed(feed).teach(lessons.by_feed[feed], follows_on=True)
+            timeline.feed(feed).teach(lessons.by_feed[feed], Fit(follows_on=True))
             rows = zip(history.starts[groups].tolist(), history.rows[groups].tolist(), strict=True)
             timeline.feed(feed).teach_volume(dict(rows), until, cut_short)
     return timeline, lessons

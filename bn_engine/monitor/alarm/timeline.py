@@ -17,7 +17,6 @@ from bn_engine.monitor.alarm.attribution import Attribution, Standing, attribute
 from bn_engine.monitor.alarm.evidence import FOLLOWED, Evidence
 from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.incident import Incident, Trouble, as_flags
-from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Acceptance, Joined, Observation, Troubles, Verdict
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
@@ -63,7 +62,9 @@ class Timeline:
         shown = {x: Trouble.all_in(subject, verdicts[x], step.start + length) for x, own in flags.items() if own}
         reported = {x: as_flags(subject, self.feeds[x].docket.reported) for x in verdicts}
         owned, witness = self._attribute(step, seen, verdicts, flags, reported)
-        anew, anew_witness = self._attribute(step, seen, verdicts, self._new_within_old(shown), {})
+        anew, anew_witness = self._attribute(step, seen, verdicts, self._new_within_old(verdicts, shown), {})
+        troubled = [(identity.kind, own) for each in (reported, owned) for identity, own in each.items() if own]
+        around = {kind: sum((own for other, own in troubled if other != kind), Troubles()) for kind in KINDS}
         for identity, verdict in verdicts.items():
             feed, own = self.feeds[identity], {trouble.key: trouble for trouble in shown.get(identity, ())}
             for other in filter(None, [witness, anew_witness]) if identity == WHOLE else ():
@@ -71,6 +72,7 @@ class Timeline:
                 own = {x.key: replace(x, witness=other) for x in shown[other] if as_flags(subject, [x]) & unseen} | own
             mine = (each.get(identity, Troubles()) for each in (owned, anew))
             changed = feed.docket.note(seen[identity], verdict, list(own.values()), *mine)
+            seen[identity].around = around[identity.kind]
             feed.conclude(seen[identity], verdict, flags[identity])
             for incident in changed:
                 self._gather_evidence(feed, incident, step.start + length, verdicts)
@@ -117,13 +119,10 @@ class Timeline:
 
     def _accept(self, identity: FeedId, troubles: Sequence[Trouble]) -> Acceptance:
         """A subfeed's trouble may also show in feeds of other kinds. The whole feed's is in all of them."""
-        feed, whole, kinds = self.feeds[identity], self.feed(WHOLE).volume, [x for x in KINDS if x != identity.kind]
+        feed, kinds = self.feeds[identity], [kind for kind in KINDS if kind != identity.kind]
         flags, since = as_flags(self.subject, troubles), min(trouble.since for trouble in troubles)
-        left = feed.volume.lacking.share if feed.volume.lacking and Volume.name in flags else 1
-        if identity != WHOLE and left < 1 and not whole.lacking and whole.floors.max() > 0:
-            lost = (1 - left) * np.fmax(feed.volume.floors[0], 0).sum() / np.fmax(whole.floors[0], 1e-9).sum()
-            whole.expect(max(1 - lost, 0.01))  # which would otherwise fall short for good
-        acceptance = Acceptance([*kinds], flags, since, left if identity == WHOLE else None)
+        lineages = sorted({*self.feed(WHOLE).usuals.by_lineage, *(trouble.lineage for trouble in troubles)})
+        acceptance = Acceptance([*kinds], flags, since, lineages, feed.rows_left(since))
         feed.accept(acceptance)
         return acceptance
 
@@ -193,12 +192,14 @@ class Timeline:
             self.feeds[identity].judge_early(step, verdicts[identity], in_rows)
         return verdicts
 
-    def _new_within_old(self, shown: Mapping[FeedId, list[Trouble]]) -> dict[FeedId, Troubles]:
+    def _new_within_old(
+        self, verdicts: Mapping[FeedId, Verdict], shown: Mapping[FeedId, list[Trouble]]
+    ) -> dict[FeedId, Troubles]:
         """Return the troubles that an open incident of the same column must not hide."""
-        new, length = {}, self.subject.settings.step
-        for identity, own in shown.items():
-            docket = self.feeds[identity].docket
-            unlike = [] if identity == WHOLE else docket.unlike(self.feeds[WHOLE].docket, own, length)
+        new = {}
+        for identity, verdict in verdicts.items():
+            docket, own = self.feeds[identity].docket, shown.get(identity, [])
+            unlike = [] if identity == WHOLE else docket.unlike(self.feeds[WHOLE].docket, verdict, own)
             new[identity] = as_flags(self.subject, docket.worsened(own) + unlike)
         return new
 
@@ -223,8 +224,7 @@ class Timeline:
                 ):
                     others[lineage].append(profile)
             rows = (Joined(step.start, Profile.merged(own), lineage) for lineage, own in others.items())
-            found = Verdict(0, [self.feeds[WHOLE].usuals.probe(seen[WHOLE], each) for each in rows])
-            return found.troubles() if others else shown.get(WHOLE, Troubles())
+            return Verdict(0, [self.feeds[WHOLE].usuals.probe(seen[WHOLE], each) for each in rows]).troubles()
 
         nothing = Troubles()
         standings = {x: Standing(own, shown.get(x, nothing), reported.get(x, nothing)) for x, own in verdicts.items()}

@@ -1,5 +1,6 @@
 """A feed's latest steps, kept so that an incident can show what came before it. No verdict rests on them."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -53,11 +54,12 @@ class Trail:
 
     def __init__(self, read: Callable[[], list[Footprint]] = list) -> None:
         self._read = read
-        self.added: deque[Footprint] = deque(maxlen=LONGEST)
+        self.added: deque[Footprint] = deque(maxlen=LONGEST + 1)  # with the present step
 
-    def latest(self, steps: int) -> list[Footprint]:
-        """Return so many footprints at most, the oldest first."""
-        return sorted([*self._read(), *self.added], key=lambda footprint: footprint.number)[-steps:]
+    def latest(self, steps: int, before: float = math.inf) -> list[Footprint]:
+        """Return so many footprints at most of the steps that began before a time, the oldest first."""
+        earlier = (footprint for footprint in [*self._read(), *self.added] if footprint.start < before)
+        return sorted(earlier, key=lambda footprint: footprint.number)[-steps:]
 
 
 def trail_length(subject: Subject, feed: FeedId) -> int:

@@ -213,8 +213,8 @@ class Volume(Check):
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         """Silence retires the feed. After a shortfall, only that share of the rows is expected."""
-        if self.name in acceptance.troubles and (self.lacking or acceptance.rows_left is not None):
-            self.expect(self.lacking.share if self.lacking else acceptance.rows_left or 0)
+        if self.name in acceptance.troubles:
+            self.expect(acceptance.rows_left)
 
     def expect(self, share: float) -> None:
         """From now on, expect only this share of the rows. With 0, the feed is retired until it sends again."""
@@ -348,11 +348,19 @@ class Volume(Check):
 
 
 def _dispersion(floors: Floats) -> float:
-    """Return how much the floors differ from week to week or, in the first weeks, from one hour to the next."""
-    seen = floors[0, floors[0] >= 0]
-    for first, second in ((floors[:-1], floors[1:]), (seen[:-1], seen[1:])):
-        busy = (first > 0) & (second > 0)
-        if np.count_nonzero(busy) >= _FEWEST_PAIRS:
-            ratios = (first[busy] - second[busy]) ** 2 / (first[busy] + second[busy])
-            return float(quantile(ratios, 0.5)) / _MEDIAN_OF_CHI_SQUARE
-    return 0.0
+    """Return how much the floors differ from week to week.
+
+    In the first weeks, neighbouring hours and days stand in. Both also differ by the rhythm, so the closer ones count.
+    """
+    latest, seen = floors[0], floors[0, floors[0] >= 0]
+    of_neighbours = filter(None, [_difference(seen[:-1], seen[1:]), _difference(latest[:-24], latest[24:])])
+    return _difference(floors[:-1], floors[1:]) or min(of_neighbours, default=0.0)
+
+
+def _difference(first: Floats, second: Floats) -> float:
+    """Return how many times as much as Poisson counts these pairs differ, or 0 if they are too few."""
+    busy = (first > 0) & (second > 0)
+    if np.count_nonzero(busy) < _FEWEST_PAIRS:
+        return 0.0
+    ratios = (first[busy] - second[busy]) ** 2 / (first[busy] + second[busy])
+    return max(float(quantile(ratios, 0.5)) / _MEDIAN_OF_CHI_SQUARE, 1.0)

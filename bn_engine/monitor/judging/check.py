@@ -89,6 +89,7 @@ class Observation:
     checks: Mapping[str, Any]  # the feed's own
     kin: Sequence[Mapping[str, Any]]  # those of the whole feed, and then those of each tag
     peers: int = 1  # the feeds of its kind
+    around: Troubles = field(default_factory=Troubles)  # in the incidents of feeds that may share its rows
     due: list[Joined] = field(default_factory=list)  # the rows that are judged now
 
     @cached_property
@@ -103,7 +104,12 @@ class Acceptance:
     kinds: list[str]  # of those feeds
     troubles: PackedTroubles
     since: int  # when the troubles began
-    rows_left: float | None = None  # if they are the whole feed's: the share of its rows that still comes
+    lineages: list[int] = field(default_factory=lambda: [0])  # that were serving
+    rows_left: float = 1  # the share of the usual rows that still comes
+
+    @property
+    def is_of_whole(self) -> bool:
+        return "whole" not in self.kinds
 
 
 class Finding(ABC):
@@ -131,6 +137,10 @@ class Finding(ABC):
 
     def hides(self, fault: Fault) -> bool:
         """Say whether an earlier fault could go on without showing in this step."""
+        return False
+
+    def rules_out(self, fault: Fault) -> bool:
+        """Say whether this step was judged for another feed's fault, and is free of it."""
         return False
 
 

@@ -32,6 +32,7 @@ from bn_engine.tuning import TUNING
 
 _MOST_LESSONS = 64  # blocks while learning
 _CHANNELS_IN_ALL_LESSONS = 1 << 16  # a wide layer has fewer lessons, down to the blocks that any feed keeps
+_MOST_LEFT_OUT = 0.25  # a channel that missed more of the first learning has not seen its cycle, and goes on learning
 _LONGEST_GAP = 3 * DAY  # of a pause counts towards learning anew: a weekend does
 
 
@@ -51,6 +52,7 @@ class Ranges:
     usual: Usual | None = None  # None while the feed is learning
     steps: int = 0  # that it has learnt from
     observed_before: int = 0  # the seconds for which the feed had been observed when this began to learn
+    left_out: Packed | None = None  # the steps that each channel could not learn from meanwhile
     used_at: int = 0  # the last step in which the lineage served
     ready: list[str] = field(default_factory=list)  # the checks that have learnt for long enough,
     learning_since: dict[str, int] = field(default_factory=dict)  # and when each of the others joined a learnt feed
@@ -68,10 +70,17 @@ class Ranges:
     half_shown: ByMeasure | None = None  # where those are from a first step that had healthy rows too
     accepting: ByMeasure | None = None  # the measures that are accepted as the next step shows them
     moved: Block | None = None  # accepted ranges, which stand in while their channels are learnt anew,
-    moved_for: Packed | None = None  # and for how many more seconds, [C]
+    moved_for: Packed | None = None  # and for how many more seconds, [C]. Without such ranges, a channel is not judged
 
     def __post_init__(self) -> None:
         self.memory = Memory()
+
+    @property
+    def unknown(self) -> Flags:
+        """The channels that it has no ranges to judge by, or one flag for all."""
+        if self.usual is None or self.moved_for is None:
+            return np.array([self.usual is None])
+        return np.asarray((self.moved_for > 0) & (np.isnan(self.moved.low).all(axis=0) if self.moved else True))
 
     def take(self, subject: Subject, feed: FeedId, rows: Joined, whole: "Ranges | None") -> Joined | None:
         """Take in a step's rows, and return those that are to be judged now, if any."""
@@ -91,7 +100,7 @@ class Ranges:
         values = self.values(step.subject, step.feed, rows, step.start, whole)
         if self.accepting is not None:
             cells, self.accepting = self.accepting, None
-            self._show(values, cells & values.unusual)
+            self._show(values, cells)
             self._move(step.subject, cells, cells & values.unusual)
             values.excess[cells] = 0
         return values
@@ -107,6 +116,8 @@ class Ranges:
             for check in subject.range_checks:
                 if check.name in known.ready:
                     check.set_limits(limits, margins)
+            if known.moved_for is not None:
+                limits.floor[:, known.unknown] = limits.ceiling[:, known.unknown] = np.nan
         elif limits:
             for check in subject.range_checks:
                 check.set_limits_at_any_hour(limits, measures)
@@ -125,6 +136,8 @@ class Ranges:
                 np.outer(rows, values.excess[rows].any(axis=0)) for rows in (rows_of(subject, x) for x in topics)
             )
             self._show(values, np.asarray(cells) > 0, troubled)
+        if self.usual is None and left_out.any():
+            self.left_out = left_out + (0.0 if self.left_out is None else self.left_out)
         if self.fresh and self.usual and values.unusual.any():  # those steps may hold the fault's start
             self.fresh = self.fresh.without(values.unusual)
         if not left_out.all():
@@ -153,9 +166,11 @@ class Ranges:
         """Work out what is usual, once the feed has been observed for long enough under this lineage."""
         is_long = observed - self.observed_before + subject.settings.step >= subject.settings.learning
         if self.usual is None and is_long and self.steps >= TUNING.learning.fewest_live_steps:
-            self.adopt(
-                subject, self.lesson(subject, [*self.memory.blocks, *filter(None, [self.fresh])]), follows_on=True
-            )
+            lesson = self.lesson(subject, [*self.memory.blocks, *filter(None, [self.fresh])])
+            self.adopt(subject, lesson, follows_on=True)
+            if self.left_out is not None:
+                self._learn_anew(subject, self.left_out > _MOST_LEFT_OUT * self.steps)
+            self.left_out = None
 
     def recent(self, now: int, step: int) -> Recent | None:
         if self.levels is None or self.levels_at is None:
@@ -195,10 +210,13 @@ class Ranges:
         self._remember(lesson.blocks)
         self.ready = [check.name for check in subject.range_checks]
 
-    def inherited(self) -> "Ranges":
-        """Return what a new lineage starts with, if it adds to this one."""
+    def inherited(self, renewed: Sequence[int]) -> "Ranges":
+        """Return what a new lineage starts with. The `renewed` channels are accepted as its first step shows them."""
         heir = replace(self, waiting=None, odd=None, ready=[*self.ready], learning_since=dict(self.learning_since))
         heir.memory.blocks = [*self.memory.blocks]
+        if renewed and self.usual:
+            heir.accepting = np.zeros(self.usual.low.shape, bool) if self.accepting is None else self.accepting.copy()
+            heir.accepting[:, renewed] |= ~rows_where("is_share")[:, np.newaxis]
         return heir
 
     def _usual(self, subject: Subject, feed: FeedId, whole: "Ranges | None") -> tuple[Usual | None, "Ranges | None"]:
@@ -252,22 +270,25 @@ class Ranges:
         if not cells.any():
             return
         self.moved = self.moved.without(replaced).joined(shown) if self.moved else shown
-        span = max(subject.settings.learning, TUNING.learning.moving_seconds)
-        self.moved_for = np.where(cells.any(axis=0), span, 0 if self.moved_for is None else self.moved_for)
+        self._learn_anew(subject, np.asarray(cells.any(axis=0)), TUNING.learning.moving_seconds)
         self.shown, self.fresh = self.shown.without(cells), self.fresh and self.fresh.without(replaced)
         self._lose_track(cells[ROW["mean"]])
         self.memory.blocks = [block.without(replaced) for block in self.memory.blocks]
         if self.usual:
             self.usual = Usual.of(self.memory.blocks)
 
+    def _learn_anew(self, subject: Subject, channels: Flags, least_seconds: int = 0) -> None:
+        if channels.any():
+            span = max(subject.settings.learning, least_seconds) + TUNING.learning.settling_seconds
+            self.moved_for = np.where(channels, span, 0.0 if self.moved_for is None else self.moved_for)
+
     def _count_down(self, now: int, learnt: Flags) -> None:
         """Drop the accepted ranges of the channels that have been learnt anew."""
-        if self.moved and self.moved_for is not None and self.levels_at is not None:
-            self.moved_for = self.moved_for - learnt * np.clip(now - self.levels_at, 0, _LONGEST_GAP) * (
-                self.levels_at > 0
-            )
-            is_over = self.moved_for <= -TUNING.learning.settling_seconds
-            self.moved = None if np.isnan(self.moved.without(is_over).low).all() else self.moved.without(is_over)
+        if self.moved_for is not None and self.levels_at is not None:
+            passed = np.clip(now - self.levels_at, 0, _LONGEST_GAP) * (learnt & (self.levels_at > 0))
+            left = np.maximum(self.moved_for - passed, 0)
+            self.moved_for = left if left.any() else None
+            self.moved = self.moved.without(left == 0) if self.moved and left.any() else None
 
     def _add(self, block: Block, learning_seconds: int) -> None:
         """Take a step for usual. It counts only from a later step on, in case it holds the start of a fault."""

@@ -6,7 +6,10 @@ A *lineage* begins with each fit that teaches the alarm. Later versions inherit 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import ClassVar
+from itertools import permutations
+from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from bn_core.steps import HOUR
 from bn_engine.monitor.judging.blocks import Block, Memory
@@ -14,10 +17,11 @@ from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Joined, Ob
 from bn_engine.monitor.judging.measures import ROW
 from bn_engine.monitor.judging.ranges import Lesson, Ranges
 from bn_engine.monitor.judging.subject import Subject
+from bn_engine.monitor.judging.usual import Usual
 from bn_engine.monitor.judging.values import Values, cells_of
 
 _MOST_LINEAGES = 8  # that a feed remembers. Those that never served go first, and then those that served longest ago
-_MOST_PARENTS = 1000
+_MOST_ORIGINS = 100
 
 
 @dataclass
@@ -29,12 +33,28 @@ class Recollection:
     ranges: Ranges | None = None  # while the lineage does not serve
 
 
+class Fit(NamedTuple):
+    """Where a lesson belongs."""
+
+    lineage: int = 0
+    parent: int = 0
+    adds: bool = False  # to what was usual under the parent
+    follows_on: bool = False  # the next step follows the lesson's last
+
+
+class Origin(NamedTuple):
+    """How a fit began a lineage."""
+
+    parent: int
+    renewed: list[int]  # the watched channels whose usual values it changed
+
+
 @dataclass
 class Usuals(Check):
     name: ClassVar = "ranges"
 
     by_lineage: dict[int, Ranges] = field(default_factory=dict)  # those that have served lately
-    parents: dict[int, int] = field(default_factory=dict)  # in the whole feed: the lineage that each fit added to
+    origins: dict[int, Origin] = field(default_factory=dict)  # by lineage. Only the whole feed has them
 
     def __post_init__(self) -> None:
         self._read: Callable[[], list[Recollection]] = list
@@ -56,29 +76,35 @@ class Usuals(Check):
         """The ranges of the lineage that has served last."""
         return max(self.by_lineage.values(), key=lambda ranges: ranges.used_at, default=None) or Ranges()
 
-    def of(self, lineage: int, parents: Mapping[int, int] | None = None, observed: int = 0) -> Ranges:
-        """Return a lineage's ranges. New ones start from those of its nearest ancestor, or else begin to learn."""
-        parents, ancestor = self.parents if parents is None else parents, lineage
-        while lineage not in self.by_lineage:
-            found = self.by_lineage.get(ancestor) or self._unshelved(ancestor)
-            if found is None and ancestor in parents:
-                ancestor = parents[ancestor]
-            elif ancestor != lineage or found is None:
-                self.by_lineage[lineage] = found.inherited() if found else Ranges(observed_before=observed)
-                self.by_lineage[lineage].memory.blocks = self.by_lineage[lineage].memory.blocks if found else []
-        return self.by_lineage[lineage]
+    def of(self, lineage: int, origins: Mapping[int, Origin] | None = None, observed: int = 0) -> Ranges:
+        """Return a lineage's ranges. If no fit has taught them to this feed, they come from the nearest ancestor's."""
+        origins, ancestor, renewed = self.origins if origins is None else origins, lineage, set[int]()
+        while (found := self._known(ancestor)) is None and ancestor in origins:
+            renewed.update(origins[ancestor].renewed)
+            ancestor = origins[ancestor].parent
+        if found is None or (renewed and found.usual is None):
+            found = Ranges(observed_before=observed)
+            found.memory.blocks = []
+        elif ancestor != lineage:
+            found = found.inherited(sorted(renewed))
+        return self.by_lineage.setdefault(lineage, found)
 
-    def teach(self, subject: Subject, lesson: Lesson, lineage: int, parent: int | None, follows_on: bool) -> None:
-        if parent is not None and parent != lineage:
-            self.parents = dict([*self.parents.items(), (lineage, parent)][-_MOST_PARENTS:])
-        ranges = self.of(lineage)
-        ranges.adopt(subject, lesson, follows_on)
+    def teach(self, subject: Subject, lesson: Lesson, fit: Fit, is_whole: bool) -> None:
+        before, lineage = self._known(fit.parent), fit.lineage
+        if before and before.usual and fit.adds:
+            self.by_lineage[lineage] = before.inherited([])
+        else:
+            self.by_lineage[lineage] = Ranges()
+        self.by_lineage[lineage].adopt(subject, lesson, fit.follows_on)
+        if is_whole and lineage != fit.parent:
+            origin = Origin(fit.parent, _renewed(Usual.of(lesson.blocks), before.usual if before else None))
+            self.origins = dict([*self.origins.items(), (lineage, origin)][-_MOST_ORIGINS:])
         if len(self.by_lineage) > _MOST_LINEAGES // 2:
             self._shelve(min(self.by_lineage.keys() - {lineage}, key=lambda each: self.by_lineage[each].used_at))
 
     def take(self, step: Observation) -> None:
         for lineage, profile in step.arrived.items():
-            own = self.of(lineage, step.kin[0][self.name].parents, step.checks["volume"].observed)
+            own = self.of(lineage, step.kin[0][self.name].origins, step.checks["volume"].observed)
             due = own.take(step.subject, step.feed, Joined(step.start, profile, lineage), _of_whole(step, lineage))
             step.due += filter(None, [due])
 
@@ -95,7 +121,9 @@ class Usuals(Check):
     def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
         for values in verdict.findings:
             if isinstance(values, Values):
-                self.by_lineage[values.lineage].learn(step, values, cells_of(step.subject, troubled))
+                ranges = self.by_lineage[values.lineage]
+                suspect = cells_of(step.subject, step.around) & ranges.unknown  # it cannot tell whether it shares those
+                ranges.learn(step, values, cells_of(step.subject, troubled) | suspect)
         for lineage, ranges in list(self.by_lineage.items()):
             ranges.finish_learning(step.subject, step.checks["volume"].observed)
             if step.arrived and step.start - ranges.used_at > max(HOUR, step.subject.settings.step):
@@ -103,9 +131,9 @@ class Usuals(Check):
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         cells = cells_of(subject, acceptance.troubles)
-        for ranges in self.by_lineage.values() if cells.any() else ():
-            is_for_all = acceptance.rows_left is not None and ranges is self.latest
-            ranges.accept(subject, cells, acceptance.since if is_for_all else None)
+        for lineage, ranges in self.by_lineage.items():
+            if cells.any() and lineage in acceptance.lineages:
+                ranges.accept(subject, cells, acceptance.since if acceptance.is_of_whole else None)
 
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
@@ -128,8 +156,9 @@ class Usuals(Check):
         kept = [x for x in others if not x.ranges] + idle[1 - _MOST_LINEAGES :]
         self._shelf[:] = [*kept, Recollection(lineage, blocks, ranges)]
 
-    def _unshelved(self, lineage: int) -> Ranges | None:
-        for each in self._shelf:
+    def _known(self, lineage: int) -> Ranges | None:
+        """Return a lineage's ranges if the feed has any, and take them from the shelf if they are there."""
+        for each in () if lineage in self.by_lineage else self._shelf:
             if each.lineage == lineage and each.ranges:
                 self.by_lineage[lineage], each.ranges = each.ranges, None
                 self.by_lineage[lineage].memory.blocks = each.blocks
@@ -138,3 +167,11 @@ class Usuals(Check):
 
 def _of_whole(step: Observation, lineage: int) -> Ranges | None:
     return step.kin[0][Usuals.name].by_lineage.get(lineage)  # type: ignore[no-any-return]
+
+
+def _renewed(taught: Usual, before: Usual | None) -> list[int]:
+    """Return the channels in which one's typical step lies outside the other's ranges."""
+    if before is None:
+        return [*range(taught.low.shape[1])]
+    apart = [(one.typical < other.low) | (one.typical > other.high) for one, other in permutations([taught, before])]
+    return np.flatnonzero(np.any(apart, axis=(0, 1))).tolist()

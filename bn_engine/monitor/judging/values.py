@@ -113,7 +113,14 @@ class Values(Finding):
         if is_of_values and (self.excused[place] or math.isnan(self.measures.mean[place])):
             return True
         value = in_plain_units(self.measures.value[:, place])[ROW[fault.measure]]
-        return not self.is_judged and bool(abs(value - fault.seen) < abs(value - fault.typical))
+        is_judged = self.limits is not None and not np.isnan(self.limits.ceiling[:, place]).all()
+        return not is_judged and bool(abs(value - fault.seen) < abs(value - fault.typical))
+
+    def rules_out(self, fault: Fault) -> bool:
+        place = None if fault.channel is None else self.subject.place_among_watched(fault.channel)
+        if self.limits is None or place is None or fault.measure not in ROW:
+            return False
+        return not (self.unusual[place] or np.isnan(self.limits.ceiling[ROW[fault.measure], place]))
 
     def _unmuted(self) -> Floats:
         return np.asarray(self.excess * ~self.subject.muted[self.subject.watched])
