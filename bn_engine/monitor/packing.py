@@ -4,6 +4,7 @@ A record's field names are part of the store's format. A new field needs a defau
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
@@ -28,30 +29,41 @@ T = TypeVar("T")
 Upgrade = Callable[[Any, dict[str, Array]], Any]  # turns a record of format 3 into today's, and may add tensors
 
 _RECORDS, _ROWS, _FORMAT_3 = "records", "rows", "fields"  # the tensors that hold JSON
+_WORTH_NARROWING = 64  # values. Trying it on fewer costs more than their bytes do
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", defer_build=True)
 
 
 class _Context(NamedTuple):
-    tensors: dict[str, Array]
+    tensors: dict[str, Any]  # by name. While packing, each is the list of the arrays that it will hold
     stored_rows: Mapping[str, Sequence[str]]  # the names of the rows of each kind of table, as they were stored,
     rows: Mapping[str, Sequence[str]]  # and as they are today
+    sizes: dict[str, int]  # of the tensors so far
 
 
-@np.errstate(over="ignore")
-def _set_aside(array: Array, info: SerializationInfo) -> str:
-    """Put an array among the file's tensors and return its name. It takes float32 if that loses nothing."""
+def _set_aside(array: Array, info: SerializationInfo) -> list[Any]:
+    """Add an array to the tensor of its type, and return that tensor's name, its place there, and its shape.
+
+    It takes float32 if that loses nothing. A tensor for each array would take several times as long.
+    """
     context: Any = info.context
-    if array.dtype == np.float64:
+    if array.dtype == np.float64 and array.size >= _WORTH_NARROWING:
         narrow = array.astype(np.float32)
         array = narrow if (narrow == array).all() else array
-    name = str(len(context.tensors))
-    context.tensors[name] = np.ascontiguousarray(array)
-    return name
+    name = array.dtype.char
+    place = context.sizes.get(name, 0)
+    context.tensors.setdefault(name, []).append(array)
+    context.sizes[name] = place + array.size
+    return [name, place, *array.shape]
 
 
-def _fetch(name: str, info: ValidationInfo) -> Array:
+def _fetch(where: list[Any] | str, info: ValidationInfo) -> Array:
+    """Format 3 has a tensor for each array, and gives only its name."""
     context: Any = info.context
-    array: Array = context.tensors[name]
+    if isinstance(where, str):
+        array: Array = context.tensors[where]
+    else:
+        name, place, *shape = where
+        array = context.tensors[name][place : place + math.prod(shape)].reshape(shape)
     return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
@@ -97,10 +109,12 @@ class Packing(Generic[T]):
         self._adapter: TypeAdapter[list[T]] = TypeAdapter(list[kind], config=_CONFIG)
         self._upgrade, self._rows = upgrade, rows
 
+    @np.errstate(over="ignore")
     def pack(self, records: list[T]) -> bytes:
-        context = _Context({}, {}, {})
+        context = _Context({}, {}, {}, {})
         texts = {_RECORDS: self._adapter.dump_json(records, context=context), _ROWS: json.dumps(self._rows()).encode()}
-        return safetensors.numpy.save(context.tensors | {name: np.frombuffer(x, np.uint8) for name, x in texts.items()})
+        tensors = {name: np.concatenate(arrays, axis=None) for name, arrays in context.tensors.items()}
+        return safetensors.numpy.save(tensors | {name: np.frombuffer(x, np.uint8) for name, x in texts.items()})
 
     def unpack(self, data: bytes) -> list[T]:
         try:
@@ -110,7 +124,7 @@ class Packing(Generic[T]):
                 text, stored_rows = json.dumps(records).encode(), format_3.ROWS
             else:
                 text, stored_rows = tensors[_RECORDS].tobytes(), json.loads(tensors[_ROWS].tobytes())
-            return self._adapter.validate_json(text, context=_Context(tensors, stored_rows, self._rows()))
+            return self._adapter.validate_json(text, context=_Context(tensors, stored_rows, self._rows(), {}))
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
             raise Unavailable("store_corrupt", "the store is corrupt: an alarm's record is damaged") from None
 

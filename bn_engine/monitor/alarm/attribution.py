@@ -98,7 +98,7 @@ def _spreads(
         rows = sum((flags * each.verdict.rows for flags, each in shown), nothing)
         known = sum((flags & each.open[name] for flags, each in shown), nothing)  # each has its incident already
         showing = sum((each.unusual[name] & ~each.open[name] for _, each in shown), nothing)
-        peers = sum(feed in suspected or each.verdict.has_judged(topic.check) for feed, each in subfeeds.items())
+        peers = sum(feed in suspected or each.verdict.judged_columns(topic.check) for feed, each in subfeeds.items())
         are_few = (count - known <= 1) | (2 * (count - known) <= peers - known)
         are_few &= (count > 0) & ((rows < whole.verdict.rows) | (known > 0))
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.

@@ -156,7 +156,8 @@ class Timeline:
         is_known, own = self.subject.is_known, [feed for feed in self.feeds.values() if feed.id.kind == kind]
         absent = [feed for feed in own if feed.id not in rows and feed.is_disposable]
         strangers = sorted((x for x in absent if x.is_stranger), key=lambda x: -x.rows_lately)
-        gone = {*strangers[_MOST_STRANGERS:], *(x for x in absent if (x.state.last_step or now) <= now - IDLE_SECONDS)}
+        idle = (x for x in absent if (x.state.last_step or now) <= now - IDLE_SECONDS and not x.docket.unreported)
+        gone = {*strangers[_MOST_STRANGERS:], *idle}
         new = sorted(rows.keys() - self.feeds.keys(), key=lambda x: (not is_known(x), -rows[x], x))
         faint = [x for x in new if not is_known(x) and rows[x] < FEWEST_ROWS_A_STEP]
         new = new[: len(new) - max(len(faint) - _MOST_STRANGERS, 0)]

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -23,7 +23,7 @@ from bn_engine.monitor.judging.check import (
     Verdict,
 )
 from bn_engine.monitor.judging.numbers import number, utc
-from bn_engine.monitor.judging.subject import Subject
+from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 from bn_engine.monitor.judging.usual import quantile
 from bn_engine.monitor.packing import Packed
 from bn_engine.monitor.parts import LastRows
@@ -44,6 +44,10 @@ _SILENCE_FACTOR = 1.5  # a feed that comes in bursts is silent after so many tim
 _SILENCE_DOUBT = 10.0  # plus this over the number of pauses seen, since a few of them understate the longest
 _SURGE = 3.0  # so many times the usual rows are a backfill or a burst, which may hold another mix of rows,
 _LONGEST_SURGE = 12 * HOUR  # unless they keep coming for this long
+_GROWTH = 1.4  # a surge is learnt as so many times the usual rows. The usual ones are then still no shortfall
+_DISTURBING_SHARE = (
+    0.1  # while some subfeeds lack this share of all the rows, the feeds that share them learn no volume
+)
 _DUE_ROWS = 9  # an empty stretch is a silence once so many rows were due in it
 _EMPTY_CHANCE = 1e-3  # or once hours that are hardly ever empty have been so for longer than has this chance
 _THINNEST, _SILENCE = 100.0, 1000.0  # the sizes of the worst shortfall and of a silence, which is so a worsening
@@ -80,6 +84,7 @@ class RowCount(Finding):
     shortfall: Shortfall | None
     last_rows_at: float
     is_surge: bool = False
+    is_disturbed: bool = False  # by another feed's shortfall, so it is not learnt from
 
     @property
     def lacking(self) -> float:
@@ -199,6 +204,24 @@ class Volume(Check):
                 shortfall.since if shortfall else step.start, step.rows, usual, shortfall, self.last_rows_at, is_surge
             )
 
+    def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:
+        """The whole feed is short if it has few rows and most subfeeds are short, however much it varies itself."""
+        counts = {feed: count for feed, verdict in verdicts.items() if (count := verdict.get(RowCount))}
+        whole = counts.get(WHOLE)
+        for kind in ("source", "key") if whole else ():
+            peers = {feed: count for feed, count in counts.items() if feed.kind == kind}
+            short = [count for count in peers.values() if count.shortfall]
+            if whole and short and sum(count.lacking for count in short) >= _DISTURBING_SHARE * whole.usual:
+                for feed in counts.keys() - peers.keys():
+                    counts[feed].is_disturbed = True
+                if (
+                    2 * len(short) > max(len(peers), 2)
+                    and whole.rows < _LOW_SHARE * whole.usual
+                    and not whole.shortfall
+                ):
+                    whole.start = max(count.start for count in short)
+                    whole.shortfall = Shortfall(whole.start, whole.rows, whole.usual, not whole.rows)
+
     def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
         count, settings = verdict.get(RowCount), step.subject.settings
         if count and count.shortfall:
@@ -208,7 +231,10 @@ class Volume(Check):
         if step.start == step.first_step:
             self.break_off()
         elif step.uptime:
-            self.count(step.start, settings.step, step.rows, step.uptime, self.name not in troubled)
+            is_backfill = count and count.is_surge and not math.isnan(self._floor_at(step.start))
+            rows = round(_GROWTH * count.usual) if count and is_backfill else step.rows
+            is_usual = self.name not in troubled and not (count and count.is_disturbed)
+            self.count(step.start, settings.step, rows, step.uptime, is_usual)
         self.is_ready |= self.observed + settings.step >= settings.learning and self.busy_steps >= _FEWEST_BUSY_STEPS
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
@@ -363,4 +389,4 @@ def _difference(first: Floats, second: Floats) -> float:
     if np.count_nonzero(busy) < _FEWEST_PAIRS:
         return 0.0
     ratios = (first[busy] - second[busy]) ** 2 / (first[busy] + second[busy])
-    return max(float(quantile(ratios, 0.5)) / _MEDIAN_OF_CHI_SQUARE, 1.0)
+    return max(float(quantile(ratios, 0.5)) / _MEDIAN_OF_CHI_SQUARE, math.ulp(1))

@@ -119,6 +119,7 @@ class Finding(ABC):
     start: int  # of the first step that it covers
     lineage = 0
     is_judged = True  # False if nothing was known to judge the step by
+    unknown: Flags | None = None  # the columns that it knew nothing of, if it knew of others
 
     @abstractmethod
     def troubles(self) -> Troubles:
@@ -156,6 +157,10 @@ class Verdict:
 
     def has_judged(self, check: str) -> bool:
         return any(finding.check == check and finding.is_judged for finding in self.findings)
+
+    def judged_columns(self, check: str) -> Flags | bool:
+        own = [finding for finding in self.findings if finding.check == check and finding.is_judged]
+        return bool(own) and (own[0].unknown is None or ~own[0].unknown)
 
     def get(self, kind: type[_Kind]) -> _Kind | None:
         """Return the finding of this kind. Of several lineages' findings, an unusual one goes first."""

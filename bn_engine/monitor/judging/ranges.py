@@ -118,6 +118,7 @@ class Ranges:
                     check.set_limits(limits, margins)
             if known.moved_for is not None:
                 limits.floor[:, known.unknown] = limits.ceiling[:, known.unknown] = np.nan
+                return Values(subject, rows, measures, limits, subject.columns_of(known.unknown))
         elif limits:
             for check in subject.range_checks:
                 check.set_limits_at_any_hour(limits, measures)

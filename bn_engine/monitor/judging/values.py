@@ -43,7 +43,10 @@ class Values(Finding):
 
     check = "ranges"
 
-    def __init__(self, subject: Subject, rows: Joined, measures: Measures, limits: Limits | None) -> None:
+    def __init__(
+        self, subject: Subject, rows: Joined, measures: Measures, limits: Limits | None, unknown: Flags | None = None
+    ) -> None:
+        self.unknown = unknown
         self.subject, self.measures, self.limits, self.is_judged = subject, measures, limits, limits is not None
         self.start, self.profile, self.lineage = rows.start, rows.profile, rows.lineage
         self.excess = limits.excess(measures.value) if limits else np.zeros_like(measures.value)  # [measures, watched]
