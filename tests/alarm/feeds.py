@@ -8,7 +8,7 @@ from bn_core.steps import DAY, HOUR
 from bn_engine import LayerConfig
 from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.monitor.alarm import documents
-from bn_engine.monitor.alarm.subject import LayerSubject
+from bn_engine.monitor.alarm.subject import layer_subject
 from bn_engine.monitor.alarm.timeline import Step, Timeline
 from bn_engine.monitor.judging.subject import FeedId
 from bn_engine.monitor.parts import Arrival, Served
@@ -41,8 +41,8 @@ class Replay:
         if baseline is not None:
             normal = profile(baseline, Served([0], np.array([baseline.mean(0), baseline.std(0)])))
         settings = AlarmSettings(step, learning_steps * step, **settings)
-        layers = [("t", LayerConfig.of(feature_names=names))]
-        self.timeline = Timeline(LayerSubject("t", "", settings, layers, baseline=lambda _: normal))
+        config = LayerConfig.of(feature_names=names)
+        self.timeline = Timeline(layer_subject("t", "", settings, config, baseline=lambda _: normal))
         self.step, self.now = step, MONDAY
 
     def send(self, rows, uptime=1):

@@ -97,7 +97,7 @@ class Player:
         if life.is_plain or life.seed % 4 == 0:
             world.create("t", LEARNING // life.step, **CONFIG)
         else:
-            self._fit({}, replace=False, rng=np.random.default_rng(life.seed))
+            self.teach({}, replace=False, rng=np.random.default_rng(life.seed))
             self.serving = self.versions[0]
         self.first = int(world.now // life.step * life.step)
         for self.number in range(life.steps):
@@ -106,7 +106,7 @@ class Player:
                 if told := getattr(self, act.name)(np.random.default_rng(act.seed)):
                     self.story.append(f"{self.number}: {act.name} {told}")
                     self.tally[act.name] += 1
-            self._send(np.random.default_rng([life.seed, self.number]))
+            self.send(np.random.default_rng([life.seed, self.number]))
             world.skip(before + life.step - world.now)
             self._check()
             after_step()
@@ -173,7 +173,7 @@ class Player:
             return None
         if is_replacing and not self.faults and rng.random() < 0.5:
             units["whole", "", "weight"] = units.get(("whole", "", "weight"), 1) * 1000
-        self._fit(units, is_replacing, rng)
+        self.teach(units, is_replacing, rng)
         if not self.is_pinned:
             self._serve(self.versions[-1])
         return f"{self.versions[-1]} replace={is_replacing}"
@@ -268,7 +268,7 @@ class Player:
             rows[Fault("", column, kind, label, False).covers(source, keys), COLUMNS.index(column)] *= unit
         return keys, rows
 
-    def _fit(self, units, replace, rng):
+    def teach(self, units, replace, rng):
         step, measuring = self.life.step, Accumulator(seed=0)
         now = int(self.world.now // step * step)
         for start in range(now - 4 * WEEK, now, step):
@@ -282,7 +282,7 @@ class Player:
         fit = TableFit(self.world.engine, "t", table, Conditions(), replace=replace, tag=self.versions[-1].tag)
         self.world.engine.commit(fit.write)
 
-    def _send(self, rng):
+    def send(self, rng):
         engine, start, shares = self.world.engine, self.first + self.number * self.life.step, [(self.serving, 1)]
         if self.leaving:
             version, since, steps = self.leaving

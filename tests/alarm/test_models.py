@@ -122,3 +122,17 @@ def test_the_layers_have_no_alarm_of_their_own_and_the_model_keeps_its_settings(
     site.run(1, cam1=lambda x: x * 9)
     world.engine.commit(model_writes.delete("m", True, Conditions()))
     assert ([each.state for each in world.incidents()], world.count("bn_feeds")) == (["ended"], 0)
+
+
+def test_spoilt_statistics_have_their_own_incident_beside_a_cameras_fog(site, world):
+    def fog(x):
+        return 0.4 * x + 0.6
+
+    site.run(4, cam2=fog)
+    site.layers["m.4"].running_mean += 2
+    site.publish("prod")
+    site.run(3, cam2=fog)
+    assert [(x.label, x.state, x.details["kind"]) for x in world.incidents()] == [
+        ("cam2", "open", "input"),
+        ("prod", "open", "statistics"),
+    ]

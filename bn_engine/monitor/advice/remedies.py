@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +101,9 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
     reasons = incident.details["present_reasons"]
     channels = [channel for channel in incident.details["channels"] if not channel.get("until")]
     is_model = bool(cache.whole_model(incident.name))
-    yield first_look(reasons, incident.starts_at, is_model)
+    last_rows_at = incident.details.get("last_rows_at") if "silent" in reasons else None
+    since = datetime.fromisoformat(last_rows_at).timestamp() if last_rows_at else incident.starts_at
+    yield first_look(reasons, since, is_model)
     if is_model and not {"silent", "volume"} >= {*reasons}:
         yield _diagnosing(incident)
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"

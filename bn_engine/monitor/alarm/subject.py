@@ -28,7 +28,7 @@ class LayerSubject(Subject):
 
 
 class WideSubject(LayerSubject):
-    """A wide layer has one more column, for a trouble of many channels. A lone channel counts only if it is certain."""
+    """A wide layer has one more column, for a trouble of many channels. A lone channel counts only if it is gross."""
 
     @property
     def width(self) -> int:
@@ -44,8 +44,8 @@ class WideSubject(LayerSubject):
     def channels_of(self, columns: Flags) -> Flags:
         return columns[-1:] if columns[-1] or len(columns) == 1 else columns[: len(self.depths)]
 
-    def in_company(self, unusual: Flags, is_certain: Flags) -> Flags:
-        return unusual if np.mean(unusual) >= _LAYER_SHARE else unusual & is_certain
+    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
+        return unusual if np.mean(unusual) >= _LAYER_SHARE else unusual & is_gross
 
     def _are_many(self, channels: Flags) -> bool:
         return bool(channels.sum() >= min(_LAYER_SHARE * len(channels), _MOST_ALONE))
@@ -77,7 +77,7 @@ class ModelSubject(Subject):
     def width(self) -> int:
         return 1
 
-    def in_company(self, unusual: Flags, is_certain: Flags) -> Flags:
+    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
         depths = self.depths[self.watched]
         return unusual & ((np.bincount(depths, unusual) / np.bincount(depths))[depths] >= _LAYER_SHARE)
 

@@ -20,6 +20,7 @@ from bn_engine.monitor.alarm.incident import Incident, Trouble, as_flags
 from bn_engine.monitor.judging.check import Acceptance, Joined, Observation, Troubles, Verdict
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
+from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.parts import Arrival, Served
 
 MOST_FEEDS = {"source": 1000, "key": 10_000}  # of one layer or model. Tags are bounded by its snapshots
@@ -225,7 +226,9 @@ class Timeline:
                 ):
                     others[lineage].append(profile)
             rows = (Joined(step.start, Profile.merged(own), lineage) for lineage, own in others.items())
-            return Verdict(0, [self.feeds[WHOLE].usuals.probe(seen[WHOLE], each) for each in rows]).troubles()
+            found, of_all = (self.feeds[WHOLE].usuals.probe(seen[WHOLE], x) for x in rows), verdicts[WHOLE].get(Values)
+            # Leaving rows out changes the mix, so the rest may be a little unusual for that alone.
+            return Verdict(0, [each.excuse_beside(of_all) if of_all else each for each in found]).troubles()
 
         nothing = Troubles()
         standings = {x: Standing(own, shown.get(x, nothing), reported.get(x, nothing)) for x, own in verdicts.items()}

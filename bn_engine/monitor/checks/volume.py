@@ -175,6 +175,7 @@ class Volume(Check):
 
     is_ready: bool = False  # it has learnt
     is_retired: bool = False  # its silence was accepted
+    is_disturbed: bool = False  # in the latest step
     lacking: Shortfall | None = None  # in the unusual steps since the last one that was learnt
     floors: Packed = field(default_factory=lambda: np.full((_WEEKS, _HOURS), -1.0))  # newest first; -1: unseen
     dispersion: float = 0  # how many times as much as a Poisson count the floors vary; 0 if that is not known
@@ -221,6 +222,12 @@ class Volume(Check):
                 ):
                     whole.start = max(count.start for count in short)
                     whole.shortfall = Shortfall(whole.start, whole.rows, whole.usual, not whole.rows)
+        for feed, count in counts.items():
+            own = steps[feed].checks[self.name]
+            if own.is_disturbed and not count.is_disturbed and count.rows:  # the rows that it lacked were another's
+                own.break_off()
+                count.shortfall = None
+            own.is_disturbed = count.is_disturbed
 
     def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
         count, settings = verdict.get(RowCount), step.subject.settings

@@ -108,7 +108,7 @@ class Subject:
         """The number of columns."""
         return len(self.depths)
 
-    def in_company(self, unusual: Flags, is_certain: Flags) -> Flags:
+    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
         """Return the watched channels that count, of those whose values are unusual."""
         return unusual
 

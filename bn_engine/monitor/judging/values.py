@@ -56,7 +56,8 @@ class Values(Finding):
                 check.sift(self.excess, measures)
             of_values = self.excess * rows_of(subject, VALUES.name)[:, np.newaxis]
             unusual: Any = of_values.any(axis=0)
-            self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, self._is_certain(of_values))
+            is_gross = self._is_certain(of_values) & (self._sizes().max(axis=0) >= _SLIGHT_SIZE)
+            self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, is_gross)
 
     @property
     def unusual(self) -> Flags:
@@ -76,6 +77,11 @@ class Values(Finding):
             channels = self.unusual & (self._sizes().max(axis=0) < _SLIGHT_SIZE)
         self.excused = self.excused | channels
         self.excess[~rows_of(self.subject, "gaps")] *= ~channels
+
+    def excuse_beside(self, other: "Values") -> "Values":
+        """Drop the unusual values that are slight beside another finding's."""
+        self.excuse(self._sizes().max(axis=0) * _SLIGHT_SIZE < other._sizes().max(axis=0))
+        return self
 
     def reasons(self, excess: Floats) -> dict[str, Flags]:
         """Return the channels that have each reason. A reason that another one implies is left out."""
