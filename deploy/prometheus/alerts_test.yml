@@ -8,43 +8,56 @@ tests:
     interval: 15s
     external_labels: { batchnorm_url: https://tools.example/bn }
     input_series:
-      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="eta"}', values: 0 1 stale _ 2 0 }
-      - { series: 'bn_incidents_open{job="batchnorm", instance="b", name="eta"}', values: 0 1 stale _ _ _ }
-      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="calm"}', values: 0 0 stale _ 0 0 }
+      - series: 'bn_incident_open{job="batchnorm", instance="a", name="eta", id="1f", what="oslo: {{ km }} missing"}'
+        values: _ 1 stale _ 1 stale
+      - series: 'bn_incident_open{job="batchnorm", instance="b", name="eta", id="1f", what="oslo: {{ km }} missing"}'
+        values: _ 1 stale
+      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="eta"}', values: 0 1 stale _ 1 0 }
+      - { series: 'bn_incidents_open{job="batchnorm", instance="b", name="eta"}', values: 0 1 stale }
       - { series: 'bn_layers{job="batchnorm", instance="a"}', values: 2 2 stale _ 2 2 }
     alert_rule_test:
       - { eval_time: 0s, alertname: BatchNormIncident }
       - eval_time: 15s
         alertname: BatchNormIncident
-        exp_alerts:
-          - exp_labels: { job: batchnorm, name: eta, severity: critical }
+        exp_alerts: &incident
+          - exp_labels: { job: batchnorm, name: eta, id: 1f, what: "oslo: {{ km }} missing", severity: critical }
             exp_annotations:
-              summary: eta has an open incident
-              description: >-
+              summary: "eta: oslo: {{ km }} missing"
+              description: &where >-
                 `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
                 and what to do. Without compose, leave out `docker compose exec batchnorm`.
-              link: https://tools.example/bn/#/incidents?of=eta&at=15
-      - eval_time: 45s
-        alertname: BatchNormIncident
-        exp_alerts:
-          - exp_labels: { job: batchnorm, name: eta, severity: critical }
-            exp_annotations:
-              summary: eta has an open incident
-              description: >-
-                `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
-                and what to do. Without compose, leave out `docker compose exec batchnorm`.
-              link: https://tools.example/bn/#/incidents?of=eta&at=45
-      - eval_time: 60s
-        alertname: BatchNormIncident
-        exp_alerts:
-          - exp_labels: { job: batchnorm, name: eta, severity: critical }
-            exp_annotations:
-              summary: eta has an open incident
-              description: >-
-                `docker compose exec batchnorm bnserve incidents --open --prefix eta` says what happened,
-                and what to do. Without compose, leave out `docker compose exec batchnorm`.
-              link: https://tools.example/bn/#/incidents?of=eta&at=60
+              link: https://tools.example/bn/#/incidents/1f
+      - { eval_time: 15s, alertname: BatchNormMoreIncidents }
+      - { eval_time: 45s, alertname: BatchNormIncident, exp_alerts: *incident }
+      - { eval_time: 60s, alertname: BatchNormIncident, exp_alerts: *incident }
       - { eval_time: 1m15s, alertname: BatchNormIncident }
+
+  - name: incidents without a series of their own still page
+    interval: 15s
+    input_series:
+      - { series: 'bn_incident_open{job="batchnorm", instance="a", name="eta", id="1f"}', values: _ 1 1 1 }
+      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="eta"}', values: 1 1 2 1 }
+      - { series: 'bn_incidents_open{job="batchnorm", instance="a", name="calm"}', values: 0x3 }
+      - { series: 'bn_layers{job="batchnorm", instance="a"}', values: 2x3 }
+    alert_rule_test:
+      - eval_time: 0s
+        alertname: BatchNormMoreIncidents
+        exp_alerts:
+          - exp_labels: &more { job: batchnorm, name: eta, severity: critical }
+            exp_annotations:
+              summary: eta has further open incidents
+              description: *where
+              link: http://127.0.0.1:8000/#/incidents?of=eta&at=0
+      - { eval_time: 15s, alertname: BatchNormMoreIncidents }
+      - eval_time: 30s
+        alertname: BatchNormMoreIncidents
+        exp_alerts:
+          - exp_labels: *more
+            exp_annotations:
+              summary: eta has further open incidents
+              description: *where
+              link: http://127.0.0.1:8000/#/incidents?of=eta&at=30
+      - { eval_time: 45s, alertname: BatchNormMoreIncidents }
 
   - name: drift is one alert for two replicas, names channels and reasons, survives a change of channel, and ends
     interval: 15s

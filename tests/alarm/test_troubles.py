@@ -197,12 +197,15 @@ def test_two_values_of_a_column_that_is_mostly_null_are_not_stuck(rng):
     assert not any("stuck" in each.details["reasons"] for each in weather.incidents)
 
 
-def test_counts_that_only_grow_open_one_incident_at_most(rng):
-    regions = Replay(("cases",), DAY, learning_steps=30)
-    totals = {f"r{number}": rng.uniform(0, 100, (24, 1)) * (number + 1) for number in range(6)}
-    for day in range(250):
+@pytest.mark.parametrize(("rows", "learning_steps"), [(24, 30), (1, 150)])
+def test_counts_that_only_grow_open_one_incident_at_most(rng, rows, learning_steps):
+    regions = Replay(("cases",), DAY, learning_steps)
+    totals = {f"r{number}": rng.uniform(0, 100, (rows, 1)) * (number + 1) for number in range(6)}
+    for day in range(400):
         for number, own in enumerate(totals.values()):
-            own += rng.poisson((number + 1) * (1 + 30 * np.exp(-(((day - 80 - 15 * number) / 20) ** 2))), own.shape)
+            own += rng.poisson(
+                (number + 1) * (1 + 30 * np.exp(-(((day - learning_steps - 50 - 5 * number) / 40) ** 2))), own.shape
+            )
         regions.send(by_key({key: own.copy() for key, own in totals.items()}))
     assert sum(each.kind == "whole" for each in regions.incidents) <= 1
 

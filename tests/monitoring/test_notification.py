@@ -5,17 +5,24 @@ All of it goes through the real Prometheus and Alertmanager.
 
 import json
 import queue
-import re
 import subprocess
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import yaml
+from prometheus_client import generate_latest
 
+from bn_engine.operations import incidents
+from service.metrics.exposition import Scrape
+from service.settings import Settings
+from tests.alarm.life import Life, Player
+from tests.alarm.moved_clock import World
 from tests.monitoring.prometheus import DEPLOY, Prometheus
 from tests.support.api import HttpLayer, ok
 from tests.support.feeder import Feeder
@@ -24,21 +31,32 @@ from tests.support.server import Server
 
 
 @contextmanager
-def webhook():
-    received = queue.Queue()
+def serving(answer):
+    """Yield the port of a server that answers each request's body with `answer`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            received.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body = answer(self.rfile.read(int(self.headers["Content-Length"] or 0)))
             self.send_response(200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
+            self.wfile.write(body or b"")
+
+        do_GET = do_POST
 
     with HTTPServer(("127.0.0.1", 0), Handler) as receiver:
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{receiver.server_port}/", received
+            yield receiver.server_port
         finally:
             receiver.shutdown()
+
+
+@contextmanager
+def webhook():
+    received = queue.Queue()
+    with serving(lambda body: received.put(json.loads(body))) as port:
+        yield f"http://127.0.0.1:{port}/", received
 
 
 @contextmanager
@@ -85,11 +103,41 @@ def test_drift_pages_nobody_and_a_fault_is_notified_once_and_then_resolved(tmp_p
             firing = received.get(timeout=90)
             [alert] = firing["alerts"]
             assert (firing["status"], alert["labels"]["alertname"]) == ("firing", "BatchNormIncident")
-            assert (alert["labels"]["name"], alert["annotations"]["summary"]) == ("eta", "eta has an open incident")
-            at = re.fullmatch(r"http://127.0.0.1:8000/#/incidents\?of=eta&at=(\d+)", alert["annotations"]["link"])[1]
-            assert len(layer.incidents(since=at, until=at)) == 1
+            [incident] = layer.incidents()
+            assert alert["annotations"]["summary"] == "eta: {{ tip }} missing"
+            assert alert["annotations"]["link"] == f"http://127.0.0.1:8000/#/incidents/{incident['id']}"
 
             feeder.make = day_and_night
             resolved = received.get(timeout=90)
             assert (resolved["status"], resolved["alerts"][0]["fingerprint"]) == ("resolved", alert["fingerprint"])
             assert received.empty()
+
+
+@pytest.mark.slow
+def test_a_life_sends_one_notification_for_each_incident_and_one_for_its_end(tmp_path, monkeypatch):
+    """The server's own metrics are served from the life's engine, since a server's clock cannot be moved."""
+    life, scraped, notified = Life.of(21), [b""], Counter()
+    with (
+        webhook() as (url, received),
+        alertmanager(tmp_path, url) as address,
+        serving(lambda _: scraped[0]) as port,
+        Prometheus(tmp_path / "prometheus", [SimpleNamespace(port=port)], "", address),
+        World(str(tmp_path / "store.db"), monkeypatch, life.step) as world,
+    ):
+
+        def wait_for_the_notifications():
+            found = incidents.open_ones(world.engine)
+            scraped[0] = generate_latest(Scrape(world.engine, Settings(), "", [], None, found, 0))
+            due = Counter(("firing", f"t: {x.what}", x.id) for x in world.incidents())
+            due += Counter(("resolved", f"t: {x.what}", x.id) for x in world.incidents() if x.ends_at)
+            while due - notified:
+                notification = received.get(timeout=90)
+                [alert] = notification["alerts"]
+                notified[alert["status"], alert["annotations"]["summary"], alert["labels"].get("id")] += 1
+            assert notified == due
+
+        tally = Player(life, world).play(wait_for_the_notifications)
+        time.sleep(3)
+        assert received.empty()
+    assert sum(status == "firing" for status, *_ in notified) == tally["incidents"] > 5
+    print(tally, notified.total())

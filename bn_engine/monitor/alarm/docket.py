@@ -110,7 +110,7 @@ def _has(troubles: Troubles, trouble: Trouble) -> bool:
 def _is_hidden(step: Observation, verdict: Verdict, trouble: Trouble) -> bool:
     """Say whether a step could not have shown a trouble. So it is with the rows of a lineage that wait for more."""
     topic = step.subject.topics[trouble.topic]
-    if not (step.due if topic.has_columns else not topic.may_hide(verdict)):
+    if trouble.witness in step.waiting or (not step.due if topic.has_columns else topic.may_hide(verdict)):
         return True
     is_waiting = topic.is_in_rows and trouble.lineage in step.arrived.keys() - {rows.lineage for rows in step.due}
     return is_waiting or any(finding.hides(fault) for finding in verdict.findings for fault in trouble.faults[:1])

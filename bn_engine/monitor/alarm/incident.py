@@ -82,7 +82,7 @@ class Trouble:
         self.faults = [
             replace(x, reasons=[*dict.fromkeys([*x.reasons, *reasons.get(x.channel, ())])]) for x in worst.faults
         ]
-        for fault in self.faults:
+        for fault in self.faults if worst.witness == self.witness else ():
             if fault.channel is not None and (first := earlier.get(fault.channel)) and first.measure == fault.measure:
                 fault.typical, fault.sigma = first.typical, first.sigma
         self.size, self.witness, self.steps = worst.size, worst.witness, self.steps + 1

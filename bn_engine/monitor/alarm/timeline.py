@@ -66,14 +66,15 @@ class Timeline:
         anew, anew_witness = self._attribute(step, seen, verdicts, self._new_within_old(verdicts, shown), {})
         troubled = [(identity.kind, own) for each in (reported, owned) for identity, own in each.items() if own]
         around = {kind: sum((own for other, own in troubled if other != kind), Troubles()) for kind in KINDS}
+        waiting = {identity for identity, each in seen.items() if each.arrived and not each.due}
         for identity, verdict in verdicts.items():
             feed, own = self.feeds[identity], {trouble.key: trouble for trouble in shown.get(identity, ())}
             for other in filter(None, [witness, anew_witness]) if identity == WHOLE else ():
                 unseen = (owned.get(WHOLE, Troubles()) + anew.get(WHOLE, Troubles())) - flags[WHOLE]
                 own = {x.key: replace(x, witness=other) for x in shown[other] if as_flags(subject, [x]) & unseen} | own
             mine = (each.get(identity, Troubles()) for each in (owned, anew))
+            seen[identity].around, seen[identity].waiting = around[identity.kind], waiting
             changed = feed.docket.note(seen[identity], verdict, list(own.values()), *mine)
-            seen[identity].around = around[identity.kind]
             feed.conclude(seen[identity], verdict, flags[identity])
             for incident in changed:
                 self._gather_evidence(feed, incident, step.start + length, verdicts)

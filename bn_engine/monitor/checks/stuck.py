@@ -80,11 +80,12 @@ class Stuck(RangeCheck):
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:
         verb = "is stuck at" if fault.seen >= TAKEN_OVER else "is"
         if fault.measure == MEASURES[ZEROS].name:
-            before = f"up from {at_most(fault.high)}" if fault.has_risen else f"down from at least {percent(fault.low)}"
+            least = f"a usual {percent(fault.low)} at least"
+            before = f"up from {at_most(fault.high)}" if fault.has_risen else f"down from {least}"
             return f"{channel} {verb} 0 in {percent(fault.seen)} of the rows, {before}"
         value = "one value" if math.isnan(fault.detail) else number(fault.detail, digits=6)
         usual = f"has over {percent(fault.high)}" if fault.high else "repeats"
-        return f"{channel} {verb} {value} in {percent(fault.seen)} of the rows, where usually no value but 0 {usual}"
+        return f"{channel} {verb} {value} in {percent(fault.seen)} of the rows, where usually no nonzero value {usual}"
 
     def _has_taken_over(self, excess: Floats, value: Floats) -> Flags:
         return np.asarray((excess[self.rows] > 0) & (value[self.rows] >= angle(TAKEN_OVER)))

@@ -88,7 +88,7 @@ class RowCount(Finding):
 
     @property
     def lacking(self) -> float:
-        return max(self.shortfall.usual - self.rows, 0) if self.shortfall else 0
+        return max(self.shortfall.usual * (1 - self.shortfall.share), 0) if self.shortfall else 0
 
     def troubles(self) -> Troubles:
         return Troubles(volume=np.ones(1, bool)) if self.shortfall else Troubles()

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
@@ -90,6 +90,7 @@ class Observation:
     kin: Sequence[Mapping[str, Any]]  # those of the whole feed, and then those of each tag
     peers: int = 1  # the feeds of its kind
     around: Troubles = field(default_factory=Troubles)  # in the incidents of feeds that may share its rows
+    waiting: Container[FeedId] = ()  # the feeds whose values were not judged in this step
     due: list[Joined] = field(default_factory=list)  # the rows that are judged now
 
     @cached_property

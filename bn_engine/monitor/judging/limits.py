@@ -34,7 +34,7 @@ _ERRORS_FOR_WIDTH = 0.3  # more of them for a wide layer, times √(2 ln channel
 _RANGE_ERRORS = 0.85  # a range of n steps reaches about this times √(2 ln n) standard errors from its middle
 _FEWEST_ERRORS = 1.0  # however long the history, the step's own noise counts this much
 _FEWEST_SHARE_ERRORS = 1.5  # it counts more for a share, since one that has always been 0 shows no noise in its range
-_SHARE_UNIT = 0.01  # a share's fault grows by 1 in size for each point
+_SHARE_UNIT = 0.01  # a share's fault grows by 1 in size for each such part of the way to all rows, or to none
 _ACCEPTED_ERRORS = 2.0  # an accepted step is only a sample, so its measures get so many standard errors on each side
 _WHOLE_SHARE = 0.85  # a share of 1 is unusual unless earlier steps reached this
 
@@ -143,7 +143,7 @@ class RangeCheck(ABC):
     def size(self, value: Floats, limits: Limits) -> Floats:
         """Return how far beyond the usual its measures lie, from 1 on. The default is for shares."""
         low, high, share = (share_of(table[self.rows]) for table in (limits.low, limits.high, value))
-        return 1 + np.fmax(share - high, low - share) / _SHARE_UNIT
+        return 1 + np.fmax((share - high) / (1 - high), (low - share) / low) / _SHARE_UNIT
 
     def moved(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
         """Return the ranges that its measures keep to if this step is accepted, and their values have grown by `scale`.

@@ -19,7 +19,7 @@ def percent(share: float) -> str:
 
 
 def at_most(share: float) -> str:
-    return f"at most {percent(share)}" if share else "none"
+    return f"a usual {percent(share)} at most" if share else "none"
 
 
 def utc(moment: float) -> str:
