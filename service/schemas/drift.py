@@ -93,12 +93,12 @@ class DriftDocument(Dated, Promotable):
 
 
 class ChannelComparison(ChannelDrift):
-    unusual: list[str] | None = Field(description="Why it would open an incident; null while the feed is learning.")
+    unusual: list[str] | None = Field(description="Why it would open an incident; null if the alarm cannot tell.")
 
 
 class ComparisonDocument(DriftDocument):
     channels: list[ChannelComparison]  # type: ignore[assignment]
-    unusual: bool | None = Field(description="As one step of the whole feed; null while that feed is learning.")
+    unusual: bool | None = Field(description="As one step of the whole feed; null while it learns, or for too few rows.")
 
 
 class LayerDrift(Dated, Promotable):

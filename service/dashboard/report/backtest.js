@@ -51,7 +51,7 @@ function section(incident, isOpen) {
   }
   const body = stack(
     advice.map(({ text }) => paragraph(text)),
-    evidence ? pictures : note("Only the longest incidents have pictures, to keep this file small."),
+    evidence ? pictures : note("Only the worst incidents have pictures, to keep this file small."),
   );
   return html(
     "details",
@@ -75,7 +75,7 @@ function overTheFile({ title, index, measure, steps }) {
 }
 
 const isCut = atTheTop.length < incidents.length;
-const remark = isCut && note(`These are the ${MOST_AT_THE_TOP} longest. All of them follow the charts.`);
+const remark = isCut && note(`These are the ${MOST_AT_THE_TOP} worst. All of them follow the charts.`);
 showReport(
   incidents.length > 0 && html("section", { class: "card" }, atTheTop.map(brief), remark),
   notes,
