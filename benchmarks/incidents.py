@@ -24,7 +24,7 @@ from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.layers.config import LayerConfig
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.subject import layer_subject
-from bn_engine.monitor.checks.volume import Volume
+from bn_engine.monitor.checks.volume import RowCount, Volume
 from bn_engine.monitor.judging.check import Joined
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import WHOLE
@@ -81,8 +81,8 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     every = max(len(joined_steps(table, case.step, split, history.last)) // _STEPS_WITH_FAULTS, 1)
     whole, trials, own_faults, short_of_rows, judged = timeline.feeds[WHOLE], [], set(), 0, 0
     for step in replay.steps_of(history, case.step, split):
-        ranges = whole.usuals.latest
-        start = ranges.waiting.start if ranges.waiting else step.start
+        ranges = whole.lineages.latest
+        start = ranges.waiting.rows.start if ranges.waiting.rows else step.start
         rows = table.between(start, step.start + case.step)
         is_judged = len(rows) >= FEWEST_ROWS_A_STEP
         if is_judged and case.has_own_fault(step.start, rows):
@@ -99,6 +99,8 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
             trials.append(Trial(kind, rows, [], found.unusual.tolist()))
         if case.has_stopped(step.start, table):
             own_faults.add(step.start)
+        elif (count := verdict.get(RowCount)) and count.shortfall and count.start in own_faults:
+            own_faults.add(step.start)  # the night after a holiday
         else:
             short_of_rows += Volume.name in verdict.troubles()
     ordinary = set(range(split, history.last + case.step, case.step)) - own_faults

@@ -159,7 +159,7 @@ def stored_bytes(subject: Subject, feed: Feed) -> int:
     footprints = feed.trail.latest(trail_length(subject, feed.id))
     packed = [
         STATES.pack([feed.state]),
-        MEMORIES.pack(feed.usuals.changed_memory()),
+        MEMORIES.pack(feed.lineages.changed_memory()),
         FOOTPRINTS.pack(footprints),
     ]
     return sum(map(len, packed))

@@ -89,7 +89,7 @@ class Charts:
 
     def _add_history(self, history: Groups, lessons: Lessons, until: int) -> None:
         """These steps are shown within the ranges that they taught. Those that were set aside count as unusual."""
-        usual = self._timeline.feeds[WHOLE].usuals.latest.usual
+        usual = self._timeline.feeds[WHOLE].lineages.latest.usual
         assert usual
         groups = replay.groups_by_feed(history, until)[WHOLE]
         for group in groups:

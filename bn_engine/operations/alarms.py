@@ -22,14 +22,16 @@ from bn_engine.layers.alarm_settings import AlarmSettings, channel_indices
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.monitor.alarm import replay
+from bn_engine.monitor.alarm.admission import MOST_FEEDS
 from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.replay import Lessons
+from bn_engine.monitor.alarm.sharing import feeds_of
 from bn_engine.monitor.alarm.subject import layer_subject
-from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline, feeds_of
+from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.judging.check import Joined
+from bn_engine.monitor.judging.lineages import Fit
 from bn_engine.monitor.judging.measures import FEWEST_GROSS_ROWS, FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
-from bn_engine.monitor.judging.usuals import Fit
 from bn_engine.monitor.live import saving, subjects
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.parts import Served
@@ -147,7 +149,7 @@ def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | Non
     if feed is None:
         return None
     profile = profile.having(Served([layer.version], layer.yardstick))
-    ranges = feed.usuals.by_lineage[lineage]
+    ranges = feed.lineages.by_lineage[lineage]
     values = ranges.values(subject, feed.id, Joined(0, profile, lineage), None, ranges)
     spoilt = feed.statistics.misfit(subject, 0, profile)
     found = ({"statistics": spoilt.by > 0} if spoilt else {}) | values.reasons(values.excess)
@@ -182,7 +184,7 @@ def _learnt_feed(core: Core, subject: Subject, identity: FeedId, lineage: int) -
             alarm = alarms.read(session, subject.name)
             if alarm and alarm.identity == subject.identity:
                 feed = saving.load(session, core.database.reading, subject, [identity]).feeds.get(identity)
-                return feed if feed and feed.usuals.of(lineage).usual else None
+                return feed if feed and feed.lineages.of(lineage).usual else None
     return None
 
 

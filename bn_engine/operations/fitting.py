@@ -14,7 +14,7 @@ from bn_engine.layers.baseline import FEWEST_ROWS
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.layers.shards import merge_shards, require_enough
-from bn_engine.monitor.judging.usuals import Fit
+from bn_engine.monitor.judging.lineages import Fit
 from bn_engine.monitor.score import batch_shift
 from bn_engine.operations import alarms, baselines, writes
 from bn_engine.operations.changes import Change, Described

@@ -7,7 +7,6 @@ Each function takes a record's JSON, in which an array is the name of one of `te
 """
 
 import json
-import math
 import statistics
 from typing import Any
 
@@ -73,16 +72,14 @@ def footprint(record: Any, tensors: Tensors) -> Any:
 
 def feed(record: Any, tensors: Tensors) -> Any:
     waiting, incident, knowledge = record["waiting"], record["incident"], record["knowledge"]
-    ranges = {
-        "ready": _CHECKS,
-        "last_mean": record["last_mean"],
-        "shown": record["shown"],
-        "moved": knowledge["accepted"],
-    }
+    track = {"levels": knowledge["levels"], "at": knowledge["levels_at"], "earlier": knowledge.get("earlier_levels")}
+    changes = {"candidate": record["shown"], "stand_in": knowledge["accepted"]}
     if accepted := knowledge["accepted"]:
-        ranges["moved_for"] = _named(np.where(np.isnan(tensors[accepted["low"]]).all(axis=0), 0.0, WEEK), tensors)
-    ranges["waiting"] = waiting and waiting | {"profile": profile(waiting["sketch"], tensors)}
+        changes["seconds_left"] = _named(np.where(np.isnan(tensors[accepted["low"]]).all(axis=0), 0.0, WEEK), tensors)
+    ranges = {"ready": _CHECKS, "last_mean": record["last_mean"], "track": track, "changes": changes}
+    ranges["waiting"] = {"rows": waiting and waiting | {"profile": profile(waiting["sketch"], tensors)}}
     volume = {"is_ready": record["knows_volume"], "is_retired": record["retired"], "lacking": record["lacking"]}
+    volume["rhythm"] = record["rhythm"]
     checks = {
         "statistics": {"trusted": record["trusted"], "spoilt": incident and incident["served"]},
         "ranges": {"by_lineage": {0: knowledge | ranges}},
@@ -105,12 +102,13 @@ def acceptances(stored: bytes) -> bytes:
 
 def acceptance(record: Any, tensors: Tensors) -> Any:
     by_topic = zip(_TOPICS, np.array(record["flags"], bool), strict=True)
-    troubles = {topic: _named(flags, tensors) for topic, flags in by_topic if flags.any() and topic != "stuck"}
+    kept = {topic: flags[:1] if topic == "volume" else _as_columns(flags) for topic, flags in by_topic if flags.any()}
+    troubles = {topic: _named(flags, tensors) for topic, flags in kept.items() if topic != "stuck"}
     return {"kinds": record["kinds"], "troubles": troubles, "since": 0}
 
 
 def _incident(record: Any, tensors: Tensors) -> Any:
-    """Return a feed's one incident with a trouble for each of its topics and columns. None of them can worsen."""
+    """Return a feed's one incident, with a trouble for each topic and column. The next steps give them a size."""
     since, seen, usual, is_silent = record["shortfall"] or (0, 0, 0, False)
     of_feed = {
         "check": "volume",
@@ -125,21 +123,28 @@ def _incident(record: Any, tensors: Tensors) -> Any:
     faults = [x | {"seen": statistics.median(x["steps"]), "detail": x["commonest"], "size": 1} for x in faults]
     flags, troubles = dict(zip(_TOPICS, tensors[record["topics"]], strict=True)), []
     times = {"since": record["start"], "until": record["unusual_until"], "calm_since": record["calm_since"]}
-    times |= {"calm_steps": record["calm_steps"], "steps": 2, "size": 1, "first_size": math.inf}
+    times |= {"calm_steps": record["calm_steps"], "steps": 0, "size": 1, "first_size": 1}
     for topic in ("gaps", "values", "statistics", "volume"):
-        columns = flags[topic][:1] if topic == "volume" else flags[topic]
+        columns = flags[topic][:1] if topic == "volume" else _as_columns(flags[topic])
         for column in np.flatnonzero(columns).tolist():
-            own = (
-                faults[:1]
-                if topic == "volume"
-                else [x for x in faults[1:] if len(columns) == 1 or x["channel"] == column]
-            )
-            shows = [topic, "stuck"] if topic == "values" and flags["stuck"][column] else [topic]
-            troubles.append(times | {"topic": topic, "column": column, "faults": own, "shows": shows})
+            is_of_all = len(columns) == 1 or column == len(flags[topic])
+            own = faults[:1] if topic == "volume" else [x for x in faults[1:] if is_of_all or x["channel"] == column]
+            is_stuck = topic == "values" and not is_of_all and flags["stuck"][column]
+            reasons = ["silent"] if topic == "volume" and is_silent else []
+            trouble = {"topic": topic, "column": column, "faults": own, "latest_reasons": reasons}
+            troubles += [times | trouble | {"shows": [topic, "stuck"] if is_stuck else [topic]}] if own else []
     for course in record["evidence"]["courses"] if record["evidence"] else ():
         course["names"] = [*_MEASURES, "served_mean", "served_sigma"]
         course["before"], course["during"] = profile(course["before"], tensors), profile(course["during"], tensors)
     return record | {"number": record["start"], "opened_at": record["start"], "what": "", "troubles": troubles}
+
+
+def _as_columns(channels: Array) -> Array:
+    """A layer of over 100 channels has one more column now, for a trouble of an eighth of them or of 64."""
+    if len(channels) <= 100:
+        return channels
+    are_many = channels.sum() >= min(len(channels) / 8, 64)
+    return np.append(channels & ~are_many, are_many)
 
 
 def _named(array: Array, tensors: Tensors) -> str:

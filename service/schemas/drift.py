@@ -98,7 +98,9 @@ class ChannelComparison(ChannelDrift):
 
 class ComparisonDocument(DriftDocument):
     channels: list[ChannelComparison]  # type: ignore[assignment]
-    unusual: bool | None = Field(description="As one step of the whole feed; null while it learns, or for too few rows.")
+    unusual: bool | None = Field(
+        description="As one step of the whole feed; null while it learns, or for too few rows."
+    )
 
 
 class LayerDrift(Dated, Promotable):

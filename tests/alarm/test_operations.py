@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bn_core.steps import DAY, HOUR
-from bn_engine.monitor.alarm import timeline
+from bn_engine.monitor.alarm import admission
 from bn_engine.operations import alarms
 from tests.alarm.life import Fault, Life, Player, Version
 from tests.alarm.test_live import brief, infer_by_key, sending
@@ -116,7 +116,7 @@ def test_junk_keys_cost_nothing_lasting_and_leave_room_for_a_real_one(world, rng
 
 
 def test_a_full_table_says_so_and_gives_way_to_a_key_that_has_a_layer(world, rng, monkeypatch, caplog):
-    monkeypatch.setitem(timeline.MOST_FEEDS, "key", 5)
+    monkeypatch.setitem(admission.MOST_FEEDS, "key", 5)
     world.create()
     world.engine.create("a.oslo", feature_names=["x", "y"], missing="skip")
 

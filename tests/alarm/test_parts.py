@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bn_core.steps import DAY
-from bn_engine.monitor.alarm import timeline
+from bn_engine.monitor.alarm import admission
 from bn_engine.monitor.judging.subject import WHOLE, FeedId
 from tests.alarm.feeds import Replay, by_key, by_source, part
 
@@ -144,7 +144,7 @@ def test_a_fault_in_the_only_source_and_tag_is_the_whole_feeds(rng):
 
 
 def test_new_sources_displace_none_and_idle_ones_are_forgotten(rng, monkeypatch):
-    monkeypatch.setitem(timeline.MOST_FEEDS, "source", 3)
+    monkeypatch.setitem(admission.MOST_FEEDS, "source", 3)
     replay = Replay(step=DAY, learning_steps=100)
 
     def send(*sources):
@@ -157,4 +157,4 @@ def test_new_sources_displace_none_and_idle_ones_are_forgotten(rng, monkeypatch)
         assert send("x") == {"x", "y", "z"}
     assert send("x") == {"x"}
     assert send("a", "x") == {"a", "x"}
-    assert replay.timeline.feeds[FeedId("source", "x")].usuals.latest.steps == 32
+    assert replay.timeline.feeds[FeedId("source", "x")].lineages.latest.steps == 32

@@ -87,7 +87,7 @@ def test_a_slight_change_hides_no_gross_fault_of_its_channel(shop):
 def test_the_other_channels_go_on_learning_during_an_incident(shop):
     shop.run(240, price="null")
     assert shop.told == [("price missing", None)]
-    usual = next(iter(shop.timeline.feeds.values())).usuals.latest.usual
+    usual = next(iter(shop.timeline.feeds.values())).lineages.latest.usual
     assert usual.seen[2] > usual.seen[0] + 200
 
 
@@ -222,3 +222,20 @@ def test_a_wide_layer_is_judged_as_a_whole(rng):
     assert camera.incidents == []
     camera.repeat(3, lambda: frames(2))
     assert [each.what for each in camera.incidents] == ["many channels moved"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(lambda x: x + 25, "×100"), ("null", "null")])
+def test_a_trouble_of_many_channels_hides_no_gross_fault_of_another(rng, first, second):
+    shop = Shop(rng, [f"c{number}" for number in range(120)], 6 * HOUR)
+    shop.run(4, **dict.fromkeys(shop.names[1:21], first))
+    shop.run(4, **dict.fromkeys(shop.names[1:21], first), c100=second)
+    assert [each.ended_by for each in shop.incidents] == ["worsened", None]
+    assert shop.incidents[1].details["summary"].startswith("In t, c100 ")
+
+
+@pytest.mark.parametrize("fault", ["stuck", "leaked code", "×100"])
+def test_accepting_half_a_step_accepts_no_other_fault_in_the_next(shop, fault):
+    shop.run(1, rating=lambda x: np.where(np.arange(len(x)) % 2, x, x * 100))
+    shop.accept()
+    shop.run(2, rating=lambda x: CHANGES[fault](x * 100))
+    assert [each.state for each in shop.incidents] == ["accepted", "open"]

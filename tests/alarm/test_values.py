@@ -275,4 +275,4 @@ def test_a_muted_channel_opens_nothing_and_its_fault_is_not_learnt(rng):
     replay.repeat(31, spoiling(rng, 200, lambda x: x))
     replay.repeat(60, spoiling(rng, 200, lambda x: x * 100))
     assert replay.incidents == []
-    assert replay.timeline.feeds[WHOLE].usuals.latest.usual.high[4, 0] < 110
+    assert replay.timeline.feeds[WHOLE].lineages.latest.usual.high[4, 0] < 110

@@ -84,10 +84,11 @@ def test_a_backtest_shows_each_column_and_each_incident(page, run, open_report, 
 
 
 @pytest.mark.slow
-def test_a_backtest_leads_with_its_longest_incidents_and_draws_no_dots_without_room(page, run, open_report, rng):
+def test_a_backtest_leads_with_its_worst_incidents_and_draws_no_dots_without_room(page, run, open_report, rng):
     table = sales(rng, 100, rows_a_day=100)
     day = (table.day - table.day.min()).dt.days
-    table.loc[day.isin([40, 50, 51, 60, 61, 70, 71, 80, 81, 97, 98, 99]), "price"] *= 100
+    table.loc[day.isin([50, 60, 70, 80, 97, 98, 99]), "price"] *= 100
+    table.loc[day.isin([40, 41, 42, 43]), "price"] *= 10
     table[(day > 2) | (table.index % 10 == 0)].to_parquet("sales.parquet")  # so the first steps are judged as one
     incidents = run("backtest", "sales.parquet", "--time", "day", "--step", "1d", status=3)["incidents"]
     page.set_viewport_size(PHONE)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_core.arrays import Array, Flags
-from bn_engine.monitor.judging.check import Suspects, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.check import Suspects, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.limits import VALUES
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, FeedKind
 
@@ -23,12 +23,13 @@ class Standing(NamedTuple):
     """One feed in one step."""
 
     verdict: Verdict
-    unusual: Troubles
-    open: Troubles  # in its incidents
+    unusual: TroubleFlags
+    gross: TroubleFlags  # those of them that no other mix of healthy rows could give
+    open: TroubleFlags  # in its incidents
 
 
 class Attribution(NamedTuple):
-    own: dict[FeedId, Troubles]  # what each feed answers for; feeds with nothing are left out
+    own: dict[FeedId, TroubleFlags]  # what each feed answers for; feeds with nothing are left out
     witness: FeedId | None  # the subfeed whose numbers describe a trouble that most show, and the whole feed does not
 
 
@@ -43,7 +44,7 @@ class _Spread(NamedTuple):
 
 
 def attribute(
-    topics: Mapping[str, Topic], standings: Mapping[FeedId, Standing], rest: Callable[[list[FeedId]], Troubles]
+    topics: Mapping[str, Topic], standings: Mapping[FeedId, Standing], rest: Callable[[list[FeedId]], TroubleFlags]
 ) -> Attribution:
     """Decide each trouble. `rest` gives the whole feed's troubles without the rows of some subfeeds of one kind.
 
@@ -56,7 +57,7 @@ def attribute(
     troubled = {feed: each.unusual + each.open for feed, each in standings.items() if each.unusual or each.open}
     by_kind = {kind: {feed: each for feed, each in standings.items() if feed.kind == kind} for kind in _KINDS}
     spreads = {kind: _spreads(topics, whole, subfeeds, rest) for kind, subfeeds in by_kind.items()}
-    may_open: dict[FeedKind, Troubles] = {kind: Troubles() for kind in KINDS}
+    may_open: dict[FeedKind, TroubleFlags] = {kind: TroubleFlags() for kind in KINDS}
     for name, topic in topics.items():
         own = [spreads[kind][name] for kind in _KINDS]
         explained = _any(spread.explains for spread in own)
@@ -87,7 +88,7 @@ def _spreads(
     topics: Mapping[str, Topic],
     whole: Standing,
     subfeeds: Mapping[FeedId, Standing],
-    rest: Callable[[list[FeedId]], Troubles],
+    rest: Callable[[list[FeedId]], TroubleFlags],
 ) -> dict[str, _Spread]:
     suspected = {feed: own for feed, each in subfeeds.items() if (own := _suspected(topics, each))}
     verdicts = [subfeeds[feed].verdict for feed in suspected]
@@ -103,9 +104,10 @@ def _spreads(
         are_few &= (count > 0) & ((rows < whole.verdict.rows) | (known > 0))
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
-        is_doubtful &= rows < whole.verdict.rows
-        causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.explains)}
-        in_doubt = Troubles(dict.fromkeys(causes, is_doubtful))
+        gross = sum((flags & each.gross[name] for flags, each in shown), nothing)
+        is_doubtful &= (rows < whole.verdict.rows) & ((gross < count) | (peers == count))
+        causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.disturbs)}
+        in_doubt = TroubleFlags(dict.fromkeys(causes, is_doubtful))
         without_them = partial(rest, [feed for feed, own in suspected.items() if own & in_doubt])
         suspects = Suspects(are_few, verdicts, whole.verdict, is_doubtful, without_them)
         is_confined, is_majority = (
@@ -116,10 +118,10 @@ def _spreads(
     return spreads
 
 
-def _suspected(topics: Mapping[str, Topic], subfeed: Standing) -> Troubles:
+def _suspected(topics: Mapping[str, Topic], subfeed: Standing) -> TroubleFlags:
     """Return what a subfeed shows now, and what it has an incident for and could not show in this step."""
     hidden = {name: flags for name, flags in subfeed.open.items() if topics[name].may_hide(subfeed.verdict)}
-    return subfeed.unusual + Troubles(hidden) if hidden else subfeed.unusual
+    return subfeed.unusual + TroubleFlags(hidden) if hidden else subfeed.unusual
 
 
 def _speak_for(whole: Standing, subfeeds: Mapping[FeedId, Standing]) -> bool:
@@ -131,7 +133,7 @@ def _speak_for(whole: Standing, subfeeds: Mapping[FeedId, Standing]) -> bool:
 
 def _excused(topics: Mapping[str, Topic], name: str, spreads: Mapping[str, _Spread]) -> Flags:
     """Return the columns that no subfeed shows this trouble in, and whose mix another trouble has changed."""
-    causes = (spreads[other].is_confined for other, topic in topics.items() if name in topic.explains)
+    causes = (spreads[other].is_confined for other, topic in topics.items() if name in topic.disturbs)
     return np.asarray(_any(causes) & (spreads[name].suspects == 0))
 
 

@@ -3,15 +3,24 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bn_engine.monitor.alarm.incident import EndedBy, Incident, Trouble
-from bn_engine.monitor.judging.check import Observation, Troubles, Verdict
+from bn_engine.monitor.judging.check import GROSS_SIZE, Observation, TroubleFlags, Verdict
 from bn_engine.monitor.judging.subject import Subject
 
 _CALM_STEPS = 3  # usual ones end a trouble. Fewer would split one flickering fault into many pages
 _MOST_OPEN = 10  # incidents. Further troubles join the newest
 _CROWDS = (5, 100)  # beyond each number of peers, a faint trouble must last a step longer, or chance would page
-_GROSS_SIZE = 10.0
+
+
+class Share(NamedTuple):
+    """One feed's share of a step's troubles."""
+
+    unusual: TroubleFlags  # in its own rows
+    shown: list[Trouble]  # the same, and those that only its subfeeds show
+    own: TroubleFlags  # that it answers for
+    own_anew: TroubleFlags  # that it answers for, although an incident has their like
 
 
 @dataclass
@@ -25,55 +34,68 @@ class Docket:
     def reported(self) -> list[Trouble]:
         return [trouble for incident in self.incidents for trouble in incident.troubles]
 
-    def worsened(self, shown: Sequence[Trouble]) -> list[Trouble]:
-        """Return those of a step's troubles that are far worse than they first were."""
+    def new_within_old(self, shown: Sequence[Trouble]) -> list[Trouble]:
+        """Return those of a step's troubles that an open incident of the same column must not hide."""
         known = {trouble.key: trouble for trouble in [*self.unreported, *self.reported]}
-        return [each for each in shown if each.key in known and known[each.key].worsens_to(each)]
+        return [
+            each
+            for each in shown
+            if (each.key in known and known[each.key].worsens_to(each))
+            or (each.key in self.spared and each.size >= GROSS_SIZE)
+        ]
 
-    def unlike(self, whole: "Docket", verdict: Verdict, shown: Sequence[Trouble]) -> list[Trouble]:
-        """Return the gross troubles that begin in this subfeed, which the whole feed's like ones had spared."""
-        new = [each for each in shown if each.key in self.spared and each.size >= _GROSS_SIZE]
+    def note_spared(self, whole: "Docket", verdict: Verdict, shown: Sequence[Trouble]) -> None:
+        """Note which of the whole feed's troubles this subfeed is free of."""
+        keys = {trouble.key for trouble in shown}
         self.spared = [
             each.key
             for each in whole.reported
-            if each.key not in {x.key for x in shown} and each.steps > 1 and not each.calm_steps
-            if each.key in self.spared or any(x.rules_out(each.faults[0]) for x in verdict.findings)
+            if each.key not in keys and each.steps > 1 and not each.calm_steps
+            if each.key in self.spared or any(finding.rules_out(each.faults[0]) for finding in verdict.findings)
         ]
-        return new
 
-    def note(
-        self, step: Observation, verdict: Verdict, shown: Sequence[Trouble], own: Troubles, anew: Troubles
-    ) -> list[Incident]:
-        """Follow the troubles through one step, and return the incidents that changed.
-
-        The feed answers for those that are its `own`. Of those that have worsened, it answers `anew` for some.
-        """
-        changed, unreported = list(self.incidents), {trouble.key: trouble for trouble in self.unreported}
-        by_key, due, self.unreported = {self._key_of(step.subject, each): each for each in shown}, [], []
-        for incident in changed:
-            for trouble in incident.troubles:
-                later = by_key.get(trouble.key)
-                if later and _has(anew, later) and trouble.worsens_to(later):
-                    incident.release(trouble, "worsened", later.since)
-                    due.append(by_key.pop(trouble.key))
-                elif later and trouble.worsens_to(later):  # another feed's fault, which this one shows too
-                    by_key.pop(trouble.key)
-                elif later and _has(own, later):
-                    trouble.extend(by_key.pop(trouble.key))
-                else:
-                    by_key.pop(trouble.key, None)
-                    _calm_down(step, verdict, incident, trouble)
-        for key, later in by_key.items():
-            earlier, later.is_own = unreported.get(key), _has(own, later) or _has(anew, later)
-            if earlier and earlier.is_own == later.is_own and not earlier.worsens_to(later):
-                (trouble := earlier).extend(later)
-            else:
-                trouble = later
-            is_due = trouble.is_own and (later.is_certain or trouble.steps > sum(step.peers > x for x in _CROWDS))
-            (due if is_due else self.unreported).append(trouble)
-        self.unreported += [x for key, x in unreported.items() if key not in by_key and _is_hidden(step, verdict, x)]
+    def note(self, step: Observation, verdict: Verdict, share: Share) -> list[Incident]:
+        """Follow the troubles through one step, and return the incidents that changed."""
+        changed = list(self.incidents)
+        shown = {self._key_of(step.subject, each): each for each in share.shown}
+        due = self._follow_reported(step, verdict, share, shown)
+        due += self._follow_unreported(step, verdict, share, shown)
         self.incidents = [incident for incident in self.incidents if incident.end is None]
         return changed + self._report(step, due) if due else changed
+
+    def _follow_reported(
+        self, step: Observation, verdict: Verdict, share: Share, shown: dict[tuple[str, int], Trouble]
+    ) -> list[Trouble]:
+        """Take the incidents' troubles out of `shown`, and return those that need a new incident."""
+        worsened = []
+        for incident in self.incidents:
+            for trouble in incident.troubles:
+                later = shown.pop(trouble.key, None)
+                if later and trouble.worsens_to(later):
+                    if _has(share.own_anew, later):  # or it is another feed's fault, which this one shows too
+                        incident.release(trouble, "worsened", later.since)
+                        worsened.append(later.led_by_newcomers(trouble))
+                elif later and _has(share.own, later):
+                    trouble.extend(later)
+                else:
+                    _calm_down(step, verdict, incident, trouble)
+        return worsened
+
+    def _follow_unreported(
+        self, step: Observation, verdict: Verdict, share: Share, shown: dict[tuple[str, int], Trouble]
+    ) -> list[Trouble]:
+        """Return the troubles that are now due to be reported, and keep the others."""
+        earlier, due = {trouble.key: trouble for trouble in self.unreported}, list[Trouble]()
+        self.unreported = [x for key, x in earlier.items() if key not in shown and _is_hidden(step, verdict, x)]
+        for key, trouble in shown.items():
+            trouble.is_own = _has(share.own, trouble) or _has(share.own_anew, trouble)
+            is_certain, before = trouble.is_certain, earlier.get(key)
+            if before and before.is_own == trouble.is_own and not before.worsens_to(trouble):
+                before.extend(trouble)
+                trouble = before
+            has_lasted = trouble.steps > sum(step.peers > crowd for crowd in _CROWDS)
+            (due if trouble.is_own and (is_certain or has_lasted) else self.unreported).append(trouble)
+        return due
 
     def close(self, incident: Incident, troubles: Iterable[Trouble], why: EndedBy, at: int) -> None:
         """Take some troubles out of an incident."""
@@ -83,10 +105,8 @@ class Docket:
 
     def _key_of(self, subject: Subject, trouble: Trouble) -> tuple[str, int]:
         """A trouble of many channels goes on while a few of them still show it."""
-        together = trouble.topic, len(subject.depths)
-        if subject.width > len(subject.depths) and any(each.key == together for each in self.reported):
-            return together
-        return trouble.key
+        together = trouble.topic, subject.common_column or 0
+        return together if subject.common_column and any(x.key == together for x in self.reported) else trouble.key
 
     def _report(self, step: Observation, troubles: list[Trouble]) -> list[Incident]:
         """Put new troubles into the incident that has just begun, or else into a new one."""
@@ -103,7 +123,7 @@ class Docket:
         return [incident]
 
 
-def _has(troubles: Troubles, trouble: Trouble) -> bool:
+def _has(troubles: TroubleFlags, trouble: Trouble) -> bool:
     return any(topic in troubles and troubles[topic][trouble.column] for topic in trouble.shows)
 
 
@@ -112,7 +132,7 @@ def _is_hidden(step: Observation, verdict: Verdict, trouble: Trouble) -> bool:
     topic = step.subject.topics[trouble.topic]
     if trouble.witness in step.waiting or (not step.due if topic.has_columns else topic.may_hide(verdict)):
         return True
-    is_waiting = topic.is_in_rows and trouble.lineage in step.arrived.keys() - {rows.lineage for rows in step.due}
+    is_waiting = topic.is_in_rows and trouble.lineages[-1] in step.arrived.keys() - {rows.lineage for rows in step.due}
     return is_waiting or any(finding.hides(fault) for finding in verdict.findings for fault in trouble.faults[:1])
 
 
@@ -124,7 +144,6 @@ def _calm_down(step: Observation, verdict: Verdict, incident: Incident, trouble:
     if trouble.calm_since is None:
         trouble.calm_since = max(min((rows.start for rows in step.due), default=step.start), trouble.until)
     if trouble.calm_steps >= _CALM_STEPS:
-        is_relearnt = step.subject.topics[trouble.topic].is_in_rows and trouble.lineage < max(step.arrived, default=0)
-        incident.release(
-            trouble, "relearnt" if is_relearnt and trouble.lineage not in step.arrived else "mended", trouble.calm_since
-        )
+        lineage, is_in_rows = trouble.lineages[-1], step.subject.topics[trouble.topic].is_in_rows
+        is_relearnt = is_in_rows and lineage not in step.arrived and lineage < max(step.arrived, default=0)
+        incident.release(trouble, "relearnt" if is_relearnt else "mended", trouble.calm_since)

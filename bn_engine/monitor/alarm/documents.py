@@ -155,7 +155,7 @@ def _summary(subject: Subject, incident: Incident) -> str:
         fault, witness = trouble.faults[0], trouble.witness
         shown_by = f" for {witness.title}, as for most {witness.kind}s" if witness else ""
         others = {
-            y.channel: None for x in of_columns for y in x.faults if y.channel != fault.channel and subject.width > 1
+            y.channel: None for x in of_columns for y in x.faults if y.channel != fault.channel and subject.columns > 1
         }
         clauses.append(
             checks[fault.check].sentence(subject, fault) + shown_by + _others([subject.title(x or 0) for x in others])

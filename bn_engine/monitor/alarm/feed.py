@@ -15,13 +15,15 @@ from bn_engine.monitor.alarm.trail import LONGEST, Footprint, Trail
 from bn_engine.monitor.checks import CHECKS
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.checks.volume import RowCount, Volume
-from bn_engine.monitor.judging.check import Acceptance, Check, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.check import Acceptance, Check, Observation, TroubleFlags, Verdict
+from bn_engine.monitor.judging.lineages import Fit, Lineages
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.ranges import Lesson
 from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
-from bn_engine.monitor.judging.usuals import Fit, Usuals
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed
+
+_START, _ROWS, _USUAL = range(3)  # the first columns of a feed's `counts`
 
 
 def _as_checks(stored: Mapping[str, Any], info: ValidationInfo) -> dict[str, Check]:
@@ -73,8 +75,8 @@ class Feed:
         return self.state.docket
 
     @property
-    def usuals(self) -> Usuals:
-        return self.state.checks[Usuals.name]  # type: ignore[no-any-return]
+    def lineages(self) -> Lineages:
+        return self.state.checks[Lineages.name]  # type: ignore[no-any-return]
 
     @property
     def volume(self) -> Volume:
@@ -86,7 +88,7 @@ class Feed:
 
     @property
     def status(self) -> str:
-        return "retired" if self.volume.is_retired else "watching" if self.usuals.latest.usual else "learning"
+        return "retired" if self.volume.is_retired else "watching" if self.lineages.latest.usual else "learning"
 
     @property
     def is_dormant(self) -> bool:
@@ -106,7 +108,7 @@ class Feed:
 
     @property
     def rows_lately(self) -> float:
-        return 0 if self.state.counts is None else float(self.state.counts[:, 1].sum())
+        return 0 if self.state.counts is None else float(self.state.counts[:, _ROWS].sum())
 
     def observe(
         self, start: int, uptime: float, arrived: Mapping[int, Profile], kin: Sequence[Mapping[str, Any]], peers: int
@@ -128,21 +130,22 @@ class Feed:
     def judge(self, step: Observation) -> Verdict:
         return Verdict(step.rows, [finding for check in self.state.checks.values() for finding in check.judge(step)])
 
-    def judge_early(self, step: Observation, verdict: Verdict, troubles: Troubles) -> None:
+    def judge_early(self, step: Observation, verdict: Verdict, troubles: TroubleFlags) -> None:
         """Add the verdict on the rows that are waiting for more, if they show one of these troubles."""
-        for ranges in (self.usuals.by_lineage[lineage] for lineage in step.arrived):
-            if ranges.waiting and (values := self.usuals.probe(step, ranges.waiting)).troubles() & troubles:
-                step.due.append(ranges.waiting)
+        for ranges in (self.lineages.by_lineage[lineage] for lineage in step.arrived):
+            rows = ranges.waiting.rows
+            if rows and (values := self.lineages.probe(step, rows)).troubles() & troubles:
+                step.due.append(rows)
                 verdict.findings.append(values)
-                ranges.waiting = ranges.odd = None
+                ranges.waiting.release()
 
-    def conclude(self, step: Observation, verdict: Verdict, shown: Troubles) -> None:
+    def conclude(self, step: Observation, verdict: Verdict, shown: TroubleFlags) -> None:
         """Leave a trail, and let the checks learn from all that is not in trouble, whichever feed answers for that."""
         state, count, values = self.state, verdict.get(RowCount), verdict.get(Values)
         line = [step.start, verdict.rows, count.usual if count else np.nan, bool(count and count.shortfall)]
         state.counts = np.vstack([line] if state.counts is None else [state.counts[-LONGEST:], line])
         if values and not values.unusual.all():
-            self.trail.added.append(Footprint.of(state.footprints, values, step.start + self.subject.settings.step))
+            self.trail.added.append(Footprint.of(state.footprints, values, step.end))
             state.footprints += 1
         troubled = shown + as_flags(self.subject, self.docket.reported) if self.docket.incidents else shown
         for check in state.checks.values():
@@ -163,8 +166,16 @@ class Feed:
         if self.volume.lacking:
             return self.volume.lacking.share
         counts = np.zeros((0, 3)) if self.state.counts is None else self.state.counts
-        _, rows, usual = counts[(counts[:, 0] >= since) & (counts[:, 2] > 0), :3].sum(axis=0).tolist()
+        _, rows, usual = counts[(counts[:, _START] >= since) & (counts[:, _USUAL] > 0), :3].sum(axis=0).tolist()
         return float(min(rows / usual, 1)) if usual >= FEWEST_ROWS_A_STEP else otherwise
+
+    def retire(self, now: int) -> list[Incident]:
+        """End the incidents of a feed that sends no more, and return them. If it comes back broken, new ones open."""
+        incidents, self.docket.unreported = list(self.docket.incidents), []
+        for incident in incidents:
+            is_silence = all(trouble.topic == Volume.name for trouble in incident.troubles)
+            self.docket.close(incident, incident.troubles, "mended" if is_silence else "deleted", now)
+        return incidents
 
     def mute(self, now: int) -> list[Incident]:
         """Take the muted channels' troubles out of their incidents, and return the incidents."""
@@ -176,7 +187,7 @@ class Feed:
         return incidents
 
     def teach(self, lesson: Lesson, fit: Fit) -> None:
-        self.usuals.teach(self.subject, lesson, fit, self.id == WHOLE)
+        self.lineages.teach(self.subject, lesson, fit, self.id == WHOLE)
         self.state.from_file = True
 
     def teach_volume(self, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()) -> None:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,14 +11,13 @@ import xxhash
 
 from bn_engine.monitor.alarm.evidence import Evidence
 from bn_engine.monitor.checks import CHECKS
-from bn_engine.monitor.judging.check import Fault, Troubles, Verdict
+from bn_engine.monitor.judging.check import GROSS_SIZE, MOST_FAULTS, WORSENING, Fault, Finding, TroubleFlags, Verdict
 from bn_engine.monitor.judging.measures import MEASURES, ROW
 from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 
 EndedBy = Literal["mended", "accepted", "lasting", "worsened", "muted", "relearnt", "deleted"]
 
-_WORSENING = 10.0  # a trouble that grows to so many times its first size is a new one
-_FIRST_STEPS = 2  # give that size, since a fault begins within a step
+_FIRST_STEPS = 2  # give a trouble its first size, since a fault begins within a step
 _MOST_PAST = 100  # troubles that an incident still lists after they have left it
 _LONGEST_WHAT = 120
 _WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
@@ -35,7 +34,8 @@ class Trouble:
     size: float  # of its worst step
     first_size: float
     shows: list[str]  # its topic, and the forms of it that its latest step had
-    lineage: int = 0  # of the rows that showed it last
+    lineages: list[int] = field(default_factory=lambda: [0])  # of the rows that have shown it, the latest last
+    members: list[str] | None = None  # of a trouble of many channels or keys, those so far, unless they are too many
     latest_reasons: list[str] = field(default_factory=list)
     steps: int = 1  # that were unusual
     calm_steps: int = 0
@@ -48,21 +48,28 @@ class Trouble:
         """Return what is unusual in one step, as troubles of that step alone."""
         found: dict[tuple[str, int], Trouble] = {}
         for finding in verdict.findings:
-            shown = finding.troubles()
-            for topic in (name for name in shown if not subject.topics[name].within):
-                by_column = defaultdict[int, list[Fault]](list)
-                for fault in finding.faults(topic):
-                    by_column[0 if fault.channel is None else subject.column_of(fault.channel, shown[topic])].append(
-                        fault
-                    )
-                for column, faults in by_column.items():
-                    size, reasons = statistics.median(x.size for x in faults), [*{y for x in faults for y in x.reasons}]
-                    forms = [x for x, flags in shown.items() if subject.topics[x].within == topic and flags[column]]
-                    trouble = cls(
-                        topic, column, finding.start, end, faults, size, size, [topic, *forms], finding.lineage, reasons
-                    )
-                    found[topic, column] = max(trouble, found.get((topic, column), trouble), key=lambda x: x.size)
+            for trouble in cls._all_of(subject, finding, end):
+                if other := found.get(trouble.key):  # under another lineage
+                    trouble, other = sorted([trouble, other], key=lambda each: -each.size)
+                    trouble.lineages = [*other.lineages, *trouble.lineages]
+                found[trouble.key] = trouble
         return list(found.values())
+
+    @classmethod
+    def _all_of(cls, subject: Subject, finding: Finding, end: int) -> Iterator["Trouble"]:
+        flags = finding.troubles()
+        for topic in (name for name in flags if not subject.topics[name].within):
+            by_column = defaultdict[int, list[Fault]](list)
+            for fault in finding.faults(topic):
+                by_column[0 if fault.channel is None else subject.column_of(fault.channel, flags[topic])].append(fault)
+            for column, faults in by_column.items():
+                size = statistics.median(fault.size for fault in faults)
+                forms = [name for name, own in flags.items() if subject.topics[name].within == topic and own[column]]
+                trouble = cls(topic, column, finding.start, end, faults, size, size, [topic, *forms], [finding.lineage])
+                trouble.latest_reasons = sorted({reason for fault in faults for reason in fault.reasons})
+                if (column == subject.common_column or faults[0].names) and len(faults) < MOST_FAULTS:
+                    trouble.members = [member for fault in faults for member in fault.members]
+                yield trouble
 
     @property
     def key(self) -> tuple[str, int]:
@@ -73,7 +80,16 @@ class Trouble:
         return any(fault.is_certain for fault in self.faults)
 
     def worsens_to(self, later: "Trouble") -> bool:
-        return self.steps >= _FIRST_STEPS and later.size >= _WORSENING * self.first_size
+        """Say whether a later step shows a new fault: a far larger one, or a gross one in other members."""
+        return self.steps >= _FIRST_STEPS and (later.size >= WORSENING * self.first_size or any(later._newcomers(self)))
+
+    def led_by_newcomers(self, earlier: "Trouble") -> "Trouble":
+        return replace(self, faults=sorted(self.faults, key=lambda fault: fault not in self._newcomers(earlier)))
+
+    def _newcomers(self, earlier: "Trouble") -> list[Fault]:
+        if earlier.members is None or self.members is None:
+            return []
+        return [x for x in self.faults if x.size >= GROSS_SIZE and not {*x.members} <= {*earlier.members}]
 
     def extend(self, later: "Trouble") -> None:
         """Add one more unusual step. The worst step tells the story, against what was usual before the first."""
@@ -87,20 +103,19 @@ class Trouble:
                 fault.typical, fault.sigma = first.typical, first.sigma
         self.size, self.witness, self.steps = worst.size, worst.witness, self.steps + 1
         self.first_size = max(self.first_size, later.size) if self.steps <= _FIRST_STEPS else self.first_size
-        self.until, self.shows, self.lineage, self.latest_reasons = (
-            later.until,
-            later.shows,
-            later.lineage,
-            later.latest_reasons,
-        )
+        self.until, self.shows, self.latest_reasons = later.until, later.shows, later.latest_reasons
+        self.lineages = [*(each for each in self.lineages if each not in later.lineages), *later.lineages]
+        if self.members is not None:
+            members = sorted({*self.members, *(later.members or ())})
+            self.members = members if len(members) < MOST_FAULTS and len(later.faults) < MOST_FAULTS else None
         self.calm_steps, self.calm_since = 0, None
 
 
-def as_flags(subject: Subject, troubles: Iterable[Trouble]) -> Troubles:
-    flags = Troubles()
+def as_flags(subject: Subject, troubles: Iterable[Trouble]) -> TroubleFlags:
+    flags = TroubleFlags()
     for trouble in troubles:
         for topic in trouble.shows:
-            width = subject.width if subject.topics[topic].has_columns else 1
+            width = subject.columns if subject.topics[topic].has_columns else 1
             flags.setdefault(topic, np.zeros(width, bool))[trouble.column] = True
     return flags
 

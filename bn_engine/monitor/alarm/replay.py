@@ -14,18 +14,20 @@ from bn_core.errors import InvalidInput
 from bn_core.names import label_of
 from bn_core.profile.groups import ANY, Groups
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Step, Timeline
+from bn_engine.monitor.alarm.admission import MOST_FEEDS
+from bn_engine.monitor.alarm.timeline import Step, Timeline
 from bn_engine.monitor.judging.check import Verdict
+from bn_engine.monitor.judging.lineages import Fit
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, Measures
 from bn_engine.monitor.judging.numbers import utc
-from bn_engine.monitor.judging.ranges import Lesson, Ranges
+from bn_engine.monitor.judging.ranges import Lesson
 from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
-from bn_engine.monitor.judging.usuals import Fit
+from bn_engine.monitor.judging.track import Track
 from bn_engine.monitor.judging.values import measured
 from bn_engine.monitor.parts import Arrival
 from bn_engine.tuning import TUNING
 
-_FEWEST_BASELINE_ROWS = 7
+_FEWEST_BASELINE_ROWS = 7  # a week of a key that has one row a day
 _LASTING_STEPS = 50  # a backtest accepts a change that lasts so long, or for the time of learning if that is shorter
 MOST_STEPS = 1_000_000  # from a history's first row to its last
 
@@ -113,7 +115,8 @@ def unjudged(timeline: Timeline) -> tuple[int, int]:
     feeds = timeline.feeds.values()
     waiting = Counter[str]()
     for feed in feeds:
-        waiting[feed.id.kind] += sum(x.waiting.profile.rows for x in feed.usuals.by_lineage.values() if x.waiting)
+        for rows in filter(None, (ranges.waiting.rows for ranges in feed.lineages.by_lineage.values())):
+            waiting[feed.id.kind] += rows.profile.rows
     return max(waiting.values(), default=0), sum(feed.id.kind == "key" and feed.status == "learning" for feed in feeds)
 
 
@@ -131,11 +134,11 @@ def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> 
 
 def _lesson(subject: Subject, history: Groups, groups: Sequence[int]) -> Lesson | None:
     """Return what one feed's steps teach, or None if they are too few."""
-    ranges, blocks, nothing_unusual = Ranges(), [], np.zeros(len(subject.watched), bool)
+    track, blocks, nothing_unusual = Track(), [], np.zeros(len(subject.watched), bool)
     for first, last, measures in measured_steps(subject, history, groups):
-        blocks.append(ranges.block_of(measures, first, last, subject.settings.step))
-        ranges.follow(measures, last, nothing_unusual)
-    return ranges.lesson(subject, blocks) if len(blocks) >= TUNING.learning.fewest_file_steps else None
+        blocks.append(track.block_of(measures, first, last, subject.settings.step))
+        track.follow(measures, last, nothing_unusual)
+    return Lesson.of(subject, blocks, track) if len(blocks) >= TUNING.learning.fewest_file_steps else None
 
 
 def _extent(history: Groups) -> str:

@@ -28,11 +28,15 @@ class LayerSubject(Subject):
 
 
 class WideSubject(LayerSubject):
-    """A wide layer has one more column, for a trouble of many channels. A lone channel counts only if it is gross."""
+    """A wide layer has one more column, for a trouble of many channels. A lone channel counts if it stands out."""
 
     @property
-    def width(self) -> int:
+    def columns(self) -> int:
         return len(self.depths) + 1
+
+    @property
+    def common_column(self) -> int | None:
+        return len(self.depths)
 
     def columns_of(self, channels: Flags) -> Flags:
         are_many = self._are_many(channels)
@@ -44,8 +48,8 @@ class WideSubject(LayerSubject):
     def channels_of(self, columns: Flags) -> Flags:
         return columns[-1:] if columns[-1] or len(columns) == 1 else columns[: len(self.depths)]
 
-    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
-        return unusual if np.mean(unusual) >= _LAYER_SHARE else unusual & is_gross
+    def in_company(self, unusual: Flags, stands_out: Flags) -> Flags:
+        return unusual if np.mean(unusual) >= _LAYER_SHARE else unusual & stands_out
 
     def _are_many(self, channels: Flags) -> bool:
         return bool(channels.sum() >= min(_LAYER_SHARE * len(channels), _MOST_ALONE))
@@ -74,10 +78,10 @@ class ModelSubject(Subject):
         return 0
 
     @property
-    def width(self) -> int:
+    def columns(self) -> int:
         return 1
 
-    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
+    def in_company(self, unusual: Flags, stands_out: Flags) -> Flags:
         depths = self.depths[self.watched]
         return unusual & ((np.bincount(depths, unusual) / np.bincount(depths))[depths] >= _LAYER_SHARE)
 

@@ -13,13 +13,13 @@ from bn_engine.monitor.checks.stuck import FrozenInputs, Stuck
 from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Check, Topic
 from bn_engine.monitor.judging.limits import RangeCheck
+from bn_engine.monitor.judging.lineages import Lineages
 from bn_engine.monitor.judging.measures import MEASURES, by_rank
-from bn_engine.monitor.judging.usuals import Usuals
 
-# A fault of an earlier one leads an incident's sentence.
-CHECKS: list[type[Check]] = [Statistics, Usuals, Volume, Moves]
+# A fault of an earlier one leads an incident's sentence, and a later one reviews what an earlier one has left.
+CHECKS: list[type[Check]] = [Statistics, Lineages, Volume, Moves]
 
-# Those that `Usuals` runs. An earlier one can explain a later one's reasons.
+# Those that `Lineages` runs. An earlier one can explain a later one's reasons.
 LAYER_CHECKS: list[RangeCheck] = [Gaps(), Stuck(), Outside(), Spread(), Level(), Decimals()]
 MODEL_CHECKS: list[RangeCheck] = [ModelGaps(), FrozenInputs(), Spread(), ModelLevel()]
 
@@ -33,5 +33,5 @@ def topics_of(range_checks: Sequence[RangeCheck]) -> dict[str, Topic]:
 def listed_reasons(reasons: Iterable[str] | None = None) -> list[str]:
     """Return these reasons, or all, once each and in the order in which an incident lists them."""
     of_values, wanted = by_rank({measure.reason for measure in MEASURES}), None if reasons is None else set(reasons)
-    known = (reason for check in CHECKS for reason in (of_values if check is Usuals else check.reasons))
+    known = (reason for check in CHECKS for reason in (of_values if check is Lineages else check.reasons))
     return [reason for reason in known if wanted is None or reason in wanted]

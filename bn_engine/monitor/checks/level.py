@@ -90,10 +90,10 @@ class Level(RangeCheck):
         return 1 + np.fmax(level - high, low - level) / np.where(unit > 0, unit, np.fmax(np.abs(high), 1))
 
     def reasons(self, excess: Floats, measures: Measures) -> Iterator[tuple[str, Flags]]:
-        yield "mean", (moved := self.explains(excess, measures)["shape"])
+        yield "mean", (moved := self.implies(excess, measures)["shape"])
         yield "shape", excess[[LOW, HIGH]].any(axis=0) & ~moved
 
-    def explains(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
+    def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         return {"shape": np.asarray(excess[[MIDDLE, PLAIN_MEAN]].any(axis=0))}
 
     def decisive(self, excess: Floats, value: Floats) -> int | None:

@@ -15,7 +15,7 @@ from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.judging.usual import Usual
 
 MISSING_SHARE = define(Measure("missing_share", "missing", rank=10, is_share=True, is_jumpy=True))
-GAPS = Topic("gaps", "ranges", explains=["values"])
+GAPS = Topic("gaps", "ranges", disturbs=["values"])
 
 _LEAST_ANGLE = 0.04  # the least rise that counts. With 1,000 rows, 2% shows where there were none
 _RARE = 0.02  # a missing share up to this makes three missing values in a row a fault

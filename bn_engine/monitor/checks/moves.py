@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import ClassVar
 
 import numpy as np
@@ -11,14 +10,14 @@ import numpy as np
 from bn_core.errors import listed
 from bn_core.names import key_of
 from bn_engine.monitor.checks.volume import RowCount, Volume
-from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Finding, Observation, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Finding, Observation, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 
 _TAKEN_OVER = 0.5  # of the rows that some feeds lack must have turned up elsewhere
 _ERRORS = 3.0  # standard errors by which the whole feed must lack rows, for a tag's rows to count as lost
-_NOTABLE_SURGE = 0.1  # of the whole feed's rows. A surge of that many changes the mix in every feed
 _MOST_KEYS = 100  # that are remembered, of those that went and of those that came
-_SIZE = 100.0
+_SIZE = 100.0  # as that of a column that is all null
+_OVERLAP_STEPS = 2  # by so many, new names may come before or after the old ones stop
 
 
 @dataclass
@@ -29,8 +28,8 @@ class Turnover(Finding):
     gone: list[str]
     came: list[str]
 
-    def troubles(self) -> Troubles:
-        return Troubles({self.check: np.ones(1, bool)} if self.gone else {})
+    def troubles(self) -> TroubleFlags:
+        return TroubleFlags({self.check: np.ones(1, bool)} if self.gone else {})
 
     def faults(self, topic: str) -> Iterator[Fault]:
         if self.gone and topic == self.check:
@@ -56,27 +55,31 @@ class Moves(Check):
 
     def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:
         counts = {feed: count for feed, verdict in verdicts.items() if (count := verdict.get(RowCount))}
-        if any(x.is_surge and x.rows - x.usual >= _NOTABLE_SURGE * verdicts[WHOLE].rows for x in counts.values()):
-            for finding in chain.from_iterable(verdict.findings for verdict in verdicts.values()):
-                finding.excuse()
         for kind in ("tag", "source", "key"):
             short = {feed: count for feed, count in counts.items() if feed.kind == kind and count.shortfall}
             short = {feed: count for feed, count in short.items() if kind == "tag" or not _was_short(steps[feed])}
-            heirs = _heirs(kind, short, steps, counts) if short else []
+            if not short:
+                continue
+            heirs = _heirs_of_tags(short, steps, counts) if kind == "tag" else _new_names(kind, short, steps)
+            # One batch under a new source may be a stray, so the old source is still awaited until a second comes.
+            is_settled = kind != "source" or any(steps[x].first_step != steps[x].start for x in heirs)
             for feed, count in short.items() if heirs else ():
-                if kind == "key" and not count.rows:
-                    self.since = self.since if self.gone else count.start
-                    self.gone = [*dict.fromkeys([*self.gone, feed.label])][:_MOST_KEYS]
-                    self.came = [*dict.fromkeys([*self.came, *(heir.label for heir in heirs)])][:_MOST_KEYS]
-                steps[feed].checks[Volume.name].expect(count.rows / max(count.usual, count.rows, 1))
+                if kind == "key" and not count.rows and feed.label not in self.came:
+                    self._note_turnover(count.start, feed, heirs)
+                if is_settled:
+                    steps[feed].checks[Volume.name].expect(count.rows / max(count.usual, count.rows, 1))
                 count.shortfall = None
-        sending = (
-            {feed.label for feed, step in steps.items() if feed.kind == "key" and step.rows} if self.gone else set()
-        )
-        self.gone = [label for label in self.gone if label not in sending]
-        self.came = self.came if self.gone else []
+        if self.gone:
+            sending = {feed.label for feed, step in steps.items() if feed.kind == "key" and step.rows}
+            self.gone = [label for label in self.gone if label not in sending]
+            self.came = self.came if self.gone else []
         if verdicts[WHOLE].rows:
             verdicts[WHOLE].findings.append(Turnover(self.since, self.gone, self.came))
+
+    def _note_turnover(self, since: int, gone: FeedId, heirs: list[FeedId]) -> None:
+        self.since = since
+        self.gone = [*dict.fromkeys([*self.gone, gone.label])][:_MOST_KEYS]
+        self.came = [*dict.fromkeys([*self.came, *(heir.label for heir in heirs)])][:_MOST_KEYS]
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         if self.name in acceptance.troubles:
@@ -88,30 +91,38 @@ class Moves(Check):
         return f"the keys {listed(gone)} have gone, and the new keys {listed(came)} have come"
 
 
-def _heirs(
-    kind: str, short: Mapping[FeedId, RowCount], steps: Mapping[FeedId, Observation], counts: Mapping[FeedId, RowCount]
+def _heirs_of_tags(
+    short: Mapping[FeedId, RowCount], steps: Mapping[FeedId, Observation], counts: Mapping[FeedId, RowCount]
 ) -> list[FeedId]:
-    """Return the feeds that have taken over the rows that these lack, if any have.
+    """Return the whole feed if other traffic has taken over the rows that these tags lack.
 
-    Any other traffic can take over from a tag. Only new sources or keys can from theirs, since an outage also sends
-    rows to the known ones.
+    The whole feed's noise hides a small tag's rows. Unless other tags have gained as many, the doubt counts against it.
     """
-    whole, lacking = counts.get(WHOLE), sum(max(count.usual - count.rows, 0) for count in short.values())
-    if kind == "tag":
-        lost = whole.usual - whole.rows - _ERRORS * math.sqrt(whole.usual) if whole else 0
-        return [WHOLE] if steps[WHOLE].rows and not (whole and whole.shortfall) and lost < _TAKEN_OVER * lacking else []
-    began = (
-        min(min(count.start, count.last_rows_at) for count in short.values()) - 2 * steps[WHOLE].subject.settings.step
-    )
-    new = [
-        x
-        for x, step in steps.items()
-        if x.kind == kind and x not in short and step.rows and (step.first_step or 0) > began
-    ]
-    return new if sum(steps[feed].rows for feed in new) >= _TAKEN_OVER * lacking > 0 else []
+    whole, needed = counts.get(WHOLE), _TAKEN_OVER * _absent_rows(short)
+    if not steps[WHOLE].rows or (whole and whole.shortfall):
+        return []
+    others = [feed for feed in steps if feed.kind == "tag" and feed not in short]
+    have_gained = sum(steps[x].rows - (counts[x].usual if x in counts else 0) for x in others) >= needed
+    if not have_gained and any(_was_short(steps[feed]) for feed in short):
+        return []
+    lost = whole.usual - whole.rows + math.sqrt(whole.usual) * (-_ERRORS if have_gained else 1) if whole else 0
+    return [WHOLE] if lost < needed else []
+
+
+def _new_names(kind: str, short: Mapping[FeedId, RowCount], steps: Mapping[FeedId, Observation]) -> list[FeedId]:
+    """Return the new sources or keys that have the rows that these lack. An outage sends rows to known ones."""
+    stopped = min(min(count.start, count.last_rows_at) for count in short.values())
+    began = stopped - _OVERLAP_STEPS * steps[WHOLE].subject.settings.step
+    sending = (feed for feed, step in steps.items() if feed.kind == kind and feed not in short and step.rows)
+    new = [feed for feed in sending if (steps[feed].first_step or 0) > began]
+    return new if sum(steps[feed].rows for feed in new) >= _TAKEN_OVER * _absent_rows(short) > 0 else []
+
+
+def _absent_rows(short: Mapping[FeedId, RowCount]) -> float:
+    return sum(max(count.usual - count.rows, 0) for count in short.values())
 
 
 def _was_short(step: Observation) -> bool:
     """A shortfall that has lasted is an outage, and a name that comes much later does not explain it."""
     lacking = step.checks[Volume.name].lacking
-    return bool(lacking and step.start - lacking.since > 2 * step.subject.settings.step)
+    return bool(lacking and step.start - lacking.since > _OVERLAP_STEPS * step.subject.settings.step)

@@ -54,11 +54,11 @@ class Spread(RangeCheck):
         high = limits.high[self.rows]
         return np.fmax(np.where(high > 0, value[self.rows] / high, 1), limits.low[self.rows] / value[self.rows])
 
-    def moved(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
+    def if_accepted(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
         ratio = np.fmax(np.fmin(limits.high[self.rows] / limits.low[self.rows], math.exp(_MOST_RANGE)), 1)
         return measures.value[self.rows] / ratio, measures.value[self.rows] * ratio
 
-    def explains(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
+    def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         return {"shape": np.asarray(excess[self.rows].any(axis=0))}
 
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:

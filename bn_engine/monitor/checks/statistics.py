@@ -9,7 +9,17 @@ import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.judging.check import Check, Fault, Finding, Observation, Suspects, Topic, Troubles, Verdict
+from bn_engine.monitor.judging.check import (
+    MOST_FAULTS,
+    Check,
+    Fault,
+    Finding,
+    Observation,
+    Suspects,
+    Topic,
+    TroubleFlags,
+    Verdict,
+)
 from bn_engine.monitor.judging.limits import VALUES
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.subject import FeedId, FeedKind, Subject
@@ -18,8 +28,6 @@ from bn_engine.monitor.score import misfit, spoilage
 from bn_engine.tuning import TUNING
 
 SERVED_MEAN, SERVED_SIGMA = "served_mean", "served_sigma"  # its measures
-
-_MOST_FAULTS = 100
 
 
 class _StatisticsTopic(Topic):
@@ -30,7 +38,7 @@ class _StatisticsTopic(Topic):
     def is_confined_to(self, suspects: Suspects) -> Flags:
         return np.zeros(1, bool)
 
-    def own_rule(self, kind: FeedKind, troubled: Mapping[FeedId, Troubles]) -> Flags:
+    def own_rule(self, kind: FeedKind, troubled: Mapping[FeedId, TroubleFlags]) -> Flags:
         of_table = [own[self.name] for feed, own in troubled.items() if kind == "key" and feed.kind in ("whole", "tag")]
         return ~reduce(np.logical_or, of_table, np.zeros(1, bool))
 
@@ -45,8 +53,8 @@ class Misfit(Finding):
     live: Floats  # the traffic's mean and σ, [2, C]
     served: Served
 
-    def troubles(self) -> Troubles:
-        return Troubles.where({"statistics": self.subject.columns_of(self.by > 0)})
+    def troubles(self) -> TroubleFlags:
+        return TroubleFlags.where({"statistics": self.subject.columns_of(self.by > 0)})
 
     def explains(self) -> Flags | None:
         return self.subject.downstream_of(self.by > 0)
@@ -54,7 +62,7 @@ class Misfit(Finding):
     def faults(self, topic: str) -> Iterator[Fault]:
         """Each channel is described by its mean or its σ, whichever is farther off."""
         by = self.by * (topic == self.check)
-        for c in np.argsort(-by, kind="stable")[: min(np.count_nonzero(by), _MOST_FAULTS)].tolist():
+        for c in np.argsort(-by, kind="stable")[: min(np.count_nonzero(by), MOST_FAULTS)].tolist():
             (live_mean, live_sigma), (mean, sigma) = self.live[:, c].tolist(), self.served.statistics[:, c].tolist()
             is_mean = abs(mean - live_mean) >= abs(sigma - live_sigma)
             measure, seen, live = (SERVED_MEAN, mean, live_mean) if is_mean else (SERVED_SIGMA, sigma, live_sigma)
@@ -90,9 +98,11 @@ class Statistics(Check):
         return Misfit(subject, start, worse, live, served) if (worse > 0).any() else None
 
     @np.errstate(all="ignore")
-    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
+    def learn(self, step: Observation, verdict: Verdict, troubled: TroubleFlags) -> None:
         """Trust each channel's new statistics if they fit well, or better. So small changes cannot add up unseen."""
-        for rows in () if self.name in troubled else step.due:
+        # During a rollout the old version still serves, and must not be held to the new one's statistics.
+        oldest = min((lineage for lineage, rows in step.arrived.items() if rows.get(Served)), default=None)
+        for rows in (x for x in step.due if self.name not in troubled and oldest in (x.lineage, None)):
             served, trusted = rows.profile.get(Served), self.trusted
             if served and trusted and not np.array_equal(served.statistics, trusted.statistics):
                 live = _mean_and_sigma(rows.profile)

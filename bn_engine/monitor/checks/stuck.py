@@ -69,9 +69,9 @@ class Stuck(RangeCheck):
 
     def reasons(self, excess: Floats, measures: Measures) -> Iterator[tuple[str, Flags]]:
         yield "stuck", np.asarray((excess[self.rows] > 0).any(axis=0))
-        yield "shape", np.asarray(excess[self.rows].any(axis=0) & ~self.explains(excess, measures)["shape"])
+        yield "shape", np.asarray(excess[self.rows].any(axis=0) & ~self.implies(excess, measures)["shape"])
 
-    def explains(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
+    def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         return dict.fromkeys(["spread", "shape"], np.asarray(self._has_taken_over(excess, measures.value).any(axis=0)))
 
     def decisive(self, excess: Floats, value: Floats) -> int | None:

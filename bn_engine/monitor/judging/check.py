@@ -16,31 +16,35 @@ from bn_engine.monitor.judging.subject import FeedId, FeedKind, Subject
 from bn_engine.monitor.packing import Packed, PackedProfile
 from bn_engine.monitor.parts import all_rows
 
+MOST_FAULTS = 100  # that a finding describes, of one topic
+GROSS_SIZE = 10.0  # no other mix of healthy rows gives a fault of this size
+WORSENING = 10.0  # a trouble that grows to so many times its first size is a new one
+
 _Kind = TypeVar("_Kind", bound="Finding")
 
 
-class Troubles(dict[str, Flags]):
+class TroubleFlags(dict[str, Flags]):
     """For each topic that has any, the columns that are in trouble. A topic of a whole feed has one flag."""
 
     @classmethod
-    def where(cls, by_topic: Mapping[str, Flags]) -> "Troubles":
+    def where(cls, by_topic: Mapping[str, Flags]) -> "TroubleFlags":
         return cls({topic: flags for topic, flags in by_topic.items() if flags.any()})
 
     def __missing__(self, topic: str) -> Flags:
         return np.zeros(1, bool)
 
-    def __and__(self, other: "Troubles") -> "Troubles":
+    def __and__(self, other: "TroubleFlags") -> "TroubleFlags":
         return self.where({topic: flags & other[topic] for topic, flags in self.items()})
 
-    def __add__(self, other: "Troubles") -> "Troubles":
-        return Troubles({topic: self[topic] | other[topic] for topic in {*self, *other}})
+    def __add__(self, other: "TroubleFlags") -> "TroubleFlags":
+        return TroubleFlags({topic: self[topic] | other[topic] for topic in {*self, *other}})
 
-    def __sub__(self, other: "Troubles") -> "Troubles":
+    def __sub__(self, other: "TroubleFlags") -> "TroubleFlags":
         return self.where({topic: flags & ~other[topic] for topic, flags in self.items()})
 
 
-PackedTroubles = Annotated[
-    Troubles, GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Packed])), AfterValidator(Troubles)
+PackedFlags = Annotated[
+    TroubleFlags, GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Packed])), AfterValidator(TroubleFlags)
 ]
 
 
@@ -61,6 +65,11 @@ class Fault:
     detail: float = math.nan  # one more number that the check's sentence needs,
     names: list[list[str]] = field(default_factory=list)  # or some lists of names
     is_certain: bool = True  # False if chance could give it to one of many feeds
+
+    @property
+    def members(self) -> list[str]:
+        """What it is about: its last list of names, or else its channel."""
+        return self.names[-1] if self.names else [str(self.channel)]
 
     @property
     def has_risen(self) -> bool:
@@ -89,9 +98,18 @@ class Observation:
     checks: Mapping[str, Any]  # the feed's own
     kin: Sequence[Mapping[str, Any]]  # those of the whole feed, and then those of each tag
     peers: int = 1  # the feeds of its kind
-    around: Troubles = field(default_factory=Troubles)  # in the incidents of feeds that may share its rows
+    around: TroubleFlags = field(default_factory=TroubleFlags)  # in the incidents of feeds that may share its rows
     waiting: Container[FeedId] = ()  # the feeds whose values were not judged in this step
     due: list[Joined] = field(default_factory=list)  # the rows that are judged now
+
+    @property
+    def end(self) -> int:
+        return self.start + self.subject.settings.step
+
+    @property
+    def whole(self) -> Mapping[str, Any]:
+        """The checks of the whole feed."""
+        return self.kin[0]
 
     @cached_property
     def rows(self) -> int:
@@ -103,7 +121,7 @@ class Acceptance:
     """Troubles that someone has called normal. Feeds that showed them without answering for them hear of it too."""
 
     kinds: list[str]  # of those feeds
-    troubles: PackedTroubles
+    troubles: PackedFlags
     since: int  # when the troubles began
     lineages: list[int] = field(default_factory=lambda: [0])  # that were serving
     rows_left: float = 1  # the share of the usual rows that still comes
@@ -123,7 +141,7 @@ class Finding(ABC):
     unknown: Flags | None = None  # the columns that it knew nothing of, if it knew of others
 
     @abstractmethod
-    def troubles(self) -> Troubles:
+    def troubles(self) -> TroubleFlags:
         """Return what is unusual, leaving out muted channels."""
 
     @abstractmethod
@@ -153,8 +171,8 @@ class Verdict:
     rows: int  # that came in this very step
     findings: list[Finding] = field(default_factory=list)
 
-    def troubles(self) -> Troubles:
-        return sum((own for finding in self.findings if (own := finding.troubles())), Troubles())
+    def troubles(self) -> TroubleFlags:
+        return sum((own for finding in self.findings if (own := finding.troubles())), TroubleFlags())
 
     def has_judged(self, check: str) -> bool:
         return any(finding.check == check and finding.is_judged for finding in self.findings)
@@ -190,7 +208,7 @@ class Check(ABC):
     def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:  # noqa: B027
         """Change the verdicts in view of each other. Only the whole feed's check is asked."""
 
-    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:  # noqa: B027
+    def learn(self, step: Observation, verdict: Verdict, troubled: TroubleFlags) -> None:  # noqa: B027
         """Learn from a step, except where it is `troubled`: what is unusual now, or has not yet been usual for long."""
 
     @classmethod
@@ -209,7 +227,7 @@ class Suspects(NamedTuple):
     verdicts: Sequence[Verdict]
     whole: Verdict
     is_doubtful: Flags  # the columns in which the whole feed is unusual too, and no usual peers speak for the rest
-    rest: Callable[[], Troubles]  # the whole feed's troubles without the suspects' rows
+    rest: Callable[[], TroubleFlags]  # the whole feed's troubles without the suspects' rows
 
 
 @dataclass(frozen=True)
@@ -221,7 +239,7 @@ class Topic:
 
     name: str
     check: str
-    explains: Sequence[str] = ()  # in a few subfeeds, it changes the mix of rows that these topics see elsewhere
+    disturbs: Sequence[str] = ()  # in a few subfeeds, it changes the mix of rows that these topics see elsewhere
     within: str | None = None  # it is a form of this topic's trouble, and matters only for who answers
 
     has_columns: ClassVar[bool] = True
@@ -243,6 +261,6 @@ class Topic:
         """Say whether the suspects' trouble is large enough to be the whole feed's too."""
         return True
 
-    def own_rule(self, kind: FeedKind, troubled: Mapping[FeedId, Troubles]) -> Flags | None:
+    def own_rule(self, kind: FeedKind, troubled: Mapping[FeedId, TroubleFlags]) -> Flags | None:
         """Return the columns that feeds of this kind answer for themselves, or None for the common rule."""
         return None

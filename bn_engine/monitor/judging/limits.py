@@ -145,7 +145,7 @@ class RangeCheck(ABC):
         low, high, share = (share_of(table[self.rows]) for table in (limits.low, limits.high, value))
         return 1 + np.fmax((share - high) / (1 - high), (low - share) / low) / _SHARE_UNIT
 
-    def moved(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
+    def if_accepted(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
         """Return the ranges that its measures keep to if this step is accepted, and their values have grown by `scale`.
 
         Nobody knows where in its cycle the step lies, so they reach a whole former range to each side.
@@ -163,7 +163,7 @@ class RangeCheck(ABC):
         for measure, own in zip(MEASURES[self.rows], excess[self.rows], strict=True):
             yield measure.reason, own != 0
 
-    def explains(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
+    def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         """Return the reasons that later checks need not give, each with the channels in which this check implies it."""
         return {}
 

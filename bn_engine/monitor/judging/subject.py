@@ -104,11 +104,16 @@ class Subject:
         return columns
 
     @property
-    def width(self) -> int:
+    def columns(self) -> int:
         """The number of columns."""
         return len(self.depths)
 
-    def in_company(self, unusual: Flags, is_gross: Flags) -> Flags:
+    @property
+    def common_column(self) -> int | None:
+        """The column for a trouble of many channels, if they also have columns of their own."""
+        return None
+
+    def in_company(self, unusual: Flags, stands_out: Flags) -> Flags:
         """Return the watched channels that count, of those whose values are unusual."""
         return unusual
 

@@ -1,4 +1,4 @@
-"""What is usual for a feed: the range that each measure has kept to, and how its levels have moved."""
+"""What is usual for a feed: the range that each measure has kept to, and how its levels have stand_in."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from bn_engine.monitor.judging.measures import LEVELS, ByLevel, ByMeasure, rows_
 from bn_engine.monitor.packing import Packed
 from bn_engine.tuning import TUNING
 
-_MOVED_STEPS = 30.0  # accepted ranges are wide already, so they get the margins of a history of so many steps
+_STAND_IN_STEPS = 30.0  # accepted ranges are wide already, so they get the margins of a history of so many steps
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Usual:
     typical: ByMeasure
     pace: ByLevel  # the largest jump that was learnt
     jump: ByLevel  # the same, or a larger one that was accepted
-    drift: ByLevel  # how far the range itself has moved
+    drift: ByLevel  # how far the range itself has stand_in
     seen: Packed | None = None  # [C], the steps behind each channel's ranges, unless that is all of them
 
     @classmethod
@@ -56,22 +56,22 @@ class Usual:
         """Return a baseline's measures as ranges without any extent."""
         return cls(1, math.inf, baseline, baseline, baseline, *np.full((3, len(LEVELS), baseline.shape[1]), np.nan))
 
-    def with_moved(self, moved: Block, is_own: bool) -> "Usual":
+    def with_stand_in(self, stand_in: Block, is_own: bool) -> "Usual":
         """Return these ranges with those that were accepted. They add to a feed's own, and replace any other's."""
-        is_moved = ~np.isnan(moved.low)
+        is_accepted = ~np.isnan(stand_in.low)
         low, high, typical = (
-            x if is_own else np.where(is_moved, np.nan, x) for x in (self.low, self.high, self.typical)
+            x if is_own else np.where(is_accepted, np.nan, x) for x in (self.low, self.high, self.typical)
         )
-        seen, levels = self.steps if self.seen is None else self.seen, is_moved[LEVELS]
+        seen, levels = self.steps if self.seen is None else self.seen, is_accepted[LEVELS]
         return replace(
             self,
-            low=np.fmin(low, moved.low),
-            high=np.fmax(high, moved.high),
-            typical=np.where(np.isnan(typical), moved.mean, typical),
-            pace=np.fmax(self.pace, moved.jump),
-            jump=np.fmax(self.jump, moved.jump),
+            low=np.fmin(low, stand_in.low),
+            high=np.fmax(high, stand_in.high),
+            typical=np.where(np.isnan(typical), stand_in.mean, typical),
+            pace=np.fmax(self.pace, stand_in.jump),
+            jump=np.fmax(self.jump, stand_in.jump),
             drift=np.where(levels, np.nan_to_num(self.drift), self.drift),
-            seen=np.where(levels.any(axis=0), np.maximum(seen, _MOVED_STEPS), seen),
+            seen=np.where(levels.any(axis=0), np.maximum(seen, _STAND_IN_STEPS), seen),
         )
 
 
@@ -83,7 +83,7 @@ def quantile(values: Floats, rank: float) -> Floats:
 
 
 def _least(lows: Floats, discount: Floats) -> Floats:
-    """Return the lowest of the blocks' lows, moved towards the next lowest by the discount."""
+    """Return the lowest of the blocks' lows, stand_in towards the next lowest by the discount."""
     ordered = np.sort(lows, axis=0)
     gap = np.nan_to_num(ordered[min(1, len(lows) - 1)] - ordered[0])
     return np.asarray(ordered[0] + discount * gap)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.judging.check import Fault, Finding, Joined, Troubles
+from bn_engine.monitor.judging.check import MOST_FAULTS, Fault, Finding, Joined, TroubleFlags
 from bn_engine.monitor.judging.limits import NEARLY_ALL, VALUES, Limits
 from bn_engine.monitor.judging.measures import (
     MEASURES,
@@ -22,7 +22,6 @@ from bn_engine.monitor.judging.measures import (
 )
 from bn_engine.monitor.judging.subject import Subject
 
-_MOST_FAULTS = 100
 _LARGEST_SIZE = 1e9
 _SLIGHT_SIZE = 3.0  # a smaller fault can come from another mix of healthy rows
 _CERTAIN_EXCESS = 2.0  # three times as far from the typical value as the limit is. Chance does not reach that
@@ -56,21 +55,27 @@ class Values(Finding):
                 check.sift(self.excess, measures)
             of_values = self.excess * rows_of(subject, VALUES.name)[:, np.newaxis]
             unusual: Any = of_values.any(axis=0)
-            is_gross = self._is_certain(of_values) & (self._sizes().max(axis=0) >= _SLIGHT_SIZE)
-            self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, is_gross)
+            stands_out = self._is_certain(of_values) & (self._sizes().max(axis=0) >= _SLIGHT_SIZE)
+            self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, stands_out)
 
     @property
     def unusual(self) -> Flags:
         """For each watched channel, whether any of its measures is."""
         return np.asarray(self.excess.any(axis=0))
 
-    def troubles(self) -> Troubles:
+    def unusual_cells(self) -> Flags:
+        """Return all the measures of each topic that a channel is unusual in, [measures, C]."""
+        topics = {check.topics[0].name for check in self.subject.range_checks}
+        by_topic = (rows_of(self.subject, topic) for topic in topics)
+        return np.asarray(np.any([np.outer(rows, self.excess[rows].any(axis=0)) for rows in by_topic], axis=0))
+
+    def troubles(self) -> TroubleFlags:
         if not self.excess.any():
-            return Troubles()
-        subject, by_topic = self.subject, Troubles()
+            return TroubleFlags()
+        subject, by_topic = self.subject, TroubleFlags()
         for check in subject.range_checks:
-            by_topic += Troubles(check.troubles(self._unmuted()))
-        return Troubles.where({topic: subject.columns_of(channels) for topic, channels in by_topic.items()})
+            by_topic += TroubleFlags(check.troubles(self._unmuted()))
+        return TroubleFlags.where({topic: subject.columns_of(channels) for topic, channels in by_topic.items()})
 
     def excuse(self, channels: Flags | None = None) -> None:
         if channels is None:
@@ -85,11 +90,11 @@ class Values(Finding):
 
     def reasons(self, excess: Floats) -> dict[str, Flags]:
         """Return the channels that have each reason. A reason that another one implies is left out."""
-        found, implied = Troubles(), Troubles()
+        found, implied = TroubleFlags(), TroubleFlags()
         for check in self.subject.range_checks:
             for reason, flags in check.reasons(excess, self.measures):
                 found[reason] = found[reason] | (flags & ~implied[reason])
-            implied += Troubles(check.explains(excess, self.measures))
+            implied += TroubleFlags(check.implies(excess, self.measures))
         return {reason: found[reason] for reason in by_rank(found)}
 
     def faults(self, topic: str) -> Iterator[Fault]:
@@ -105,7 +110,7 @@ class Values(Finding):
         tables = [in_plain_units(table) for table in (self.measures.value, limits.typical, limits.low, limits.high)]
         sigmas = typical_width(limits.typical) / SIGMAS_A_WIDTH
         earliest_and_worst = np.lexsort([-np.abs(excess).max(axis=0), subject.depths[subject.watched], sizes == 0])
-        for c in earliest_and_worst[: min(np.count_nonzero(sizes), _MOST_FAULTS)].tolist():
+        for c in earliest_and_worst[: min(np.count_nonzero(sizes), MOST_FAULTS)].tolist():
             row = self._leading(excess[:, c], self.measures.value[:, c])
             name, (seen, typical, low, high) = MEASURES[row].name, (float(table[row, c]) for table in tables)
             own = [reason for reason, flags in reasons.items() if flags[c]]
@@ -161,7 +166,7 @@ def rows_of(subject: Subject, topic: str) -> Flags:
     return flags
 
 
-def cells_of(subject: Subject, troubles: Troubles) -> Flags:
+def cells_of(subject: Subject, troubles: TroubleFlags) -> Flags:
     """Return the measures that these troubles are about, [measures, watched channels]."""
     flags = np.zeros((len(MEASURES), len(subject.watched)), bool)
     for topic, columns in troubles.items():

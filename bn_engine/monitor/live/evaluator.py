@@ -9,7 +9,8 @@ from typing import NamedTuple
 from bn_core.errors import Unavailable
 from bn_engine.catalog.cache import Cache
 from bn_engine.clock import Clock
-from bn_engine.monitor.alarm.timeline import MOST_FEEDS, Timeline
+from bn_engine.monitor.alarm.admission import MOST_FEEDS
+from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.live import saving, steps, subjects

@@ -14,9 +14,9 @@ from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.judging.check import Acceptance
+from bn_engine.monitor.judging.lineages import Recollection
 from bn_engine.monitor.judging.measures import names_of_rows
 from bn_engine.monitor.judging.subject import FeedId, Subject
-from bn_engine.monitor.judging.usuals import Recollection
 from bn_engine.monitor.packing import Packing
 from bn_engine.store import alarms, format_3, incidents
 from bn_engine.store.alarms import Alarm
@@ -48,7 +48,7 @@ class Changes(NamedTuple):
         return cls(
             name,
             [(name, *feed.id, feed.status, STATES.pack([feed.state])) for feed in kept],
-            [(name, *feed.id, MEMORIES.pack(memory)) for feed in kept if (memory := feed.usuals.changed_memory())],
+            [(name, *feed.id, MEMORIES.pack(memory)) for feed in kept if (memory := feed.lineages.changed_memory())],
             [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
             [identity for identity in timeline.changed if identity not in timeline.feeds],
             [
@@ -87,7 +87,7 @@ def load(session: Session, reading: Reading, subject: Subject, only: Iterable[Fe
             identity = FeedId(kind, label)
             trail = Trail(partial(_read_footprints, reading, subject.name, identity))
             feeds.append(feed := Feed(subject, identity, STATES.unpack(record)[0], trail))
-            feed.usuals.read_memory_from(partial(_read_memory, reading, subject.name, identity))
+            feed.lineages.read_memory_from(partial(_read_memory, reading, subject.name, identity))
     return Timeline(subject, feeds)
 
 

@@ -11,17 +11,21 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from bn_core.arrays import Floats
 from bn_core.steps import HOUR
 from bn_engine.monitor.judging.blocks import Block, Memory
-from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Joined, Observation, Troubles, Verdict
+from bn_engine.monitor.judging.changes import Expectation, span_of
+from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Joined, Observation, TroubleFlags, Verdict
 from bn_engine.monitor.judging.measures import ROW
 from bn_engine.monitor.judging.ranges import Lesson, Ranges
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.judging.usual import Usual
 from bn_engine.monitor.judging.values import Values, cells_of
+from bn_engine.monitor.packing import Packed
 
-_MOST_LINEAGES = 8  # that a feed remembers. Those that never served go first, and then those that served longest ago
-_MOST_ORIGINS = 100
+_MOST_SHELVED = 8  # lineages. Those that have neither served nor been taught for longest are forgotten
+_MOST_AT_HAND = 4  # after a fit. Candidates that never serve would otherwise pile up in the record
+_MOST_ORIGINS = 16  # a subfeed that has sent nothing under any of so many fits learns anew
 
 
 @dataclass
@@ -42,15 +46,16 @@ class Fit(NamedTuple):
     follows_on: bool = False  # the next step follows the lesson's last
 
 
-class Origin(NamedTuple):
+@dataclass
+class Origin:
     """How a fit began a lineage."""
 
     parent: int
-    renewed: list[int]  # the watched channels whose usual values it changed
+    span: Packed  # [2, C], the least and greatest that it taught of each channel that it changed, and else NaN
 
 
 @dataclass
-class Usuals(Check):
+class Lineages(Check):
     name: ClassVar = "ranges"
 
     by_lineage: dict[int, Ranges] = field(default_factory=dict)  # those that have served lately
@@ -77,34 +82,39 @@ class Usuals(Check):
         return max(self.by_lineage.values(), key=lambda ranges: ranges.used_at, default=None) or Ranges()
 
     def of(self, lineage: int, origins: Mapping[int, Origin] | None = None, observed: int = 0) -> Ranges:
-        """Return a lineage's ranges. If no fit has taught them to this feed, they come from the nearest ancestor's."""
-        origins, ancestor, renewed = self.origins if origins is None else origins, lineage, set[int]()
+        """Return a lineage's ranges. If no fit has taught them to this feed, they come from the nearest ancestor's.
+
+        Each channel that the fits since then have changed is expected within the span that they taught.
+        """
+        origins, ancestor, spans = self.origins if origins is None else origins, lineage, []
         while (found := self._known(ancestor)) is None and ancestor in origins:
-            renewed.update(origins[ancestor].renewed)
+            spans.append(origins[ancestor].span)
             ancestor = origins[ancestor].parent
-        if found is None or (renewed and found.usual is None):
+        if found and ancestor != lineage and (found.usual or np.isnan(spans).all()):
+            found.changes.may_return, found = True, found.inherited()
+            for span in reversed(spans):
+                found.changes.expect(Expectation.of_levels(~np.isnan(span[0]), span))
+        elif found is None or ancestor != lineage:
             found = Ranges(observed_before=observed)
             found.memory.blocks = []
-        elif ancestor != lineage:
-            found = found.inherited(sorted(renewed))
         return self.by_lineage.setdefault(lineage, found)
 
     def teach(self, subject: Subject, lesson: Lesson, fit: Fit, is_whole: bool) -> None:
-        before, lineage = self._known(fit.parent), fit.lineage
-        if before and before.usual and fit.adds:
-            self.by_lineage[lineage] = before.inherited([])
-        else:
-            self.by_lineage[lineage] = Ranges()
-        self.by_lineage[lineage].adopt(subject, lesson, fit.follows_on)
-        if is_whole and lineage != fit.parent:
-            origin = Origin(fit.parent, _renewed(Usual.of(lesson.blocks), before.usual if before else None))
-            self.origins = dict([*self.origins.items(), (lineage, origin)][-_MOST_ORIGINS:])
-        if len(self.by_lineage) > _MOST_LINEAGES // 2:
-            self._shelve(min(self.by_lineage.keys() - {lineage}, key=lambda each: self.by_lineage[each].used_at))
+        now, before = self.latest.used_at, self._known(fit.parent)
+        ranges = before.inherited() if before and before.usual and fit.adds else Ranges()
+        ranges.adopt(subject, lesson, fit.follows_on)
+        self.by_lineage[fit.lineage], ranges.taught_at, ranges.used_at = ranges, now, 0
+        if before:
+            before.changes.may_return = True
+        if is_whole and fit.lineage != fit.parent:
+            origin = Origin(fit.parent, _changed_span(Usual.of(lesson.blocks), before.usual if before else None))
+            self.origins = dict([*self.origins.items(), (fit.lineage, origin)][-_MOST_ORIGINS:])
+        if len(self.by_lineage) > _MOST_AT_HAND:
+            self._shelve(min(self.by_lineage.keys() - {fit.lineage}, key=lambda each: self.by_lineage[each].used_at))
 
     def take(self, step: Observation) -> None:
         for lineage, profile in step.arrived.items():
-            own = self.of(lineage, step.kin[0][self.name].origins, step.checks["volume"].observed)
+            own = self.of(lineage, step.whole[self.name].origins, step.checks["volume"].observed)
             due = own.take(step.subject, step.feed, Joined(step.start, profile, lineage), _of_whole(step, lineage))
             step.due += filter(None, [due])
 
@@ -118,7 +128,7 @@ class Usuals(Check):
             step.subject, step.feed, rows, step.start, _of_whole(step, rows.lineage)
         )
 
-    def learn(self, step: Observation, verdict: Verdict, troubled: Troubles) -> None:
+    def learn(self, step: Observation, verdict: Verdict, troubled: TroubleFlags) -> None:
         for values in verdict.findings:
             if isinstance(values, Values):
                 ranges = self.by_lineage[values.lineage]
@@ -152,8 +162,8 @@ class Usuals(Check):
         """Keep a lineage that does not serve out of the record that each step writes."""
         ranges = self.by_lineage.pop(lineage)
         blocks, others = ranges.memory.blocks, [x for x in self._shelf if x.lineage != lineage]
-        idle = sorted((x for x in others if x.ranges), key=lambda x: (x.ranges.used_at if x.ranges else 0, x.lineage))
-        kept = [x for x in others if not x.ranges] + idle[1 - _MOST_LINEAGES :]
+        idle = sorted((x for x in others if x.ranges), key=_last_wanted)
+        kept = [x for x in others if not x.ranges] + idle[1 - _MOST_SHELVED :]
         self._shelf[:] = [*kept, Recollection(lineage, blocks, ranges)]
 
     def _known(self, lineage: int) -> Ranges | None:
@@ -166,12 +176,17 @@ class Usuals(Check):
 
 
 def _of_whole(step: Observation, lineage: int) -> Ranges | None:
-    return step.kin[0][Usuals.name].by_lineage.get(lineage)  # type: ignore[no-any-return]
+    return step.whole[Lineages.name].by_lineage.get(lineage)  # type: ignore[no-any-return]
 
 
-def _renewed(taught: Usual, before: Usual | None) -> list[int]:
-    """Return the channels in which one's typical step lies outside the other's ranges."""
+def _last_wanted(shelved: Recollection) -> tuple[int, int]:
+    return max(shelved.ranges.used_at, shelved.ranges.taught_at) if shelved.ranges else 0, shelved.lineage
+
+
+def _changed_span(taught: Usual, before: Usual | None) -> Floats:
+    """A channel has changed if one's typical step lies outside the other's ranges."""
+    span = np.where(np.isnan(span_of(taught)), [[-np.inf], [np.inf]], span_of(taught))
     if before is None:
-        return [*range(taught.low.shape[1])]
+        return span
     apart = [(one.typical < other.low) | (one.typical > other.high) for one, other in permutations([taught, before])]
-    return np.flatnonzero(np.any(apart, axis=(0, 1))).tolist()
+    return np.where(np.any(apart, axis=(0, 1)), span, np.nan)
