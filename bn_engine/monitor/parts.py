@@ -48,7 +48,8 @@ class BatchMeans(Part):
     def merged(cls, profiles: Sequence[Profile]) -> "BatchMeans":
         own = [cls.of(each) for each in profiles]
         tables = ((x.moments.count, x.moments.mean, y.squares) for x, y in zip(profiles, own, strict=True))
-        return cls(sum(each.batches for each in own), merged_tables(tables)[SQUARES])
+        with_values = (y.batches for x, y in zip(profiles, own, strict=True) if x.moments.count.any())
+        return cls(sum(with_values), merged_tables(tables)[SQUARES])
 
 
 @dataclass(slots=True, eq=False)

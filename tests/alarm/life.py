@@ -71,6 +71,7 @@ class Fault:
     steps: int = 0  # in which it could show, since it began or was mended
     incident: str | None = None
     is_mended: bool = False
+    share: float = 1  # of the next step's rows have it, since a fault begins and ends within a step
 
     def covers(self, source, keys):
         return keys == self.label if self.kind == "key" else np.full(len(keys), self.label in ("", source))
@@ -96,6 +97,7 @@ class Player:
         world, life = self.world, self.life
         if life.is_plain or life.seed % 4 == 0:
             world.create("t", LEARNING // life.step, **CONFIG)
+            world.engine.observe("t", self._rows(np.random.default_rng(life.seed), 0, None, {})[1])
         else:
             self.teach({}, replace=False, rng=np.random.default_rng(life.seed))
             self.serving = self.versions[0]
@@ -130,8 +132,9 @@ class Player:
         return None
 
     def mend(self, rng):
-        if fault := _one_of(rng, [x for x in self.faults if x.incident and not x.is_mended and x.how != "new keys"]):
-            fault.is_mended, fault.steps = True, 0
+        if fault := _one_of(rng, [x for x in self.faults if x.incident and not x.is_mended]):
+            fault.is_mended, fault.steps, fault.share = True, 0, rng.choice([0, 0.5])
+            self.keys = self.old_keys if fault.how == "new keys" else self.keys
             return fault
         return None
 
@@ -189,6 +192,8 @@ class Player:
         may_return = len(self.versions) > 1 and self.versions[-2].tag not in self.outdated
         if may_return and self.serving is self.versions[-1] and self._is_settled():
             self.versions.pop()
+            for kind in [kind for kind in ("source", "key") if self.learnt_at[kind]]:  # a new name may not know it
+                self.learnt_at[kind] = self.number + (LEARNING + DAY) // self.life.step + 4
             self.world.engine.commit(model_writes.rollback("t", self.versions[-1].tag, Conditions()))
             return self._serve(self.versions[-1])
         return None
@@ -202,6 +207,7 @@ class Player:
 
     def rename_keys(self, rng):
         if self._may_rename("key") and not self.faults:
+            self.old_keys = self.keys
             self.keys = [f"K{place}-{self.number}" if place < 2 else key for place, key in enumerate(self.keys)]
             self.faults.append(Fault("new keys", None, "whole", "", False, self.number))
             return self._have_new_names("key", self.keys)
@@ -247,6 +253,7 @@ class Player:
         kind = str(rng.choice(kinds))
         label = str(rng.choice({"whole": [""], "source": self.sources, "key": self.keys}[kind]))
         self.faults.append(Fault(how, column, kind, label, self.learnt_at[kind] > self.number, self.number))
+        self.faults[-1].share = rng.choice([1, 0.5])
         return self.faults[-1]
 
     def _forget(self, fault):
@@ -290,8 +297,8 @@ class Player:
             shares, self.leaving = [(self.serving, moved), (version, 1 - moved)], self.leaving if moved < 1 else None
         for source, (version, share) in ((source, each) for source in self.sources for each in shares):
             keys, rows = self._rows(rng, start, source, version.units, share * self.rows_factor)
-            for fault in (fault for fault in self.faults if not fault.is_mended):
-                covered = fault.covers(source, keys)
+            for fault in self.faults:
+                covered = fault.covers(source, keys) & (rng.random(len(keys)) < fault.share)
                 if fault.how == "silent":
                     keys, rows = keys[~covered], rows[~covered]
                 elif fault.column:
@@ -315,6 +322,7 @@ class Player:
         assert is_up_to_date or engine.blindness.why("judging"), "it judges nothing, and says that it is fine"
         silences = [x for x in self.faults if x.how == "silent" and not x.is_mended]
         for fault in list(self.faults):
+            fault.share = float(not fault.is_mended)
             fault.steps += not any(x is not fault and x.label in ("", fault.label) for x in silences)
             naming = [each.id for each in incidents.values() if each.ends_at is None and _names(each, fault)]
             fault.incident = fault.incident or next(iter(naming), None)

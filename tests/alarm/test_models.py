@@ -136,3 +136,11 @@ def test_spoilt_statistics_have_their_own_incident_beside_a_cameras_fog(site, wo
         ("cam2", "open", "input"),
         ("prod", "open", "statistics"),
     ]
+
+
+def test_one_finite_batch_among_others_is_no_frozen_camera(site, world):
+    site.run(2, cam2=lambda x: x * torch.nan)
+    factors = iter([torch.nan, 1])
+    site.run(1, cam2=lambda x: x * next(factors))
+    site.run(4)
+    assert brief(world) == [("cam2", "ended", ["missing"])]

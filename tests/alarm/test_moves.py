@@ -118,3 +118,40 @@ def test_a_candidate_is_remembered_longer_than_the_fits_before_it(table):
     table.serve(1, 13, 1)
     assert table.told == [("x moved", None)]
     assert len(table.timeline.feeds[WHOLE].lineages.changed_memory()) <= 10
+
+
+@pytest.mark.parametrize("steps", [6, 20, 50])
+def test_keys_that_were_spelt_wrongly_for_a_while_are_not_missed(table, steps):
+    table.run(36, by_key, de=1, fr=1, it=1)
+    table.run(steps, by_key, DE=1, FR=1, it=1)
+    table.send(by_key({key: table.rows(count=50) for key in ("de", "fr", "DE", "FR")} | {"it": table.rows()}))
+    table.run(80, by_key, de=1, fr=1, it=1)
+    assert table.told == [("new keys", "mended")]
+
+
+def test_a_source_that_came_and_went_within_its_learning_is_not_missed(table):
+    table.run(36, by_source, a=1, b=1)
+    table.run(10, by_source, a=1, b=1, trial=1)
+    table.run(80, by_source, a=1, b=1)
+    assert table.told == []
+
+
+@pytest.mark.parametrize("rows", [2, 9, 18, 30])
+def test_a_small_canary_in_a_new_unit_opens_nothing(table, rows):
+    def step(count):
+        old = [part(table.rows(), source=name, tag="v1", lineage=1) for name in "abc"]
+        return old + [part(table.rows(100, count), source=name, tag="v2", lineage=2) for name in "abc" if count]
+
+    table.fit(1)
+    table.repeat(36, lambda: step(0))
+    table.fit(2, 100)
+    table.repeat(60, lambda: step(rows))
+    assert table.told == []
+
+
+def test_an_accept_of_three_rows_holds(table):
+    table.repeat(400, lambda: table.rows(count=1))
+    table.repeat(3, lambda: table.rows(100, 1))
+    table.accept()
+    table.repeat(300, lambda: table.rows(100, 1))
+    assert [each.ended_by for each in table.incidents] == ["accepted"]

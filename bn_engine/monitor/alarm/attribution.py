@@ -24,7 +24,6 @@ class Standing(NamedTuple):
 
     verdict: Verdict
     unusual: TroubleFlags
-    gross: TroubleFlags  # those of them that no other mix of healthy rows could give
     open: TroubleFlags  # in its incidents
 
 
@@ -62,7 +61,7 @@ def attribute(
         own = [spreads[kind][name] for kind in _KINDS]
         explained = _any(spread.explains for spread in own)
         excused = _any(_excused(topics, name, spreads[kind]) for kind in _KINDS if _speak_for(whole, by_kind[kind]))
-        of_whole = ((whole.unusual[name] & ~excused) | _any(spread.is_majority for spread in own)) & ~explained
+        of_whole = (whole.unusual[name] | _any(spread.is_majority for spread in own)) & ~excused & ~explained
         if topic.within:
             of_whole = of_whole & may_open["whole"][topic.within]
         if (rule := topic.own_rule("whole", troubled)) is not None:
@@ -104,8 +103,7 @@ def _spreads(
         are_few &= (count > 0) & ((rows < whole.verdict.rows) | (known > 0))
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
-        gross = sum((flags & each.gross[name] for flags, each in shown), nothing)
-        is_doubtful &= (rows < whole.verdict.rows) & ((gross < count) | (peers == count))
+        is_doubtful &= rows < whole.verdict.rows
         causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.disturbs)}
         in_doubt = TroubleFlags(dict.fromkeys(causes, is_doubtful))
         without_them = partial(rest, [feed for feed, own in suspected.items() if own & in_doubt])

@@ -52,9 +52,11 @@ class Moves(Check):
     since: int = 0
     gone: list[str] = field(default_factory=list)  # the labels of the keys that have stopped,
     came: list[str] = field(default_factory=list)  # and of the new ones that have their rows
+    leaving: list[str] = field(default_factory=list)  # new keys whose rows are going back to the old ones
 
     def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:
         counts = {feed: count for feed, verdict in verdicts.items() if (count := verdict.get(RowCount))}
+        self._follow_returns(steps, counts)
         for kind in ("tag", "source", "key"):
             short = {feed: count for feed, count in counts.items() if feed.kind == kind and count.shortfall}
             short = {feed: count for feed, count in short.items() if kind == "tag" or not _was_short(steps[feed])}
@@ -64,17 +66,28 @@ class Moves(Check):
             # One batch under a new source may be a stray, so the old source is still awaited until a second comes.
             is_settled = kind != "source" or any(steps[x].first_step != steps[x].start for x in heirs)
             for feed, count in short.items() if heirs else ():
-                if kind == "key" and not count.rows and feed.label not in self.came:
+                if kind == "key" and not count.rows:
                     self._note_turnover(count.start, feed, heirs)
                 if is_settled:
                     steps[feed].checks[Volume.name].expect(count.rows / max(count.usual, count.rows, 1))
                 count.shortfall = None
-        if self.gone:
-            sending = {feed.label for feed, step in steps.items() if feed.kind == "key" and step.rows}
-            self.gone = [label for label in self.gone if label not in sending]
-            self.came = self.came if self.gone else []
         if verdicts[WHOLE].rows:
             verdicts[WHOLE].findings.append(Turnover(self.since, self.gone, self.came))
+
+    def _follow_returns(self, steps: Mapping[FeedId, Observation], counts: Mapping[FeedId, RowCount]) -> None:
+        """Once old keys send again, the keys that came in their place may stop."""
+        back = [label for label in self.gone if (step := steps.get(FeedId("key", label))) and step.rows]
+        if back:
+            self.leaving = [*dict.fromkeys([*self.leaving, *self.came])][-_MOST_KEYS:]
+            self.gone = [label for label in self.gone if label not in back]
+            self.came = self.came if self.gone else []
+        for feed in [FeedId("key", label) for label in self.leaving]:
+            if feed in counts:
+                counts[feed].shortfall = None
+            if feed not in steps or not steps[feed].rows:
+                self.leaving.remove(feed.label)
+            if feed in steps and not steps[feed].rows:
+                steps[feed].checks[Volume.name].expect(0)
 
     def _note_turnover(self, since: int, gone: FeedId, heirs: list[FeedId]) -> None:
         self.since = since

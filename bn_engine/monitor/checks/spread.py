@@ -8,7 +8,7 @@ import numpy as np
 from bn_core.arrays import Flags, Floats
 from bn_engine.monitor.checks.level import HIGH, LOW, MIDDLE, PLAIN_MEAN, by_points
 from bn_engine.monitor.judging.check import Fault
-from bn_engine.monitor.judging.limits import ROUNDING_OF_A_LEVEL, Limits, Margins, RangeCheck
+from bn_engine.monitor.judging.limits import ACCEPTED_ERRORS, ROUNDING_OF_A_LEVEL, Limits, Margins, RangeCheck
 from bn_engine.monitor.judging.measures import Measure, Measures, define
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.own_faults import Bulk
@@ -56,7 +56,9 @@ class Spread(RangeCheck):
 
     def if_accepted(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
         ratio = np.fmax(np.fmin(limits.high[self.rows] / limits.low[self.rows], math.exp(_MOST_RANGE)), 1)
-        return measures.value[self.rows] / ratio, measures.value[self.rows] * ratio
+        low, high = measures.value[self.rows] / ratio, measures.value[self.rows] * ratio
+        noise = np.exp(ACCEPTED_ERRORS / math.sqrt(measures.rows))  # about that of a Gaussian's width
+        return low / noise, high * noise
 
     def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:
         return {"shape": np.asarray(excess[self.rows].any(axis=0))}

@@ -78,7 +78,7 @@ class Stuck(RangeCheck):
         return next((REPEATS + place for place in np.flatnonzero(self._has_taken_over(excess, value)).tolist()), None)
 
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:
-        verb = "is stuck at" if fault.seen >= TAKEN_OVER else "is"
+        verb = "is stuck at" if fault.seen >= TAKEN_OVER and fault.has_risen else "is"
         if fault.measure == MEASURES[ZEROS].name:
             least = f"a usual {percent(fault.low)} at least"
             before = f"up from {at_most(fault.high)}" if fault.has_risen else f"down from {least}"

@@ -181,7 +181,7 @@ class Volume(Check):
         if any(x.is_surge and x.rows - x.usual >= _NOTABLE_SHARE * verdicts[WHOLE].rows for x in counts.values()):
             for finding in (finding for verdict in verdicts.values() for finding in verdict.findings):
                 finding.excuse()
-        for kind in ("source", "key") if WHOLE in counts else ():
+        for kind in ("tag", "source", "key") if WHOLE in counts else ():
             _pass_shortfalls_on(kind, counts)
         for feed, count in counts.items():
             own = steps[feed].checks[self.name]
@@ -203,7 +203,11 @@ class Volume(Check):
             rows = round(_GROWTH * count.usual) if count and is_backfill else step.rows
             is_usual = self.name not in troubled and not (count and count.is_disturbed)
             self.count(step.start, settings.step, rows, step.uptime, is_usual)
-        self.is_ready |= self.observed + settings.step >= settings.learning and self.busy_steps >= _FEWEST_BUSY_STEPS
+        has_learnt = self.observed + settings.step >= settings.learning and self.busy_steps >= _FEWEST_BUSY_STEPS
+        if has_learnt and not self.is_ready:
+            # A name that has stopped by now may have been a trial or a mistake. It is awaited once it sends again.
+            is_awaited = step.feed == WHOLE or (step.feed.kind == "key" and step.subject.is_known(step.feed))
+            self.is_ready, self.is_retired = True, not (step.rows or is_awaited)
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         """Silence retires the feed. After a shortfall, only that share of the rows is expected."""

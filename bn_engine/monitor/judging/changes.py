@@ -12,7 +12,7 @@ from bn_core.arrays import Flags, Floats
 from bn_core.steps import DAY
 from bn_engine.monitor.judging.blocks import Block
 from bn_engine.monitor.judging.limits import Limits
-from bn_engine.monitor.judging.measures import LEVELS, ROW, ByMeasure, rows_where, typical_width
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, LEVELS, ROW, ByMeasure, rows_where, typical_width
 from bn_engine.monitor.judging.usual import Usual
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed
@@ -68,7 +68,7 @@ class Expectation:
 @dataclass
 class Changes:
     candidate: Block | None = None  # the stand-in that accepting each present trouble would give
-    is_half_seen: ByMeasure | None = None  # where that is from a first step, which had healthy rows too
+    is_half_seen: ByMeasure | None = None  # where that is from a few rows, or a first step with healthy rows too
     expected: Expectation | None = None
     former: Expectation | None = None  # the levels from before an accept,
     may_return: bool = False  # which a rollback may bring back once there is a later fit
@@ -86,6 +86,7 @@ class Changes:
     def expect(self, expectation: Expectation) -> None:
         if expectation.cells.any():
             self.expected = self.expected.updated(expectation) if self.expected else expectation
+            self.former = self.former and self.former.without(expectation.cells)
 
     def arrived(self, values: Values) -> Flags | None:
         """Return the cells whose expected change this step shows, and expect them no longer."""
@@ -119,7 +120,8 @@ class Changes:
         jump = (usual.jump if usual else np.nan) * scale + 0 * low[LEVELS]
         block = Block(values.start, end, 0, 1, measures.rows, low, high, measures.value, jump)
         is_first = cells & np.isnan(earlier.mean if earlier else np.nan)
-        self.is_half_seen = is_first & ~is_kept & _has_healthy_rows(values, limits)
+        is_few = measures.profile.rows < FEWEST_ROWS_A_STEP
+        self.is_half_seen = ~is_kept & ((is_first & _has_healthy_rows(values, limits)) | (cells & is_few))
         self.candidate = earlier.overlaid(block, cells) if earlier else block.without(~cells)
 
     def adopt(self, cells: Flags, replaced: Flags) -> Flags:

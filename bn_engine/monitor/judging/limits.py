@@ -35,7 +35,7 @@ _RANGE_ERRORS = 0.85  # a range of n steps reaches about this times √(2 ln n) 
 _FEWEST_ERRORS = 1.0  # however long the history, the step's own noise counts this much
 _FEWEST_SHARE_ERRORS = 1.5  # it counts more for a share, since one that has always been 0 shows no noise in its range
 _SHARE_UNIT = 0.01  # a share's fault grows by 1 in size for each such part of the way to all rows, or to none
-_ACCEPTED_ERRORS = 2.0  # an accepted step is only a sample, so its measures get so many standard errors on each side
+ACCEPTED_ERRORS = 2.0  # an accepted step is only a sample, so its measures get so many standard errors on each side
 _WHOLE_SHARE = 0.85  # a share of 1 is unusual unless earlier steps reached this
 
 
@@ -151,7 +151,7 @@ class RangeCheck(ABC):
         Nobody knows where in its cycle the step lies, so they reach a whole former range to each side.
         """
         reach = np.nan_to_num((limits.high[self.rows] - limits.low[self.rows]) * scale)
-        down, up = np.nan_to_num(_ACCEPTED_ERRORS * measures.table[1:, self.rows])
+        down, up = np.nan_to_num(ACCEPTED_ERRORS * measures.table[1:, self.rows])
         return measures.value[self.rows] - reach - down, measures.value[self.rows] + reach + up
 
     def troubles(self, excess: Floats) -> dict[str, Flags]:

@@ -91,7 +91,8 @@ class Lineages(Check):
             spans.append(origins[ancestor].span)
             ancestor = origins[ancestor].parent
         if found and ancestor != lineage and (found.usual or np.isnan(spans).all()):
-            found.changes.may_return, found = True, found.inherited()
+            found.changes.may_return = True
+            found = found.inherited()
             for span in reversed(spans):
                 found.changes.expect(Expectation.of_levels(~np.isnan(span[0]), span))
         elif found is None or ancestor != lineage:
@@ -103,6 +104,7 @@ class Lineages(Check):
         now, before = self.latest.used_at, self._known(fit.parent)
         ranges = before.inherited() if before and before.usual and fit.adds else Ranges()
         ranges.adopt(subject, lesson, fit.follows_on)
+        ranges.changes.former, ranges.changes.may_return = None, False
         self.by_lineage[fit.lineage], ranges.taught_at, ranges.used_at = ranges, now, 0
         if before:
             before.changes.may_return = True

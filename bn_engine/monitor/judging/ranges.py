@@ -24,6 +24,7 @@ from bn_engine.tuning import TUNING
 
 _MOST_LESSONS = 64  # blocks while learning
 _CHANNELS_IN_ALL_LESSONS = 1 << 16  # a wide layer has fewer lessons, down to the blocks that any feed keeps
+_RESEMBLANCE = 0.5  # a step resembles an accepted one if it misses that by less than this share of the change
 _MOST_LEFT_OUT = 0.25  # a channel that missed more of the first learning has not seen its cycle, and goes on learning
 
 
@@ -75,7 +76,8 @@ class Ranges:
         """Take in a step's rows, and return those that are to be judged now, if any."""
         self.used_at = rows.start
         usual = self._usual(subject, feed, whole)[0] if rows.profile.rows < FEWEST_ROWS_A_STEP else None
-        return self.waiting.take(subject, rows, usual)
+        expected = self.changes.expected
+        return self.waiting.take(subject, rows, usual, expected.cells[ROW["mean"]] if expected else False)
 
     def judge(self, step: Observation, rows: Joined, whole: "Ranges | None") -> Values:
         values = self.values(step.subject, step.feed, rows, step.start, whole)
@@ -136,13 +138,14 @@ class Ranges:
             changes.expect(Expectation(unjudged, np.full((2, cells.shape[1]), np.nan)))
         if candidate is None:
             return
-        is_half = is_seen & (False if changes.is_half_seen is None else changes.is_half_seen)
-        changes.expect(Expectation(is_half, span_of(candidate)))
+        is_half = cells & (False if changes.is_half_seen is None else changes.is_half_seen)
+        change = np.abs(candidate.mean - (self.usual.typical if self.usual else 0))[ROW["middle"]]
+        changes.expect(Expectation(is_half, span_of(candidate) + np.outer([-1, 1], _RESEMBLANCE * change)))
         if self.usual:
             former = Expectation.of_levels(
                 is_seen[ROW["mean"]] & ~np.isnan(self.usual.low[ROW["middle"]]), span_of(self.usual)
             )
-            changes.former = former.updated(changes.former) if changes.former else former
+            changes.former, changes.may_return = former.updated(changes.former) if changes.former else former, False
         # A channel that has been usual again keeps its old ranges too, since its fault may have been mended.
         self._relearn(subject, is_seen & ~is_half, cells & (last_usual < candidate.end - subject.settings.step))
 
@@ -168,7 +171,7 @@ class Ranges:
         """Return what a later lineage starts with."""
         parts = {name: copy(getattr(self, name)) for name in ("ready", "learning_since", "track", "changes")}
         heir = replace(self, waiting=Waiting(), **parts)
-        heir.memory.blocks, heir.changes.former, heir.changes.may_return = [*self.memory.blocks], None, False
+        heir.memory.blocks = [*self.memory.blocks]
         return heir
 
     def _usual(self, subject: Subject, feed: FeedId, whole: "Ranges | None") -> tuple[Usual | None, "Ranges | None"]:

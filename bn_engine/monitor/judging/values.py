@@ -84,7 +84,8 @@ class Values(Finding):
         self.excess[~rows_of(self.subject, "gaps")] *= ~channels
 
     def excuse_beside(self, other: "Values") -> "Values":
-        """Drop the unusual values that are slight beside another finding's."""
+        """Drop the unusual values that another finding does not have, or beside whose they are slight."""
+        self.excess *= self.excess * other.excess > 0
         self.excuse(self._sizes().max(axis=0) * _SLIGHT_SIZE < other._sizes().max(axis=0))
         return self
 
