@@ -344,7 +344,8 @@ def _names(incident, fault):
     if not (is_own or (fault.may_be_whole and incident.kind == "whole")):
         return False
     if fault.column is None:
-        return {"silent": "silent", "new keys": "new_values"}[fault.how] in incident.details["present_reasons"]
+        reasons = ["new_values"] if fault.how == "new keys" else ["silent", "volume"] if fault.steps < 2 else ["silent"]
+        return bool({*reasons} & {*incident.details["present_reasons"]})
     return any(x["name"] == fault.column and x["until"] is None for x in incident.details["channels"])
 
 
