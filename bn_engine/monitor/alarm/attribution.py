@@ -24,6 +24,7 @@ class Standing(NamedTuple):
 
     verdict: Verdict
     unusual: TroubleFlags
+    gross: TroubleFlags  # those of them that no other mix of healthy rows could give
     open: TroubleFlags  # in its incidents
 
 
@@ -103,7 +104,9 @@ def _spreads(
         are_few &= (count > 0) & ((rows < whole.verdict.rows) | (known > 0))
         # Leaving out a large subfeed changes the mix too much for a test. Its usual peers speak for the rest instead.
         is_doubtful = are_few & whole.unusual[name] & ((rows < _SMALL_SHARE * whole.verdict.rows) | (peers == count))
-        is_doubtful &= rows < whole.verdict.rows
+        # So they do for a single subfeed with a gross trouble, whose values may have been all of one tail.
+        is_plain = (count == 1) & (peers > 1) & _any(flags & each.gross[name] for flags, each in shown)
+        is_doubtful &= (rows < whole.verdict.rows) & ~is_plain
         causes = {name, *(x.name for x in topics.values() if x.is_in_rows and name in x.disturbs)}
         in_doubt = TroubleFlags(dict.fromkeys(causes, is_doubtful))
         without_them = partial(rest, [feed for feed, own in suspected.items() if own & in_doubt])

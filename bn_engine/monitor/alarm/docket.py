@@ -75,7 +75,7 @@ class Docket:
                     if _has(share.own_anew, later):  # or it is another feed's fault, which this one shows too
                         incident.release(trouble, "worsened", later.since)
                         worsened.append(later.led_by_newcomers(trouble))
-                elif later and _has(share.own, later):
+                elif later and (_has(share.own, later) or trouble.is_like(later)):
                     trouble.extend(later)
                 else:
                     _calm_down(step, verdict, incident, trouble)

@@ -18,6 +18,7 @@ from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 EndedBy = Literal["mended", "accepted", "lasting", "worsened", "muted", "relearnt", "deleted"]
 
 _FIRST_STEPS = 2  # give a trouble its first size, since a fault begins within a step
+_LIKENESS = 0.4  # of a change. If half of the subfeeds are mended, the rest is no longer like it
 _MOST_PAST = 100  # troubles that an incident still lists after they have left it
 _LONGEST_WHAT = 120
 _WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
@@ -82,6 +83,13 @@ class Trouble:
     def worsens_to(self, later: "Trouble") -> bool:
         """Say whether a later step shows a new fault: a far larger one, or a gross one in other members."""
         return self.steps >= _FIRST_STEPS and (later.size >= WORSENING * self.first_size or any(later._newcomers(self)))
+
+    def is_like(self, later: "Trouble") -> bool:
+        """Say whether a later step shows much the same. Then it stays here, even if a subfeed has learnt to see it."""
+        worst, now = self.faults[0], later.faults[0]
+        return worst.measure == now.measure and abs(now.seen - worst.seen) <= _LIKENESS * abs(
+            worst.seen - worst.typical
+        )
 
     def led_by_newcomers(self, earlier: "Trouble") -> "Trouble":
         return replace(self, faults=sorted(self.faults, key=lambda fault: fault not in self._newcomers(earlier)))

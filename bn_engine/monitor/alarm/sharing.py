@@ -10,7 +10,7 @@ from bn_engine.monitor.alarm.attribution import Attribution, Standing, attribute
 from bn_engine.monitor.alarm.docket import Share
 from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.incident import Trouble, as_flags
-from bn_engine.monitor.judging.check import Joined, Observation, TroubleFlags, Verdict
+from bn_engine.monitor.judging.check import GROSS_SIZE, Joined, Observation, TroubleFlags, Verdict
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.parts import Arrival
@@ -48,7 +48,8 @@ def shares(
     def attributed(flags: Mapping[FeedId, TroubleFlags], known: Mapping[FeedId, TroubleFlags]) -> Attribution:
         if len(seen) == 1 or not any(flags.values()):
             return Attribution(dict(flags), None)
-        standings = {x: Standing(verdicts[x], flags[x], known.get(x, nothing)) for x in seen}
+        gross = {x: as_flags(subject, (y for y in shown[x] if y.size >= GROSS_SIZE)) for x in seen}
+        standings = {x: Standing(verdicts[x], flags[x], gross[x], known.get(x, nothing)) for x in seen}
         return attribute(
             subject.topics, standings, partial(_rest, feeds[WHOLE], arrivals, seen[WHOLE], verdicts[WHOLE])
         )

@@ -112,14 +112,14 @@ def _heirs_of_tags(
     The whole feed's noise hides a small tag's rows. Unless other tags have gained as many, the doubt counts against it.
     """
     whole, needed = counts.get(WHOLE), _TAKEN_OVER * _absent_rows(short)
-    if not steps[WHOLE].rows or (whole and whole.shortfall):
-        return []
     others = [feed for feed in steps if feed.kind == "tag" and feed not in short]
     have_gained = sum(steps[x].rows - (counts[x].usual if x in counts else 0) for x in others) >= needed
-    if not have_gained and any(_was_short(steps[feed]) for feed in short):
+    if not steps[WHOLE].rows or (not have_gained and any(_was_short(steps[feed]) for feed in short)):
         return []
-    lost = whole.usual - whole.rows + math.sqrt(whole.usual) * (-_ERRORS if have_gained else 1) if whole else 0
-    return [WHOLE] if lost < needed else []
+    lost, noise = (whole.usual - whole.rows, math.sqrt(whole.usual)) if whole else (0, 0)
+    of_sources = _absent_rows({x: count for x, count in counts.items() if x.kind == "source" and count.shortfall})
+    doubt = -_ERRORS * noise - of_sources if have_gained else noise
+    return [WHOLE] if lost + doubt < needed else []
 
 
 def _new_names(kind: str, short: Mapping[FeedId, RowCount], steps: Mapping[FeedId, Observation]) -> list[FeedId]:

@@ -107,11 +107,14 @@ class _VolumeTopic(Topic):
         return suspects.columns
 
     def is_all_of_it(self, suspects: Suspects) -> bool:
-        def lacking(verdict: Verdict) -> float:
-            count = verdict.get(RowCount)
-            return count.absent_rows if count else 0
-
-        return sum(map(lacking, suspects.verdicts)) >= _EXPLAINED_SHARE * lacking(suspects.whole)
+        """They must lack much of what the whole feed lacks, and the other rows must not be too few as well."""
+        whole, own = suspects.whole.get(RowCount), [x for each in suspects.verdicts if (x := each.get(RowCount))]
+        if whole is None or whole.shortfall is None:
+            return True
+        short = [count for count in own if count.shortfall]
+        seen, usual = whole.rows - sum(x.rows for x in short), max(whole.usual - sum(x.usual for x in short), 0)
+        is_rest_usual = seen >= _RECOVERED_SHARE * usual - math.sqrt(usual)
+        return is_rest_usual and sum(x.absent_rows for x in short) >= _EXPLAINED_SHARE * whole.absent_rows
 
 
 @dataclass
@@ -307,8 +310,9 @@ def _pass_shortfalls_on(kind: str, counts: Mapping[FeedId, RowCount]) -> None:
     whole, peers = counts[WHOLE], {feed: count for feed, count in counts.items() if feed.kind == kind}
     short = [count for count in peers.values() if count.shortfall]
     if short and sum(count.absent_rows for count in short) >= _NOTABLE_SHARE * whole.usual:
-        for feed in counts.keys() - peers.keys():
-            counts[feed].is_disturbed = True
+        least = min(count.shortfall.share for count in short if count.shortfall)
+        for other in (counts[feed] for feed in counts.keys() - peers.keys()):
+            other.is_disturbed |= not other.shortfall or other.shortfall.share > least
         if 2 * len(short) > max(len(peers), 2) and whole.rows < _LOW_SHARE * whole.usual and not whole.shortfall:
             whole.start = max(count.start for count in short)
             whole.shortfall = Shortfall(whole.start, whole.rows, whole.usual, not whole.rows)
