@@ -18,6 +18,7 @@ WIDTH = define(Measure("width", "spread", rank=50, is_jumpy=True, needs_many_row
 SIGMA = define(Measure("sigma", "spread", rank=51, is_jumpy=True, needs_many_rows=True))  # judged only without points
 
 _LEAST_LOG = 0.25  # the least change that counts, as a logarithm
+_MANY_ROWS = 100  # the width of fewer is noisier than an accepted range allows for
 _MOST_RANGE = 2.0  # the learnt range counts as at most this logarithm. It is infinite if a step was constant
 _FAULT_FACTOR = 10.0  # a history's spread is a fault at this factor from the bulk's, as after a change of unit
 
@@ -57,7 +58,7 @@ class Spread(RangeCheck):
     def if_accepted(self, measures: Measures, limits: Limits, scale: Floats) -> tuple[Floats, Floats]:
         ratio = np.fmax(np.fmin(limits.high[self.rows] / limits.low[self.rows], math.exp(_MOST_RANGE)), 1)
         low, high = measures.value[self.rows] / ratio, measures.value[self.rows] * ratio
-        noise = np.exp(ACCEPTED_ERRORS / math.sqrt(measures.rows))  # about that of a Gaussian's width
+        noise = math.exp(ACCEPTED_ERRORS * max(measures.rows**-0.5 - _MANY_ROWS**-0.5, 0))
         return low / noise, high * noise
 
     def implies(self, excess: Floats, measures: Measures) -> dict[str, Flags]:

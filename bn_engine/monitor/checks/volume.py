@@ -113,7 +113,7 @@ class _VolumeTopic(Topic):
             return True
         short = [count for count in own if count.shortfall]
         seen, usual = whole.rows - sum(x.rows for x in short), max(whole.usual - sum(x.usual for x in short), 0)
-        is_rest_usual = seen >= _RECOVERED_SHARE * usual - math.sqrt(usual)
+        is_rest_usual = seen >= _RECOVERED_SHARE * usual - _ERRORS / 2 * math.sqrt(usual)
         return is_rest_usual and sum(x.absent_rows for x in short) >= _EXPLAINED_SHARE * whole.absent_rows
 
 

@@ -163,6 +163,7 @@ class Lineages(Check):
     def _shelve(self, lineage: int) -> None:
         """Keep a lineage that does not serve out of the record that each step writes."""
         ranges = self.by_lineage.pop(lineage)
+        ranges.waiting.release()  # or they would be judged with the rows of a much later time
         blocks, others = ranges.memory.blocks, [x for x in self._shelf if x.lineage != lineage]
         idle = sorted((x for x in others if x.ranges), key=_last_wanted)
         kept = [x for x in others if not x.ranges] + idle[1 - _MOST_SHELVED :]

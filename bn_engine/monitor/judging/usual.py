@@ -69,7 +69,7 @@ class Usual:
             high=np.fmax(high, stand_in.high),
             typical=np.where(np.isnan(typical), stand_in.mean, typical),
             pace=np.fmax(self.pace, stand_in.jump),
-            jump=np.where(levels, np.maximum(self.jump, stand_in.jump), self.jump),
+            jump=np.where(levels & np.isnan(stand_in.jump), np.nan, np.fmax(self.jump, stand_in.jump)),
             drift=np.where(levels, np.nan_to_num(self.drift), self.drift),
             seen=np.where(levels.any(axis=0), np.maximum(seen, _STAND_IN_STEPS), seen),
         )
