@@ -15,6 +15,7 @@ from bn_engine.monitor.judging.limits import VALUES
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, FeedKind
 
 _SMALL_SHARE = 0.25  # subfeeds with less of the rows answer for the whole feed only if it is usual without them
+_STIRRING_SHARE = 0.1  # an incident in so many of the rows accounts for slight troubles in the feeds that share them
 _FEWEST_FOR_MAJORITY = 3  # so many subfeeds with one trouble, if they are most of them, make it the whole feed's
 _KINDS: tuple[FeedKind, ...] = ("key", "source", "tag")  # of two that hold the same rows, the first answers
 
@@ -38,6 +39,7 @@ class _Spread(NamedTuple):
 
     suspects: Array
     rows: Array  # that they hold
+    is_reported: Flags  # by subfeeds that hold enough rows to stir the others
     is_majority: Flags
     is_confined: Flags  # to these suspects,
     explains: Flags  # and large enough there to account for the whole feed's
@@ -76,7 +78,15 @@ def attribute(
                 common = common & _any(x[topic.within] for x in (may_open[kind], may_open["whole"], whole.open))
             may_open[kind][name] = common if (rule := topic.own_rule(kind, troubled)) is None else rule
 
-    owned = {feed: each.unusual & (may_open[feed.kind] + each.open) for feed, each in standings.items() if each.unusual}
+    stirred = {
+        kind: TroubleFlags({x: _any(spreads[y][x].is_reported for y in _KINDS if y != kind) for x in topics})
+        for kind in _KINDS
+    }
+    owned = {
+        feed: each.unusual & (may_open[feed.kind] - (stirred.get(feed.kind, TroubleFlags()) - each.gross) + each.open)
+        for feed, each in standings.items()
+        if each.unusual
+    }
     unseen = may_open["whole"] - whole.unusual
     showing = [feed for kind in _KINDS for feed, each in by_kind[kind].items() if each.unusual & unseen]
     witness = max(showing, key=lambda feed: standings[feed].verdict.rows, default=None)
@@ -115,7 +125,10 @@ def _spreads(
             topic.is_confined_to(suspects),
             (2 * showing > peers - known) & (showing >= _FEWEST_FOR_MAJORITY) & topic.is_in_rows,
         )
-        spreads[name] = _Spread(count, rows, is_majority, is_confined, is_confined & topic.is_all_of_it(suspects))
+        is_reported = (known > 0) & (rows >= _STIRRING_SHARE * whole.verdict.rows)
+        spreads[name] = _Spread(
+            count, rows, is_reported, is_majority, is_confined, is_confined & topic.is_all_of_it(suspects)
+        )
     return spreads
 
 

@@ -18,7 +18,7 @@ from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 EndedBy = Literal["mended", "accepted", "lasting", "worsened", "muted", "relearnt", "deleted"]
 
 _FIRST_STEPS = 2  # give a trouble its first size, since a fault begins within a step
-_LIKENESS = 0.4  # of a change. If half of the subfeeds are mended, the rest is no longer like it
+_LIKENESS = 0.6  # of a change must remain. If half of the subfeeds are mended, the rest is no longer like it
 _MOST_PAST = 100  # troubles that an incident still lists after they have left it
 _LONGEST_WHAT = 120
 _WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
@@ -85,11 +85,10 @@ class Trouble:
         return self.steps >= _FIRST_STEPS and (later.size >= WORSENING * self.first_size or any(later._newcomers(self)))
 
     def is_like(self, later: "Trouble") -> bool:
-        """Say whether a later step shows much the same. Then it stays here, even if a subfeed has learnt to see it."""
+        """Say whether a later step shows about as much. Then it stays here, even if a subfeed has learnt to see it."""
         worst, now = self.faults[0], later.faults[0]
-        return worst.measure == now.measure and abs(now.seen - worst.seen) <= _LIKENESS * abs(
-            worst.seen - worst.typical
-        )
+        change = worst.seen - worst.typical
+        return worst.measure == now.measure and (now.seen - worst.typical) * change >= _LIKENESS * change**2
 
     def led_by_newcomers(self, earlier: "Trouble") -> "Trouble":
         return replace(self, faults=sorted(self.faults, key=lambda fault: fault not in self._newcomers(earlier)))

@@ -185,7 +185,7 @@ class Volume(Check):
             for finding in (finding for verdict in verdicts.values() for finding in verdict.findings):
                 finding.excuse()
         for kind in ("tag", "source", "key") if WHOLE in counts else ():
-            _pass_shortfalls_on(kind, counts)
+            _pass_shortfalls_on(kind, counts, steps[WHOLE].start)
         for feed, count in counts.items():
             own = steps[feed].checks[self.name]
             if own.is_disturbed and not count.is_disturbed and count.rows:  # the rows that it lacked were another's
@@ -210,7 +210,8 @@ class Volume(Check):
         if has_learnt and not self.is_ready:
             # A name that has stopped by now may have been a trial or a mistake. It is awaited once it sends again.
             is_awaited = step.feed == WHOLE or (step.feed.kind == "key" and step.subject.is_known(step.feed))
-            self.is_ready, self.is_retired = True, not (step.rows or is_awaited)
+            self.is_ready = True
+            self.is_retired |= not (step.rows or is_awaited)
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         """Silence retires the feed. After a shortfall, only that share of the rows is expected."""
@@ -305,14 +306,15 @@ class Volume(Check):
         return self.silence > factor * (self.longest_silence + settings.step)
 
 
-def _pass_shortfalls_on(kind: str, counts: Mapping[FeedId, RowCount]) -> None:
-    """The whole feed is short if it has few rows and most of its subfeeds are short, however much it varies."""
+def _pass_shortfalls_on(kind: str, counts: Mapping[FeedId, RowCount], now: int) -> None:
+    """A whole feed with few rows is short, however much it varies, if most subfeeds are or one has just become so."""
     whole, peers = counts[WHOLE], {feed: count for feed, count in counts.items() if feed.kind == kind}
     short = [count for count in peers.values() if count.shortfall]
     if short and sum(count.absent_rows for count in short) >= _NOTABLE_SHARE * whole.usual:
         least = min(count.shortfall.share for count in short if count.shortfall)
         for other in (counts[feed] for feed in counts.keys() - peers.keys()):
             other.is_disturbed |= not other.shortfall or other.shortfall.share > least
-        if 2 * len(short) > max(len(peers), 2) and whole.rows < _LOW_SHARE * whole.usual and not whole.shortfall:
+        is_telling = 2 * len(short) > max(len(peers), 2) or all(count.start == now for count in short)
+        if is_telling and whole.rows < _LOW_SHARE * whole.usual and not whole.shortfall:
             whole.start = max(count.start for count in short)
             whole.shortfall = Shortfall(whole.start, whole.rows, whole.usual, not whole.rows)

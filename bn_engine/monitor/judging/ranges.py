@@ -132,8 +132,11 @@ class Ranges:
         changes, candidate = self.changes, self.changes.candidate
         last_usual = np.zeros(1) if self.track.at is None else self.track.at
         is_seen = cells & ~np.isnan(candidate.mean if candidate else np.nan)
+        is_unseen = cells & ~is_seen.any(axis=0)
+        if (is_unseen & self.unknown).any():
+            self._start_over(subject, is_unseen & self.unknown)
         if since is not None:
-            unjudged = cells & ~is_seen.any(axis=0) & (last_usual < since)
+            unjudged = is_unseen & ~self.unknown & (last_usual < since)
             unjudged[ROW["commonest_share"]] = False  # or it would accept a value that gets stuck meanwhile
             changes.expect(Expectation(unjudged, np.full((2, cells.shape[1]), np.nan)))
         if candidate is None:
@@ -194,9 +197,20 @@ class Ranges:
             seconds = max(subject.settings.learning, TUNING.learning.moving_seconds)
             self.changes.learn_anew(np.asarray(cells.any(axis=0)), seconds)
             self.track.lose(cells[ROW["mean"]])
-            self.fresh = self.fresh and self.fresh.without(cells & replaced)
-            self.memory.blocks = [block.without(cells & replaced) for block in self.memory.blocks]
-            self.usual = self.usual and Usual.of(self.memory.blocks)
+            self._forget(cells & replaced)
+
+    def _start_over(self, subject: Subject, cells: Flags) -> None:
+        """Begin to learn these cells again, which are not judged yet and may have changed unseen."""
+        self._forget(cells)
+        if self.usual:
+            self.changes.learn_anew(np.asarray(cells.any(axis=0)), subject.settings.learning)
+        else:
+            self.left_out = np.where(cells.any(axis=0), self.steps, 0.0 if self.left_out is None else self.left_out)
+
+    def _forget(self, cells: Flags) -> None:
+        self.fresh = self.fresh and self.fresh.without(cells)
+        self.memory.blocks = [block.without(cells) for block in self.memory.blocks]
+        self.usual = self.usual and Usual.of(self.memory.blocks)
 
     def _add(self, block: Block, learning_seconds: int) -> None:
         """Take a step for usual. It counts only from a later step on, in case it holds the start of a fault."""
