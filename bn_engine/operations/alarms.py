@@ -123,9 +123,9 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, fit: Fit, as_ad
     subject, has_feeds = _lock(core, session, [draft.head])
     stored = {FeedId(kind, label) for kind, label, _ in alarms.feed_states(session, name)} if has_feeds else set()
     _require_room_for_keys(name, stored | lessons.by_feed.keys())
-    timeline = saving.load(session, lambda: nullcontext(session), subject, sorted(stored & lessons.by_feed.keys()))
-    for identity, lesson in lessons.by_feed.items():
-        timeline.feed(identity).teach(lesson, fit)
+    wanted = sorted(feed for feed in stored if feed in lessons.by_feed or feed.kind == "tag")
+    timeline = saving.load(session, lambda: nullcontext(session), subject, wanted)
+    timeline.teach(lessons.by_feed, fit, core.clock.now())
     Changes.of(core.cache, timeline).store(session)
 
 

@@ -250,7 +250,7 @@ def test_replacing_what_is_usual_ends_its_incident(client):
     client.fit(name, history, replace=True)
     assert client.incident(incident.id).state == "open"
     client.fit(name, history.assign(price=history.price * 100), time="when", step=2, replace=True)
-    assert client.incident(incident.id).state == "ended"
+    assert client.incident(incident.id).ended_by == "relearnt"
 
 
 def test_rows_without_a_usable_key_are_recorded_in_the_whole_feed(client):

@@ -17,6 +17,8 @@ from bn_engine.monitor.alarm.feed import Feed
 from bn_engine.monitor.alarm.incident import Incident, Trouble, as_flags
 from bn_engine.monitor.alarm.sharing import feeds_of, shares
 from bn_engine.monitor.judging.check import Acceptance, Observation, TroubleFlags, Verdict
+from bn_engine.monitor.judging.lineages import Fit
+from bn_engine.monitor.judging.ranges import Lesson
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.parts import Arrival, Served
 
@@ -95,6 +97,19 @@ class Timeline:
                 if lasting:
                     feed.docket.close(incident, lasting, "lasting", max(each.until for each in lasting))
                     self.accept_elsewhere(self._accept(feed.id, lasting))
+
+    def teach(self, lessons: Mapping[FeedId, Lesson], fit: Fit, now: float) -> None:
+        """Teach a fit's lessons, and end the troubles that they make usual, unless pinned traffic shows them."""
+        tags = (feed.docket for feed in self.feeds.values() if feed.id.kind == "tag")
+        pinned = {trouble.key for docket in tags for trouble in [*docket.reported, *docket.unreported]}
+        for identity, lesson in lessons.items():
+            feed = self.feed(identity)
+            feed.teach(lesson, fit)
+            for incident in list(feed.docket.incidents):
+                faults = ((x, x.faults[0]) for x in incident.troubles if x.key not in pinned)
+                usual = [trouble for trouble, fault in faults if lesson.shows(self.subject, fault)]
+                feed.docket.close(incident, usual, "relearnt", int(now))
+                self._record(incident)
 
     def mute(self, now: int) -> None:
         """Apply the subject's muted channels to the open incidents."""

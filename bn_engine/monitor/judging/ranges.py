@@ -10,9 +10,9 @@ import numpy as np
 from bn_core.arrays import Flags
 from bn_engine.monitor.judging.blocks import Block, Memory, extended, in_equal_runs
 from bn_engine.monitor.judging.changes import Changes, Expectation, span_of
-from bn_engine.monitor.judging.check import Joined, Observation
+from bn_engine.monitor.judging.check import Fault, Joined, Observation
 from bn_engine.monitor.judging.limits import Limits, Margins
-from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, ROW
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, ROW, in_plain_units
 from bn_engine.monitor.judging.own_faults import OwnFault, set_aside
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.track import Track
@@ -25,6 +25,7 @@ from bn_engine.tuning import TUNING
 _MOST_LESSONS = 64  # blocks while learning
 _CHANNELS_IN_ALL_LESSONS = 1 << 16  # a wide layer has fewer lessons, down to the blocks that any feed keeps
 _RESEMBLANCE = 0.5  # a step resembles an accepted one if it misses that by less than this share of the change
+_TAUGHT_WITHIN = 0.25  # likewise for a history and a fault. In doubt, the next steps decide
 _MOST_LEFT_OUT = 0.25  # a channel that missed more of the first learning has not seen its cycle, and goes on learning
 
 
@@ -43,6 +44,14 @@ class Lesson(NamedTuple):
         if faults and faults[-1].start == blocks[-1].start:
             track.lose(np.isin(np.arange(kept[-1].low.shape[1]), list(faults[-1].reasons)))
         return cls(in_equal_runs(kept, TUNING.learning.blocks), faults, track)
+
+    def shows(self, subject: Subject, fault: Fault) -> bool:
+        """Say whether the history's typical step resembles a fault."""
+        place = None if fault.channel is None else subject.place_among_watched(fault.channel)
+        if place is None or fault.measure not in ROW:
+            return False
+        typical = in_plain_units(Usual.of(self.blocks).typical)[ROW[fault.measure], place]
+        return bool(abs(fault.seen - typical) < _TAUGHT_WITHIN * abs(fault.seen - fault.typical))
 
 
 @dataclass
