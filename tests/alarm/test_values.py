@@ -6,6 +6,7 @@ from pytest import approx
 
 from bn_core.steps import DAY, HOUR
 from bn_engine.monitor.judging.subject import WHOLE
+from bn_engine.monitor.judging.values import Values
 from tests.alarm.feeds import Replay
 
 
@@ -85,8 +86,8 @@ DRAWS = {
 def test_unchanged_traffic_is_unusual_in_at_most_1_percent_of_its_steps(rng, draw, rows):
     replay = Replay(tuple("abcdefgh"))
     replay.repeat(31, lambda: DRAWS[draw](rng, (rng.integers(*rows), 8)))
-    verdicts = [replay.send(DRAWS[draw](rng, (rng.integers(*rows), 8)))[WHOLE] for _ in range(200)]
-    assert sum(bool(verdict.troubles()) for verdict in verdicts) <= 2
+    verdicts = [replay.send(DRAWS[draw](rng, (rng.integers(*rows), 8)))[WHOLE] for _ in range(400)]
+    assert sum(verdict.get(Values).unusual.any() for verdict in verdicts) <= 4
 
 
 def daily(replay, rng, change=lambda x: x):

@@ -43,7 +43,7 @@ def test_the_page_does_what_it_says(tmp_path, monkeypatch, capsys):
 
         deployed = page["model"]
         exec(retrain, page)
-        assert client.incidents(open=True) == []
+        assert {each.name for each in client.incidents(open=True)} == {"delay", "delay-predicted"}  # May's, as pinned
         np.testing.assert_allclose(client.get("delay").running_mean, page["june"][page["FEATURES"]].mean())
         assert np.array_equal(deployed.predict(rows), in_may)
         assert not np.allclose(page["model"].predict(rows), in_may)

@@ -19,7 +19,7 @@ from bn_engine.monitor.judging.check import Acceptance, Check, Observation, Trou
 from bn_engine.monitor.judging.lineages import Fit, Lineages
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.ranges import Lesson
-from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
+from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed
 
@@ -187,7 +187,7 @@ class Feed:
         return incidents
 
     def teach(self, lesson: Lesson, fit: Fit) -> None:
-        self.lineages.teach(self.subject, lesson, fit, self.id == WHOLE)
+        self.lineages.teach(self.subject, lesson, fit, self.id)
         self.state.from_file = True
 
     def teach_volume(self, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()) -> None:

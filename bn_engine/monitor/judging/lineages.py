@@ -13,18 +13,19 @@ import numpy as np
 
 from bn_core.arrays import Floats
 from bn_core.steps import HOUR
-from bn_engine.monitor.judging.blocks import Block, Memory
+from bn_engine.monitor.judging.blocks import Block, Memory, in_equal_runs
 from bn_engine.monitor.judging.changes import Expectation, span_of
 from bn_engine.monitor.judging.check import Acceptance, Check, Fault, Joined, Observation, TroubleFlags, Verdict
 from bn_engine.monitor.judging.measures import ROW
 from bn_engine.monitor.judging.ranges import Lesson, Ranges
-from bn_engine.monitor.judging.subject import Subject
+from bn_engine.monitor.judging.subject import WHOLE, FeedId, Subject
 from bn_engine.monitor.judging.usual import Usual
 from bn_engine.monitor.judging.values import Values, cells_of
 from bn_engine.monitor.packing import Packed
+from bn_engine.tuning import TUNING
 
 _MOST_SHELVED = 8  # lineages. Those that have neither served nor been taught for longest are forgotten
-_MOST_AT_HAND = 4  # after a fit. Candidates that never serve would otherwise pile up in the record
+_MOST_SHELVED_OF_A_KEY = 3  # a table can have ten thousand keys
 _MOST_ORIGINS = 16  # a subfeed that has sent nothing under any of so many fits learns anew
 
 
@@ -100,7 +101,7 @@ class Lineages(Check):
             found.memory.blocks = []
         return self.by_lineage.setdefault(lineage, found)
 
-    def teach(self, subject: Subject, lesson: Lesson, fit: Fit, is_whole: bool) -> None:
+    def teach(self, subject: Subject, lesson: Lesson, fit: Fit, feed: FeedId) -> None:
         now, before = self.latest.used_at, self._known(fit.parent)
         ranges = before.inherited() if before and before.usual and fit.adds else Ranges()
         ranges.adopt(subject, lesson, fit.follows_on)
@@ -108,11 +109,11 @@ class Lineages(Check):
         self.by_lineage[fit.lineage], ranges.taught_at, ranges.used_at = ranges, now, 0
         if before:
             before.changes.may_return = True
-        if is_whole and fit.lineage != fit.parent:
+        if feed == WHOLE and fit.lineage != fit.parent:
             origin = Origin(fit.parent, _changed_span(Usual.of(lesson.blocks), before.usual if before else None))
             self.origins = dict([*self.origins.items(), (fit.lineage, origin)][-_MOST_ORIGINS:])
-        if len(self.by_lineage) > _MOST_AT_HAND:
-            self._shelve(min(self.by_lineage.keys() - {fit.lineage}, key=lambda each: self.by_lineage[each].used_at))
+        for lineage in [x for x, other in self.by_lineage.items() if other is not ranges and not other.used_at]:
+            self._shelve(lineage, feed)
 
     def take(self, step: Observation) -> None:
         for lineage, profile in step.arrived.items():
@@ -139,7 +140,7 @@ class Lineages(Check):
         for lineage, ranges in list(self.by_lineage.items()):
             ranges.finish_learning(step.subject, step.checks["volume"].observed)
             if step.arrived and step.start - ranges.used_at > max(HOUR, step.subject.settings.step):
-                self._shelve(lineage)
+                self._shelve(lineage, step.feed)
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         cells = cells_of(subject, acceptance.troubles)
@@ -160,14 +161,17 @@ class Lineages(Check):
     def _blocks(self, lineage: int) -> list[Block]:
         return [block for each in self._shelf if each.lineage == lineage for block in each.blocks]
 
-    def _shelve(self, lineage: int) -> None:
-        """Keep a lineage that does not serve out of the record that each step writes."""
+    def _shelve(self, lineage: int, feed: FeedId) -> None:
+        """Keep a lineage that does not serve out of the record that each step writes, and in fewer blocks."""
         ranges = self.by_lineage.pop(lineage)
         ranges.waiting.release()  # or they would be judged with the rows of a much later time
-        blocks, others = ranges.memory.blocks, [x for x in self._shelf if x.lineage != lineage]
-        idle = sorted((x for x in others if x.ranges), key=_last_wanted)
-        kept = [x for x in others if not x.ranges] + idle[1 - _MOST_SHELVED :]
-        self._shelf[:] = [*kept, Recollection(lineage, blocks, ranges)]
+        if ranges.usual and not any(block.accepted for block in ranges.memory.blocks):
+            ranges.memory.blocks = in_equal_runs(ranges.memory.blocks, TUNING.learning.eras)
+        others = [each for each in self._shelf if each.lineage != lineage]
+        idle = sorted((each for each in others if each.ranges), key=_last_wanted)
+        most = _MOST_SHELVED_OF_A_KEY if feed.kind == "key" else _MOST_SHELVED
+        kept = [each for each in others if each.lineage in self.by_lineage] + idle[1 - most :]
+        self._shelf[:] = [*kept, Recollection(lineage, ranges.memory.blocks, ranges)]
 
     def _known(self, lineage: int) -> Ranges | None:
         """Return a lineage's ranges if the feed has any, and take them from the shelf if they are there."""
