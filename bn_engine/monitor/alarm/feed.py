@@ -166,8 +166,10 @@ class Feed:
         if self.volume.lacking:
             return self.volume.lacking.share
         counts = np.zeros((0, 3)) if self.state.counts is None else self.state.counts
-        _, rows, usual = counts[(counts[:, _START] >= since) & (counts[:, _USUAL] > 0), :3].sum(axis=0).tolist()
-        return float(min(rows / usual, 1)) if usual >= FEWEST_ROWS_A_STEP else otherwise
+        rows, usual = counts[(counts[:, _START] >= since) & (counts[:, _USUAL] > 0)][:, [_ROWS, _USUAL]].T
+        if usual.sum() < FEWEST_ROWS_A_STEP:
+            return otherwise
+        return float(np.minimum(rows, usual).sum() / usual.sum())  # a backfill makes up for no other step
 
     def retire(self, now: int) -> list[Incident]:
         """End the incidents of a feed that sends no more, and return them. If it comes back broken, new ones open."""
