@@ -1,4 +1,4 @@
-"""What is usual for a feed: the range that each measure has kept to, and how its levels have stand_in."""
+"""What is usual for a feed: the range that each measure has kept to, and how its levels have moved."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Usual:
     typical: ByMeasure
     pace: ByLevel  # the largest jump that was learnt
     jump: ByLevel  # the same, or a larger one that was accepted
-    drift: ByLevel  # how far the range itself has stand_in
+    drift: ByLevel  # how far the range itself has moved
     seen: Packed | None = None  # [C], the steps behind each channel's ranges, unless that is all of them
 
     @classmethod
@@ -83,7 +83,7 @@ def quantile(values: Floats, rank: float) -> Floats:
 
 
 def _least(lows: Floats, discount: Floats) -> Floats:
-    """Return the lowest of the blocks' lows, stand_in towards the next lowest by the discount."""
+    """Return the lowest of the blocks' lows, moved towards the next lowest by the discount."""
     ordered = np.sort(lows, axis=0)
     gap = np.nan_to_num(ordered[min(1, len(lows) - 1)] - ordered[0])
     return np.asarray(ordered[0] + discount * gap)
