@@ -179,6 +179,7 @@ class Client(_Base[httpx.Client]):
     rollback_model = _blocking(calls.models.rollback_model)
     model_drift = _blocking(calls.models.model_drift)
     compare_model = _blocking(calls.models.compare_model)
+    source_moments = _blocking(calls.models.source_moments)
 
     streams = _blocking(calls.streams.streams)
     delete_stream = _blocking(calls.streams.delete_stream)
@@ -264,6 +265,7 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     rollback_model = _awaitable(calls.models.rollback_model)
     model_drift = _awaitable(calls.models.model_drift)
     compare_model = _awaitable(calls.models.compare_model)
+    source_moments = _awaitable(calls.models.source_moments)
 
     streams = _awaitable(calls.streams.streams)
     delete_stream = _awaitable(calls.streams.delete_stream)

@@ -21,8 +21,9 @@ from torch import Tensor
 
 from benchmarks.models.footage import BUGS, normalized, pixels_of, video
 from benchmarks.models.setting import Setting, parser_for, settings
-from bn_client.torch.modules import batchnorm_modules
-from bn_client.torch.passes import Tallies, not_traffic, run
+from bn_client.torch.moments import moments_of
+from bn_client.torch.passes import Runner, not_traffic
+from bn_client.watch.tally import Tallies
 from bn_core.profile.profile import Profile
 from bn_engine import Engine, LayerConfig, Shard
 from bn_engine.clock import Clock
@@ -85,8 +86,8 @@ def report_on(setting: Setting, frames: Tensor) -> Report:
     """Return what `watch` would send."""
     tallies = Tallies()
     with not_traffic(setting.model):
-        run(setting.model, batchnorm_modules(setting.model), frames, tallies.add)
-    return {path: Shard(**vars(tally.traffic())) for path, tally in tallies.items()}
+        Runner(setting.model).run(frames, lambda path, x: tallies[path].add(moments_of(x)))
+    return {path: tally.shard() for path, tally in tallies.items()}
 
 
 def record(setting: Setting, cameras: int) -> Iterator[Step]:

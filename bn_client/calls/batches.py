@@ -9,7 +9,7 @@ from bn_client.data.tables import is_table
 from bn_client.data.wire import batch_body, json_body, read_batch, read_tensors, tensors_body
 from bn_client.documents import Gradients, Offsets
 from bn_core.errors import InvalidInput
-from bn_core.profile.shard import Shard
+from bn_core.profile.shard import Alteration, Shard
 
 Batch = TypeVar("Batch")  # a NumPy array, a torch tensor or a table; the output is of the same kind
 Mode = Literal["train", "infer"]
@@ -291,6 +291,8 @@ def model_moments(
     baseline: bool | Collection[str] = False,
     versions: Mapping[str, int] | None = None,
     unmeasured: int = 0,
+    blank: int = 0,
+    altered: Mapping[str, Alteration] | None = None,
 ) -> Plan[dict[str, int]]:
     """Run `moments` for several layers in one transaction, and return each layer's version.
 
@@ -299,14 +301,18 @@ def model_moments(
         mode, snapshot, idempotency_key, source: As for `moments`.
         baseline: Also merge the shards into the baselines: of all the layers, or of those named.
         versions, unmeasured: With "infer", each layer's version that served, and the rows that a sample left out.
+        blank: With "infer", how many of the measured rows showed nothing.
+        altered: With "infer", how a layer's statistics differ from its version's: "training", "changed" or "renewed".
     >>> client.model_moments({"sensors": [Shard(50, [2.0, 20.0], [1.0, 100.0])]})
     {'sensors': 2}
     """
     served: dict[str, dict[str, Any]] = {name: {"version": version} for name, version in (versions or {}).items()}
     if not isinstance(baseline, bool):  # for the layers named
         served, baseline = served | {name: {"baseline": True} for name in baseline}, False
+    for name, how in (altered or {}).items():
+        served.setdefault(name, {})["altered"] = how
     entries = {name: shards_document(shards) | served.get(name, {}) for name, shards in layers.items()}
-    body = json_body({"layers": entries, **({"unmeasured": unmeasured} if unmeasured else {})})
+    body = json_body({"layers": entries, "unmeasured": unmeasured, "blank": blank})
     key = new_key() if idempotency_key is None else idempotency_key
     query = {"mode": mode, "snapshot": snapshot, "source": source, "baseline": baseline or None}
     response = yield from session.send("POST", "/v1/moments", body, query, key, writes=mode == "train")

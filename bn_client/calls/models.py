@@ -204,6 +204,18 @@ def compare_model(
     return ModelDrift.read(response.json())
 
 
+def source_moments(session: Session, name: str, source: str) -> Plan[list[dict[str, Shard]]]:
+    """Fetch each layer's moments in up to two periods of a source's usual traffic, as `diagnose` uses them.
+
+    Args:
+        name, source: The model's name, and the sender.
+    >>> client.source_moments("cnn", "cam7")
+    []
+    """
+    response = yield from session.send("GET", _path(name, "moments"), None, {"source": source})
+    return [{layer: Shard(**own) for layer, own in each["layers"].items()} for each in response.json()["periods"]]
+
+
 def _write(
     session: Session,
     method: str,

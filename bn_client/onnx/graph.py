@@ -13,6 +13,9 @@ FIELDS = ("weight", "bias", "running_mean", "running_var")  # a node's inputs, a
 # What torch's two exporters, and ONNX Runtime, call the tensors of a convolution that has swallowed its BatchNorm.
 # Quantizing them, or casting them, adds to the end of the name.
 _FOLDED_TENSOR = re.compile(r"onnx::Conv_\d+|.*\.weight_bias|ConvBnFusion_")
+# A node that had a bias keeps its tensors' names. But torch's default exporter notes on it what it was made from.
+_ORIGIN_NOTES = ("pkg.onnxscript.rewriter.rule_name", "pkg.torch.onnx.fx_node")
+_FOLDED_ORIGIN = re.compile(r"FuseBatchNorm|target=torch\.ops\.aten\.\w*batch_norm")
 _LONGEST_PATH = 150  # which leaves room for a prefix. Converters from TensorFlow write far longer names
 
 
@@ -67,9 +70,10 @@ def settings_of(node: NodeProto) -> tuple[float, float]:
     return given.get("epsilon", 1e-5), round(1 - given.get("momentum", 0.9), 9)
 
 
-def shows_folding(tensors: Iterable[str]) -> bool:
+def shows_folding(node: NodeProto, tensors: Iterable[str]) -> bool:
     """Say whether a node with these weights has swallowed a BatchNorm. Folding may also leave no trace."""
-    return any(map(_FOLDED_TENSOR.match, tensors))
+    notes = (each.value for each in getattr(node, "metadata_props", ()) if each.key in _ORIGIN_NOTES)
+    return any(map(_FOLDED_TENSOR.match, tensors)) or any(map(_FOLDED_ORIGIN.search, notes))
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -1,17 +1,15 @@
 """Measuring a graph's points: a copy of the graph that gives their moments in place of its outputs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from bn_client.onnx.graph import FIELDS, find_constants, settings_of
-from bn_client.onnx.points import Model, Point, find_points, read_model, title
+from bn_client.onnx.points import Model, Point, batch_input, find_points, folder_of, read_model, title
+from bn_client.watch.tally import BatchMoments
 from bn_core.errors import InvalidInput
-from bn_core.profile.moments import pooled
-from bn_core.profile.shard import Shard
 
 Feed = Mapping[str, Any]
 
@@ -19,67 +17,40 @@ _OWN = "bn_client/"  # begins the names that are added to a graph
 _AXES_AS_INPUT = 18  # the opset from which ReduceMean takes its axes as an input
 
 
-class Inputs(NamedTuple):
-    """Of one layer's inputs. A batch that is not finite counts only as skipped."""
-
-    values: int  # how many each channel had
-    rows: int
-    skipped_values: int
-    skipped_rows: int
-    mean: NDArray[np.float64]
-    squares: NDArray[np.float64]  # the sum of squared deviations from the mean
-
-    @classmethod
-    def of(cls, mean: NDArray[Any], var: NDArray[Any], shape: NDArray[np.int64]) -> "Inputs":
-        values, rows = int(shape.prod()) // mean.size, int(shape[0])
-        if not np.isfinite(var).all():
-            return cls(0, 0, values, rows, np.zeros(mean.size), np.zeros(mean.size))
-        return cls(values, rows, 0, 0, mean.ravel().astype(np.float64), values * var.ravel().astype(np.float64))
-
-    def merged(self, other: "Inputs | None") -> "Inputs":
-        if other is None:
-            return self
-        values, mean, squares = pooled(*((each.values, each.mean, each.squares) for each in (self, other)))
-        return Inputs(
-            values=values,
-            rows=self.rows + other.rows,
-            skipped_values=self.skipped_values + other.skipped_values,
-            skipped_rows=self.skipped_rows + other.skipped_rows,
-            mean=mean,
-            squares=squares,
-        )
-
-    def shard(self) -> Shard:
-        var = self.squares / max(self.values, 1)
-        return Shard(self.values, self.mean, var, self.rows + self.skipped_rows, self.skipped_values or None)
-
-
 class Meter:
     """Outputs within a graph keep its nodes from being fused, which changes its results. So this never serves."""
 
     def __init__(self, model: Model, options: Any = None, **session: Any) -> None:
         """`options` and `session` are for `onnxruntime.InferenceSession`."""
-        copy = read_model(model)
+        copy, folder = read_model(model), folder_of(model)
         self.points = find_points(copy, title(model))
-        self.batchnorms = _batchnorms(copy, self.points)  # those whose numbers the graph still has, as layers
+        self.batch_input = batch_input(copy, self.points[0])
+        self.batchnorms = _batchnorms(copy, self.points, folder)  # those whose numbers the graph still has, as layers
         _give_moments(copy, self.points)
         if options is None:
             options = runtime().SessionOptions()
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it is idle most of the time
+        if folder:  # weights in other files stay there, since a graph of over 2 GB cannot be serialized
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         try:
             self._session = runtime().InferenceSession(copy.SerializeToString(), options, **session)
         except Exception as error:  # ONNX Runtime's errors have no common class
             raise InvalidInput("invalid_value", f"ONNX Runtime cannot load {title(model)}: {error}") from None
 
-    def measure(self, feed: Feed) -> dict[str, Inputs]:
-        """Return each layer's moments for one batch, by path."""
+    def measure(self, feed: Feed) -> Iterator[tuple[str, BatchMoments]]:
+        """Return each point's path and moments for one batch."""
         outputs = self._session.run(None, feed)
-        found: dict[str, Inputs] = {}
-        for index, point in enumerate(self.points):
-            mean, var, shape = outputs[3 * index : 3 * index + 3]
-            if shape.all():
-                found[point.path] = Inputs.of(mean, var, shape).merged(found.get(point.path))
-        return found
+        return (
+            (point.path, BatchMoments(int(shape.prod()) // mean.size, int(shape[0]), mean.ravel(), var.ravel()))
+            for point, mean, var, shape in zip(self.points, outputs[::3], outputs[1::3], outputs[2::3], strict=True)
+            if shape.all()
+        )
+
+    def rows_of(self, feed: Feed) -> int:
+        """Return the number of inputs in a feed, without running it."""
+        value = feed.get(self.batch_input, [None])
+        shape = [len(value)] if isinstance(value, list) else value.shape() if callable(value.shape) else value.shape
+        return int(shape[0]) if len(shape) else 1
 
 
 def runtime() -> Any:
@@ -91,13 +62,14 @@ def runtime() -> Any:
     return onnxruntime
 
 
-def _batchnorms(model: ModelProto, points: Sequence[Point]) -> dict[str, dict[str, Any]]:
+def _batchnorms(model: ModelProto, points: Sequence[Point], folder: str) -> dict[str, dict[str, Any]]:
     """Return the config and the state of each point whose node has plain constants. Quantized ones are left out."""
     constants, layers = find_constants(model.graph), {}
     for point in points:
         if point.node is not None and constants.keys() >= set(point.node.input[1:]):
             vectors = [
-                numpy_helper.to_array(constants[name].tensor).astype(np.float64) for name in point.node.input[1:]
+                numpy_helper.to_array(constants[name].tensor, folder).astype(np.float64)
+                for name in point.node.input[1:]
             ]
             eps, momentum = settings_of(point.node)
             config = {"num_features": vectors[0].size, "eps": eps, "momentum": momentum}

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx
@@ -33,14 +34,43 @@ class Point(NamedTuple):
 
 
 def read_model(model: Model) -> ModelProto:
-    """Return a copy of the model that may be changed, with its weights, and with its functions written out."""
+    """Return a copy of the model that may be changed, with its functions written out. External weights are not read."""
     try:
-        if isinstance(model, ModelProto):
-            model = model.SerializeToString()
-        loaded = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model, format="protobuf")
+        if isinstance(model, str | os.PathLike):
+            loaded = onnx.load(model, format="protobuf", load_external_data=False)
+        else:
+            loaded = onnx.load_from_string(model if isinstance(model, bytes) else serialized(model))
         return onnx.inliner.inline_local_functions(loaded) if loaded.functions else loaded
     except Exception as error:  # a damaged file fails in any way at all
         raise InvalidInput("invalid_value", f"{title(model)} cannot be read as ONNX: {error}") from None
+
+
+def serialized(model: ModelProto) -> bytes:
+    try:
+        return bytes(model.SerializeToString())
+    except Exception:  # protobuf's error depends on its build
+        raise ValueError(
+            "a graph in memory can have 2 GB at most; save it with external data, and give its path"
+        ) from None
+
+
+def folder_of(model: Model) -> str:
+    """Return where a model's external weights lie, or an empty string if it is no file."""
+    return str(Path(model).absolute().parent) if isinstance(model, str | os.PathLike) else ""
+
+
+def batch_input(model: ModelProto, point: Point) -> str:
+    """Return the input that a point's rows come from. One whose first axis is free goes before a table or a mask."""
+    makers = {output: node for node in model.graph.node for output in node.output}
+    reached, waiting = dict[str, None](), [point.tensor]
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached[name] = None
+            waiting += reversed(makers[name].input) if name in makers else []
+    axes = {each.name: each.type.tensor_type.shape.dim for each in model.graph.input}
+    constants = {tensor.name for tensor in model.graph.initializer}
+    found = [name for name in reached if axes.get(name) and name not in constants]
+    return min(found, key=lambda name: (axes[name][0].dim_value > 0, -len(axes[name])), default="")
 
 
 def title(model: Model) -> str:
@@ -82,7 +112,7 @@ class _Graph:
         norms = paths.keys() | spelt_out.keys()
         normalized = {self._origin(node.input[0]) for node in self._nodes if node.output[0] in norms}
         linear = [x for x in self._nodes if x.op_type in (*_CONVOLUTIONS, "Gemm") and x.domain in ("", "ai.onnx")]
-        folded = {node.output[0] for node in linear if _has_bias(node) and shows_folding(self._weights(node))}
+        folded = {node.output[0] for node in linear if _has_bias(node) and shows_folding(node, self._weights(node))}
         if not (norms or folded or any(node.op_type in _OTHER_NORMS for node in self._nodes)):
             folded = self._biased_convolutions()
         points: list[Point] = []

@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from bn_client.clients import Client
 from bn_client.documents import LayerInfo
-from bn_client.onnx.meter import Feed, Inputs, Meter
+from bn_client.onnx.meter import Feed, Meter
 from bn_client.onnx.points import Model, title
+from bn_client.watch.tally import Tallies
 from bn_core.errors import InvalidInput
 from bn_core.names import layer_name, relative
+from bn_core.profile.shard import Shard
 
 _FOLDED_EPS = 1e-8  # a folded output has been scaled by γ, so the usual ε would hide the channels with a small one
 
@@ -43,20 +47,20 @@ def publish(
         if point.path in meter.batchnorms:
             layer = meter.batchnorms[point.path]
         elif seen:
-            layer = _standing_in(seen)
+            layer = _standing_in(seen[0])
         else:
             raise InvalidInput(
                 "invalid_value",
                 f"{title(model)} no longer has the statistics of {point.path!r}, so only a baseline can say what is "
                 "normal there; give baseline=, some hundred normal inputs",
             )
-        layers[point.path] = {"name": point.path, **layer, "baseline": [seen.shard()] if seen else None}
+        layers[point.path] = {"name": point.path, **layer, "baseline": seen}
     stored = client.put_model(prefix, layers.values(), snapshot=snapshot, replace=True).layers
     return [layer for layer in stored if relative(prefix, layer.name) in layers]
 
 
-def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Inputs]:
-    moments: dict[str, Inputs] = {}
+def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, list[Shard]]:
+    tallies = Tallies()
     for feed in [feeds] if isinstance(feeds, Mapping) else feeds:
         if not isinstance(feed, Mapping):
             raise InvalidInput("invalid_value", f"a feed maps the inputs' names to arrays; got a {type(feed).__name__}")
@@ -64,18 +68,14 @@ def _measure(meter: Meter, feeds: Iterable[Feed]) -> dict[str, Inputs]:
             measured = meter.measure(feed)
         except Exception as error:  # ONNX Runtime's errors have no common class
             raise InvalidInput("invalid_value", f"the model refuses a feed of the baseline: {error}") from None
-        for path, batch in measured.items():
-            if batch.skipped_rows:
-                raise InvalidInput("non_finite_input", f"a feed gave the layer {path!r} an input that is not finite")
-            moments[path] = batch.merged(moments.get(path))
-    if not moments:
-        raise InvalidInput("empty_batch", "the baseline has no inputs; an iterator may be used up")
-    return moments
+        for path, batch in measured:
+            tallies[path].add(batch)
+    return tallies.shards()
 
 
-def _standing_in(seen: Inputs) -> dict[str, Any]:
+def _standing_in(seen: Shard) -> dict[str, Any]:
     """Return a layer for a point whose statistics are gone. The baseline's moments take their place."""
     return {
-        "config": {"num_features": len(seen.mean), "affine": False, "eps": _FOLDED_EPS},
-        "state": {"running_mean": seen.mean, "running_var": seen.squares / seen.values},
+        "config": {"num_features": np.size(seen.mean), "affine": False, "eps": _FOLDED_EPS},
+        "state": {"running_mean": seen.mean, "running_var": seen.var},
     }

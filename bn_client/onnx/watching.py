@@ -1,33 +1,29 @@
 """Serving an ONNX model, and reporting a sample of its traffic."""
 
 import logging
-import random
 import threading
 import time
 import warnings
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto
 
 from bn_client.clients import Client
-from bn_client.onnx.meter import Feed, Inputs, Meter, runtime
+from bn_client.onnx.meter import Feed, Meter, runtime
 from bn_client.onnx.points import Model
 from bn_client.watch.reporting import check_interval
-from bn_client.watch.watcher import ModelWatcher, Seen
-from bn_core.errors import InvalidInput
+from bn_client.watch.sampling import MOST_SOURCES, Sampler, check_sample
+from bn_client.watch.watcher import ModelWatcher
 from bn_core.names import check_source, layer_name
 
-_TIME_SHARE = 0.08  # of the time spent serving that measuring may take. Copies and reports add a few percent
+_TIME_SHARE = 0.04  # of the time spent serving that measuring may take. Copies and reports add a few percent
 _FIRST_COST = 3.0  # of measuring a batch, in times its serving, until that has been timed
-_COST_MEMORY = 0.9  # the weight of the earlier timings, at each new one
 _MOST_BYTES = 128 << 20  # of the feeds that wait to be measured, and again of the spare ones
 _ROWS_FOR_A_VERDICT = 512  # which is what the slightest bugs need
 _SPARE_SECONDS = 60.0  # older traffic would be dated too wrongly
-_MOST_SOURCES = 10_000  # whose turns are remembered; ten times what the service keeps apart
 
 
 class _Batch(NamedTuple):
@@ -37,14 +33,6 @@ class _Batch(NamedTuple):
     size: int  # in bytes
     seconds: float  # that serving it took
     served_at: float
-
-
-@dataclass(slots=True)
-class _Turn:
-    """Each source is sampled apart, or cameras that take turns could always be passed over."""
-
-    due: float = 0  # its next batch is measured once this has risen to 0
-    rows: int = 0  # that it has sent
 
 
 class _Queue:
@@ -84,7 +72,6 @@ class WatchedSession(ModelWatcher):
     """
 
     _logger = logging.getLogger("bn_client.onnx")
-    _measured: dict[tuple[str | None, str], Inputs]  # by source and layer
 
     def __init__(
         self,
@@ -98,12 +85,10 @@ class WatchedSession(ModelWatcher):
         source: str | None,
         sample: float | None,
     ) -> None:
-        self._session, self._meter, self._sample = session, meter, sample
+        self._session, self._meter, self._sampler = session, meter, Sampler(sample, _TIME_SHARE, _FIRST_COST)
         self._names = {point.path: layer_name(prefix, point.path) for point in meter.points}
         layers = list(self._names.values())
         super().__init__(client, layers, prefix=prefix, snapshot=snapshot, interval=interval, source=source)
-        self._cost = _FIRST_COST
-        self._chance = random.Random(0)
         self._forget()
         self._begin()
 
@@ -160,22 +145,17 @@ class WatchedSession(ModelWatcher):
     def _tick(self) -> None:
         with self._gathering:
             self._spare.take(time.monotonic() - _SPARE_SECONDS)
-        super().flush()
+        super()._tick()
 
     def _offer(self, feed: Feed, seconds: float) -> None:
-        source, rows = self._source.get(), _rows_of(feed)
+        source, rows = self._source.get(), self._meter.rows_of(feed)
         with self._gathering:
-            if len(self._turns) >= _MOST_SOURCES:
-                self._turns.clear()
-                self._unmeasured.clear()
-            turn = self._turns[source]
-            is_due = turn.due >= 0 or self._sample == 1
-            is_spare = self._sample is None and turn.rows < _ROWS_FOR_A_VERDICT
-            turn.rows += rows
-            turn.due += self._sample or _TIME_SHARE / self._cost
-            if is_due:  # at uneven gaps, or a fault in every other batch could go unseen
-                turn.due -= self._chance.uniform(0.5, 1.5)
-            else:
+            if len(self._rows) >= MOST_SOURCES:
+                self._rows.clear()
+            is_due = self._sampler.takes(source)
+            is_spare = self._sampler.share is None and self._rows[source] < _ROWS_FOR_A_VERDICT
+            self._rows[source] += rows
+            if not is_due:
                 self._unmeasured[source] += rows
         if is_due or is_spare:
             copies = {name: _copied(value) for name, value in feed.items()}
@@ -186,7 +166,7 @@ class WatchedSession(ModelWatcher):
                     self._spare.add(batch)
                     return
                 overflow = self._waiting.add(batch)
-            if self._sample:  # a share that was asked for is kept, whatever it costs
+            if self._sampler.share:  # a share that was asked for is kept, whatever it costs
                 self._measure(overflow)
             else:
                 self._leave_unmeasured(overflow)
@@ -219,26 +199,19 @@ class WatchedSession(ModelWatcher):
                 continue
             cost = (time.perf_counter() - start) / max(batch.seconds, 1e-9)
             with self._gathering:
-                self._cost = _COST_MEMORY * self._cost + (1 - _COST_MEMORY) * cost
-                for path, moments in measured.items():
-                    key = batch.source, self._names[path]
-                    self._measured[key] = moments.merged(self._measured.get(key))
+                self._sampler.note_cost(cost)
+                for path, moments in measured:
+                    self._tallies[batch.source, self._names[path], None].add(moments)
 
-    def _take(self) -> tuple[list[Seen], dict[str | None, int]]:
-        """A source's unmeasured rows wait for its next measured batch."""
+    def _send(self) -> None:
         self._measure_waiting()
-        with self._gathering:
-            measured, self._measured = self._measured, {}
-            unmeasured = {source: self._unmeasured.pop(source, 0) for source in {source for source, _ in measured}}
-        seen = [Seen(source, layer, None, x.shard(), x.skipped_rows) for (source, layer), x in measured.items()]
-        return seen, unmeasured
+        super()._send()
 
     def _forget(self) -> None:
-        self._turns: defaultdict[str | None, _Turn] = defaultdict(_Turn)
+        super()._forget()
+        self._rows: Counter[str | None] = Counter()  # that each source has sent
         self._waiting = _Queue()
         self._spare = _Queue()  # a new source's batches that were passed over; a short job has them measured at its end
-        self._measured = {}
-        self._unmeasured: Counter[str | None] = Counter()
         self._measuring = threading.Lock()
 
 
@@ -261,7 +234,7 @@ def watch(
         snapshot: The tag that the graph serves.
         interval: The seconds between two reports.
         source: The sender, such as a camera, that the traffic counts under.
-        sample: The share of the batches to measure. By default, as many as take 8% of the time of serving.
+        sample: The share of the batches to measure. By default, as many as take 4% of the time of serving.
         **session: Options for ONNX Runtime, such as `providers`.
     >>> with watch("model.onnx", client, "graph", source="cam7", sample=1) as session:
     ...     outputs = session.run(None, feed)
@@ -270,8 +243,7 @@ def watch(
     """
     check_interval(interval)
     check_source(source)
-    if sample is not None and not 0 < sample <= 1:
-        raise InvalidInput("invalid_value", f"sample must be above 0 and at most 1, got {sample}")
+    check_sample(sample)
     options = session.pop("sess_options", None)
     meter = Meter(model, options, **session)  # first, so that files which the options name describe the served graph
     served = model.SerializeToString() if isinstance(model, ModelProto) else model
@@ -279,12 +251,6 @@ def watch(
     return WatchedSession(
         plain, meter, client, prefix=prefix, snapshot=snapshot, interval=interval, source=source, sample=sample
     )
-
-
-def _rows_of(feed: Feed) -> int:
-    """Return the length of the largest array, or 1 if there is none."""
-    largest = max((x for x in feed.values() if isinstance(x, np.ndarray) and x.ndim), key=np.size, default=None)
-    return 1 if largest is None else len(largest)
 
 
 def _copied(value: Any) -> Any:

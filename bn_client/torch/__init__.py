@@ -9,6 +9,7 @@ from bn_client.torch.diagnosing import diagnose
 from bn_client.torch.diagnosis.examination import Diagnosis
 from bn_client.torch.following import Follower, follow
 from bn_client.torch.models import load, publish
+from bn_client.torch.recalibrating import Recalibration, recalibrate
 from bn_client.torch.remote import RemoteBatchNorm, without_writing
 from bn_client.torch.state_dicts import download, upload
 from bn_client.torch.watching import Watcher, watch
@@ -17,6 +18,7 @@ __all__ = [
     "Adaptation",
     "Diagnosis",
     "Follower",
+    "Recalibration",
     "RemoteBatchNorm",
     "Watcher",
     "adapt",
@@ -25,6 +27,7 @@ __all__ = [
     "follow",
     "load",
     "publish",
+    "recalibrate",
     "upload",
     "watch",
     "without_writing",

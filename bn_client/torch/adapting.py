@@ -5,19 +5,25 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from bn_client import Client, InvalidInput, LayerInfo, ModelDrift
-from bn_client.torch.diagnosis import variety
-from bn_client.torch.diagnosis.examination import FEWEST_INPUTS, Examination, scenes_in_words
-from bn_client.torch.diagnosis.fit import fetch_normals
+from bn_client.torch import variety
+from bn_client.torch.batches import each_batch
+from bn_client.torch.calibration.answers import compare_answers
+from bn_client.torch.calibration.ranks import Ranks
+from bn_client.torch.diagnosis.examination import FEWEST_INPUTS, Examination
 from bn_client.torch.diagnosis.image_bugs import IMAGENET_MEAN, IMAGENET_STD, Numbers
-from bn_client.torch.diagnosis.sample import Sample
+from bn_client.torch.diagnosis.references import Baseline
+from bn_client.torch.held import trying
 from bn_client.torch.models import check_weights, fitting, publish_modules, statistics_for
-from bn_client.torch.modules import BatchNorm, batchnorm_modules, statistics_of, thaw_compiled_code
-from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
+from bn_client.torch.moments import moments_of
+from bn_client.torch.passes import Forward, Runner, Trial, not_traffic, order_of_running
+from bn_client.torch.recalibrating import scores
+from bn_client.torch.sample import Sample
 from bn_client.torch.state_dicts import fetch
+from bn_client.watch.tally import Tallies
+from bn_core.arrays import Floats
 from bn_core.names import layer_name
 
 # Replacing the statistics outright gains less on average, and costs a ResNet-18 up to 9 points where this costs 2.
@@ -48,7 +54,7 @@ class Adaptation:
 
 
 class _Estimate(NamedTuple):
-    statistics: dict[str, Tensor]  # adapted
+    statistics: dict[str, Floats]  # adapted
     as_trained: Tallies  # the layers' inputs under the source's statistics
     as_adapted: Tallies  # the layers' inputs under the adapted ones
     sample: Sample
@@ -64,6 +70,7 @@ def adapt(
     snapshot: str | None = None,
     save_as: str | None = None,
     validate: Callable[[nn.Module], float] | None = None,
+    forward: Forward | None = None,
     mean: Numbers = IMAGENET_MEAN,
     std: Numbers = IMAGENET_STD,
 ) -> Adaptation:
@@ -76,6 +83,7 @@ def adapt(
         snapshot: The tag to start from. The default is the current versions.
         save_as: A name to publish the result under, with the same tag and with the batches as its baseline.
         validate: A function that scores a model, higher for better. If it is given, that score alone decides.
+        forward: A function of the model and one batch, which calls the model and returns its output.
         mean, std: What the images should be normalized with, for pixels from 0 to 1. The default is ImageNet's.
     >>> hazy = images * 0.3 + 1
     >>> adapt(model, [hazy], client, "cnn", validate=lambda model: -model(hazy).mean((0, 2, 3)).norm()).adapted
@@ -83,39 +91,34 @@ def adapt(
     """
     if save_as is not None:
         _check_target(prefix, save_as)
-    every_module = batchnorm_modules(model)
-    source = fitting(every_module, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))
+    runner = Runner(model, forward)
+    source = fitting(runner.modules, prefix, snapshot, fetch(client, prefix, snapshot, partial=True))
     check_weights(model, prefix, source)
-    modules = {path: every_module[path] for path in source}
-    trained = {path: statistics_for(module, source[path]) for path, module in modules.items()}
-    kept = {path: statistics_of(module) for path, module in modules.items()}
-    try:
-        estimate = _estimate(model, modules, trained, batches)
+    trained = {path: statistics_for(module, source[path]) for path, module in runner.modules.items()}
+    with not_traffic(model):
+        estimate = _estimate(runner, trained, batches)
         drift = client.compare_model(prefix, estimate.as_trained.shards(), snapshot=snapshot)
         reason = f"the statistics moved half way to those of {drift.samples} inputs"
         if validate:
-            before, after = (_score(model, modules, each, validate) for each in (kept, estimate.statistics))
+            before, after = scores(runner, estimate.statistics, validate)
             objection = None if after > before else f"it scored {after:g} adapted, and {before:g} as it was"
             reason += f", and its score from {before:g} to {after:g}"
-        elif drift.against != "baseline":
+        elif drift.against != "baseline" or not (baseline := Baseline.fetch(client, source, snapshot)):
             objection = f"{prefix!r} has no baseline to tell a shift by; publish it with baseline=, or give validate="
         else:
-            _set(modules, trained)
-            with not_traffic(model):
-                examination = Examination(model, modules, fetch_normals(client, source, snapshot), estimate.sample)
-                objection = _objection_to_inputs(examination, mean, std)
-            objection = objection or _objection_to_verdict(drift)
-            objection = objection or _objection_if_borne(drift, estimate, client, snapshot)
-        if objection:
-            return _declined(objection, drift, client, save_as)
-        _set(modules, estimate.statistics)
+            examination = Examination(runner, baseline, estimate.sample, Trial(runner, trained))
+            objection = (
+                _objection_to_inputs(examination, mean, std)
+                or _objection_to_verdict(drift)
+                or _objection_if_borne(drift, estimate, client, snapshot)
+                or _objection_to_answers(runner, trained, estimate)
+            )
+    if objection:
+        return _declined(objection, drift, client, save_as)
+    with trying(runner.modules, estimate.statistics, keep=True):
         baselines = estimate.as_adapted.shards()
         layers = publish_modules(model, client, save_as, snapshot, baselines, estimate.ran) if save_as else []
-        kept = estimate.statistics
-        return Adaptation(True, reason, drift, layers)
-    finally:
-        _set(modules, kept)
-        thaw_compiled_code()
+    return Adaptation(True, reason, drift, layers)
 
 
 def _declined(reason: str, drift: ModelDrift, client: Client, save_as: str | None) -> Adaptation:
@@ -135,27 +138,22 @@ def _check_target(prefix: str, save_as: str) -> None:
         )
 
 
-def _estimate(
-    model: nn.Module, modules: Mapping[str, BatchNorm], trained: Mapping[str, Tensor], batches: Iterable[Any]
-) -> _Estimate:
+def _estimate(runner: Runner, trained: Mapping[str, Floats], batches: Iterable[Any]) -> _Estimate:
     """Work out the adapted statistics. It reads each batch once, and keeps only a sample."""
-    adapted, as_trained, as_adapted, sample = dict(trained), Tallies(), Tallies(), Sample()
+    adapted, as_trained, as_adapted, sample = dict(trained), Tallies(), Tallies(), Sample(runner.form)
+    unchanged, adapting = Trial(runner, trained), Trial(runner, trained)
 
     def adapt_layer(path: str, x: Tensor) -> None:
         """Adapt a layer just before it runs. Later layers must be measured on adapted inputs, or they overcorrect."""
-        as_adapted.add(path, x)
-        tally = as_adapted.get(path)
-        if tally:
-            seen = torch.stack([tally.mean, tally.squares / tally.values.clamp(min=1)])
-            adapted[path] = trained[path].lerp(seen, _TRAFFIC_SHARE)
-            _set(modules, {path: adapted[path]})
+        as_adapted[path].add(moments_of(x))
+        adapted[path] = trained[path] + _TRAFFIC_SHARE * (as_adapted[path].statistics - trained[path])
+        adapting.set(path, adapted[path])
 
-    with not_traffic(model), order_of_running(model) as ran:
+    with order_of_running(runner.model) as ran:
         for batch in each_batch(batches):
             sample.add(batch)
-            _set(modules, trained)
-            run(model, modules, batch, as_trained.add)
-            run(model, modules, batch, adapt_layer)
+            runner.run(batch, lambda path, x: as_trained[path].add(moments_of(x)), unchanged)
+            runner.run(batch, adapt_layer, adapting)
     return _Estimate(adapted, as_trained, as_adapted, sample, ran)
 
 
@@ -167,12 +165,10 @@ def _objection_to_inputs(examination: Examination, mean: Numbers, std: Numbers) 
     found = examination.diagnosis(mean, std)
     if found.cause not in (None, "unknown"):
         return f"diagnose names the bug {found.cause!r}, and mending that is better than adapting. {found.explanation}"
-    faults, scenes = [], examination.few_scenes()
+    faults, scenes = [], variety.few_scenes(inputs, examination.fit.signatures)
     if scenes is not None:
-        faults.append(
-            f"the inputs are too alike to stand for a distribution: {rows} of them show {scenes_in_words(scenes)}, "
-            "as from a fixed camera"
-        )
+        shown = "one scene" if scenes <= 1 else f"about {scenes} scenes"
+        faults.append(f"the inputs are too alike to stand for a distribution: {rows} of them show {shown}")
     dead = variety.dead_share(inputs)
     if found.cause and dead > _MOST_DEAD_SHARE:
         faults.append(f"{dead:.0%} of the frame shows nothing new, as under bars or a cover")
@@ -207,26 +203,16 @@ def _objection_if_borne(drift: ModelDrift, estimate: _Estimate, client: Client, 
     )
 
 
+def _objection_to_answers(runner: Runner, trained: Mapping[str, Floats], estimate: _Estimate) -> str | None:
+    """Object if a classifier's answers would be less sure and varied than they are."""
+    adapted = {path: estimate.statistics[path] for path in estimate.as_adapted}
+    certainties = compare_answers(runner, estimate.sample, trained, adapted, Ranks()).certainties
+    if certainties and certainties[1].information < certainties[0].information:
+        return f"adapting would make the model's answers less sure and less varied; {_LET_LABELS_DECIDE}"
+    return None
+
+
 def _deep_shift(drift: ModelDrift) -> float:
     """Return the mean score of the last fifth of the layers, which decide the output."""
     scores = [layer.score for layer in drift.layers if layer.score is not None]
     return fmean(scores[4 * len(scores) // 5 :])
-
-
-def _score(
-    model: nn.Module,
-    modules: Mapping[str, BatchNorm],
-    statistics: Mapping[str, Tensor],
-    validate: Callable[[nn.Module], float],
-) -> float:
-    _set(modules, statistics)
-    thaw_compiled_code()
-    with not_traffic(model):
-        return float(validate(model))
-
-
-@torch.no_grad()
-def _set(modules: Mapping[str, BatchNorm], statistics: Mapping[str, Tensor]) -> None:
-    for path, (mean, var) in statistics.items():
-        modules[path].running_mean.copy_(mean)
-        modules[path].running_var.copy_(var)

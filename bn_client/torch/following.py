@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from torch import nn
 
-from bn_client import Client, InvalidInput, ModelInfo
+from bn_client import Client, Conflict, InvalidInput, LayerInfo, ModelInfo
 from bn_client.torch.hooks import Hook
 from bn_client.torch.models import assign, check_weights, fitting
-from bn_client.torch.modules import batchnorm_modules, is_compiled, refuse_torchscript
+from bn_client.torch.modules import batchnorm_modules, is_compiled, missing_from, refuse_torchscript
+from bn_client.torch.moments import is_capturing
 from bn_client.torch.passes import purpose
 from bn_client.watch.reporting import check_interval
 from bn_core.names import relative
@@ -21,9 +23,13 @@ _LONGEST_WAIT_SECONDS = 10.0  # of a pass, for other threads' passes to end; the
 
 
 class _Gate:
-    """Lets a change in only while no thread is within a forward pass."""
+    """Lets a change in only while no thread is within a forward pass.
 
-    def __init__(self) -> None:
+    A device's tensors are changed only by a thread that runs the model, so that the copy goes into its stream.
+    """
+
+    def __init__(self, is_on_host: Callable[[], bool]) -> None:
+        self._is_on_host = is_on_host
         self._condition = threading.Condition()
         self._within: dict[int, str] = {}  # by thread: where it came in, so that it leaves by the same way
         self._change: Callable[[], None] | None = None
@@ -31,14 +37,19 @@ class _Gate:
     def offer(self, change: Callable[[], None] | None) -> None:
         with self._condition:
             self._change = change
-            self._admit()
+            if change is None or self._is_on_host():
+                self._admit()
 
-    def enter(self, way: str) -> None:
+    def enter(self, way: str, module: nn.Module) -> None:
         with self._condition:
             if way == "model" or self._within.get(threading.get_ident()) != "model":
                 self._within.pop(threading.get_ident(), None)  # a pass that was cut short never left
                 self._admit()
-                if not self._condition.wait_for(lambda: not self._change or purpose.measuring, _LONGEST_WAIT_SECONDS):
+                # Another thread's pass may be waiting for this one, as DataParallel's does for its replicas.
+                is_part = getattr(module, "_is_replica", False) or (
+                    way == "layers" and "model" in self._within.values()
+                )
+                if not (is_part or self._condition.wait_for(self._is_open, _LONGEST_WAIT_SECONDS)):
                     alive = {thread.ident for thread in threading.enumerate()}
                     self._within = {thread: how for thread, how in self._within.items() if thread in alive}
                 self._within[threading.get_ident()] = way
@@ -49,8 +60,11 @@ class _Gate:
                 del self._within[threading.get_ident()]
                 self._admit()
 
+    def _is_open(self) -> bool:
+        return not self._change or purpose.measuring or is_capturing()
+
     def _admit(self) -> None:
-        if self._change and not self._within and not purpose.measuring:
+        if self._change and not self._within and not self._is_open():
             change, self._change = self._change, None
             change()
         self._condition.notify_all()
@@ -74,11 +88,12 @@ class Follower:
         self.updates = 0
         self.last_error: Exception | None = None
         self._modules, self._client, self._prefix, self._snapshot = batchnorm_modules(model), client, prefix, snapshot
-        self._known: ModelInfo = client.get_model(prefix, snapshot=snapshot, partial=True)
+        self._known: ModelInfo | None = client.get_model(prefix, snapshot=snapshot, partial=True)
         layers = fitting(self._modules, prefix, snapshot, self._known.layers)
         check_weights(model, prefix, layers, strict)
         assign(self._modules, layers)
-        self._gate, self._closing = _Gate(), threading.Event()
+        self._gate = _Gate(lambda: all(module.running_mean.is_cpu for module in self._modules.values()))
+        self._closing, self._is_behind = threading.Event(), False
         self._hooks = self._guard(model, model, "model")
         if not is_compiled(model):  # for callers that go round the model's own hooks, as `model.forward(x)` does
             paths = [path for layer in self._known.layers if (path := relative(prefix, layer.name)) in self._modules]
@@ -104,7 +119,7 @@ class Follower:
 
     def _guard(self, first: nn.Module, last: nn.Module, way: str) -> list[Any]:
         return [
-            first.register_forward_pre_hook(Hook(lambda *_: self._gate.enter(way)), prepend=True),
+            first.register_forward_pre_hook(Hook(lambda module, _: self._gate.enter(way, module)), prepend=True),
             last.register_forward_hook(Hook(lambda *_: self._gate.leave(way)), always_call=True),
         ]
 
@@ -112,28 +127,39 @@ class Follower:
         while not self._closing.wait(interval):
             try:
                 self._ask()
-                self.last_error = None
+                self.last_error = self.last_error if self._is_behind else None
             except Exception as error:
-                if self.last_error is None and not self._closing.is_set():
-                    logger.warning("follow: the model serves on with the statistics that it has: %s", error)
-                self.last_error = error
+                self._note(error)
+
+    def _note(self, error: Exception) -> None:
+        if self.last_error is None and not self._closing.is_set():
+            logger.warning("follow: the model serves on with the statistics that it has: %s", error)
+        self.last_error = error
 
     def _ask(self) -> None:
-        latest = self._client.get_model(self._prefix, snapshot=self._snapshot, partial=True, known=self._known)
-        if latest is self._known:
+        known = self._known
+        latest = self._client.get_model(self._prefix, snapshot=self._snapshot, partial=True, known=known)
+        if latest is known:
             return
+        if gone := missing_from(self._model, self._modules):
+            raise Conflict("config_conflict", f"the model has lost its module {gone[0]!r}, as in fusing")
         layers = fitting(self._modules, self._prefix, self._snapshot, latest.layers)
         mismatch = check_weights(self._model, self._prefix, layers, self._strict)
         if mismatch:  # Python shows a warning only once, and this can happen at each promotion
             logger.warning("follow: %s", mismatch)
-
-        def change() -> None:
-            if not self._closing.is_set():
-                assign(self._modules, layers)
-                self.updates += 1
-
         self._known = latest
-        self._gate.offer(change)
+        self._gate.offer(partial(self._change, layers))
+
+    def _change(self, layers: dict[str, LayerInfo]) -> None:
+        """This may run within the caller's pass, so it raises nothing. After an error, the next check tries again."""
+        if self._closing.is_set():
+            return
+        try:
+            assign(self._modules, layers)
+            self.updates, self._is_behind = self.updates + 1, False
+        except Exception as error:
+            self._known, self._is_behind = None, True
+            self._note(error)
 
 
 def follow(

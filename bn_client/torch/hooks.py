@@ -1,15 +1,20 @@
-"""Hooks that survive what happens to models: copying, saving, replication and compiling."""
+"""Hooks that survive what happens to models: copying, saving, fusing, replication and compiling."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from bn_client.torch.passes import input_of
+from bn_client.torch.layer_input import first_argument
 
-_recorders: dict[int, Callable[[Tensor], None]] = {}
+OnCall = Callable[[bool, tuple[Any, ...], dict[str, Any]], None]  # whether it is in train mode, and its arguments
+
+_probes: dict[int, "Probe"] = {}
+_probed = weakref.WeakSet[nn.Module]()
 _numbers = itertools.count()
 
 
@@ -28,33 +33,52 @@ class Hook:
 
 
 class Probe(Hook):
-    """Passes a module's inputs in eval mode to `record`, also from within a compiled graph."""
+    """Tells of each call of a module while it is attached, also from within a compiled graph."""
 
-    def __init__(self, module: nn.Module, record: Callable[[Tensor], None]) -> None:
-        self._number = next(_numbers)
-        _recorders[self._number] = self._record = record
+    def __init__(self, module: nn.Module, on_call: OnCall) -> None:
+        self.on_call: OnCall | None = on_call
+        self.is_compiled = False
+        self._module, self._number = module, next(_numbers)
+        self._handle: RemovableHandle | None = None
         # As a tensor, it is an input of compiled code. A number would be fixed in code that several layers share.
         with torch.inference_mode(False):
             self._token = torch.tensor([self._number], device="cpu")
-        self._handle = module.register_forward_pre_hook(self, with_kwargs=True)
+        _probes[self._number] = self
+        _probed.add(module)
+        self.attach()
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not module.training and (args or kwargs):
-            if torch.compiler.is_compiling():
-                _record(input_of(args, kwargs).detach(), self._token)
-            else:
-                self._record(input_of(args, kwargs))
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
+        """`fuse_modules` moves a hook to another module, which then passes it no `kwargs`."""
+        if torch.compiler.is_compiling():
+            if (x := first_argument(args, kwargs or {})) is not None:
+                _record(x.detach(), module.training, self._token)
+        elif self.on_call:
+            self.on_call(module.training, args, kwargs or {})
 
-    def remove(self) -> None:
-        self._handle.remove()
-        del _recorders[self._number]
+    def attach(self) -> None:
+        if self._handle is None and self.on_call:
+            self._handle = self._module.register_forward_pre_hook(self, with_kwargs=True)
+
+    def detach(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    def close(self) -> None:
+        self.on_call = None  # a hook that was moved cannot be removed
+        self.detach()
+        _probed.discard(self._module)
+        del _probes[self._number]
 
 
 def is_probed(module: nn.Module) -> bool:
-    return any(isinstance(hook, Probe) for hook in module._forward_pre_hooks.values())
+    return module in _probed
 
 
-@torch.library.custom_op("bn_client::record", mutates_args=["token"])  # or the compiler would drop it as unused
-def _record(x: Tensor, token: Tensor) -> None:
-    if record := _recorders.get(int(token)):
-        record(x)
+# It claims to change its token, or the compiler would drop it as unused. A CUDA graph would not replay its Python.
+@torch.library.custom_op("bn_client::record", mutates_args=["token"], tags=[torch.Tag.cudagraph_unsafe])
+def _record(x: Tensor, is_training: bool, token: Tensor) -> None:
+    probe = _probes.get(int(token))
+    if probe and probe.on_call:
+        probe.is_compiled = True
+        probe.on_call(is_training, (x,), {})

@@ -8,26 +8,40 @@ import torch
 from torch import Tensor, nn
 
 from bn_client import Client, Conflict, LayerInfo, NotFound, Shard
+from bn_client.torch.batches import each_batch
+from bn_client.torch.calibration.staleness import FEWEST_INPUTS, assess
 from bn_client.torch.entries import COUNTER, PARAMETERS, equivalent_entries, own_eps
+from bn_client.torch.held import Held, changing, held
 from bn_client.torch.modules import (
+    USUAL_EPS,
     BatchNorm,
     batchnorm_modules,
     entries_in_effect,
+    eps_of,
     named_modules,
-    note_held,
     other_paths,
-    thaw_compiled_code,
+    statistics_of,
 )
-from bn_client.torch.passes import Tallies, each_batch, not_traffic, order_of_running, run
+from bn_client.torch.moments import moments_of
+from bn_client.torch.passes import Forward, Runner, not_traffic, order_of_running
+from bn_client.torch.sample import Sample
 from bn_client.torch.state_dicts import Upload, fetch, send
 from bn_client.torch.weights import fingerprints, first_other_weight
+from bn_client.watch.tally import Tallies
+from bn_core.arrays import Floats
 from bn_core.names import dotted, layer_name, relative
 
-_USUAL_EPS, _USUAL_MOMENTUM = 1e-5, 0.1  # for a frozen module, which may name neither
+_USUAL_MOMENTUM = 0.1  # for a frozen module, which may name none
 
 
 def publish(
-    model: nn.Module, client: Client, prefix: str, *, snapshot: str | None = None, baseline: Iterable[Any] | None = None
+    model: nn.Module,
+    client: Client,
+    prefix: str,
+    *,
+    snapshot: str | None = None,
+    baseline: Iterable[Any] | None = None,
+    forward: Forward | None = None,
 ) -> list[LayerInfo]:
     """Store each BatchNorm of a model, with its eps and momentum, as the layer `PREFIX.module.path`: all, or none.
 
@@ -35,19 +49,27 @@ def publish(
         model: The model to read.
         client, prefix: The service, and the model's name there.
         snapshot: A tag to set or move.
-        baseline: Batches of normal inputs, a few hundred in all. The model is run on them.
+        baseline: Batches of normal inputs, a few hundred in all. The model is run on them, and stale statistics warn.
+        forward: A function of the model and one batch, which calls the model and returns its output.
     >>> [layer.name for layer in publish(model, client, "cnn", snapshot="prod", baseline=[images])]
     ['cnn.1']
     """
-    modules, tallies = batchnorm_modules(model), Tallies()
-    for path in modules:
+    runner = Runner(model, forward)
+    for path in runner.modules:
         layer_name(prefix, path)
     if baseline is None:
         return publish_modules(model, client, prefix, snapshot, {}, named_modules(model))
-    with not_traffic(model), order_of_running(model) as ran:
-        for batch in each_batch(baseline):
-            run(model, modules, batch, tallies.add)
-    return publish_modules(model, client, prefix, snapshot, tallies.shards(), ran)
+    tallies, sample = Tallies(), Sample(runner.form)
+    with not_traffic(model):
+        with order_of_running(model) as ran:
+            for batch in each_batch(baseline):
+                runner.run(batch, lambda path, x: tallies[path].add(moments_of(x)))
+                sample.add(batch)
+        shards = tallies.shards()
+        if sample.size >= FEWEST_INPUTS and (found := assess(runner, sample)).is_stale:
+            advice = "Run bn_client.torch.recalibrate(model, batches) on these inputs, and publish again"
+            warnings.warn(f"In {prefix!r}, {found.reason}. {advice}", stacklevel=2)
+    return publish_modules(model, client, prefix, snapshot, shards, ran)
 
 
 def publish_modules(
@@ -64,13 +86,13 @@ def publish_modules(
     for path in dict.fromkeys([*baselines, *modules]):
         module = modules[path]
         entries = {dotted(path, field): value for field, value in entries_in_effect(module).items()}
-        settings = getattr(module, "eps", _USUAL_EPS), getattr(module, "momentum", _USUAL_MOMENTUM)
+        settings = eps_of(module), getattr(module, "momentum", _USUAL_MOMENTUM)
         upload = Upload.of(entries, prefix, path, *settings)
         uploads.append(upload._replace(baseline=baselines.get(path), fingerprint=marks.get(path)))
     stored = send(client, prefix, uploads, snapshot, repeats=other_paths(model, modules))
     layers = {relative(prefix, layer.name): layer for layer in stored}
     for path, module in modules.items():
-        note_held(module, layers[path])
+        held[module] = Held(statistics_of(module), layers[path])
     return [layers[path] for path in modules]
 
 
@@ -130,31 +152,33 @@ def fitting(
 
 
 def assign(modules: Mapping[str, BatchNorm], layers: Mapping[str, LayerInfo]) -> None:
+    """Give each module its layer's numbers, in place: all, or none."""
+    with changing(modules) as after:
+        for path, layer in layers.items():
+            module = modules[path]
+            entries = entries_for(module, layer)
+            for field in (field for field in PARAMETERS if field in entries and _is_pruned(module, field)):
+                is_kept = getattr(module, f"{field}_mask").cpu() != 0
+                whole = getattr(module, f"{field}_orig").detach().cpu()
+                entries[f"{field}_orig"] = entries[field].where(is_kept, whole)
+            module.load_state_dict(entries, strict=False)
+            after[path] = Held(statistics_for(module, layer), layer)
     for path, layer in layers.items():
-        module = modules[path]
-        entries = entries_for(module, layer)
-        for field in (field for field in PARAMETERS if field in entries and _is_pruned(module, field)):
-            is_kept = getattr(module, f"{field}_mask").cpu() != 0
-            whole = getattr(module, f"{field}_orig").detach().cpu()
-            entries[f"{field}_orig"] = entries[field].where(is_kept, whole)
-        module.load_state_dict(entries, strict=False)
         for field, value in (("eps", own_eps(layer)), ("momentum", layer.config["momentum"])):
-            if hasattr(module, field):
-                setattr(module, field, value)
-        if getattr(module, "num_features", None) == 0:  # it was lazy
-            module.num_features = layer.config["num_features"]
-        note_held(module, layer)
-    thaw_compiled_code()
+            if hasattr(modules[path], field):
+                setattr(modules[path], field, value)
+        if getattr(modules[path], "num_features", None) == 0:  # it was lazy
+            modules[path].num_features = layer.config["num_features"]
 
 
 def entries_for(module: BatchNorm, layer: LayerInfo) -> dict[str, Tensor]:
-    return equivalent_entries(layer, own_eps(layer) if hasattr(module, "eps") else _USUAL_EPS)
+    return equivalent_entries(layer, own_eps(layer) if hasattr(module, "eps") else USUAL_EPS)
 
 
-def statistics_for(module: BatchNorm, layer: LayerInfo) -> Tensor:
-    """Return the mean and the variance that the module would get from the layer, [2, C], on the module's device."""
+def statistics_for(module: BatchNorm, layer: LayerInfo) -> Floats:
+    """Return the mean and the variance that the module would get from the layer, [2, C]."""
     entries = entries_for(module, layer)
-    return torch.stack([entries["running_mean"], entries["running_var"]]).to(module.running_mean.device)
+    return torch.stack([entries["running_mean"], entries["running_var"]]).cpu().numpy()
 
 
 def _require_fit(path: str, module: BatchNorm, layer: LayerInfo) -> None:
@@ -166,7 +190,7 @@ def _require_fit(path: str, module: BatchNorm, layer: LayerInfo) -> None:
         raise refuse(f"it has {channels} channels, not {len(module.running_mean)}")
     if layer.config["affine"] != affine:
         raise refuse(f"affine is {layer.config['affine']}, not {affine}")
-    if not hasattr(module, "eps") and layer.sigma is None and layer.config["eps"] != _USUAL_EPS:
+    if not hasattr(module, "eps") and layer.sigma is None and layer.config["eps"] != USUAL_EPS:
         raise refuse(f"its eps is {layer.config['eps']}, and the module has none to set")
     for field, values in entries_for(module, layer).items():
         target = getattr(module, field, None)

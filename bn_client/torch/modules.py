@@ -1,9 +1,8 @@
-"""Finding a model's BatchNorm modules, and remembering which version of a layer each one holds."""
+"""Finding a model's BatchNorm modules."""
 
 import sys
-import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,21 +10,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.optim.swa_utils import AveragedModel
 
-from bn_client import InvalidInput, LayerInfo
+from bn_client import InvalidInput
 from bn_client.torch.entries import PARAMETERS, STATISTICS, uncompiled
 from bn_client.torch.weights import own_weights
 from bn_client.watch.watcher import WITHOUT_BATCHNORM
+from bn_core.arrays import Floats
 
 BatchNorm = Any  # torch's own, or a frozen one, which has the same tensors but no common base class
 
 
-class _Held(NamedTuple):
-    layer: str
-    version: int
-    statistics: Tensor
-
-
-_held: "weakref.WeakKeyDictionary[nn.Module, _Held]" = weakref.WeakKeyDictionary()
+USUAL_EPS = 1e-5  # for a frozen module, which may name none
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -117,20 +111,16 @@ def _is_wrapper(model: nn.Module) -> bool:
     return is_timms_average or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel)
 
 
-def statistics_of(module: BatchNorm) -> Tensor:
-    """A copy of the mean and the variance, [2, C]."""
-    return torch.stack([module.running_mean, module.running_var]).detach()
+def statistics_of(module: BatchNorm) -> Floats:
+    """Return a copy of the mean and the variance, [2, C]. It is widened on the host, since MPS has no float64."""
+    return torch.stack([module.running_mean, module.running_var]).detach().cpu().double().numpy()
 
 
-def note_held(module: BatchNorm, layer: LayerInfo) -> None:
-    _held[module] = _Held(layer.name, layer.version, statistics_of(module))
+def eps_of(module: BatchNorm) -> float:
+    return float(getattr(module, "eps", USUAL_EPS))
 
 
-def forget_if_changed(module: BatchNorm) -> None:
-    if (held := _held.get(module)) and not torch.equal(now := statistics_of(module), held.statistics.to(now)):
-        del _held[module]
-
-
-def held_version(module: BatchNorm, name: str) -> int | None:
-    held = _held.get(module)
-    return held.version if held and held.layer == name else None
+def missing_from(model: nn.Module, modules: Mapping[str, BatchNorm]) -> list[str]:
+    """Return those of these modules that the model no longer has, as after `fuse_modules`."""
+    present = set(model.modules())
+    return [path for path, module in modules.items() if module not in present]

@@ -50,6 +50,9 @@ class Reporter(ABC):
 
     def flush(self) -> bool:
         """Report now, and wait for the answer. False if the report was dropped."""
+        return self._report_now()
+
+    def _report_now(self) -> bool:
         with self._sending:
             try:
                 self._leave_inherited_connections()
@@ -85,10 +88,10 @@ class Reporter(ABC):
     def _run(self) -> None:
         while not self._closing.wait(self._interval):
             self._tick()
-        self.flush()
+        self._report_now()
 
     def _tick(self) -> None:
-        self.flush()
+        self._report_now()
 
     def _note(self, error: Exception) -> None:
         if self.last_error is None:

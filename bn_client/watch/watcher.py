@@ -1,37 +1,47 @@
 """What the watchers of torch and ONNX models share: sources, the versions that serve, and the reports."""
 
 import threading
-from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from bn_client.watch.reporting import Reporter
+from bn_client.watch.tally import Tally
 from bn_core.errors import NotFound
 from bn_core.names import check_source
-from bn_core.profile.shard import Shard
+from bn_core.profile.shard import Alteration, Shard
 
 if TYPE_CHECKING:
     from bn_client.clients import Client
 
 WITHOUT_BATCHNORM = (
     "to watch a model without BatchNorm, record its embeddings with a local layer: "
-    "client.local(NAME).record(embeddings)"
+    "client.create(NAME, WIDTH) once, and then client.local(NAME).record(embeddings)"
 )
 
 _START_SECONDS = 2.0  # that a new watcher waits to learn the versions
 
 
-class Seen(NamedTuple):
-    """What one layer has had from one source since the last report."""
+class Altered(NamedTuple):
+    """The first layer that served with other statistics than its version's."""
+
+    layer: str
+    how: Alteration
+
+
+@dataclass
+class _Report:
+    """One call's worth of traffic: one source, and one version of each layer."""
 
     source: str | None
-    layer: str
-    version: int | None  # that served, where the model knows it
-    shard: Shard  # batches that were not finite are its missing values
-    rows_not_finite: int
+    shards: dict[str, list[Shard]] = field(default_factory=dict)
+    versions: dict[str, int | None] = field(default_factory=dict)  # that served, where the model knows them
+    unmeasured: int = 0
+    blank: int = 0
+    altered: Altered | None = None
 
 
 class ModelWatcher(Reporter):
@@ -58,6 +68,7 @@ class ModelWatcher(Reporter):
         self._source = ContextVar("source", default=source)
         self._at_start: dict[str, int] = {}  # the published versions, for layers that do not know their own
         self._started = threading.Event()
+        ModelWatcher._forget(self)
 
     @contextmanager
     def source(self, name: str) -> Iterator[None]:
@@ -77,9 +88,11 @@ class ModelWatcher(Reporter):
         finally:
             self._source.reset(token)
 
-    @abstractmethod
-    def _take(self) -> tuple[list[Seen], Mapping[str | None, int]]:
-        """Remove and return what has been gathered, and for each source the rows that were left unmeasured."""
+    def _forget(self) -> None:
+        self._tallies = defaultdict[tuple[str | None, str, int | None], Tally](Tally)  # by source, layer and version
+        self._unmeasured: Counter[str | None] = Counter()  # the rows that the sample left out
+        self._blank: Counter[str | None] = Counter()  # the measured rows that showed nothing
+        self._altered: dict[str | None, Altered] = {}
 
     def _begin(self) -> None:
         self._start()
@@ -99,42 +112,47 @@ class ModelWatcher(Reporter):
                 self._at_start = {layer.name: layer.version for layer in model.layers}
 
     def _send(self) -> None:
-        seen, unmeasured = self._take()
-        for each in seen:
-            if each.rows_not_finite and not self.rows_skipped[each.layer]:
-                self._logger.warning("watch: the input of %s is not finite; such batches count as missing", each.layer)
-            self.rows_skipped[each.layer] += each.rows_not_finite
-        unsent = len({each.source for each in seen})
+        reports = self._take()
         try:
-            if seen:
+            if reports:
                 self._resolve()
-            reports = _in_reports(seen)
-            unsent = len(reports)
-            for report in reports:
-                self._report(report, unmeasured.get(report[0].source, 0))
-                unsent -= 1
+            while reports:
+                self._deliver(reports[0])
+                del reports[0]
         finally:
-            self.reports_dropped += unsent
+            self.reports_dropped += len(reports)
 
-    def _report(self, report: list[Seen], unmeasured: int) -> None:
-        versions = {x.layer: self._at_start.get(x.layer) if x.version is None else x.version for x in report}
+    def _take(self) -> list[_Report]:
+        """Remove what has been gathered, and return it as reports."""
+        with self._gathering:
+            tallies, unmeasured, blank, altered = self._tallies, +self._unmeasured, self._blank, self._altered
+            ModelWatcher._forget(self)
+        reports = {source: [_Report(source, unmeasured=rows)] for source, rows in unmeasured.items()}
+        for (source, layer, version), tally in tallies.items():
+            if tally.rows_not_finite and not self.rows_skipped[layer]:
+                self._logger.warning("watch: the input of %s is not finite; such batches count as missing", layer)
+            self.rows_skipped[layer] += tally.rows_not_finite
+            own = reports.setdefault(source, [])
+            if not (report := next((each for each in own if layer not in each.shards), None)):
+                own.append(report := _Report(source))
+            report.shards[layer], report.versions[layer] = [tally.shard()], version
+        for source, (first, *_) in reports.items():
+            first.blank, first.altered = blank[source], altered.get(source)
+        return [report for own in reports.values() for report in own]
+
+    def _deliver(self, report: _Report) -> None:
+        shards, altered = report.shards, dict([report.altered] if report.altered else [])
+        shards = {layer: [] for layer in [*altered, *([] if shards else list(self.rows_skipped)[:1])]} | shards
+        versions = {layer: self._at_start.get(layer) if x is None else x for layer, x in report.versions.items()}
         self._client.model_moments(
-            {each.layer: [each.shard] for each in report},
+            shards,
             mode="infer",
             snapshot=self._snapshot,
-            source=report[0].source,
+            source=report.source,
             versions={layer: version for layer, version in versions.items() if version is not None},
-            unmeasured=unmeasured,
+            unmeasured=report.unmeasured,
+            blank=report.blank,
+            altered=altered,
         )
         self.reports_sent += 1
         self.last_error = None
-
-
-def _in_reports(seen: list[Seen]) -> list[list[Seen]]:
-    """Split the traffic into calls, each of which takes one source, and one version of each layer."""
-    reports: defaultdict[tuple[str | None, int], list[Seen]] = defaultdict(list)
-    versions_so_far: Counter[tuple[str | None, str]] = Counter()
-    for each in seen:
-        reports[each.source, versions_so_far[each.source, each.layer]].append(each)
-        versions_so_far[each.source, each.layer] += 1
-    return list(reports.values())

@@ -1,9 +1,13 @@
 """A profile as callers write it, and as JSON carries it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
+
+# How a sender's statistics differ from its version's, the worst first. It runs in train mode, something has changed
+# them behind its watcher, or it has just replaced them on purpose.
+Alteration = Literal["training", "changed", "renewed"]
 
 
 @dataclass(frozen=True, eq=False)

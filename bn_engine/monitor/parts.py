@@ -1,8 +1,8 @@
 """The parts of a profile that only the alarm reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from bn_core.profile.moments import SQUARES, Missing, Moments, merged_tables
 from bn_core.profile.part import Part
 from bn_core.profile.profile import Profile
 from bn_core.profile.quantiles import lightest_to_merge
+from bn_core.profile.shard import Alteration
 from bn_engine.monitor.packing import Packed
 
 _UNKNOWN_VERSION = -1
@@ -67,6 +68,20 @@ class Unmeasured(Part):
 
 
 @dataclass(slots=True, eq=False)
+class Blank(Part):
+    """The rows in which their sender saw nothing."""
+
+    name: ClassVar = "blank"
+
+    rows: int
+
+    @classmethod
+    def merged(cls, profiles: Sequence[Profile]) -> "Blank | None":
+        rows = sum(own.rows for each in profiles if (own := each.get(cls)))
+        return cls(rows) if rows else None
+
+
+@dataclass(slots=True, eq=False)
 class LastRows(Part):
     name: ClassVar = "last_rows"
 
@@ -75,6 +90,24 @@ class LastRows(Part):
     @classmethod
     def merged(cls, profiles: Sequence[Profile]) -> "LastRows | None":
         return max(filter(None, (each.get(cls) for each in profiles)), key=lambda own: own.at, default=None)
+
+
+@dataclass(slots=True, eq=False)
+class Altered(Part):
+    """A sender has served with other statistics than its version's. Of several, the worst and earliest is kept."""
+
+    name: ClassVar = "altered"
+
+    how: Alteration
+    depth: int = 0  # of the first such layer
+
+    @classmethod
+    def merged(cls, profiles: Sequence[Profile]) -> "Altered | None":
+        return cls.worst(each.get(cls) for each in profiles)
+
+    @staticmethod
+    def worst(parts: Iterable["Altered | None"]) -> "Altered | None":
+        return min(filter(None, parts), key=lambda own: (get_args(Alteration).index(own.how), own.depth), default=None)
 
 
 class Arrival(NamedTuple):
@@ -108,6 +141,8 @@ def of_model(layers: Sequence[Profile | None], widths: Sequence[int]) -> Profile
         Served([each.versions[0] for each in served], statistics, tags[-1] if tags else None),
         Unmeasured(max(all_rows(layer) - layer.rows for layer in present)),
         LastRows.merged(present),
+        present[0].get(Blank),
+        Altered.worst(Altered(own.how, depth) for depth, x in enumerate(filled) if (own := x.get(Altered))),
     )
 
 

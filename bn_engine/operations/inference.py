@@ -1,13 +1,16 @@
 """Inference, here or elsewhere, counted towards drift."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 from bn_core.arrays import Array
 from bn_core.errors import InvalidInput
 from bn_core.names import check_source
+from bn_core.profile.part import Part
 from bn_core.profile.profile import Profile
-from bn_core.profile.shard import Shard
+from bn_core.profile.shard import Alteration, Shard
 from bn_engine.core import Core
 from bn_engine.errors import naming
 from bn_engine.layers.batch import Batch
@@ -16,7 +19,7 @@ from bn_engine.layers.shards import merge_shards
 from bn_engine.monitor.drift.assessment import assess_batch
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.versions import Versions
-from bn_engine.monitor.parts import BatchMeans
+from bn_engine.monitor.parts import Altered, BatchMeans, Blank, Unmeasured
 from bn_engine.monitor.record.recorder import Seen
 from bn_engine.monitor.record.series import PLAIN, Series
 from bn_engine.monitor.record.tails import Totals, with_tails
@@ -51,25 +54,37 @@ def infer(
     return batch.values
 
 
+class Notes(NamedTuple):
+    """What a watched model tells the alarm, besides its moments."""
+
+    unmeasured: int = 0  # further rows that its sample left out. With those, a layer needs no shards
+    blank: int = 0  # of the measured rows
+    altered: Mapping[str, Alteration] = MappingProxyType({})  # by layer
+
+    def parts(self, layer: str) -> Iterator[Part | None]:
+        yield Unmeasured(self.unmeasured) if self.unmeasured else None
+        yield Blank(self.blank) if self.blank else None
+        yield Altered(self.altered[layer]) if layer in self.altered else None
+
+
 def watch(
     core: Core,
     traffic: Mapping[Layer, Sequence[Shard]],
     pin: Pin = CURRENT,
     source: str | None = None,
     own_pins: Mapping[str, Pin] | None = None,
-    unmeasured: int = 0,
+    notes: Notes | None = None,
 ) -> dict[Layer, int]:
-    """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows.
-
-    `unmeasured` are further rows that the sender's sample left out. They count for its volume alone.
-    """
+    """Count inference that ran elsewhere: all of it, or none. Returns each layer's rows."""
     check_source(source)
-    merged = {}
+    notes, merged = notes or Notes(), {}
     for layer, shards in traffic.items():
         with naming(layer.name):
-            merged[layer] = merge_shards(layer.config, shards)
+            is_empty = not shards and notes.unmeasured > 0
+            profile = Profile.empty(layer.config.num_features) if is_empty else merge_shards(layer.config, shards)
+            merged[layer] = profile.having(*notes.parts(layer.name))
     for layer, profile in merged.items():
-        core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile, unmeasured)
+        core.recorder.record_shards(layer, Series((own_pins or {}).get(layer.name, pin), source), profile)
         core.on_rows(layer, "infer", profile.rows)
     return {layer: profile.rows for layer, profile in merged.items()}
 

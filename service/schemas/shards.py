@@ -11,6 +11,7 @@ from bn_engine.layers.config import StrictSchema
 from bn_engine.layers.state import MAX_COUNT
 from service.schemas.layers import COUNTS_SCHEMA, Number, Vector
 
+MOST_SHARDS = 100_000
 SHARDS_EXAMPLE = {"shards": [{"count": 2, "mean": [2.0, 20.0, 200.0], "var": [1.0, 100.0, 10000.0]}]}
 
 
@@ -35,7 +36,7 @@ class ShardBody(StrictSchema):
 
 
 class Shards(StrictSchema):
-    shards: list[ShardBody] = Field(min_length=1, max_length=100_000, fail_fast=True)
+    shards: list[ShardBody] = Field(min_length=1, max_length=MOST_SHARDS, fail_fast=True)
 
     def parts(self) -> list[Shard]:
         return [Shard(**dict(shard)) for shard in self.shards]

@@ -9,6 +9,7 @@ from bn_engine import Conflict, LayerConfig, Pin, Shard
 from bn_engine.monitor.advice.remedies import advice
 from bn_engine.operations import model_writes, publishing
 from bn_engine.operations.conditions import Conditions
+from bn_engine.operations.inference import Notes
 from tests.alarm.test_live import brief
 
 CAMERAS = ("cam1", "cam2", "cam3")
@@ -55,7 +56,7 @@ class Site:
                 if f"m.{name}" in self.layers:
                     shards[self.world.engine.layer(f"m.{name}", Pin("prod"))] = [shard_of(x)]
                 x = module(x).detach()
-            self.world.engine.watch(shards, Pin("prod"), camera, unmeasured=16 - len(x))
+            self.world.engine.watch(shards, Pin("prod"), camera, notes=Notes(unmeasured=16 - len(x)))
 
     def run(self, steps, **faults):
         return self.world.run(steps, lambda: self.send(**faults))

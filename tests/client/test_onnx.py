@@ -18,6 +18,7 @@ from benchmarks.models.footage import BUGS
 from benchmarks.models.graphs import FORMS, export
 from bn_client import InvalidInput, NotFound
 from bn_client.onnx import publish, watch, watching
+from bn_client.watch import sampling
 from examples.photos import SPOILERS
 from tests.support.photos import network, photos
 
@@ -123,14 +124,13 @@ def test_what_waits_is_bounded_and_is_a_copy(client, files, prefix, monkeypatch)
 def test_sources_that_come_and_go_are_forgotten(client, files, prefix, monkeypatch):
     publish(files["unfolded"], client, prefix)
     [feed] = feeds(images(1))
-    monkeypatch.setattr(watching, "_MOST_SOURCES", 4)
+    for module in (watching, sampling):
+        monkeypatch.setattr(module, "MOST_SOURCES", 4)
     with watch(files["unfolded"], client, prefix, sample=0.01, interval=NEVER) as session:
         for number in range(12):
             with session.source(f"cam{number}"):
                 session.run(None, feed)
-                session.flush()
-                session.run(None, feed)  # its rows wait for a measured batch that never comes
-        assert 0 < len(session._unmeasured) <= 4
+        assert 0 < len(session._rows) <= 4 >= len(session._sampler.sources())
 
 
 def test_an_incident_of_a_folded_graph_leads_to_a_diagnosis(client, model, files, prefix):
@@ -165,7 +165,7 @@ def test_what_cannot_be_watched_is_refused_in_words(client, files, prefix, tmp_p
                 call(path, client, prefix)
     for baseline, cause in (
         (None, "give baseline="),
-        ([], "no inputs"),
+        ([], "no batch"),
         ([images(40).numpy()], "maps the inputs' names"),
         ([{"y": images(40).numpy()}], "refuses a feed"),
         (feeds(images(40) / 0), "not finite"),

@@ -123,7 +123,7 @@ def test_a_failure_leaves_the_model_as_it_was(client, model, prefix):
     for save_as in (prefix, f"{prefix}.cam"):
         with pytest.raises(InvalidInput, match="overlap"):
             adapt(model, [images(64, True)], client, prefix, save_as=save_as)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(InvalidInput, match=r"refuses a batch.*2, 5, 6, 6"):
         adapt(model, [images(64, True), torch.ones(2, 5, 6, 6)], client, prefix)
     with pytest.raises(InvalidInput, match="30 rows"):
         adapt(model, [images(20) * 0.1 + 9], client, prefix, save_as=f"{prefix}-cam")

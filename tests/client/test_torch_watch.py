@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bn_client import Client, InvalidInput, NotFound, Unreachable
-from bn_client.torch import publish, tally, watch
+from bn_client.torch import moments, publish, watch
 from tests.support.programs import eventually, free_port
 
 NEVER = 3600  # an interval that leaves all reporting to flush and close
@@ -81,7 +81,7 @@ def test_narrow_floats_far_from_zero_keep_their_variance(client, model, prefix, 
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_every_way_of_measuring_gives_the_same_moments(client, model, prefix, monkeypatch, rows, layout):
-    monkeypatch.setattr(tally, "_VALUES_AT_ONCE", 50)
+    monkeypatch.setattr(moments, "_VALUES_AT_ONCE", 50)
     x = (images(40 * rows) + 1e4).float().contiguous(memory_format=layout)  # more batches than ever wait
     x[:, 1] = 0
     with watch(model.float(), client, prefix, interval=NEVER) as watcher, torch.inference_mode():

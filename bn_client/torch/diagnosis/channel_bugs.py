@@ -26,12 +26,10 @@ _ROUND_COST = 2.0  # the power of ten may leave this many times the distance tha
 _REPRODUCED = 0.02  # in σ: the rounding of a model in half precision
 
 
-def channel_repairs(
-    inputs: Sequence[Tensor], before: Sequence[nn.Module], normal: Normal, first: LayerFit
-) -> list[Repair]:
+def channel_repairs(inputs: Sequence[Tensor], before: Sequence[nn.Module], first: LayerFit) -> list[Repair]:
     """Return the repairs worth trying. `before` are the modules with weights that run before the first BatchNorm."""
     channels = inputs[0].shape[1]
-    stem = _Stem.of(inputs, before, normal, first)
+    stem = _Stem.of(inputs, before, first.normal, first)
     if stem is None:
         if math.comb(channels, 2) > _MOST_BLIND_SWAPS:
             return []

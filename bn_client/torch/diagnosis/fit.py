@@ -1,4 +1,4 @@
-"""How well some inputs fit a model's baseline, against what chance gives that number of clean ones."""
+"""How well some inputs fit each layer's normal moments, against what chance gives that number of clean ones."""
 
 import math
 from collections import defaultdict
@@ -8,11 +8,12 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bn_client import Client, InvalidInput, LayerInfo, NotFound
-from bn_client.torch.modules import BatchNorm
-from bn_client.torch.passes import run
+from bn_client.torch.passes import Enough, Runner, Trial
+from bn_client.watch.tally import require_inputs
+
+InputMoments = Mapping[str, Tensor]  # for each layer in the order of running, each input's mean and variance: [N, 2, C]
 
 _MOST_ERRORS = 6.0  # that one channel counts for, so that a few wild ones cannot outweigh the rest
 _LEAST_NOISE = 1e-3  # in σ. A channel that never varies must not make rounding look like a shift
@@ -22,7 +23,7 @@ _USUAL_DEVIATIONS = 3.0  # of those samples' misfit. Clean photos went beyond in
 
 
 class Normal(NamedTuple):
-    """A layer's baseline."""
+    """What a layer's inputs are normally like."""
 
     mean: Tensor
     sigma: Tensor  # with ε
@@ -37,33 +38,34 @@ class Chance(NamedTuple):
     deviation: float
 
 
-def fetch_normals(client: Client, layers: Mapping[str, LayerInfo], snapshot: str | None) -> dict[str, Normal]:
-    """Return the baseline of each layer that has one."""
-    normals = {}
-    for path, layer in layers.items():
-        try:
-            baseline = client.baseline(layer.name, snapshot=snapshot)
-        except NotFound as error:
-            if error.code != "baseline_not_found":
-                raise
-            continue
-        moments = [(channel.mean or 0, channel.var or 0) for channel in baseline.channels]
-        mean, var = torch.tensor(moments, dtype=torch.float64, device="cpu").T
-        eps = float(layer.config["eps"])
-        normals[path] = Normal(mean, (var + eps).sqrt(), eps, baseline.samples)
-    return normals
+def measure(runner: Runner, batches: Iterable[Any], trial: Trial | None, last: str | None = None) -> InputMoments:
+    """Run the model once on each batch, up to its `last` layer."""
+    moments: defaultdict[str, list[Tensor]] = defaultdict(list)
+
+    def add(path: str, x: Tensor) -> None:
+        moments[path].append(_moments_of_each(_thinned(x, _MOST_ROWS)))
+        if path == last:
+            raise Enough
+
+    for batch in batches:
+        runner.run(batch, add, trial)
+    require_inputs([*moments])
+    return {path: _thinned(torch.cat(parts), _MOST_ROWS).cpu().double() for path, parts in moments.items()}
 
 
 class LayerFit:
-    """One layer's inputs, in the baseline's σ. The noise comes from how much the inputs differ among themselves."""
+    """One layer's inputs, in their normal σ. The noise comes from how much the inputs differ among themselves."""
 
     def __init__(self, normal: Normal, means: Tensor, variances: Tensor) -> None:
         """The moments are those of each input, [N, C]."""
+        self.normal = normal
         self.means = (means - normal.mean) / normal.sigma
         shift = self.means.mean(0)
         squares = (variances + normal.eps) / normal.sigma**2 + (self.means - shift) ** 2
         ratio = squares.mean(0).sqrt()
         self.score = torch.hypot(shift, ratio - 1).nan_to_num(torch.inf)  # as the service scores drift
+        # The same in both directions, so that a dim scene is as far from a bright one as that is from it.
+        self.gap = float(torch.hypot(shift / ratio.sqrt(), ratio.log()).nan_to_num(torch.inf, torch.inf).mean())
         # What each input adds to the shift and to the ratio, scaled so that their sum has the noise of both samples.
         count = len(means)
         scale = ((1 / count + 1 / normal.rows) / max(count - 1, 1)) ** 0.5
@@ -90,24 +92,13 @@ class Fit:
         self.rows = len(next(iter(layers.values())).means)
         self.misfit = fmean(layer.misfit for layer in layers.values())  # in standard errors; about 0.9 when clean
         self.score = fmean(float(layer.score.median()) for layer in layers.values())  # in σ
+        self.gap = fmean(layer.gap for layer in layers.values())
 
     @classmethod
-    def of(
-        cls, model: nn.Module, modules: Mapping[str, BatchNorm], normals: Mapping[str, Normal], batches: Iterable[Any]
-    ) -> "Fit":
-        """Run the model once on each batch. Call it within `not_traffic`."""
-        moments: defaultdict[str, list[Tensor]] = defaultdict(list)
-
-        def measure(path: str, x: Tensor) -> None:
-            if x.numel():
-                moments[path].append(_moments_of_each(_thinned(x, _MOST_ROWS)))
-
-        for batch in batches:
-            run(model, {path: modules[path] for path in normals}, batch, measure)
-        if not moments:
-            raise InvalidInput("empty_batch", "no batch reached a BatchNorm layer; an iterator may be used up")
-        joined = {path: _thinned(torch.cat(parts), _MOST_ROWS).cpu().double() for path, parts in moments.items()}
-        return cls({path: LayerFit(normals[path], *both.unbind(1)) for path, both in joined.items()})
+    def of(cls, moments: InputMoments, normals: Mapping[str, Normal]) -> "Fit":
+        known = [path for path in moments if path in normals]
+        require_inputs(known)
+        return cls({path: LayerFit(normals[path], *moments[path].unbind(1)) for path in known})
 
     @cached_property
     def chance(self) -> Chance:
@@ -117,10 +108,6 @@ class Fit:
         misfits = torch.stack([layer.imagined_misfits(weights) for layer in self.layers.values()]).mean(0)
         deviation = float(misfits.std())
         return Chance(float(misfits.mean()) + _USUAL_DEVIATIONS * deviation, deviation)
-
-    @property
-    def is_usual(self) -> bool:
-        return self.score < torch.inf and self.misfit <= self.chance.limit
 
     @property
     def signatures(self) -> Tensor:

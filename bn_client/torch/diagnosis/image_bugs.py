@@ -54,7 +54,7 @@ class ImageBugs:
         right_ends = (self._right.pixels(ends) for ends in (self._ends, self._ends.flip(1)))
         if not self._are_floats or min(_distance(ends, 0, 1) for ends in right_ends) < _EXACT:
             return []
-        wrong = [x for x in self._wrong_scalings() if not torch.allclose(torch.cat(x[:2]), torch.cat(self._right[:2]))]
+        wrong = self._other_scalings()
         band = _PHOTO_MEAN - _PHOTO_STD, _PHOTO_MEAN + _PHOTO_STD
         likeliest = [min(wrong, key=lambda scaling: _distance(scaling.pixels(self._ends), 0, 1))]
         if _distance(likeliest[0].pixels(self._ends), 0, 1) >= _EXACT:
@@ -63,6 +63,11 @@ class ImageBugs:
             if self.impossible_range() and (self._ends[1] > self._ends[0]).all():
                 likeliest.append(Scaling(self._ends[1] - self._ends[0], self._ends[0], self.impossible_range()))
         return [self._undoing(scaling) for scaling in {each.bug: each for each in likeliest}.values()]
+
+    def possible_scalings(self) -> list[Repair]:
+        """Return the repair for each wrong scaling that could give these values, for a scene of any brightness."""
+        others = self._other_scalings() if self._are_floats else []
+        return [self._undoing(each) for each in others if _are_pixels(each.pixels(self._ends))]
 
     def rearrangements(self) -> list[Repair]:
         """Return the repairs for another order of the colours, and for each rotation."""
@@ -82,14 +87,16 @@ class ImageBugs:
 
     def impossible_range(self) -> str:
         """Return a clause on values that no pixel can give, or an empty string if there are none."""
-        low, high = self._right.pixels(self._ends)
-        if not self._are_floats or (low.min() >= -_OVERSHOOT and high.max() <= 1 + _OVERSHOOT):
+        if not self._are_floats or _are_pixels(self._right.pixels(self._ends)):
             return ""
         black, white = self._right.offset.min(), (self._right.offset + self._right.gain).max()
         return (
             f"the values run from {self._ends.min():.3g} to {self._ends.max():.3g}, "
             f"where this mean and σ give {black:.3g} to {white:.3g}"
         )
+
+    def _other_scalings(self) -> list[Scaling]:
+        return [x for x in self._wrong_scalings() if not torch.allclose(torch.cat(x[:2]), torch.cat(self._right[:2]))]
 
     def _wrong_scalings(self) -> Iterator[Scaling]:
         """Yield each mix of the mistakes that are made, the plainest first."""
@@ -113,6 +120,10 @@ class ImageBugs:
     def _undoing(self, wrong: Scaling) -> Repair:
         gain = self._right.gain / wrong.gain
         return Repair("scaling", wrong.bug, (partial(affine, gain, self._right.offset - gain * wrong.offset),))
+
+
+def _are_pixels(values: Tensor) -> bool:
+    return bool(values.min() >= -_OVERSHOOT and values.max() <= 1 + _OVERSHOOT)
 
 
 def _distance(ends: Tensor, low: float, high: float) -> float:

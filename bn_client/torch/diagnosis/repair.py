@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bn_client import InvalidInput
-from bn_client.torch.diagnosis.sample import changed, input_in
+from bn_client.torch.batches import Form
 
-Cause = Literal["channel_order", "rotation", "scaling", "frozen", "unknown"]
+Cause = Literal["channel_order", "rotation", "scaling", "frozen", "statistics", "unknown"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,7 @@ class Repair:
             return self(torch.from_numpy(batch.copy())).contiguous().numpy()
         self._check(batch)
         for step in self.steps:
-            batch = changed(batch, step)
+            batch = self._form.changed(batch, step)
         return batch
 
     def __repr__(self) -> str:
@@ -37,9 +37,13 @@ class Repair:
     def then(self, later: "Repair") -> "Repair":
         return Repair(self.cause, f"{self.bug}, and {later.bug}", self.steps + later.steps)
 
+    @property
+    def _form(self) -> Form:
+        return Form(takes_images=self.layout is not None and self.layout[0] == 4)
+
     def _check(self, batch: Any) -> None:
         """Refuse a batch that would come back unmended, or changed along the wrong axis."""
-        x = input_in(batch)
+        x = next(iter(self._form.inputs(batch)), None)
         if x is None:
             detail = f"a repair takes an array, or a batch that holds a tensor; this {type(batch).__name__} has none"
             raise InvalidInput("invalid_value", detail)

@@ -14,6 +14,7 @@ from bn_engine.catalog.cache import Cache
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.monitor.advice.last_good import good_snapshot, kept_version, last_good
 from bn_engine.monitor.checks import CHECKS, LAYER_CHECKS
+from bn_engine.monitor.checks.altered import AlteredStatistics
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.judging.limits import RangeCheck
 from bn_engine.monitor.judging.measures import MEASURES
@@ -63,9 +64,10 @@ def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
     if incident.ends_at is not None:
         return []
     details = incident.details
+    remedies = [Advice(AlteredStatistics.remedy)] if details.get("is_altered") else []
     if details.get("mending"):
-        return [_restoring(cache, incident.name, Mending(*details["mending"]))]
-    return list(_about_the_traffic(cache, incident))
+        remedies.append(_restoring(cache, incident.name, Mending(*details["mending"])))
+    return remedies or list(_about_the_traffic(cache, incident))
 
 
 def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
@@ -128,8 +130,11 @@ def _muting(incident: StoredIncident, channels: Sequence[Any]) -> Advice:
 
 def _diagnosing(incident: StoredIncident) -> Advice:
     """Suggest `diagnose`. It needs the model and its inputs, which only the caller has, so there is no command."""
-    inputs = f"64 inputs from {incident.label}" if incident.kind == "source" else "64 of its inputs"
-    pin = f', snapshot="{incident.label}"' if incident.kind == "tag" else ""
+    source = incident.label if incident.kind == "source" else incident.details.get("shown_by")
+    inputs = f"64 inputs from {source}" if source else "64 of its inputs"
+    pin = (f', snapshot="{incident.label}"' if incident.kind == "tag" else "") + (
+        f', source="{source}"' if source else ""
+    )
     call = f'bn_client.torch.diagnose(model, batches, client, "{incident.name}"{pin})'
     return Advice(f"To have the bug named, run {call} on {inputs}. It changes nothing.")
 

@@ -30,7 +30,6 @@ _MOST_QUANTILES = 128  # enough for a fault in 1% of the rows to show
 def stored(subject: Subject, incident: Incident) -> StoredIncident:
     troubles = incident.worst_first
     faults = [fault for trouble in troubles for fault in trouble.faults]
-    of_channels = [fault for fault in faults if fault.channel is not None]
     return StoredIncident(
         id=incident.id(subject),
         name=subject.name,
@@ -44,7 +43,7 @@ def stored(subject: Subject, incident: Incident) -> StoredIncident:
             "present_reasons": listed_reasons(
                 y for x in incident.troubles for fault in x.faults for y in fault.reasons
             ),
-            "kind": subject.kind_of(of_channels) if of_channels else None,
+            "kind": subject.kind_of(faults),
             "size": max(trouble.size for trouble in troubles),
             "last_rows_at": next((_time(x.detail) for x in faults if "silent" in x.reasons and x.detail > 0), None),
             "channels": [_channel_document(subject, incident, own) for own in _by_channel(incident).values()],

@@ -58,6 +58,7 @@ class WideSubject(LayerSubject):
 class ModelSubject(Subject):
     range_checks: ClassVar = MODEL_CHECKS
     topics: ClassVar = topics_of(MODEL_CHECKS)
+    has_sound_inputs: ClassVar = True
 
     @cached_property
     def watched(self) -> Array:
@@ -88,11 +89,14 @@ class ModelSubject(Subject):
     def downstream_of(self, channels: Flags) -> Flags:
         return np.asarray(self.depths[self.watched] > self.depths[channels].min())
 
-    def kind_of(self, faults: Sequence[Fault]) -> str:
+    def kind_of(self, faults: Sequence[Fault]) -> str | None:
         """The earliest layer that shows a fault decides, since each layer passes its trouble on."""
-        first = min(faults, key=lambda fault: self.depths[fault.channel])
-        if "statistics" in first.reasons:
-            return "statistics"
+        of_kind = (fault for fault in faults if fault.channel is not None or "statistics" in fault.reasons)
+        first = min(
+            of_kind, key=lambda fault: -1 if fault.channel is None else self.depths[fault.channel], default=None
+        )
+        if first is None or "statistics" in first.reasons:
+            return None if first is None else "statistics"
         is_early = self.depths[first.channel] < _EARLY_LAYERS * len(self.layers)
         return "input" if is_early or {"missing", "stuck"} & {*first.reasons} else "content"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from bn_engine.monitor.checks.altered import AlteredStatistics
 from bn_engine.monitor.checks.decimals import Decimals
 from bn_engine.monitor.checks.level import Level, ModelLevel
 from bn_engine.monitor.checks.missing import Gaps, ModelGaps
@@ -17,7 +18,7 @@ from bn_engine.monitor.judging.lineages import Lineages
 from bn_engine.monitor.judging.measures import MEASURES, by_rank
 
 # A fault of an earlier one leads an incident's sentence, and a later one reviews what an earlier one has left.
-CHECKS: list[type[Check]] = [Statistics, Lineages, Volume, Moves]
+CHECKS: list[type[Check]] = [AlteredStatistics, Statistics, Lineages, Volume, Moves]
 
 # Those that `Lineages` runs. An earlier one can explain a later one's reasons.
 LAYER_CHECKS: list[RangeCheck] = [Gaps(), Stuck(), Outside(), Spread(), Level(), Decimals()]
@@ -34,4 +35,4 @@ def listed_reasons(reasons: Iterable[str] | None = None) -> list[str]:
     """Return these reasons, or all, once each and in the order in which an incident lists them."""
     of_values, wanted = by_rank({measure.reason for measure in MEASURES}), None if reasons is None else set(reasons)
     known = (reason for check in CHECKS for reason in (of_values if check is Lineages else check.reasons))
-    return [reason for reason in known if wanted is None or reason in wanted]
+    return [reason for reason in dict.fromkeys(known) if wanted is None or reason in wanted]

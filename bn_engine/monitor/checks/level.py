@@ -12,6 +12,7 @@ from bn_engine.monitor.judging.limits import ROUNDING_OF_A_LEVEL, Limits, Margin
 from bn_engine.monitor.judging.measures import (
     ERROR_REACH,
     LEVELS,
+    ROW,
     SIGMAS_A_WIDTH,
     Measure,
     Measures,
@@ -38,6 +39,7 @@ _SEASON_DRIFTS = 2.0  # and by this many times as much as the range has moved be
 _SUDDEN_JUMPS = 1.5  # even within its range, it is unusual if it jumps this many times as far as it ever has
 _FAULT_RANGES = 6.0  # a history's level is a fault this many times the bulk's range of levels beyond it,
 _FAULT_WIDTHS = 0.5  # plus this share of the usual width
+_BEYOND_ANY_SCENE = 10.0  # in a model's baseline's σ. Pixels from 0 to 255 lie over 100 σ out
 _WORDS = {"percentile_10": "the lowest tenth of {}", "percentile_90": "the highest tenth of {}"}
 
 
@@ -109,6 +111,11 @@ class Level(RangeCheck):
 
 class ModelLevel(Level):
     least_widths = 0.02  # most of a network's σ lies within each input, and a fault moves the means far less
+
+    def set_limits_at_any_hour(self, limits: Limits, measures: Measures) -> None:
+        mean, sigma = limits.typical[PLAIN_MEAN], limits.typical[ROW["sigma"]]
+        reach = _BEYOND_ANY_SCENE * sigma + ROUNDING_OF_A_LEVEL * (1 + np.abs(mean))
+        limits.floor[PLAIN_MEAN], limits.ceiling[PLAIN_MEAN] = mean - reach, mean + reach
 
 
 def by_points(margins: Margins) -> Flags:

@@ -15,7 +15,7 @@ from bn_engine.monitor.judging.measures import MEASURES, Measure, Measures, angl
 from bn_engine.monitor.judging.numbers import at_most, number, percent
 from bn_engine.monitor.judging.own_faults import FEWEST_RECURRENCES, Bulk
 from bn_engine.monitor.judging.subject import Subject
-from bn_engine.monitor.parts import BatchMeans
+from bn_engine.monitor.parts import BatchMeans, Blank
 
 # The share of the commonest value but 0. Without points, whether the batches are all the same.
 REPEATS = define(Measure("commonest_share", "stuck", rank=20, is_share=True, is_jumpy=True, needs_many_rows=True))
@@ -94,6 +94,11 @@ class Stuck(RangeCheck):
 class FrozenInputs(Stuck):
     topics = (REPEATED_INPUTS,)
 
+    def measure(self, measures: Measures) -> None:
+        super().measure(measures)
+        if (blank := measures.profile.get(Blank)) and blank.rows >= TAKEN_OVER * measures.profile.rows:
+            measures.put(REPEATS, angle(1 + 0 * measures.mean), measures.share_error)
+
     def troubles(self, excess: Floats) -> dict[str, Flags]:
         return RangeCheck.troubles(self, excess)
 
@@ -103,7 +108,7 @@ class FrozenInputs(Stuck):
             excess[REPEATS] = 0
 
     def sentence(self, subject: Subject, channel: str, fault: Fault) -> str:
-        return "the inputs are all the same"
+        return "the inputs are all the same, or blank"
 
 
 def _batches_repeat(measures: Measures) -> bool:

@@ -118,8 +118,9 @@ class Lineages(Check):
     def take(self, step: Observation) -> None:
         for lineage, profile in step.arrived.items():
             own = self.of(lineage, step.whole[self.name].origins, step.checks["volume"].observed)
-            due = own.take(step.subject, step.feed, Joined(step.start, profile, lineage), _of_whole(step, lineage))
-            step.due += filter(None, [due])
+            if profile.rows:  # a sender's sample may have left all its rows out
+                due = own.take(step.subject, step.feed, Joined(step.start, profile, lineage), _of_whole(step, lineage))
+                step.due += filter(None, [due])
 
     def judge(self, step: Observation) -> Iterator[Values]:
         for rows in step.due:

@@ -12,7 +12,7 @@ from bn_engine.monitor.judging.blocks import Block, Memory, extended, in_equal_r
 from bn_engine.monitor.judging.changes import Changes, Expectation, span_of
 from bn_engine.monitor.judging.check import Fault, Joined, Observation
 from bn_engine.monitor.judging.limits import Limits, Margins
-from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, ROW, in_plain_units
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, ROW, in_plain_units, rows_where
 from bn_engine.monitor.judging.own_faults import OwnFault, set_aside
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.track import Track
@@ -107,7 +107,7 @@ class Ranges:
         if owner is None:
             for check in subject.range_checks:
                 check.set_limits_at_any_hour(limits, measures)
-            return Values(subject, rows, measures, limits)
+            return Values(subject, rows, measures, limits, np.ones(1, bool) if feed.kind == "source" else None)
         margins = Margins(usual, measures, None if now is None else owner.track.recent(now, subject.settings.step))
         for check in (check for check in subject.range_checks if check.name in owner.ready):
             check.set_limits(limits, margins)
@@ -193,8 +193,7 @@ class Ranges:
         if usual and owner and owner.changes.stand_in and owner is not self:
             usual = usual.with_stand_in(owner.changes.stand_in, is_own=True)
         if usual is None:
-            baseline, owner = None if feed.kind == "source" else subject.baseline(feed), None
-            usual = Usual.at_any_hour(measured(subject, baseline).value) if baseline else None
+            usual, owner = _before_learning(subject, feed), None
         if usual and self.changes.stand_in:
             usual = usual.with_stand_in(self.changes.stand_in, owner is self)
         return usual, owner
@@ -247,3 +246,13 @@ class Ranges:
     def _remember(self, blocks: Sequence[Block]) -> None:
         self.memory.add(blocks)
         self.usual = Usual.of(self.memory.blocks)
+
+
+def _before_learning(subject: Subject, feed: FeedId) -> Usual | None:
+    """A table's source may differ from the baseline in any way. A model's inputs are never frozen, blank or NaN."""
+    baseline = subject.baseline(feed) if feed.kind != "source" or subject.has_sound_inputs else None
+    if baseline:
+        return Usual.at_any_hour(measured(subject, baseline).value)
+    if not subject.has_sound_inputs:
+        return None
+    return Usual.at_any_hour(np.where(rows_where("is_share"), 0, np.nan)[:, np.newaxis] + 0 * subject.watched)

@@ -49,6 +49,7 @@ class Subject:
 
     range_checks: ClassVar[Sequence["RangeCheck"]]
     topics: ClassVar[Mapping[str, "Topic"]]
+    has_sound_inputs: ClassVar = False  # so some faults need no history, and no baseline
 
     @cached_property
     def widths(self) -> list[int]:

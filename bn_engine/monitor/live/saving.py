@@ -12,6 +12,7 @@ from bn_engine.monitor.alarm.feed import Feed, FeedState
 from bn_engine.monitor.alarm.incident import Incident
 from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
+from bn_engine.monitor.checks.altered import AlteredStatistics
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.judging.check import Acceptance
 from bn_engine.monitor.judging.lineages import Recollection
@@ -52,7 +53,7 @@ class Changes(NamedTuple):
             [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
             [identity for identity in timeline.changed if identity not in timeline.feeds],
             [
-                (_with_mending(cache, timeline, incident), documents.evidence_document(timeline.subject, incident))
+                (_as_stored(cache, timeline, incident), documents.evidence_document(timeline.subject, incident))
                 for incident in timeline.incidents.values()
             ],
         )
@@ -100,10 +101,17 @@ def with_acceptance(alarm: Alarm, acceptance: Acceptance) -> Alarm:
     return alarm._replace(accepted=_ACCEPTANCES.pack([*acceptances_of(alarm), acceptance]))
 
 
-def _with_mending(cache: Cache, timeline: Timeline, incident: Incident) -> StoredIncident:
+def _as_stored(cache: Cache, timeline: Timeline, incident: Incident) -> StoredIncident:
+    """Return an incident as it is stored, with what its advice will need."""
     row, feed = documents.stored(timeline.subject, incident), timeline.feeds.get(incident.feed)
-    if incident.end is None and any(each.topic == Statistics.name for each in incident.troubles) and feed:
+    topics = {each.topic for each in incident.troubles}
+    if Statistics.name in topics and feed:
         row.details["mending"] = mending(cache, timeline.subject, feed.id, feed.statistics)
+    row.details["is_altered"] = AlteredStatistics.name in topics
+    if row.details["kind"] and incident.feed.kind != "source":  # a source that `diagnose` can hold to its past
+        sources = (x for x in timeline.feeds.values() if x.id.kind == "source")
+        showing = [x for x in sources if topics & {each.topic for each in x.docket.unreported}]
+        row.details["shown_by"] = max(showing, key=lambda x: x.rows_lately).id.label if showing else None
     return row
 
 

@@ -21,7 +21,7 @@ from bn_engine.errors import Contended, InDoubt
 from bn_engine.layers.batch import Batch
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.monitor.blindness import Blindness
-from bn_engine.monitor.parts import BatchMeans, Unmeasured
+from bn_engine.monitor.parts import BatchMeans
 from bn_engine.monitor.record import bucket_rows, thinning
 from bn_engine.monitor.record.buckets import TIERS, Bucket, width_in_tier
 from bn_engine.monitor.record.gathering import Gathering, room_for_rows
@@ -98,13 +98,13 @@ class Recorder:
             gathering.totals.add(seen.moments, seen.survey, seen.yardstick, cells, batch.samples)
             gathering.sample.add(seen.picked, seen.share, cells)
 
-    def record_shards(self, layer: Layer, series: Series, profile: Profile, unmeasured: int = 0) -> None:
+    def record_shards(self, layer: Layer, series: Series, profile: Profile) -> None:
         """Count traffic that was served elsewhere. Its pin may name both a tag and the version that served."""
         profile = with_tails(profile.without(BatchMeans), self.yardstick(layer))
         with self._lock:
             gathering = self._gathering(layer, series, now := self.clock.now())
             gathering.served_at = now
-            gathering.add_profile(profile.having(Unmeasured(unmeasured)) if unmeasured else profile)
+            gathering.add_profile(profile)
 
     def yardstick(self, layer: Layer) -> Floats:
         """Return the mean and σ by which a value is wild."""

@@ -1,16 +1,21 @@
 """One verdict on a model's traffic."""
 
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
-from pydantic import Field
+from pydantic import BaseModel, Field
 
+from bn_core.profile.profile import Profile
 from bn_engine.layers.config import StrictSchema
 from bn_engine.layers.layer import Layer
 from bn_engine.monitor.drift.reports import BUCKET_OVERHEAD
+from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.operations import model_drift as reports
 from bn_engine.operations.model_drift import ModelDrift
+from bn_engine.operations.source_moments import Period, usual_periods
 from service.async_engine import AsyncEngine, CurrentEngine
 from service.http.call import Call, CurrentCall
 from service.http.keys import Access
@@ -21,9 +26,11 @@ from service.routes.monitor.drift import RangeQuery
 from service.schemas.drift import BYTES_PER_CHANNEL, Dated, ModelVerdict, Promotable, dating
 from service.schemas.layers import LINE_BYTES, read_document
 from service.schemas.queries import ModelName
-from service.schemas.shards import SHARDS_EXAMPLE, Shards
+from service.schemas.shards import SHARDS_EXAMPLE, ShardBody, Shards
 
 router = APIRouter(prefix="/v1/models/{model}", tags=["models"])
+
+_MOMENTS_BYTES = 256  # for each channel: two periods of moments, as arrays and as text
 
 
 class SnapshotQuery(StrictSchema):
@@ -32,6 +39,20 @@ class SnapshotQuery(StrictSchema):
 
 class ModelDriftQuery(SnapshotQuery, RangeQuery):
     source: str | None = Field(default=None, description="Only this source's traffic.")
+
+
+class SourceMomentsQuery(StrictSchema):
+    source: str
+
+
+class UsualPeriod(BaseModel):
+    start: datetime
+    end: datetime
+    layers: dict[str, ShardBody] = Field(description="By each layer's full name.")
+
+
+class SourceMoments(BaseModel):
+    periods: list[UsualPeriod] = Field(description="Empty if the source has sent nothing outside its incidents.")
 
 
 class ModelComparison(StrictSchema):
@@ -85,6 +106,28 @@ async def compare_model(
     shards = {f"{model}.{name}" if name else model: entry.parts() for name, entry in body.layers.items()}
     size = sum(layer.config.num_features + BUCKET_OVERHEAD for layer in _reserve(call, engine, model))
     return Reply.json(_document(await engine.report(size, reports.compare, engine, model, shards, query.snapshot), 0))
+
+
+@router.get("/moments", response_model=SourceMoments)
+@serves(Access.READ)
+async def source_moments(
+    call: CurrentCall, engine: CurrentEngine, model: ModelName, query: Annotated[SourceMomentsQuery, Query()]
+) -> Reply:
+    """A source's usual traffic: its last rows before its incident, and its rows at this time of an earlier day."""
+    layers = _reserve(call, engine, model)
+    call.reserve(sum(layer.config.num_features for layer in layers) * _MOMENTS_BYTES)
+    periods = await engine.report_on(layers, LONGEST_WINDOW, partial(usual_periods, engine, model, query.source))
+    return Reply.json({"periods": [_period_document(*each) for each in periods.items()]})
+
+
+def _period_document(period: Period, layers: Mapping[str, Profile]) -> dict[str, Any]:
+    return {
+        **{edge: datetime.fromtimestamp(moment, UTC) for edge, moment in period._asdict().items()},
+        "layers": {
+            name: {"count": int(x.moments.count.max()), "mean": x.moments.mean, "var": x.moments.var, "samples": x.rows}
+            for name, x in layers.items()
+        },
+    }
 
 
 def _reserve(call: Call, engine: AsyncEngine, model: str) -> list[Layer]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from bn_core.errors import InvalidInput, NotFound
 from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS
-from bn_core.profile.shard import Shard
+from bn_core.profile.shard import Alteration, Shard
 from bn_engine.layers.config import StrictSchema
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.operations import inference
@@ -21,7 +21,7 @@ from service.openapi import IDEMPOTENT, json_request
 from service.reply import Reply
 from service.schemas.layers import VersionDocument, read_document
 from service.schemas.queries import LayerName, ReadQuery, SourceQuery, StreamQuery, Version, WriteQuery
-from service.schemas.shards import SHARDS_EXAMPLE, Shards
+from service.schemas.shards import MOST_SHARDS, SHARDS_EXAMPLE, ShardBody, Shards
 
 router = APIRouter(prefix="/v1", tags=["moments"])
 
@@ -29,6 +29,10 @@ _MOST_UNMEASURED = 1 << 40  # so that a step's sum of them stays exact as a floa
 
 
 class LayerShards(Shards):
+    shards: list[ShardBody] = Field(max_length=MOST_SHARDS, fail_fast=True, description="Empty only with `unmeasured`.")
+    altered: Alteration | None = Field(
+        default=None, description="With `mode=infer`: how the statistics that served differ from the version's."
+    )
     baseline: bool = Field(default=False, strict=True, description="As `?baseline=true`, for this layer alone.")
     version: Annotated[Version, Field(strict=True)] | None = Field(
         default=None,
@@ -44,6 +48,13 @@ class ModelShards(StrictSchema):
         le=_MOST_UNMEASURED,
         strict=True,
         description="With `mode=infer`: further rows that were served but not measured. They count for `volume` alone.",
+    )
+    blank: int = Field(
+        default=0,
+        ge=0,
+        le=_MOST_UNMEASURED,
+        strict=True,
+        description="With `mode=infer`: how many of the measured rows showed nothing, as under a cover.",
     )
 
 
@@ -107,16 +118,14 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     body = await call.compute(read_document, call, ModelShards)
     for name in body.layers:
         call.grant.require(name)
-    if body.unmeasured and query.mode == "train":
-        raise InvalidInput("invalid_value", "unmeasured does not go with mode=train")
+    if (body.unmeasured or body.blank) and query.mode == "train":
+        raise InvalidInput("invalid_value", f"{'blank' if body.blank else 'unmeasured'} does not go with mode=train")
     pin, shards, own_pins = Pin(query.snapshot), {}, {}
     for name, entry in body.layers.items():
         layer = None
-        if (
-            wrong := (entry.baseline and "baseline")
-            if query.mode == "infer"
-            else (entry.version is not None and "version")
-        ):
+        of_infer = {"version": entry.version is not None, "altered": entry.altered}
+        foreign = {"baseline": entry.baseline} if query.mode == "infer" else of_infer
+        if wrong := next((field for field, is_given in foreign.items() if is_given), None):
             raise InvalidInput("invalid_value", f"layer {name!r}: {wrong} does not go with mode={query.mode}")
         if entry.version is not None and (layer := await unless_expired(engine, name, entry.version)):
             own_pins[name] = Pin(query.snapshot, entry.version)
@@ -124,7 +133,16 @@ async def model_moments(call: CurrentCall, engine: CurrentEngine, query: Annotat
     call.layers = tuple(shards)
     weigh(call, shards)
     if query.mode == "infer":
-        await call.compute(inference.watch, engine, shards, pin, query.source, own_pins, body.unmeasured)
+        altered = {name: entry.altered for name, entry in body.layers.items() if entry.altered}
+        await call.compute(
+            inference.watch,
+            engine,
+            shards,
+            pin,
+            query.source,
+            own_pins,
+            inference.Notes(body.unmeasured, body.blank, altered),
+        )
         return Reply.json({"versions": {layer.name: layer.version for layer in shards}})
     into_baseline = {name for name, entry in body.layers.items() if query.baseline or entry.baseline}
     update = await call.compute(ShardsUpdate, engine, shards, call.conditions(None), into_baseline)

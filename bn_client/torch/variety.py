@@ -11,6 +11,10 @@ _BLANK_CONTRAST = 0.02  # in normalized units, which is one grey level. A photo 
 _COARSE, _FINE = 8, 32  # the sides of thumbnails, for telling scenes apart and for finding bars
 _SAME_SCENE_COSINE = 0.7  # between signatures. The nearest of 64 photos typically has 0.3 to 0.6, and of frames 0.8 up
 _SAME_SCENE_CORRELATION = 0.6  # between thumbnails. It parts inputs whose signatures only share a large shift
+_SAME_BACKGROUND = 0.5  # the mean correlation of two thumbnails. Photos of one subject have under 0.2
+_SAME_SMALL_IMAGE = 0.97  # two digits of one class correlate by 0.8
+_SCENES_AN_INPUT = 0.6  # varied photos gave at least 0.85, however spoiled, and 16 scenes in 64 frames at most 0.4
+_ENOUGH_SCENES = 48  # however often each one comes
 _SAME_ROW_SIGMAS = 0.05  # between the signatures of two rows of a table
 _DEAD_SHARE = 0.15  # a part of the frame shows nothing if it varies by less than this share of what the rest does
 _BAR_SHARE = _DEAD_SHARE / 4  # of an image's contrast, within a bar. A clear sky is nearly plain, and a bar wholly
@@ -35,7 +39,22 @@ def is_blank(inputs: Sequence[Tensor]) -> bool:
     return bool(contrasts.quantile(0.9) < _BLANK_CONTRAST)
 
 
-def count_scenes(inputs: Sequence[Tensor], signatures: Tensor) -> float:
+def shares_a_background(inputs: Sequence[Tensor]) -> bool:
+    """Say whether images are mostly one picture, as a fixed camera's are."""
+    if not inputs or inputs[0].ndim != 4 or min(min(x.shape[2:]) for x in inputs) <= _FINE:  # digits all look alike
+        return False
+    thumbnails = _thumbnails(inputs, _COARSE).flatten(2)
+    pictures = functional.normalize((thumbnails - thumbnails.mean(2, keepdim=True)).flatten(1), dim=1)
+    return bool(pictures.mean(0).square().sum() > _SAME_BACKGROUND)
+
+
+def few_scenes(inputs: Sequence[Tensor], signatures: Tensor) -> int | None:
+    """Return how many scenes the inputs show, if those are too few to stand for a distribution."""
+    scenes = _count_scenes(inputs, signatures)
+    return round(scenes) if scenes < min(_SCENES_AN_INPUT * len(signatures), _ENOUGH_SCENES) else None
+
+
+def _count_scenes(inputs: Sequence[Tensor], signatures: Tensor) -> float:
     """Return how many different things the inputs show. Each counts as 1 ÷ the number that are like it."""
     if inputs and inputs[0].ndim == 2:
         alike = torch.cdist(signatures, signatures) < _SAME_ROW_SIGMAS * signatures.shape[1] ** 0.5
@@ -43,7 +62,10 @@ def count_scenes(inputs: Sequence[Tensor], signatures: Tensor) -> float:
         alike = _cosines(signatures) > _SAME_SCENE_COSINE
     if inputs and inputs[0].ndim > 2 and sum(map(len, inputs)) == len(signatures):
         thumbnails = _thumbnails(inputs, _COARSE).flatten(2)
-        alike &= _cosines((thumbnails - thumbnails.mean(2, keepdim=True)).flatten(1)) > _SAME_SCENE_CORRELATION
+        least = (
+            _SAME_SMALL_IMAGE if inputs[0].ndim == 4 and max(inputs[0].shape[2:]) <= _FINE else _SAME_SCENE_CORRELATION
+        )
+        alike &= _cosines((thumbnails - thumbnails.mean(2, keepdim=True)).flatten(1)) > least
     return float((1 / alike.sum(1).clamp(min=1)).sum())
 
 
