@@ -14,9 +14,10 @@ from benchmarks.models import zoo
 from bn_client.torch import recalibrate
 
 # The rules were set on resnet18.tv_in1k and mobilenetv3_small_100, and on the small networks with the seeds 0 to 2,
-# with seaborn's diamonds as the table. So these are what is reported.
+# with tables of diamonds, taxi rides and a transformer's load. So these are what is reported.
 _MODELS = ["timm/resnet18.a1_in1k", "timm/mobilenetv2_100.ra_in1k", "timm/efficientnet_b0.ra_in1k"]
 _SEED = 7
+_BIKE_COLUMNS = ["yr", "season", "hr", "workingday", "weathersit", "temp", "hum", "windspeed"]
 _WORTH_FINDING = 5.0  # points
 
 
@@ -24,9 +25,9 @@ def tasks(arguments: argparse.Namespace) -> Iterator[zoo.Task]:
     for name in arguments.models or ["digits", "segmenter", "regressor", *_MODELS]:
         torch.manual_seed(_SEED)
         if name == "regressor":
-            table = pd.read_csv(arguments.taxis).dropna()
-            features = pd.get_dummies(table[["passengers", "distance", "tolls", "color", "payment", "pickup_borough"]])
-            yield zoo.regressor(*(torch.tensor(x.to_numpy("float32")) for x in (features, table["total"])))
+            table = pd.read_csv(arguments.bikes)
+            features = pd.get_dummies(table[_BIKE_COLUMNS], columns=["hr", "weathersit"])
+            yield zoo.regressor(*(torch.tensor(x.to_numpy("float32")) for x in (features, table["cnt"])))
         elif name in ("digits", "segmenter"):
             yield zoo.digit_classifier() if name == "digits" else zoo.segmenter(arguments.photos)
         else:
@@ -75,7 +76,7 @@ def batching(task: zoo.Task) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="A folder with one photo of each ImageNet class, in class order.")
-    parser.add_argument("taxis", type=Path, help="taxis.csv of mwaskom/seaborn-data.")
+    parser.add_argument("bikes", type=Path, help="hour.csv of the UCI's Bike Sharing Dataset.")
     parser.add_argument("models", nargs="*", help="digits, segmenter, regressor, or names of timm's models.")
     arguments = parser.parse_args()
     print("| model | found | ahead of update_bn | worst loss | one batch | sorted pairs | update_bn on those | time |")

@@ -206,7 +206,7 @@ def _tuned(in_train_mode: bool, task: Task, model: nn.Module) -> None:
     [*task.train(model.train(in_train_mode), task.steps, task.rate if in_train_mode else task.rate / 10)]
 
 
-_SPOILERS: dict[str, Callable[[Task, nn.Module], None]] = {
+SPOILERS: dict[str, Callable[[Task, nn.Module], None]] = {
     "30% pruned": partial(_pruned, 0.3),
     "50% pruned": partial(_pruned, 0.5),
     "5-bit weights": partial(_quantized, 5),
@@ -239,7 +239,7 @@ def cases(task: Task) -> Iterator[Case]:
         yield Case(name, True, copy.deepcopy(task.model), inputs, task.tests)
     for name, inputs, tests in task.resized():
         yield Case(name, True, copy.deepcopy(task.model), inputs, tests)
-    for name, spoil in _SPOILERS.items():
+    for name, spoil in SPOILERS.items():
         model = copy.deepcopy(task.model)
         spoil(task, model)
         yield Case(name, False, model.eval(), task.inputs, task.tests)

@@ -78,7 +78,8 @@ class Runner:
             raise
         except Exception as error:  # a model fails in any way at all
             advice = "" if self.forward else ". To call it in another way, give forward=lambda model, batch: ..."
-            detail = f"the model refuses a batch, {described(batch)}: {type(error).__name__}: {error}{advice}"
+            cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            detail = f"the model refuses a batch, {described(batch)}: {cause}{advice}"
             raise InvalidInput("invalid_value", detail) from error
 
 

@@ -10,6 +10,7 @@ from bn_engine.monitor.advice.remedies import advice
 from bn_engine.operations import model_writes, publishing
 from bn_engine.operations.conditions import Conditions
 from bn_engine.operations.inference import Notes
+from bn_engine.operations.source_moments import usual_periods
 from tests.alarm.test_live import brief
 
 CAMERAS = ("cam1", "cam2", "cam3")
@@ -46,7 +47,7 @@ class Site:
         ]
         self.world.engine.commit(publishing.put("m", parts, Conditions(), tag=tag, replace=True))
 
-    def send(self, frames_measured=16, **faults):
+    def send(self, frames_measured=16, altered=None, **faults):
         for camera in CAMERAS * 2:
             frames = self.scenes[camera] + 0.05 * torch.randn(16, 3, 12, 12, generator=self.random)
             x = faults.get(camera, lambda x: x)(frames * (1 + 0.02 * torch.randn(16, 1, 1, 1, generator=self.random)))
@@ -56,7 +57,7 @@ class Site:
                 if f"m.{name}" in self.layers:
                     shards[self.world.engine.layer(f"m.{name}", Pin("prod"))] = [shard_of(x)]
                 x = module(x).detach()
-            self.world.engine.watch(shards, Pin("prod"), camera, notes=Notes(unmeasured=16 - len(x)))
+            self.world.engine.watch(shards, Pin("prod"), camera, notes=Notes(16 - len(x), altered=altered or {}))
 
     def run(self, steps, **faults):
         return self.world.run(steps, lambda: self.send(**faults))
@@ -89,7 +90,7 @@ def test_one_cameras_fault_opens_one_incident_that_names_it(site, world, fault):
     }[fault]
     start = site.run(2, cam2=spoil)
     text = " ".join(each.text for each in advice(world.engine.cache, *world.incidents()))
-    assert 'diagnose(model, batches, client, "m") on 64 inputs from cam2' in text and "adapt" not in text
+    assert 'diagnose(model, batches, client, "m", source="cam2") on 64 inputs from cam2' in text and "adapt" not in text
     end = site.run(3)
     [incident] = world.incidents()
     assert (incident.name, incident.label, incident.starts_at, incident.ends_at) == ("m", "cam2", start, end)
@@ -145,3 +146,41 @@ def test_one_finite_batch_among_others_is_no_frozen_camera(site, world):
     site.run(1, cam2=lambda x: x * next(factors))
     site.run(4)
     assert brief(world) == [("cam2", "ended", ["missing"])]
+
+
+def test_statistics_that_change_behind_the_watcher_are_the_models_fault_and_hide_no_cameras(site, world):
+    site.layers["m.4"].running_mean += 2
+    site.run(3, altered={"m.4": "changed"})
+    [incident] = world.incidents()
+    assert (incident.kind, incident.details["kind"], incident.what) == ("whole", "statistics", "wrong statistics")
+    assert "of layer m.4 were changed" in incident.details["summary"]
+    site.run(2, altered={"m.4": "changed"}, cam2=lambda x: 0.4 * x + 0.6)
+    site.layers["m.4"].running_mean -= 2
+    site.run(4)
+    assert [(x.label, x.state, x.details["kind"]) for x in world.incidents()] == [
+        ("", "ended", "statistics"),
+        ("cam2", "ended", "input"),
+    ]
+
+
+def test_statistics_that_are_renewed_on_purpose_page_nobody_and_the_cameras_stay_watched(site, world):
+    for change in (0.5, -0.5):
+        site.send()
+        site.layers["m.1"].running_mean += change
+        site.run(1, altered={"m.1": "renewed"})
+        site.run(8)
+    assert world.incidents() == []
+    site.run(2, cam2=lambda x: x.flip(1))
+    assert [each.label for each in world.incidents()] == ["cam2"]
+
+
+def test_a_sources_past_leaves_its_incident_out_and_has_the_same_hour_of_an_earlier_day(site, world):
+    def first_means():
+        return [own["m.1"].moments.mean for own in usual_periods(world.engine, "m", "cam2").values()]
+
+    [usual] = first_means()
+    site.run(3, cam2=lambda x: 255 * x)
+    np.testing.assert_allclose(first_means(), [usual], atol=0.02)
+    world.skip(86_400)
+    np.testing.assert_allclose(first_means()[-1], usual, atol=0.02)
+    assert usual_periods(world.engine, "m", "nobody") == {}

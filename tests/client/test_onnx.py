@@ -208,3 +208,40 @@ def test_a_pretrained_graph_gets_the_torch_models_verdicts(client, prefix, tmp_p
     theirs, ours = ({x.source: x.kind for x in client.model_drift(name).sources} for name in (prefix, f"{prefix}-onnx"))
     assert ours == theirs
     assert (ours["clean"], ours["haze"], bool(ours["rotated"])) == (None, "input", True)
+
+
+def test_the_default_exporters_graph_is_watched_at_every_fold(client, prefix, tmp_path):
+    blocks = [[nn.Conv2d(3, 3, 1, bias=depth > 0), nn.BatchNorm2d(3), nn.ReLU()] for depth in range(3)]
+    head = [nn.Conv2d(3, 2, 1), nn.Flatten(), nn.Linear(128, 5), nn.BatchNorm1d(5)]
+    model = nn.Sequential(*(module for block in blocks for module in block), *head)
+    model(x := images(40))
+    torch.onnx.export(model.eval(), (x,), path := tmp_path / "m.onnx", input_names=["x"], verbose=False)
+    layers = publish(path, client, prefix, baseline=feeds(x, 40))
+    assert [layer.config["num_features"] for layer in layers] == [3, 3, 3, 5]
+
+
+def graph_with_a_table(folder):
+    """Its largest input is no batch, and its weights are in a file of their own."""
+    vectors = [numpy_helper.from_array(np.ones(2, "f"), name) for name in ("gamma", "beta", "mean", "var")]
+    nodes = [
+        helper.make_node("ReduceMean", ["table"], ["level"], keepdims=0),
+        helper.make_node("Add", ["level", "x"], ["sum"]),
+        helper.make_node("BatchNormalization", ["sum", "gamma", "beta", "mean", "var"], ["y"], "norm"),
+    ]
+    shapes = {"table": [500, 3], "x": ["rows", 2], "y": ["rows", 2]}
+    *inputs, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, own) for name, own in shapes.items())
+    graph = helper.make_graph(nodes, "g", inputs, [output], vectors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, size_threshold=0)
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, onnxruntime.OrtValue.ortvalue_from_numpy, np.ndarray.tolist])
+def test_the_rows_that_a_sample_leaves_out_are_the_batchs(client, prefix, tmp_path, monkeypatch, wrap):
+    path, unmeasured, send = graph_with_a_table(tmp_path), [], client.model_moments
+    monkeypatch.setattr(client, "model_moments", lambda *x, **y: unmeasured.append(y["unmeasured"]) or send(*x, **y))
+    assert publish(path, client, prefix)[0].running_var.tolist() == [1, 1]
+    with watch(path, client, prefix, sample=0.2, interval=NEVER) as session:
+        for _ in range(20):
+            session.run(None, {"table": wrap(np.ones((500, 3), "f")), "x": wrap(np.ones((4, 2), "f"))})
+    assert 0 < sum(unmeasured) == 80 - client.model_drift(prefix).samples

@@ -68,13 +68,19 @@ def test_what_is_no_bug_is_not_called_one(client, published, fault):
 
 
 @pytest.mark.slow
-def test_a_fixed_cameras_bug_is_named_against_its_own_baseline_as_advised(client, published, rng):
-    model, prefix = published
-    swapped = BUGS["BGR"][1](video(scene(0), 64, rng))
-    found = diagnose(model, swapped, client, prefix)
-    assert (found.cause, "own healthy frames as the baseline" in found.explanation) == ("unknown", True)
-    publish(model, client, f"{prefix}-cam", baseline=video(scene(0), 128, rng))
-    assert diagnose(model, swapped, client, f"{prefix}-cam").cause == "channel_order"
+def test_a_fixed_cameras_bug_is_named_against_its_own_past_as_advised(client, published, rng):
+    (model, prefix), frames = copy.deepcopy(published), video(scene(0), 32, rng)
+    found = diagnose(model, BUGS["BGR"][1](frames), client, prefix, source="door")
+    assert (found.cause, "source= holds it" in found.explanation) == ("unknown", True)
+    publish(model, client, own := f"{prefix}-own")
+    with watch(model, client, own, source="door"):
+        model(video(scene(0), 64, rng))
+    for bug in ("BGR", "rotated by 180°", "0 to 1", "no /255"):
+        assert diagnose(model, BUGS[bug][1](frames), client, own, source="door").cause == BUGS[bug][0]
+    for light, cause in ((1, None), (0.2, "unknown")):
+        assert diagnose(model, video(scene(0), 32, rng, light=light), client, own, source="door").cause == cause
+    with pytest.raises(NotFound, match="no usual traffic of 'gate'"):
+        diagnose(model, frames, client, own, source="gate")
 
 
 HARMFUL = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import re
 import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -205,12 +206,12 @@ def test_a_layer_that_never_runs_and_a_model_without_batchnorm_are_named(client,
     with watch(model, client, prefix):
         model[:5](torch.randn(5, 4))
     assert f"1 of 3 layers go unwatched, such as {prefix}.7" in caplog.text
-    with pytest.raises(InvalidInput, match="embeddings with a local layer"):
+    with pytest.raises(InvalidInput, match="embeddings with a local layer") as refusal:
         watch(nn.Linear(4, 4), client, prefix)
-    client.create(f"{prefix}-embeddings", 4)
-    with client.local(f"{prefix}-embeddings") as layer:
-        layer.record(torch.randn(9, 4))
-    assert client.drift(f"{prefix}-embeddings").samples == 9
+    given = {"client": client, "NAME": f"{prefix}-embeddings", "WIDTH": 4, "embeddings": torch.randn(9, 4)}
+    for call in re.findall(r"client\.\S+(?: WIDTH\))?", str(refusal.value)):
+        eval(call, given)
+    eventually(lambda: client.drift(given["NAME"]).samples == 9)
 
 
 def inductor_without_code(graph, inputs):

@@ -4,6 +4,7 @@ import copy
 import io
 import socket
 import uuid
+import warnings
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from bn_client import Client, InvalidInput, NotFound, Unreachable
-from bn_client.torch import moments, publish, watch
+from bn_client.torch import load, moments, publish, recalibrate, watch
 from tests.support.programs import eventually, free_port
 
 NEVER = 3600  # an interval that leaves all reporting to flush and close
@@ -119,7 +120,8 @@ def test_only_accepted_inference_of_the_watched_model_counts_and_what_is_not_fin
             model(good[:, :2])
         copy.deepcopy(model)(images(9))
         torch.save(model, io.BytesIO())
-        model.train()(images(9))
+        with pytest.warns(UserWarning, match="train mode"):
+            model.train()(images(9))
     model.eval()(images(9))
     assert watcher.flush()
     assert watcher.rows_skipped == {f"{prefix}.0": 6, f"{prefix}.2": 6}
@@ -195,3 +197,30 @@ def test_mistakes_are_refused_at_once(client, model, prefix):
         watch(model, client, "my model")
     with watch(model, client, prefix), pytest.raises(InvalidInput, match="already"):
         watch(model, client, prefix)
+
+
+@pytest.mark.parametrize("how", ["train", "copy", "data"])
+def test_statistics_that_change_behind_the_watcher_warn_once_and_ours_do_not(client, model, prefix, how, monkeypatch):
+    said, send = [], client.model_moments
+    monkeypatch.setattr(
+        client, "model_moments", lambda *args, **query: said.append(query["altered"]) or send(*args, **query)
+    )
+
+    def serve():
+        model(images(4)), model(images(4)), watcher.flush()
+        return said[-1]
+
+    with watch(model, client, prefix, interval=NEVER) as watcher:
+        with warnings.catch_warnings(action="error"):
+            assert serve() == {}
+            recalibrate(model, 3 * images(64), force=True)
+            assert (serve(), serve()) == ({f"{prefix}.0": "renewed"}, {})
+            model.bfloat16().double()
+            assert serve() == {}
+        {"train": model[2].train, "copy": model[2].reset_running_stats, "data": model[2].running_var.data.zero_}[how]()
+        with pytest.warns(UserWarning, match=f"{prefix}.2") as caught:
+            assert serve() == {f"{prefix}.2": "training" if how == "train" else "changed"}
+            model.eval()
+            assert serve() == {f"{prefix}.2": "changed"}
+        load(model, client, prefix)
+        assert (serve(), len(caught), watcher.last_error) == ({f"{prefix}.0": "renewed"}, 1, None)

@@ -29,9 +29,10 @@ _INNER_SHIFT = 0.06  # in σ. A healthy model's early inner layers reached 0.073
 _FLAT = 1.45  # by 1.8 times as much or more
 _GROSS_INNER_SHIFT = 0.12
 _FLAT_WITH_BETTER_ANSWERS = 2.2  # a healthy model's answers improved at a lower resolution, at a ratio of 2.7
-_FIRST_LAYER_FACTOR = 4.0  # narrow rows of a table moved the first layer 7 times as far as the second, or more
-_TOO_NARROW = 0.06  # log(fresh σ ÷ running σ) after the first layer. Healthy models had from -0.35 to 0.04
-_TOO_WIDE = -0.6
+_FIRST_LAYER_FACTOR = 2.0  # a narrow part of a table moved the first layer over twice as far as the rest
+_FIRST_LAYER_FACTOR_WITH_BETTER_ANSWERS = 4.0
+_TOO_NARROW = 0.06  # log(fresh σ ÷ running σ) after the first layer. Healthy models had from -0.35 to 0.04,
+_TOO_WIDE = -0.6  # unless their first layer had moved far
 _TOO_NARROW_ALONE = 0.25  # the same for a model with one layer. A part of the data is seldom wider than the whole
 _MORE_INFORMATION, _LESS_INFORMATION = 0.05, -0.04  # as a share of the fresh answers'
 _LESS_DOUBT = 0.03  # in nats. On narrow inputs, fresh statistics add information too, but they also add doubt
@@ -105,16 +106,18 @@ def _fault(signs: Signs, answers: Answers, has_frozen_layers: bool) -> str | Non
     if answers.certainties:
         before, after = answers.certainties
         gain, sureness = 1 - before.information / after.information, before.doubt - after.doubt
-    is_the_models = signs.first_shift <= _FIRST_LAYER_FACTOR * inner
     is_even = inner >= _INNER_SHIFT or signs.deep_shift <= _FLAT_WITH_BETTER_ANSWERS * inner
-    if gain >= _MORE_INFORMATION and sureness >= _LESS_DOUBT and is_the_models and is_even:
+    is_even &= signs.first_shift <= _FIRST_LAYER_FACTOR_WITH_BETTER_ANSWERS * inner
+    if gain >= _MORE_INFORMATION and sureness >= _LESS_DOUBT and is_even:
         return "fresh ones make the answers surer and more varied"
     if has_frozen_layers:  # the weights were trained to suit these numbers, whatever the inputs were
+        return None
+    if signs.first_shift > _FIRST_LAYER_FACTOR * max(inner, abs(signs.widening)):
         return None
     least, most = (_TOO_WIDE, _TOO_NARROW) if signs.layers > 1 else (-np.inf, _TOO_NARROW_ALONE)
     if not least < signs.widening < most:
         return f"the layers' inputs have {np.exp(signs.widening):.2f} times the running σ"
     has_moved = inner >= _GROSS_INNER_SHIFT or (inner >= _INNER_SHIFT and signs.deep_shift <= _FLAT * inner)
-    if has_moved and is_the_models and not (gain < _LESS_INFORMATION and sureness < 0):
+    if has_moved and not (gain < _LESS_INFORMATION and sureness < 0):
         return f"the early layers' means are {inner:.2f} σ from what their weights give"
     return None
