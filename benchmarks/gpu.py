@@ -1,4 +1,4 @@
-"""Run the engine's tests on a GPU, then time inference from host memory to host memory, by size."""
+"""Run the engine's tests on a GPU, then time inference from host memory to host memory, and a watched network."""
 
 import argparse
 import subprocess
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.models import on_device
 from bn_engine import Layer, LayerConfig, SetupError
 from bn_engine.backends.devices import resolve
 from bn_engine.backends.normalizer import Normalizer
@@ -60,6 +61,7 @@ def main() -> None:
         times = " | ".join(f"{value:.3f}" for value in ms.values())
         print(f"| {[*shape]} | {times} | {ms['naive'] / ms['ours']:.2f} | {ms['ours'] / ms['floor']:.2f} |")
     print(f"`auto` uses the GPU from {Normalizer('auto').backends.gpu_from_values} values")
+    on_device.run(device)
 
 
 if __name__ == "__main__":

@@ -114,6 +114,9 @@ class _VolumeTopic(Topic):
         short = [count for count in own if count.shortfall]
         seen, usual = whole.rows - sum(x.rows for x in short), max(whole.usual - sum(x.usual for x in short), 0)
         is_rest_usual = seen >= _RECOVERED_SHARE * usual - _ERRORS / 2 * math.sqrt(usual)
+        # A silence that begins within a step leaves each feed the same share, and chance picks those that show it.
+        left = sum(x.rows for x in short) / max(sum(x.usual for x in short), 1)
+        is_rest_usual &= seen >= (1 + left) / 2 * usual
         return is_rest_usual and sum(x.absent_rows for x in short) >= _EXPLAINED_SHARE * whole.absent_rows
 
 
