@@ -157,6 +157,8 @@ def _alarm(arguments: argparse.Namespace) -> None:
     print_line(f"step      {spans.written(alarm.step)}")
     print_line(f"learning  {spans.written(alarm.learning)}")
     print_line(f"muted     {', '.join(map(str, alarm.muted)) or 'none'}")
+    if alarm.categories:
+        print_line(f"watched   {', '.join(alarm.categories)}, as categories")
     print_line(f"paused    {f'until {alarm.paused_until:%Y-%m-%d %H:%M:%S} UTC' if is_paused else 'no'}")
     print_line(f"feeds     {', '.join(f'{count:,} {state}' for state, count in states.items()) or 'none yet'}")
     for kind in alarm.full:

@@ -48,7 +48,17 @@ class Survey:
         return self.config.feature_name(channel) or self.labels.get(channel, str(channel))
 
     def left_out_lines(self) -> list[str]:
-        return [f"Left out {name!r}: {reason}" for name, reason in self.left_out]
+        """Also say which columns are categories."""
+        lines, watchlist = (
+            [f"Left out {name!r}: {reason}" for name, reason in self.left_out],
+            self.table.categories.watchlist,
+        )
+        if named := [name for name, known in watchlist.items() if known is not None]:
+            lines.append(f"Watched as categories: {', '.join(map(repr, named))}")
+        if private := [name for name, known in watchlist.items() if known is None]:
+            names = ", ".join(map(repr, private))
+            lines.append(f"Watched as categories whose values stay here, since they vary too much: {names}")
+        return lines
 
     def print_left_out(self) -> None:
         for line in self.left_out_lines():

@@ -24,6 +24,7 @@ from bn_client.documents import (
     ModelInfo,
     Offsets,
     Snapshot,
+    Verdict,
     VersionSummary,
 )
 from bn_client.errors import Unreachable
@@ -58,6 +59,7 @@ __all__ = [
     "Summary",
     "Unavailable",
     "Unreachable",
+    "Verdict",
     "VersionSummary",
     "summarize",
 ]

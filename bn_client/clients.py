@@ -150,6 +150,7 @@ class Client(_Base[httpx.Client]):
     patch_alarm = _blocking(calls.incidents.patch_alarm)
 
     fit = _blocking(calls.fitting.fit)
+    check = _blocking(calls.deliveries.check)
     local = _blocking(calls.local.local)
     _report = _blocking(calls.local._report)
 
@@ -236,6 +237,7 @@ class AsyncClient(_Base[httpx.AsyncClient]):
     patch_alarm = _awaitable(calls.incidents.patch_alarm)
 
     fit = _awaitable(calls.fitting.fit)
+    check = _awaitable(calls.deliveries.check)
     local = _awaitable(calls.local.local)
     _report = _awaitable(calls.local._report)
 

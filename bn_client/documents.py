@@ -344,9 +344,10 @@ class Alarm(_Document):
     """The alarm of a layer or of a whole model.
 
     Attributes:
-        step, learning, muted, paused_until: The settings, as `Client.patch_alarm` explains them.
+        step, learning, muted, categories, paused_until: The settings, as `Client.patch_alarm` explains them.
         feeds: Each part of the traffic that is judged apart, with its `source`, `snapshot`, `key` and `state`.
         full: The kinds of feed, "source" or "key", that have no room for another name.
+        common_values: The values that may be named, for each category. None for a private one.
     >>> client.alarm("sensors").learning
     604800
     """
@@ -354,9 +355,11 @@ class Alarm(_Document):
     step: int
     learning: int
     muted: list[str | int]
+    categories: list[str]
     paused_until: datetime | None
     feeds: list[Feed]
     full: list[str]
+    common_values: dict[str, list[str] | None]
 
     _lists: ClassVar = {"feeds": Feed}
 
@@ -387,6 +390,7 @@ class Incident(_Document):
     Attributes:
         id, state: The id, and "open", "ended" or "accepted".
         name, source, snapshot, key: The layer, table or model, and the part of its traffic if only a part is affected.
+        delivery: Whether it is about a job's deliveries, and not about live traffic.
         start, opened_at, end: When it began, was noticed and ended. `end` is None while the incident is open.
         ended_by: Why it ended, such as "mended" or "accepted".
         size: How far beyond the usual its worst step lay, from 1 on.
@@ -404,6 +408,7 @@ class Incident(_Document):
     source: str | None
     snapshot: str | None
     key: str | None
+    delivery: bool
     state: str
     start: datetime
     opened_at: datetime
@@ -423,6 +428,26 @@ class Incident(_Document):
 
 
 @dataclass(frozen=True, eq=False)
+class Verdict(_Document):
+    """What `check` has made of a delivery.
+
+    Attributes:
+        unusual: Whether it is. None while the feed is learning, and for too few rows.
+        start, rows: The start of its step, and its number of rows.
+        incidents: Those that it has opened or kept open.
+    >>> client.check("sensors", frame).rows
+    100
+    """
+
+    unusual: bool | None
+    start: datetime
+    rows: int
+    incidents: list[Incident]
+
+    _lists: ClassVar = {"incidents": Incident}
+
+
+@dataclass(frozen=True, eq=False)
 class AlarmSummary(_Document):
     name: str
     watches: str  # "layer", "table" or "model"
@@ -431,6 +456,7 @@ class AlarmSummary(_Document):
     step: int
     learning: int
     muted: list[str | int]
+    categories: list[str]
     paused_until: datetime | None
     feeds: dict[str, int]  # by their state
     open: int  # incidents

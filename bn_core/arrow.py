@@ -13,6 +13,7 @@ import pyarrow as pa
 from bn_core.arrays import FLOAT64, Array, result_dtype
 from bn_core.columns import BOOLEANS, EMPTY, INDEX
 from bn_core.errors import InvalidInput, excerpt
+from bn_core.profile.categories import Cells
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -80,7 +81,7 @@ def non_numeric_fields(schema: pa.Schema) -> dict[int, str]:
 
 def key_cells(column: pa.Array | pa.ChunkedArray, name: str) -> list[Any]:
     kind = plain_type(column.type)
-    if not (pa.types.is_integer(kind) or pa.types.is_null(kind) or "string" in str(kind).partition("<")[0]):
+    if not (pa.types.is_integer(kind) or pa.types.is_null(kind) or is_text(kind)):
         raise InvalidInput(
             "invalid_value", f"the key {excerpt(name)} must be text or integers, got {excerpt(str(kind))}"
         )
@@ -92,6 +93,36 @@ def key_cells(column: pa.Array | pa.ChunkedArray, name: str) -> list[Any]:
         else:
             cells += chunk.to_pylist()
     return cells
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return "string" in str(plain_type(kind)).partition("<")[0]
+
+
+def cells_of(column: pa.Array | pa.ChunkedArray, name: str = "") -> Cells:
+    """Return a category's column. A dictionary is not decoded, since one long value would be copied for every row."""
+    kind = plain_type(column.type)
+    if not (
+        is_text(kind)
+        or is_numeric(kind)
+        or pa.types.is_boolean(kind)
+        or pa.types.is_null(kind)
+        or pa.types.is_temporal(kind)
+    ):
+        raise InvalidInput(
+            "invalid_value", f"the category {excerpt(name)} must be text or numbers, got {excerpt(str(kind))}"
+        )
+    if "view" in str(kind):  # Polars' text, which few of Arrow's functions take
+        column = column.cast(pa.large_string())
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    words, codes = encoded.dictionary, np.empty(len(column))
+    copy_column(encoded.indices, codes)
+
+    def look_up(places: Array) -> list[Any]:
+        return [words[place].as_py() if place < len(words) else None for place in places.tolist()]
+
+    return Cells(np.nan_to_num(codes, nan=len(words)).astype(np.intp), look_up)
 
 
 def float_type(field: pa.Field) -> np.dtype[Any]:

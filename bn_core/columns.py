@@ -158,12 +158,12 @@ def choose(
     return Choice({place: channel for channel, place in enumerate(places)}, left_out)
 
 
-def places_of(header: Sequence[str], chosen: Sequence[str], caller: Caller) -> list[int]:
+def places_of(header: Sequence[str], chosen: Sequence[str], caller: Caller, option: str = "columns") -> list[int]:
     """Return the places of the chosen columns, in the order of their names."""
     wanted = Features(chosen)
     found = wanted.match(header)
     if absent := wanted.absent(found):
-        raise mismatch(f"{caller.spell('columns')} has {listed(absent)}, but the columns are {listed(header, 20)}")
+        raise mismatch(f"{caller.spell(option)} has {listed(absent)}, but the columns are {listed(header, 20)}")
     return sorted(found, key=found.__getitem__)
 
 
@@ -182,6 +182,12 @@ def find_roles(header: Sequence[str], features: Features | None, **columns: str 
             raise mismatch(f"{excerpt(column)} cannot be both the {' and the '.join([*places, role])}")
         places[role] = place
     return places
+
+
+def find_categories(header: Sequence[str], names: Sequence[str], key: int | None = None) -> dict[int, str]:
+    """Return the categories that a table carries, by place. The column of its `key` is never one."""
+    found = Features(names).match(header) if names else {}
+    return {place: names[index] for place, index in found.items() if place != key}
 
 
 def column_name(label: object, option: str) -> str:

@@ -11,6 +11,7 @@ from bn_core.errors import InvalidInput, excerpt
 T = TypeVar("T")
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}"
+MISSING_WORDS = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "#NA", "<NA>", "\\N")
 PADDING = " \t\xa0\u2009\u202f"  # what exports and fixed-width columns put around a key. It is no part of the key
 
 _NAME = re.compile(NAME_PATTERN)
@@ -129,3 +130,8 @@ def by_plain_key(by_key: Mapping[str, T]) -> dict[str, T]:
 def layers_by_key(table: str, layers: Iterable[str]) -> dict[str, str]:
     """Return the names directly under a table, by their keys."""
     return by_plain_key({key_of(layer): layer for layer in layers if above(layer) == [table]})
+
+
+def deliveries_of(name: str) -> str:
+    """Return the name under which the feeds of a layer's deliveries are stored. No layer can have it."""
+    return f"{name}/deliveries"

@@ -24,7 +24,7 @@ from service.openapi import describe
 from service.routes import health, pages
 from service.routes.layers import fitting, models, snapshots, state, streams
 from service.routes.layers import settings as layer_settings
-from service.routes.monitor import alarms, baselines, drift, incidents, model_drift
+from service.routes.monitor import alarms, baselines, deliveries, drift, incidents, model_drift
 from service.routes.tensors import batches, keyed, moments
 from service.runtime import Runtime
 from service.settings import Settings
@@ -46,6 +46,7 @@ ROUTERS = [
         model_drift,
         alarms,
         incidents,
+        deliveries,
         keyed,
         streams,
         oip,

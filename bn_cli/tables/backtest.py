@@ -18,6 +18,7 @@ from bn_cli.tables.surveying import surveyed
 from bn_core.errors import InvalidInput
 from bn_core.names import key_layer
 from bn_core.profile.accumulator import Splits
+from bn_core.profile.categories import CategoryHistory
 from bn_core.profile.groups import ANY, Groups
 from bn_core.times.clock_changes import steps_cut_short
 from bn_engine.layers.alarm_settings import AlarmSettings
@@ -41,11 +42,13 @@ def backtest(arguments: argparse.Namespace) -> int:
 def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], None] | None) -> int:
     step = arguments.step
     with surveyed(arguments, None, {}) as survey:
-        history = _without_strays(history_of(survey.table.splits, step))
+        history = _without_strays(history_of(survey.table.splits, step, survey.table.categories))
         steps = (history.last - history.first) // step + 1
         learning = _learning_end(history) - history.first if arguments.learning is None else arguments.learning
         until = history.first + -(-learning // step) * step
-        settings = AlarmSettings(step, until - history.first)
+        settings = AlarmSettings(step, until - history.first).watching(
+            survey.config, survey.table.categories.watchlist, alone=True
+        )
         subject = layer_subject(arguments.file.name, "backtest", settings, survey.config)
         if until > history.last:
             raise Failure(
@@ -67,7 +70,8 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
         if charts:
             charts.add(each.start, verdicts[WHOLE])
     stored = [documents.stored(subject, found) for found in timeline.incidents.values()]
-    incidents = [documents.incident_document(x, [first_look(x.details["reasons"], x.starts_at, False)]) for x in stored]
+    looks = (first_look(x.details["reasons"], x.starts_at, False, x.details["check"]) for x in stored)
+    incidents = [documents.incident_document(each, [look]) for each, look in zip(stored, looks, strict=True)]
     rows, keys = replay.unjudged(timeline)
     if write_report and charts:
         write_report(backtest_report(timeline, history, charts, survey, incidents))
@@ -86,12 +90,16 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
     return INCIDENT_STATUS if incidents else 0
 
 
-def history_of(splits: Splits, step: int) -> Groups:
+def history_of(splits: Splits, step: int, categories: CategoryHistory | None = None) -> Groups:
     """Return a table's steps, as the server reads them from `fit`."""
     if "steps" not in splits:
         raise InvalidInput("empty_batch", "there are no rows")
     history = Groups.chained([groups for split, groups in splits.items() if split.startswith("steps")])
-    history = replace(history, labels=[key_layer("table", key) for key in history.labels])
+    history = replace(
+        history,
+        labels=[key_layer("table", key) for key in history.labels],
+        categories=categories.parts() if categories else {},
+    )
     replay.check_span(history, step)
     return history
 

@@ -2,10 +2,13 @@
 
 import csv
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 import numpy as np
 
-from bn_core.columns import Choice, Features, choose, loosely, mismatch
+from bn_client.fit.summary import Options
+from bn_core import arrow
+from bn_core.columns import READABLE, Choice, Features, choose, loosely, mismatch, places_of
 from bn_core.errors import InvalidInput, excerpt, listed
 from bn_core.names import key_layer, key_text
 from bn_core.options import Caller
@@ -42,6 +45,29 @@ def choose_columns(
         )
     if_none = "; if they are split wrongly, give --separator" if table.schema is None else ""
     return choose(table.names, table.non_numeric, features, chosen, taken, Caller.COMMAND, if_none)
+
+
+def choose_columns_and_categories(
+    table: Table, config: LayerConfig | None, options: Options, excluded: list[str], roles: Mapping[str, int]
+) -> tuple[Choice, dict[int, str]]:
+    """Return the choice of features, and the categories by place. A layer's feature is never taken for text."""
+    names, features = table.names, Features(config.feature_names if config else None)
+    chosen = places_of(names, options.columns, Caller.COMMAND) if options.columns else range(len(names))
+    taken = {*_all_named(table, excluded), *roles.values()}
+    free = [place for place in chosen if place not in taken and names[place] not in features and table.has_header]
+    reasons = cache(table.non_numeric)
+
+    def is_text(place: int) -> bool:
+        return reasons().get(place) not in READABLE and (
+            table.schema is None or arrow.is_text(table.schema.types[place])
+        )
+
+    categories = options.find_categories(names, free, is_text, Caller.COMMAND)
+    categories = {place: name for place, name in categories.items() if place not in taken}
+    for name in categories.values():
+        features.refuse_role(name, "name of a category")
+    others = {**roles, **{f"category {place}": place for place in categories}}
+    return choose_columns(table, config, list(options.columns or ()), excluded, others), categories
 
 
 def keys_in(table: Table, chunk: Chunk, place: int, layer: str) -> Keys:

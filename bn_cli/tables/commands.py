@@ -1,4 +1,4 @@
-"""The flags of the commands that read a file: `fit`, `transform`, `baseline`, `compare` and `backtest`."""
+"""The flags of the commands that read a file: `fit`, `transform`, `baseline`, `compare`, `backtest` and `check`."""
 
 import argparse
 from pathlib import Path
@@ -83,12 +83,31 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     backtest.add_argument("--by", metavar="COLUMN", help="Also judge each value of this key column by itself.")
     backtest.set_defaults(run=_backtest, name="table")
 
-    for parser in (fit, baseline, compare, backtest):
+    check = commands.add_parser(
+        "check",
+        help="ask whether a job's file is usual",
+        description="Judge a file as one step of a layer's deliveries, and learn from it if it is usual. "
+        "Exits with 3 if it is unusual.",
+    )
+    _add_common_flags(check)
+    check.add_argument(
+        "--at", metavar="TIME", help="When it is for, such as 2025-03-14. Default: now. UTC, unless it says."
+    )
+    check.add_argument("--by", metavar="COLUMN", help="Also judge each value of this key column by itself.")
+    check.set_defaults(run=_check)
+
+    for parser in (fit, backtest):
         parser.add_argument(
-            "--exclude", action="append", default=[], metavar="A,B", help="Numeric columns to leave out, such as ids."
+            "--categories",
+            metavar="A,B",
+            help="Columns to watch and not to scale, such as codes. With --time, text is too.",
+        )
+    for parser in (fit, baseline, compare, backtest, check):
+        parser.add_argument(
+            "--exclude", action="append", default=[], metavar="A,B", help="Columns to leave out, such as ids."
         )
         add_json_flag(parser)
-    for parser in (compare, backtest):
+    for parser in (compare, backtest, check):
         parser.add_argument(
             "-o",
             "--output",
@@ -223,6 +242,12 @@ def _backtest(arguments: argparse.Namespace) -> int:
     from bn_cli.tables.backtest import backtest
 
     return backtest(arguments)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from bn_cli.tables.check import check
+
+    return check(arguments)
 
 
 def _compare(arguments: argparse.Namespace) -> int:

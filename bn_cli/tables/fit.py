@@ -36,7 +36,8 @@ def fit(arguments: argparse.Namespace) -> None:
         config = _existing_config(client, arguments.name, settings)
         if config is None and not arguments.replace:
             _mind_earlier_keys(client, arguments.name, by_key=bool(arguments.by))
-        with surveyed(arguments, config, settings) as survey:
+        known = client.alarm(arguments.name).common_values if config and arguments.time else {}
+        with surveyed(arguments, config, settings, known) as survey:
             if not np.any(survey.whole.count):
                 raise InvalidInput("empty_batch", "there are no values to learn from")
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as surprises:
@@ -88,6 +89,7 @@ def _report(arguments: argparse.Namespace, survey: Survey, layer: LayerInfo) -> 
         summary = {"name": arguments.name, "version": layer.version, "created": created, "rows": survey.summary.rows}
         summary |= {"keys": keys} if arguments.by else {}
         summary |= {"usual": usual} if usual else {}
+        summary |= {"categories": layer.document["categories"]} if layer.document["categories"] else {}
         summary |= {"snapshot": arguments.snapshot} if arguments.snapshot else {}
         print_json(summary | {"baseline": has_baseline, "columns": columns, "left_out": left_out})
         return

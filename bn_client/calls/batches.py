@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
+from bn_client.calls.incidents import watchlist_for
 from bn_client.calls.session import Plan, Session, new_key, version_of
 from bn_client.data.arrays import like
 from bn_client.data.tables import is_table
@@ -117,7 +118,7 @@ def forward(
     >>> client.forward("sensors", [[4.0, 10.0]], training=False)
     (array([[ 2., -1.]]), 1)
     """
-    body = batch_body(x)
+    body = batch_body(x, None, {} if training else (yield from watchlist_for(session, name, x)))
     query = {"snapshot": snapshot, "version": version, "clip": clip, "extra": extra, "if_version": if_version}
     query |= {"source": source, "record": record, **offsets_query(offsets)}
     if training:

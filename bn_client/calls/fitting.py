@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from bn_client.calls import layers
+from bn_client.calls import incidents, layers
 from bn_client.calls.session import Plan, Session, new_key
 from bn_client.documents import LayerInfo
 from bn_client.fit.body import table_body
@@ -32,6 +32,7 @@ def fit(
     columns: Iterable[str] | None = None,
     time_format: str | None = None,
     zone: str | None = None,
+    categories: Iterable[str] | None = None,
     idempotency_key: str | None = None,
     **config: Any,
 ) -> Plan[LayerInfo]:
@@ -44,36 +45,41 @@ def fit(
         snapshot: A tag for the result.
         time, step: A time column, and a step in seconds. The alarm learns from these steps what is usual.
         by: A key column. Each key gets statistics and a baseline of its own.
-        columns, time_format, zone: As for `summarize`.
+        columns, time_format, zone, categories: As for `summarize`.
         idempotency_key: A repeat with this key is not applied again. By default each call has a new key.
         **config: A new layer's settings, as for `create`.
     >>> client.fit("features", frame, snapshot="prod").config["feature_names"]
     ['heat', 'load']
     """
-    options = Options.of(time, step, by, columns, time_format, zone)
+    options = Options.of(time, step, by, columns, time_format, zone, categories=categories)
     try:
         existing = (yield from layers.get(session, name)).config
         require_settings(name, existing, config, Caller.PYTHON)
     except NotFound:
         existing = None
     # The server knows a repeated fit by its moments, whose last bits depend on the samples that were drawn.
-    summary = data if isinstance(data, Summary) else summary_of(data, options, WHOLE_ROOM, seed=0)
+    if isinstance(data, Summary):
+        summary = data
+    else:
+        known = (yield from incidents.watchlist(session, name, is_fresh=True)) if existing and options.time else {}
+        summary = summary_of(data, options._replace(known=tuple(known.items())), WHOLE_ROOM, seed=0)
     for option, given, used in zip(Options._fields, options, summary.options, strict=True):
-        if given not in (None, used):
+        if given not in (None, (), used):
             raise InvalidInput("invalid_value", f"the summary was made with {option}={used!r}; give it to summarize")
     if not summary.rows:
         raise InvalidInput("empty_batch", "there are no rows")
     config = existing or summary.new_config(config)
     table = summary.for_layer(config)
     body, query = (
-        table_body(config, table.splits, summary.options.step, summary.samples),
+        table_body(config, table.splits, summary.options.step, summary.samples, categories=table.categories.document()),
         {"replace": replace, "snapshot": snapshot},
     )
     response = yield from session.write(
         "POST", name, "fit", body, query, new_key() if idempotency_key is None else idempotency_key
     )
+    session.watchlists.pop(name, None)
     left_out = [{"column": column, "reason": reason} for column, reason in table.left_out.items()]
-    layer = LayerInfo.read(response.json() | {"left_out": left_out})
+    layer = LayerInfo.read(response.json() | {"left_out": left_out, "categories": list(table.categories.watchlist)})
     for surprise in _surprises(summary, table, layer, replace, snapshot):
         warnings.warn(surprise, stacklevel=_CALLER)
     return layer

@@ -1,5 +1,7 @@
 """Incidents, and the alarms that open them."""
 
+import math
+import time
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
@@ -7,9 +9,11 @@ from typing import Any
 import httpx
 
 from bn_client.calls.session import Plan, Session, segment
-from bn_client.data.wire import json_body, time_parameter
+from bn_client.data.wire import has_text, json_body, time_parameter
 from bn_client.documents import Alarm, AlarmSummary, Incident
+from bn_core.profile.categories import Watchlist, watchlist_of
 
+_WATCHLIST_SECONDS, _MOST_WATCHLISTS = 60, 1000
 _UNCHANGED: Any = object()  # None is a value: it ends a pause
 
 
@@ -118,6 +122,7 @@ def patch_alarm(
     step: int | None = None,
     learning: int | None = None,
     muted: Iterable[str | int] | None = None,
+    categories: Iterable[str] | None = None,
     paused_until: datetime | float | None = _UNCHANGED,
 ) -> Plan[Alarm]:
     """Change an alarm's settings. A setting that is not given stays as it is.
@@ -127,18 +132,40 @@ def patch_alarm(
         step: The seconds of traffic that are judged together. A new step starts the learning again.
         learning: The seconds for which a feed learns before it can open an incident.
         muted: The channels, by name or index, that open no incident.
+        categories: The columns that are watched and not scaled. The common values of a new one will be named.
         paused_until: A time before which nothing is judged or learnt. None ends a pause.
     >>> client.patch_alarm("sensors", step=60, muted=["load"]).muted
     ['load']
     """
     channels = [muted] if isinstance(muted, str) else None if muted is None else list(muted)
     changes: dict[str, Any] = {"step": step, "learning": learning, "muted": channels}
+    changes["categories"] = (
+        [categories] if isinstance(categories, str) else None if categories is None else list(categories)
+    )
     changes = {field: value for field, value in changes.items() if value is not None}
     if paused_until is not _UNCHANGED:
         changes["paused_until"] = time_parameter(paused_until)
     path = _alarm_path(name, model)
     response = yield from session.send("PATCH", path, json_body(changes), {}, writes=True)
+    session.watchlists.pop(name, None)
     return (yield from _with_all_feeds(session, path, response))
+
+
+def watchlist(session: Session, name: str, is_fresh: bool = False) -> Plan[Watchlist]:
+    """Return a layer's categories, as they were at most a minute ago."""
+    fetched_at, known = session.watchlists.get(name, (-math.inf, {}))
+    if is_fresh or time.monotonic() - fetched_at > _WATCHLIST_SECONDS:
+        page = yield from session.read(name, "alarm", limit=1)
+        known = watchlist_of(page.json()["common_values"])
+        if len(session.watchlists) >= _MOST_WATCHLISTS:
+            session.watchlists.clear()
+        session.watchlists[name] = time.monotonic(), known
+    return known
+
+
+def watchlist_for(session: Session, name: str, batch: object, key: str | None = None) -> Plan[Watchlist]:
+    """Only a batch that holds text needs it."""
+    return (yield from watchlist(session, name)) if has_text(batch, key) else {}
 
 
 def _with_all_feeds(session: Session, path: str, first_page: httpx.Response) -> Plan[Alarm]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bn_client.calls import layers, models
+from bn_client.calls import incidents, layers, models
 from bn_client.calls.session import Plan, Session
 from bn_client.data.wire import Body
 from bn_client.documents import LayerInfo
@@ -49,7 +49,8 @@ def local(
         layer, keys = yield from _with_keys(session, name, snapshot)
         Features.of(layer.config).refuse_role(by, "key")
         scaling = Scaling.of(layer, by, keys, min_count)
-    return LocalLayer(session.another_client(**REPORTING), scaling, snapshot, source)
+    watchlist = yield from incidents.watchlist(session, name, is_fresh=True)
+    return LocalLayer(session.another_client(**REPORTING), scaling, snapshot, source, watchlist)
 
 
 def _report(session: Session, name: str, traffic: Body, query: Mapping[str, object]) -> Plan[None]:

@@ -22,6 +22,7 @@ import httpx
 from bn_client.data.wire import Body, Pieces
 from bn_client.errors import Unreachable, error_of
 from bn_core.errors import BatchNormError, InvalidInput, NotFound, Unavailable
+from bn_core.profile.categories import Watchlist
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[httpx.Request | float, Any, T]
@@ -62,6 +63,7 @@ class Session:
         self._retries = retries
         self.another_client = another_client  # makes a blocking one with these settings, and those it is given
         self._newest: OrderedDict[str, int] = OrderedDict()  # the least recently seen first
+        self.watchlists: dict[str, tuple[float, Watchlist]] = {}  # each layer's, with when it was fetched
         self._unfitted: set[str] = set()
         self._lock = threading.Lock()
 

@@ -1,6 +1,7 @@
 """Streams' positions, and tables whose rows each take their own key's statistics."""
 
 from bn_client.calls.batches import Batch, Extra, offsets_query
+from bn_client.calls.incidents import watchlist_for
 from bn_client.calls.session import Plan, Session, new_key, segment, version_of
 from bn_client.data import tables
 from bn_client.data.records import are_records
@@ -8,6 +9,7 @@ from bn_client.data.wire import Body, batch_body, read_batch
 from bn_client.documents import Offsets
 from bn_core.columns import column_name
 from bn_core.errors import InvalidInput, NotFound
+from bn_core.profile.categories import NO_CATEGORIES, Watchlist
 
 
 def streams(session: Session, name: str) -> Plan[dict[str, int]]:
@@ -95,15 +97,16 @@ def infer_by(
     key = column_name(key, "key")
     query = {"key": key, "snapshot": snapshot, "min_count": min_count, "clip": clip, "extra": extra}
     query |= {"source": source, "record": record}
-    response = yield from session.at_newest("POST", name, "infer", _body(table, key), query, None, "models")
+    body = _body(table, key, (yield from watchlist_for(session, name, table, key)))
+    response = yield from session.at_newest("POST", name, "infer", body, query, None, "models")
     output: Batch = read_batch(response, table)
     tables.restore_keys(output, table, key)
     return output
 
 
-def _body(table: object, key: str) -> Body:
+def _body(table: object, key: str, watchlist: Watchlist = NO_CATEGORIES) -> Body:
     if not (tables.is_table(table) or are_records(table)):
         raise InvalidInput(
             "invalid_value", f"with a key, give a data frame, an Arrow table or records; got {type(table).__name__}"
         )
-    return batch_body(table, key)
+    return batch_body(table, key, watchlist)

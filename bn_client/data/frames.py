@@ -16,6 +16,7 @@ from bn_client.data.arrays import is_instance
 from bn_core.arrays import FLOAT64, Array, result_dtype
 from bn_core.columns import BOOLEANS, READABLE
 from bn_core.errors import InvalidInput, excerpt
+from bn_core.profile.categories import Cells
 
 _CELLS_LOOKED_AT = 100
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
@@ -46,6 +47,13 @@ class Frame(ABC):
 
     @abstractmethod
     def _distinct(self, place: int) -> tuple[list[Any], Array]: ...
+
+    @abstractmethod
+    def cells(self, place: int) -> Cells:
+        """Return a column as a category."""
+
+    def is_text(self, place: int) -> bool:
+        return self.why_not_numbers(place) not in READABLE and bool(tables.arrow().is_text(self.arrow(place).type))
 
     @abstractmethod
     def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
@@ -110,6 +118,19 @@ class _PandasFrame(Frame):
         if (codes < 0).any():
             return [None, *distinct], codes + 1
         return distinct, codes
+
+    def cells(self, place: int) -> Cells:
+        try:
+            codes, cells = self._frame.iloc[:, place].factorize()
+        except TypeError:  # lists and the like
+            raise InvalidInput("invalid_value", f"the category {self.names[place]!r} must be text or numbers") from None
+        return Cells(codes + 1, lambda places: [cells[at - 1] if at else None for at in places.tolist()])
+
+    def is_text(self, place: int) -> bool:
+        """Text that is mixed with numbers counts too."""
+        if self._types[place] == np.dtype(object):
+            return any(isinstance(cell, str) for cell in self._head(place, _CELLS_LOOKED_AT)) or super().is_text(place)
+        return bool(self._types[place] == "string") or (not self._is_plain(place) and super().is_text(place))
 
     def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
         frame = self._frame
@@ -181,6 +202,10 @@ class _ArrowFrame(Frame):
         whole = column.combine_chunks() if isinstance(column, self._pyarrow.ChunkedArray) else column
         encoded = whole.dictionary_encode(null_encoding="encode")
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp)
+
+    def cells(self, place: int) -> Cells:
+        cells: Cells = tables.arrow().cells_of(self.arrow(place), self.names[place])
+        return cells
 
     def answer(self, columns: Mapping[int | str, Array | None]) -> Any:
         arrays = [

@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from bn_client.data.arrays import is_instance
 from bn_core.columns import loosely
 from bn_core.errors import InvalidInput
+from bn_core.profile.categories import SENT_NOTE
 
 
 def is_table(value: object) -> bool:
@@ -39,8 +41,9 @@ def arrow() -> Any:
     return importlib.import_module("bn_core.arrow")
 
 
-def write(table: Any, key: str | None = None) -> bytes:
-    pa, note = pyarrow(), None
+def write(table: Any, key: str | None, categories: Mapping[str, tuple[str, list[str | None]]]) -> bytes:
+    """`categories` has, by column, each category's name and the values to send."""
+    pa, note = pyarrow(), {SENT_NOTE: "\0".join(name for name, _ in categories.values())}
     if is_instance(table, "pandas", "DataFrame"):
         names = _names(table)
         columns = [from_pandas(column, is_key(str(label), key)) for label, column in table.items()]
@@ -48,11 +51,15 @@ def write(table: Any, key: str | None = None) -> bytes:
         table = table.to_arrow() if is_instance(table, "polars", "DataFrame") else table
         names, columns = table.column_names, table.columns
         if indices := arrow().pandas_indices(table.schema):
-            note = {"pandas": json.dumps({"index_columns": sorted(indices)})}
+            note["pandas"] = json.dumps({"index_columns": sorted(indices)})
     # The server ignores or refuses any other column by its name and type alone, so ids and text stay here.
     columns = [
         column if _may_be_a_feature(column.type) or is_key(name, key) else pa.nulls(len(column), column.type)
         for name, column in zip(names, columns, strict=True)
+    ]
+    columns = [
+        pa.array(categories[x][1], pa.string()) if x in categories else own
+        for x, own in zip(names, columns, strict=True)
     ]
     table, stream = pa.Table.from_arrays(columns, names, metadata=note), io.BytesIO()
     with pa.ipc.new_stream(stream, table.schema) as writer:

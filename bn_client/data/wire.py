@@ -13,7 +13,10 @@ from numpy.lib import format as npy_format
 
 from bn_client.data import records, tables
 from bn_client.data.arrays import like, to_array
+from bn_client.data.frames import Frame, is_number
 from bn_core.arrays import BFLOAT16, Array
+from bn_core.columns import BOOLEANS, find_categories
+from bn_core.profile.categories import NO_CATEGORIES, Cells, Pseudonyms, Watchlist, value_of
 
 NPY = "application/x-npy"
 SAFETENSORS = "application/x-safetensors"
@@ -51,18 +54,47 @@ def json_body(document: Mapping[str, Any]) -> Body:
     return Body("application/json", json.dumps(document, default=_plain, separators=(",", ":")).encode())
 
 
-def batch_body(batch: Any, key: str | None = None) -> Body:
+def has_text(batch: Any, key: str | None) -> bool:
+    """Say whether a batch has a column, besides its key, that could be a category and would otherwise not be sent."""
+    if records.are_records(batch):
+        cells = (cell for record in records.listed_records(batch) for cell in record.items())
+        return any(
+            cell is not None and not is_number(cell) and not tables.is_key(str(name), key) for name, cell in cells
+        )
+    if not tables.is_table(batch):
+        return False
+    frame = Frame.of(batch)
+    return any(
+        frame.why_not_numbers(x) not in (None, BOOLEANS) and not tables.is_key(name, key)
+        for x, name in enumerate(frame.names)
+    )
+
+
+def batch_body(batch: Any, key: str | None = None, watchlist: Watchlist = NO_CATEGORIES) -> Body:
     """`key` names the column that holds the rows' keys, if there is one."""
     if tables.is_table(batch):
-        return Body(ARROW, tables.write(batch, key))
+        frame = Frame.of(batch) if watchlist else None
+        found = find_categories(frame.names, list(watchlist)) if frame else {}
+        sent = {
+            frame.names[x]: (name, _sent(frame.cells(x), watchlist[name]))
+            for x, name in found.items()
+            if frame and not tables.is_key(name, key)
+        }
+        return Body(ARROW, tables.write(batch, key, sent))
     if records.are_records(batch):
-        return json_body(records.document(batch, key))
+        return json_body(records.document(batch, key, watchlist))
     array = to_array(batch, "the batch")
     if array.dtype == BFLOAT16:  # which npy cannot name
         return tensors_body({"data": array})
     header = io.BytesIO()
     npy_format.write_array_header_1_0(header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape})
     return Body(NPY, b"".join([header.getvalue(), _memory_of(array)]))
+
+
+def _sent(cells: Cells, known: frozenset[str] | None) -> list[str | None]:
+    values = [*map(value_of, cells.look_up(np.arange(cells.codes.max(initial=-1) + 1)))]
+    values = values if known is not None else [*map(Pseudonyms().of, values)]
+    return [values[code] for code in cells.codes.tolist()]
 
 
 def read_batch(response: httpx.Response, sent: Any) -> Any:

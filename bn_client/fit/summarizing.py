@@ -18,6 +18,7 @@ from bn_core.errors import InvalidInput
 from bn_core.names import key_text
 from bn_core.options import Caller
 from bn_core.profile.accumulator import Accumulator, Keys
+from bn_core.profile.categories import CategoryHistory, counts_by_step
 from bn_core.profile.groups import Room
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def summarize(
     columns: Iterable[str] | None = None,
     time_format: str | None = None,
     zone: str | None = None,
+    categories: Iterable[str] | None = None,
 ) -> Summary:
     """Measure a table, or a part of one, for `client.fit`. This needs no service.
 
@@ -46,10 +48,13 @@ def summarize(
         columns: The features. The default is the numeric columns.
         time_format: The format for `strptime`, where the times could be read in two ways.
         zone: The time zone of times that have none.
+        categories: Columns to watch and not to scale, such as numeric codes. With `time`, text columns are too.
     >>> summarize(frame, columns=["heat"])
     Summary(100 rows of 'heat')
     """
-    return summary_of(frame, Options.of(time, step, by, columns, time_format, zone), _ROOM_OF_A_PART)
+    return summary_of(
+        frame, Options.of(time, step, by, columns, time_format, zone, categories=categories), _ROOM_OF_A_PART
+    )
 
 
 def summary_of(
@@ -68,7 +73,7 @@ def summary_of(
         expected = "a pandas, Polars, Arrow or Dask frame, an array or a summary"
         raise InvalidInput("invalid_value", f"expected {expected}; got {type(data).__name__}")
     values = to_array(data, "the table")
-    if values.ndim != 2 or options != Options():
+    if values.ndim != 2 or options._replace(known=()) != Options():
         raise InvalidInput("invalid_value", "an array must be [rows, columns], and takes no time, by or columns")
     accumulator.add(values)
     return Summary(options, dict.fromkeys(map(str, range(values.shape[1]))), accumulator.finished(), has_names=False)
@@ -87,7 +92,9 @@ def _frame_of(table: Any, options: Options) -> Frame:
 def _of_frame(frame: Frame, options: Options, accumulator: Accumulator, times: "TimeColumn | None") -> Summary:
     header, roles = frame.names, find_roles(frame.names, None, key=options.by, time=options.time)
     chosen = range(len(header)) if options.columns is None else places_of(header, options.columns, Caller.PYTHON)
-    reasons = {place: frame.why_not_numbers(place) for place in chosen if place not in roles.values()}
+    free = [place for place in chosen if place not in roles.values()]
+    categories = options.find_categories(header, free, frame.is_text, Caller.PYTHON)
+    reasons = {place: frame.why_not_numbers(place) for place in free if place not in categories}
     measured = [place for place, reason in reasons.items() if reason in READABLE]
     names = [feature_name(header[place]) for place in measured]
     Features(names).match(names)  # refuses a name that comes twice
@@ -104,10 +111,17 @@ def _of_frame(frame: Frame, options: Options, accumulator: Accumulator, times: "
     accumulator.add(
         frame.values({place: channel for channel, place in enumerate(measured)}, len(measured)), starts, keys
     )
-    unchosen = [name for place, name in enumerate(header) if place not in reasons and place not in roles.values()]
-    spoilt = frozenset(name for name, x in places.items() if reasons[x] not in READABLE and frame.looks_numeric(x))
+    counted = CategoryHistory()
+    for place, name in categories.items():
+        counted.add(name, counts_by_step(frame.cells(place), starts))
+    unchosen = [name for x, name in enumerate(header) if x not in {*reasons, *roles.values(), *categories}]
+    texts = [x for x in places.values() if reasons[x] not in READABLE]
+    texts += [x for x, name in categories.items() if name not in Features(options.categories) and frame.is_text(x)]
+    spoilt = frozenset(feature_name(header[x]) for x in texts if frame.looks_numeric(x))
     columns = {name: reasons[place] for name, place in places.items()}
-    return Summary(options, columns, accumulator.checked(), unchosen=unchosen, spoilt=spoilt)
+    return Summary(
+        options, columns, accumulator.checked(), unchosen=unchosen, spoilt=spoilt, categories=options.told(counted)
+    )
 
 
 def _of_dask_frame(frame: Any, options: Options, seed: int | None) -> Summary:

@@ -1,16 +1,28 @@
 """What is known of a table without its rows, and how that becomes one layer's channels."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bn_core.columns import EMPTY, READABLE, Choice, Features, choose, column_name, mismatch
+from bn_core.columns import (
+    EMPTY,
+    READABLE,
+    Choice,
+    Features,
+    choose,
+    column_name,
+    feature_name,
+    find_categories,
+    mismatch,
+    places_of,
+)
 from bn_core.errors import InvalidInput, listed
 from bn_core.options import Caller
 from bn_core.profile.accumulator import Accumulator, Splits
+from bn_core.profile.categories import MOST_CATEGORIES, CategoryHistory
 from bn_core.profile.groups import Groups
 from bn_core.profile.moments import COUNT
 from bn_core.steps import check_step
@@ -28,6 +40,8 @@ class Options(NamedTuple):
     columns: tuple[str, ...] | None = None
     time_format: str | None = None
     zone: str | None = None
+    categories: tuple[str, ...] = ()  # that the caller has named
+    known: tuple[tuple[str, frozenset[str] | None], ...] = ()  # that the layer's alarm watches already
 
     @classmethod
     def of(
@@ -39,6 +53,7 @@ class Options(NamedTuple):
         time_format: object,
         zone: object,
         caller: Caller = Caller.PYTHON,
+        categories: Iterable[object] | None = None,
     ) -> "Options":
         spell = caller.spell
         if (time is None) != (step is None):
@@ -51,8 +66,9 @@ class Options(NamedTuple):
             raise InvalidInput("invalid_value", detail)
         if step is not None:
             check_step(step)
-        if isinstance(columns, str):
-            raise InvalidInput("invalid_value", f"columns is a list of names, as in columns=[{columns!r}]")
+        for option, names in (("columns", columns), ("categories", categories)):
+            if isinstance(names, str):
+                raise InvalidInput("invalid_value", f"{option} is a list of names, as in {option}=[{names!r}]")
         return cls(
             None if time is None else column_name(time, "time"),
             int(float(step)) if isinstance(step, Real) else None,
@@ -60,7 +76,25 @@ class Options(NamedTuple):
             None if columns is None else tuple(column_name(each, "each of columns") for each in columns),
             None if time_format is None else str(time_format),
             None if zone is None else str(zone),
+            tuple(column_name(each, "each of categories") for each in (() if categories is None else categories)),
         )
+
+    def find_categories(
+        self, header: Sequence[str], free: Iterable[int], is_text: Callable[[int], bool], caller: Caller
+    ) -> dict[int, str]:
+        """Return the categories among a table's `free` columns, by place. With times, all its text columns are."""
+        named = places_of(header, self.categories, caller, "categories")
+        known = find_categories(header, [name for name, _ in self.known])
+        is_history = self.time is not None
+        texts = [x for x in free if x in known or (is_history and header[x].strip() and is_text(x))]
+        found = {place: known.get(place) or feature_name(header[place]) for place in [*named, *texts]}
+        return dict(list(found.items())[:MOST_CATEGORIES])
+
+    def told(self, counted: CategoryHistory) -> CategoryHistory:
+        """Return what may leave this process. Only a history can show that a column need not be private."""
+        known = dict(self.known)
+        named = {name for name in counted.watchlist if name in Features(self.categories) or known.get(name) is not None}
+        return counted.told(named, known if self.time is None else {}, known)
 
     def time_column(self, caller: Caller = Caller.PYTHON) -> "TimeColumn":
         try:
@@ -74,6 +108,7 @@ class LayerTable(NamedTuple):
     """A summary with one layer's channels."""
 
     splits: Splits
+    categories: CategoryHistory
     absent: list[str]  # the features that the table has no column for
     left_out: dict[str, str]  # the columns that are no features, each with the reason
 
@@ -96,6 +131,7 @@ class Summary:
     spoilt: frozenset[str] = frozenset()  # the unreadable columns that mostly hold numbers
     samples: int | None = None  # the rows, where each has many values of a channel
     caller: Caller = Caller.PYTHON
+    categories: CategoryHistory = field(default_factory=CategoryHistory)  # only what may be told
 
     @property
     def rows(self) -> int:
@@ -118,7 +154,8 @@ class Summary:
         accumulator = Accumulator()
         for each in (self, other):
             accumulator.absorb(each._splits_of(readable(columns)))
-        return replace(self, columns=columns, splits=accumulator.checked(), spoilt=self.spoilt | other.spoilt)
+        spoilt, categories = self.spoilt | other.spoilt, self.categories + other.categories
+        return replace(self, columns=columns, splits=accumulator.checked(), spoilt=spoilt, categories=categories)
 
     def __radd__(self, start: object) -> "Summary":
         """`sum` starts from 0."""
@@ -149,6 +186,10 @@ class Summary:
         for role, column in (("time", self.options.time), ("key", self.options.by)):
             if column is not None:
                 features.refuse_role(column, role)
+        for column in self.categories.watchlist:
+            if column in features and column not in Features(self.options.categories):
+                raise InvalidInput("unsupported_dtype", f"the column {column!r} must hold numbers or booleans")
+            features.refuse_role(column, "name of a category")
         choice = self._choice(features)
         by_channel = {channel: header[place] for place, channel in choice.columns.items()}
         for column in by_channel.values():
@@ -159,7 +200,10 @@ class Summary:
         _require_usable(splits["whole"], config)
         left_out = {header[x]: self.columns[header[x]] or choice.left_out[x] for x in sorted(choice.left_out)}
         return LayerTable(
-            splits, features.absent(choice.columns), left_out | dict.fromkeys(self.unchosen, "not chosen")
+            splits,
+            self.categories,
+            features.absent(choice.columns),
+            left_out | dict.fromkeys(self.unchosen, "not chosen"),
         )
 
     def _choice(self, features: Features | None) -> Choice:

@@ -14,6 +14,7 @@ from bn_client.local.traffic import TrafficReporter
 from bn_core.arrays import Array
 from bn_core.errors import InvalidInput
 from bn_core.names import check_source
+from bn_core.profile.categories import NO_CATEGORIES, Watchlist
 
 if TYPE_CHECKING:
     from bn_client.clients import Client
@@ -31,7 +32,14 @@ class LocalLayer:
     (1, 0, None)
     """
 
-    def __init__(self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None) -> None:
+    def __init__(
+        self,
+        client: "Client",
+        scaling: Scaling,
+        snapshot: str | None,
+        source: str | None,
+        watchlist: Watchlist = NO_CATEGORIES,
+    ) -> None:
         check_source(source)
         self.name = scaling.name
         self.version = scaling.version
@@ -39,13 +47,14 @@ class LocalLayer:
         self._scaling = scaling
         self._snapshot = snapshot
         self._source = source
+        self._watchlist = dict(watchlist)
         self._unfitted = scaling.unfitted  # until `infer` has warned of them
-        strict = Reader(scaling)
-        self._readers = {None: strict, "error": strict, "ignore": Reader(scaling, ignore_extra=True)}
-        self._lenient_reader = Reader(scaling, lenient=True)
+        strict = Reader(scaling, list(watchlist))
+        self._readers = {None: strict, "error": strict, "ignore": Reader(scaling, list(watchlist), ignore_extra=True)}
+        self._lenient_reader = Reader(scaling, list(watchlist), lenient=True)
         takes_matrices = scaling.by is None and scaling.config["axis"] in (1, -1)
         self._plain_row = (scaling.config["num_features"],) if takes_matrices else None
-        self._traffic = TrafficReporter(client, scaling, snapshot, source)
+        self._traffic = TrafficReporter(client, scaling, snapshot, source, watchlist)
         weakref.finalize(self, self._traffic.close, 0).atexit = False  # its thread must not outlive it
 
     @property
@@ -74,11 +83,11 @@ class LocalLayer:
             return self._infer_matrix(rows, record)
         if self._unfitted:
             self._warn_of_unfitted()
-        values, samples, dtype, keys, answer = self._readers[extra].read(rows)
+        values, samples, dtype, keys, answer, categories = self._readers[extra].read(rows)
         places = keys and np.array([*map(self._scaling.place_of, keys.labels)], np.intp)[keys.codes]
         output = answer(self._scaling.apply(values, dtype, places))
         if record:
-            self._traffic.add(values, samples, keys)
+            self._traffic.add(values, samples, keys, categories)
         return output
 
     def record(self, rows: object) -> None:
@@ -91,8 +100,8 @@ class LocalLayer:
         >>> client.drift("sensors").samples
         100
         """
-        values, samples, _, keys, _ = self._lenient_reader.read(rows)
-        self._traffic.add(values, samples, keys)
+        values, samples, _, keys, _, categories = self._lenient_reader.read(rows)
+        self._traffic.add(values, samples, keys, categories)
 
     def flush(self) -> bool:
         """Report now, and wait a few seconds at most for the answer. Return False if the report was dropped.
@@ -123,10 +132,10 @@ class LocalLayer:
         return f"LocalLayer({self.name!r}, version={self.version})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._client, self._scaling, self._snapshot, self._source)
+        return type(self), (self._client, self._scaling, self._snapshot, self._source, self._watchlist)
 
     def __copy__(self) -> Self:
-        return type(self)(copy.deepcopy(self._client), self._scaling, self._snapshot, self._source)
+        return type(self)(copy.deepcopy(self._client), self._scaling, self._snapshot, self._source, self._watchlist)
 
     def __deepcopy__(self, _: dict[int, Any]) -> Self:
         return copy.copy(self)

@@ -13,11 +13,12 @@ from bn_client.data.records import Record, are_records, listed_records
 from bn_client.data.tables import is_table
 from bn_client.local.scaling import Scaling
 from bn_core.arrays import FLOAT64, MAX_RANK, Array, result_dtype
-from bn_core.columns import READABLE, Columns, Features, find_roles, mismatch
+from bn_core.columns import READABLE, Columns, Features, find_categories, find_roles, mismatch
 from bn_core.errors import InvalidInput
 from bn_core.names import key_text
 from bn_core.options import Caller
 from bn_core.profile.accumulator import Keys
+from bn_core.profile.categories import Carried, counts_of
 
 _PLAIN_CELLS = frozenset({int, float, bool, type(None)})
 _MOST_LAYOUTS = 64  # records nearly always repeat their fields
@@ -29,12 +30,14 @@ class GivenRows(NamedTuple):
     dtype: np.dtype[Any]  # of the output
     keys: Keys | None
     answer: Callable[[Array], Any]  # turns the output [n, C] into what the caller gave
+    categories: Carried | None = None
 
 
 class _Layout(NamedTuple):
     channels: dict[int, int]  # by the place of each column that is a feature
     key: int | None  # the place of the key's column
     is_in_order: bool  # every channel is there, in the layer's order, and nothing else
+    categories: dict[int, str]  # by place
 
 
 class Reader:
@@ -44,8 +47,10 @@ class Reader:
     row without a usable key has none.
     """
 
-    def __init__(self, scaling: Scaling, *, lenient: bool = False, ignore_extra: bool = False) -> None:
-        self._scaling = scaling
+    def __init__(
+        self, scaling: Scaling, categories: Sequence[str], *, lenient: bool = False, ignore_extra: bool = False
+    ) -> None:
+        self._scaling, self._categories = scaling, categories
         self._features = Features(
             scaling.config["feature_names"],
             scaling.config["num_features"],
@@ -108,7 +113,7 @@ class Reader:
         if not self._features.names:
             raise mismatch("these are records, but the layer has no feature_names to match; give an array")
         records = listed_records(given)
-        rows, keys, orders = [], [], {}
+        rows, keys, orders, carried = [], [], {}, dict[str, list[Any]]()
         for row, record in enumerate(records):
             fields, cells = tuple(record), list(record.values())
             layout = orders[fields] = self._layout_of(fields)
@@ -117,6 +122,8 @@ class Reader:
             elif self._scaling.by is not None:
                 keys.append(None)
             if not layout.is_in_order:
+                for place, name in layout.categories.items():
+                    carried.setdefault(name, []).append(cells[place])
                 cells = _by_channel(cells, layout.channels, self.width)
             rows.append(cells if _PLAIN_CELLS.issuperset(map(type, cells)) else self._converted(cells, row))
         try:
@@ -124,7 +131,7 @@ class Reader:
         except OverflowError:
             values = np.array([[as_number(cell) for cell in cells] for cells in rows])
         answer = partial(self._as_records, given, orders)
-        return GivenRows(values, len(rows), FLOAT64, Keys.of(keys) if keys else None, answer)
+        return GivenRows(values, len(rows), FLOAT64, Keys.of(keys) if keys else None, answer, carried)
 
     def _converted(self, cells: Sequence[Any], row: int) -> list[float]:
         for channel, cell in enumerate(cells):
@@ -165,7 +172,8 @@ class Reader:
         if layout.key is not None:
             keys = self._keys(frame, layout.key)
         values = frame.values(layout.channels, self.width)
-        return GivenRows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout))
+        carried = {name: counts_of(frame.cells(place)) for place, name in layout.categories.items()}
+        return GivenRows(values, frame.rows, FLOAT64, keys, partial(self._as_frame, frame, layout), carried)
 
     def _spare_indices(self, frame: Frame) -> tuple[str, ...]:
         """pandas' index is ignored, unless it is a feature, or a layer without names needs it to fill its channels."""
@@ -217,12 +225,13 @@ class Reader:
         key = None
         if by is not None and (not self._lenient or Features([by]).match(header)):
             key = find_roles(header, None, key=by)["key"]
-        places = [place for place in range(len(header)) if place != key and header[place] not in ignored]
+        categories = find_categories(header, self._categories, key)
+        places = [x for x in range(len(header)) if x != key and x not in categories and header[x] not in ignored]
         is_empty = not places and self._features.names and self._features.skips_missing  # every value is missing
         matched = {} if is_empty else self.channels_of([header[place] for place in places], len(places))
         channels = {places[index]: channel for index, channel in matched.items()}
         in_order = len(header) == len(channels) == self.width and all(a == b for a, b in channels.items())
-        return _Layout(channels, key, in_order)
+        return _Layout(channels, key, in_order, categories)
 
 
 def _by_channel(cells: Sequence[Any], channels: Mapping[int, int], width: int) -> list[Any]:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from bn_client.fit.body import table_body
+from bn_client.fit.body import relations_document, table_body
 from bn_client.local.scaling import Scaling
 from bn_client.watch.reporting import Reporter
 from bn_core.arrays import FLOAT64, Array
 from bn_core.errors import InvalidInput
 from bn_core.profile.accumulator import MOST_KEYS, Accumulator, Keys, Splits
+from bn_core.profile.categories import Carried, CategoryHistory, Tally, Watchlist
 from bn_core.profile.groups import ANY, Room
 from bn_core.profile.moments import MEAN, SQUARES
 
@@ -32,20 +33,23 @@ class TrafficReporter(Reporter):
     rows_dropped: int
     _table: Accumulator
     _samples: int
+    _categories: Tally
     _keys: set[str]  # that the present report tells apart
     _deferred: bytearray  # rows in float64 that are yet to be measured,
     _deferred_keys: list[str | None]  # and their keys
 
-    def __init__(self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None) -> None:
+    def __init__(
+        self, client: "Client", scaling: Scaling, snapshot: str | None, source: str | None, watchlist: Watchlist
+    ) -> None:
         """It takes over the client, and closes it in the end."""
         super().__init__(client, _INTERVAL)
-        self._scaling = scaling
+        self._scaling, self._watchlist = scaling, watchlist
         self._width = scaling.config["num_features"]
         self._query = {"snapshot": snapshot, "version": scaling.version, "source": source}
         self._is_closed = False
         self._forget()
 
-    def add(self, rows: Array, samples: int, keys: Keys | None = None) -> None:
+    def add(self, rows: Array, samples: int, keys: Keys | None = None, categories: Carried | None = None) -> None:
         """Count rows [n, C]. They are copied or measured before this returns."""
         if self._is_closed:
             self._drop(samples)
@@ -59,6 +63,9 @@ class TrafficReporter(Reporter):
             with self._gathering:
                 self._table.absorb(parts)
                 self._samples += samples
+        if categories and not self._is_closed:
+            with self._gathering:
+                self._categories.add(categories)
         if self._thread is None and not self._is_closed:
             self._start()
 
@@ -100,12 +107,17 @@ class TrafficReporter(Reporter):
     def _send(self) -> None:
         with self._gathering:
             self._catch_up()
-            table, samples = self._table, self._samples
+            table, samples, counted = self._table, self._samples, CategoryHistory()
             self._begin_report()
+            if samples:
+                counted = CategoryHistory({0: self._categories}, dict(self._watchlist))
+                self._categories = self._categories.continued()
         if not samples:
             return
         try:
-            body = table_body(self._scaling.config, table.finished(), samples=samples)
+            splits = table.finished()
+            parts = {"categories": counted.document(), "relations": relations_document(splits["whole"].relations(0))}
+            body = table_body(self._scaling.config, splits, None, samples, **parts)
             self._client._report(self._scaling.name, body, self._query)
         except Exception:
             self._drop(samples)
@@ -121,7 +133,7 @@ class TrafficReporter(Reporter):
         self._client.close()
 
     def _forget(self) -> None:
-        self.rows_dropped = 0
+        self.rows_dropped, self._categories = 0, Tally()
         self._begin_report()
 
     def _begin_report(self) -> None:

@@ -195,7 +195,7 @@ class LocalScaler(_Scaler):
         """Keep the statistics, and report as the present settings say."""
         layer = self.layer_
         client = Client(self.url or os.environ.get("BN_URL") or layer._client.url, self.api_key, **REPORTING)
-        self.layer_ = LocalLayer(client, layer._scaling, layer._snapshot, self.source)
+        self.layer_ = LocalLayer(client, layer._scaling, layer._snapshot, self.source, layer._watchlist)
 
 
 class RemoteScaler(_Scaler):

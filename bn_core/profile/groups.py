@@ -5,16 +5,18 @@ sample that the whole would have given, in any order.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bn_core.arrays import Array, Flags, Floats
+from bn_core.profile.categories import Categories
 from bn_core.profile.moments import COUNT, Missing, Moments, merged_tables, moments_of_rows, moments_of_runs
 from bn_core.profile.profile import Profile
-from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS
+from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS, Quantiles
+from bn_core.profile.relations import Relations
 from bn_core.profile.shard import Shard
 
 ANY = -1  # as a group's start or key, it takes in every step or every key. No step starts then
@@ -51,6 +53,7 @@ class Groups:
     lots: Floats  # [N]
     room: Room
     unchosen: Sequence[int] = ()  # the channels whose values are unknown, and not missing
+    categories: Mapping[int, Categories] = field(default_factory=dict)  # of all the keys together, by start
 
     @classmethod
     def whole(cls, values: Array, random: np.random.Generator, room: Room, below: float = 1.0) -> "Groups":
@@ -88,7 +91,7 @@ class Groups:
         places = [np.array([*(labels.setdefault(x, len(labels)) for x in part.labels), ANY]) for part in parts]
         keys = np.concatenate([own[part.keys] for own, part in zip(places, parts, strict=True)])
         fields = ("starts", "rows", "moments", "sampled", "sample", "lots")
-        arrays: dict[str, Any] = {field: np.concatenate([getattr(part, field) for part in parts]) for field in fields}
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in fields}
         room = Room(*map(min, zip(*(part.room for part in parts), strict=True)))
         return replace(parts[0], keys=keys, labels=list(labels), room=room, **arrays)
 
@@ -124,7 +127,7 @@ class Groups:
     def only(self, chosen: Flags) -> "Groups":
         """Return the chosen groups."""
         in_sample = np.repeat(chosen, self.sampled)
-        arrays = {field: getattr(self, field)[chosen] for field in ("starts", "keys", "rows", "moments", "sampled")}
+        arrays = {name: getattr(self, name)[chosen] for name in ("starts", "keys", "rows", "moments", "sampled")}
         return replace(self, sample=self.sample[in_sample], lots=self.lots[in_sample], **arrays)
 
     def with_columns(self, places: Sequence[int | None], unchosen: Sequence[int] = ()) -> "Groups":
@@ -139,7 +142,13 @@ class Groups:
 
     def profile(self, group: int) -> Profile:
         profile = Profile.of(int(self.rows[group]), Moments(self.moments[group]), Missing(self._missing(group)))
-        return profile.with_sample(self._sample_of(group))
+        if self.keys[group] != ANY:  # a table can have thousands of keys, and they are judged column by column
+            return profile.with_sample(self._sample_of(group), Quantiles)
+        return profile.with_sample(self._sample_of(group)).having(self.categories.get(int(self.starts[group])))
+
+    def relations(self, group: int) -> Relations | None:
+        sample = self._sample_of(group)
+        return Relations.of_sample(sample, Profile.of(int(self.rows[group]))) if len(sample) else None
 
     def shard(self, group: int, samples: int | None = None) -> Shard:
         moments, sample, points = Moments(self.moments[group]), self._sample_of(group), None

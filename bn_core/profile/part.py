@@ -44,8 +44,8 @@ class Part(ABC):
         fields = parts[0].packed()
         return cls(**{field: np.concatenate([getattr(x, field) for x in parts], cls.channel_axis) for field in fields})
 
-    def of_channels(self, channels: slice | Array) -> Self:
-        """Return this part of some of its channels."""
+    def of_channels(self, channels: slice | Array) -> Self | None:
+        """Return this part of some of its channels, or None if it is about whole rows."""
         index = (channels,) if self.channel_axis == 0 else (..., channels)
         own = self.packed().items()
         return type(self)(**{field: x[index].copy() if isinstance(x, np.ndarray) else x for field, x in own})

@@ -57,12 +57,12 @@ class Profile:
     def without(self, *kinds: type[Part]) -> "Profile":
         return Profile(self.rows, {name: part for name, part in self.parts.items() if type(part) not in kinds})
 
-    def with_sample(self, sample: Array) -> "Profile":
-        """Return this profile with every part that a uniform sample [n, C] of its rows gives."""
-        return self.having(*(kind.of_sample(sample, self) for kind in PARTS.values())) if len(sample) else self
+    def with_sample(self, sample: Array, *kinds: type[Part]) -> "Profile":
+        """Return this profile with these parts, or with every part, that a uniform sample [n, C] of its rows gives."""
+        return self.having(*(kind.of_sample(sample, self) for kind in kinds or PARTS.values())) if len(sample) else self
 
     def of_channels(self, channels: slice | Array) -> "Profile":
-        return Profile(self.rows, {name: part.of_channels(channels) for name, part in self.parts.items()})
+        return Profile.of(self.rows, *(part.of_channels(channels) for part in self.parts.values()))
 
     @property
     def moments(self) -> Moments:

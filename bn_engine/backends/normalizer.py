@@ -10,6 +10,7 @@ from bn_core.errors import InvalidInput, Unavailable
 from bn_core.profile.accumulator import WHOLE_ROOM
 from bn_core.profile.moments import Missing, Moments
 from bn_core.profile.profile import Profile
+from bn_core.profile.quantiles import Quantiles
 from bn_engine.backends import Operand
 from bn_engine.backends.devices import Backends
 from bn_engine.backends.sampling import pick
@@ -58,7 +59,7 @@ class MeasuredBatch:
         profile = Profile.of(self.batch.samples, self.moments, Missing(before * after - self.moments.count))
         room = WHOLE_ROOM.shared(np.array([before * after]), channels).rows
         picked = pick(self.batch.grid, min(room / (before * after), 1))
-        return profile if picked is None else profile.with_sample(picked)
+        return profile if picked is None else profile.with_sample(picked, Quantiles)
 
 
 class Normalizer:

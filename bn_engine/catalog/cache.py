@@ -116,6 +116,10 @@ class Cache:
         current = head.layer if (head := self.heads.get(layer.name)) else None
         return current.baseline if current and current.first_version == layer.first_version else None
 
+    def categories_of(self, name: str) -> tuple[str, ...]:
+        head = self.heads.get(name)
+        return tuple(head.alarm.watchlist) if head else ()
+
     def key_layer(self, table: str, key: str | int) -> str:
         """Return the name of a key's layer. A stored layer of the padded key serves unless the plain key has one."""
         name = key_layer(table, key)

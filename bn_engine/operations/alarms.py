@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from bn_core.errors import Conflict, InvalidInput, NotFound, Unavailable
 from bn_core.names import check_name, within
+from bn_core.profile.categories import Watchlist
 from bn_core.profile.groups import Groups
 from bn_core.profile.profile import Profile
 from bn_core.steps import check_step
@@ -18,7 +19,7 @@ from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import needs_admin
-from bn_engine.layers.alarm_settings import AlarmSettings, channel_indices
+from bn_engine.layers.alarm_settings import AlarmSettings, muted_channels
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.monitor.alarm import replay
@@ -28,11 +29,13 @@ from bn_engine.monitor.alarm.replay import Lessons
 from bn_engine.monitor.alarm.sharing import feeds_of
 from bn_engine.monitor.alarm.subject import layer_subject
 from bn_engine.monitor.alarm.timeline import Timeline
+from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Joined
 from bn_engine.monitor.judging.lineages import Fit
 from bn_engine.monitor.judging.measures import FEWEST_GROSS_ROWS, FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.subject import KINDS, WHOLE, FeedId, Subject
 from bn_engine.monitor.live import saving, subjects
+from bn_engine.monitor.live.deliveries import Deliveries
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.parts import Served
 from bn_engine.operations import models
@@ -82,7 +85,7 @@ def feeds(core: Core, watched: Sequence[Head], limit: int, after: str = "") -> F
 
 
 def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> Write[list[Head]]:
-    """Change some of `step`, `learning`, `muted` and `paused_until`. It makes no version. Gives the layers."""
+    """Change some of `step`, `learning`, `muted`, `categories` and `paused_until`. It makes no version."""
     check_name(name, "model name" if as_model else "layer name")
     if "step" in changes:
         check_step(changes["step"])
@@ -92,12 +95,17 @@ def patch(core: Core, name: str, changes: Mapping[str, Any], as_model: bool) -> 
         watched = _watched(name, models.require_any(name, members) if as_model else [drafts[name].head], as_model)
         if watched[0].place and not as_model:
             raise _belongs_to_a_model(watched[0])
-        settings = dataclasses.replace(
-            watched[0].alarm, **changes, step_is_set=watched[0].alarm.step_is_set or "step" in changes
-        )
-        if settings.muted and watched[0].place:
-            raise InvalidInput("invalid_value", "a whole model is judged by its layers together, so it has no `muted`")
-        channel_indices(pins.current(watched[0]).config, settings.muted)
+        before, config = watched[0].alarm, pins.current(watched[0]).config
+        plain = {field: value for field, value in changes.items() if field != "categories"}
+        settings = dataclasses.replace(before, **plain, step_is_set=before.step_is_set or "step" in changes)
+        if "categories" in changes:  # those that it has stay as they are, so a private one stays private
+            wanted = {x: before.watchlist.get(x, frozenset()) for x in changes["categories"]}
+            settings = settings.watching(config, wanted, alone=True)
+        if watched[0].place and (field := "muted" if settings.muted else "categories" if settings.watchlist else None):
+            raise InvalidInput(
+                "invalid_value", f"a whole model is judged by its layers together, so it has no `{field}`"
+            )
+        muted_channels(config, settings)
         return _apply_settings(core, [drafts[head.name] for head in watched], settings)
 
     return Write([name], apply, model=name if as_model else None, compound=True)
@@ -127,6 +135,29 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, fit: Fit, as_ad
     timeline = saving.load(session, lambda: nullcontext(session), subject, wanted)
     timeline.teach(lessons.by_feed, fit, core.clock.now())
     Changes.of(core.cache, timeline).store(session)
+    deliveries = Deliveries(session, lambda: nullcontext(session), core.cache, subject)
+    deliveries.play(until=0)
+    deliveries.timeline.teach({WHOLE: lessons.by_feed[WHOLE]}, fit._replace(follows_on=True), core.clock.now())
+    if not deliveries.latest:
+        deliveries.timeline.feed(WHOLE).state.checks[Volume.name] = Volume()
+        deliveries.timeline.feed(WHOLE).teach_volume(lessons.rows, max(lessons.rows))
+    deliveries.save()
+
+
+def watch_categories(core: Core, draft: Draft, wanted: Watchlist, alone: bool) -> None:
+    """Within a fit, watch these categories too, or these `alone`."""
+    settings = draft.head.alarm.watching(draft.layer.config, wanted, alone)
+    if settings != draft.head.alarm:
+        if draft.head.place:
+            raise _belongs_to_a_model(draft.head)
+        _apply_settings(core, [draft], settings)
+
+
+def locked_deliveries(core: Core, session: Session, head: Head) -> Deliveries:
+    """Lock an alarm within a write, and return its deliveries."""
+    if head.place:
+        raise _belongs_to_a_model(head)
+    return Deliveries(session, lambda: nullcontext(session), core.cache, _lock(core, session, [head])[0])
 
 
 def unusual(core: Core, layer: Layer, profile: Profile) -> list[list[str]] | None:
@@ -198,10 +229,14 @@ def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings
         alarms.forget(session, [name], now, "relearnt")
         start = settings.step_start(now)
         alarms.start(session, [(name, start, start + settings.step)])
-    elif settings.muted != before.muted and alarms.lock(session, name):
+    elif (settings.muted != before.muted or before.watchlist.keys() - settings.watchlist.keys()) and alarms.lock(
+        session, name
+    ):
         troubled = [FeedId(*feed) for feed in incidents.feeds_with_one_open(session, name)]
         with changing(core, session, watched, troubled) as timeline:
             timeline.mute(int(now))
+        if settings.has_deliveries:
+            locked_deliveries(core, session, watched[0]).mute(now)
     return watched
 
 

@@ -12,7 +12,7 @@ from bn_engine.core import Core
 from bn_engine.monitor.judging.subject import WHOLE, FeedId
 from bn_engine.monitor.live import subjects
 from bn_engine.monitor.live.saving import with_acceptance
-from bn_engine.operations.alarms import changing
+from bn_engine.operations.alarms import changing, locked_deliveries
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Row, Session
 from bn_engine.store.incidents import Filter, StoredIncident
@@ -68,8 +68,11 @@ def accept(core: Core, found: StoredIncident, note: str | None) -> Write[StoredI
                     "incident_conflict",
                     "wrong statistics cannot be accepted, since they spoil every answer; follow its advice",
                 )
+            if watched and incident.details.get("delivery"):
+                feed = FeedId(incident.kind, incident.label)  # type: ignore[arg-type]
+                locked_deliveries(core, session, drafts[found.name].head).accept(feed, incident.id, ledger.clock.now())
             incidents.accept(session, incident.id, ledger.author, ledger.clock.now())
-            if watched:
+            if watched and not incident.details.get("delivery"):
                 _make_usual(core, session, [drafts[head.name].head for head in watched], incident)
         if note is not None:
             incidents.annotate(session, incident.id, note)

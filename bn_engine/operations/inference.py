@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bn_core.arrays import Array
 from bn_core.errors import InvalidInput
 from bn_core.names import check_source
+from bn_core.profile.categories import Carried
 from bn_core.profile.part import Part
 from bn_core.profile.profile import Profile
 from bn_core.profile.shard import Alteration, Shard
@@ -33,6 +34,7 @@ def infer(
     clip: float = math.inf,
     source: str | None = None,
     record: bool = True,
+    categories: Carried | None = None,
 ) -> Array:
     """Normalize with the layer's statistics. The output is written over the batch."""
     if not clip > 0:
@@ -49,20 +51,22 @@ def infer(
             seen = core.recorder.look_at(layer, series, measured) if record else None
             measured.apply(layer.transform, float(clip))
         if record and seen:
-            core.recorder.count(layer, series, batch, seen)
+            core.recorder.count(layer, series, batch, seen, categories)
     core.on_rows(layer, "infer", batch.samples)
     return batch.values
 
 
 class Notes(NamedTuple):
-    """What a watched model tells the alarm, besides its moments."""
+    """What a sender tells the alarm, besides its moments."""
 
     unmeasured: int = 0  # further rows that its sample left out. With those, a layer needs no shards
     blank: int = 0  # of the measured rows
     altered: Mapping[str, Alteration] = MappingProxyType({})  # by layer
+    others: Sequence[Part | None] = ()  # of a table, such as its categories
 
     def parts(self, layer: str) -> Iterator[Part | None]:
         yield Unmeasured(self.unmeasured) if self.unmeasured else None
+        yield from self.others
         yield Blank(self.blank) if self.blank else None
         yield Altered(self.altered[layer]) if layer in self.altered else None
 

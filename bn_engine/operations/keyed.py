@@ -10,6 +10,7 @@ from bn_core.coefficients import coefficients, scaled, serving_keys
 from bn_core.errors import Conflict, InvalidInput, NotFound
 from bn_core.names import check_source, within
 from bn_core.profile.accumulator import Keys
+from bn_core.profile.categories import Carried
 from bn_core.profile.moments import Moments
 from bn_engine.backends.fused import FusedOperand
 from bn_engine.catalog import pins
@@ -139,6 +140,7 @@ def infer(
     series: Series,
     clip: float = math.inf,
     record: bool = True,
+    categories: Carried | None = None,
 ) -> Array:
     """Over the batch. All the rows count as traffic of the model's own layer, and each in its key's feed."""
     check_source(series.source, record)
@@ -148,7 +150,7 @@ def infer(
             seen, rows = core.recorder.look_at(own, series, measured), batch.values.copy()
         _apply_by_key(batch, keys.codes, _coefficients(own, layers, min_count), clip)
         if record:
-            core.recorder.count(own, series, batch, seen)
+            core.recorder.count(own, series, batch, seen, categories)
             core.recorder.steps.add_keys(own, series.pin.snapshot, keys, layers, rows)
     core.on_rows(own, "infer", batch.samples)
     return batch.values

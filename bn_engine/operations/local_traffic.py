@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from bn_core.errors import Conflict, InvalidInput, NotFound
+from bn_core.profile.categories import Categories
 from bn_core.profile.groups import Groups
 from bn_engine.core import Core
 from bn_engine.layers.layer import Layer, Pin
@@ -16,7 +17,9 @@ def record(core: Core, layer: Layer, pin: Pin, source: str | None, table: Measur
         raise Conflict("config_conflict", f"layer {layer.name!r} now has other channels; fetch it again")
     if table.history:
         raise InvalidInput("invalid_value", "traffic is dated on arrival, so it has no steps")
-    inference.watch(core, {layer: [table.whole]}, pin, source)
+    watchlist = core.cache.heads[layer.name].alarm.watchlist  # the sender's may be older
+    parts = [Categories.of(x.counts(), watchlist) if isinstance(x, Categories) else x for x in table.parts]
+    inference.watch(core, {layer: [table.whole]}, pin, source, notes=inference.Notes(others=parts))
     if table.by_key:
         served = _served(core, layer, pin, table.by_key)
         core.recorder.steps.add_key_groups(layer, pin.snapshot, table.by_key, served)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from bn_core.profile.categories import NO_CATEGORIES, Watchlist
 from bn_core.profile.groups import ANY, Groups
+from bn_core.profile.part import Part
 from bn_core.profile.shard import Shard
 from bn_engine.layers.config import LayerConfig
 
@@ -18,6 +20,8 @@ class MeasuredTable(NamedTuple):
     by_key: Groups | None = None  # in the order of their labels, which are the names of the keys' layers
     history: Groups | None = None  # by step, and again by step and key
     step: int | None = None  # the history's
+    watchlist: Watchlist = NO_CATEGORIES  # the categories that a fit is to watch
+    parts: tuple[Part | None, ...] = ()  # of the whole, besides those of its shard
 
     @classmethod
     def of(cls, config: LayerConfig, whole: Shard, groups: Groups | None, step: int | None) -> "MeasuredTable":

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from bn_core.names import deliveries_of
 from bn_engine.store import incidents
 from bn_engine.store.database import Row, Session, placeholders, run_for_each
 
@@ -90,7 +91,7 @@ def update(session: Session, alarm: Alarm) -> bool:
 def forget(session: Session, names: Sequence[str], now: float, ended_by: str = "deleted") -> None:
     """Delete these alarms with all that they have learnt, and end their incidents."""
     for table in ("bn_alarms", "bn_parts", *_FEED_TABLES):
-        list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", names))
+        list(run_for_each(session, f"DELETE FROM {table} WHERE name IN ({{}})", [*names, *map(deliveries_of, names)]))
     incidents.end_all(session, names, now, ended_by)
 
 
@@ -103,7 +104,7 @@ def start_over(session: Session, name: str, identity: str, now: float) -> None:
 def forget_feeds(session: Session, name: str, now: float) -> None:
     """Delete the feeds of an alarm that the caller has locked, and end their incidents."""
     for table in _FEED_TABLES:
-        session.run(f"DELETE FROM {table} WHERE name = ?", [name])
+        session.run(f"DELETE FROM {table} WHERE name IN (?, ?)", [name, deliveries_of(name)])
     incidents.end_all(session, [name], now, "relearnt")
 
 
@@ -112,7 +113,7 @@ def forget_feed(session: Session, names: Sequence[str], kind: str, label: str, n
     list(run_for_each(session, "UPDATE bn_alarms SET revision = ? WHERE name IN ({})", names, [new_id()]))
     for table in _FEED_TABLES:
         sql = f"DELETE FROM {table} WHERE kind = ? AND label = ? AND name IN ({{}})"
-        list(run_for_each(session, sql, names, [kind, label]))
+        list(run_for_each(session, sql, [*names, *map(deliveries_of, names)], [kind, label]))
     incidents.end_of_feed(session, names, kind, label, now)
 
 

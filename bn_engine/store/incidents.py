@@ -123,6 +123,10 @@ def end_all(session: Session, names: Sequence[str], now: float, ended_by: str) -
     list(run_for_each(session, f"{_END} AND name IN ({{}})", names, [float(now), float(now), ended_by]))
 
 
+def end(session: Session, ids: Sequence[str], now: float, ended_by: str) -> None:
+    list(run_for_each(session, f"{_END} AND id IN ({{}})", ids, [float(now), float(now), ended_by]))
+
+
 def end_of_feed(session: Session, names: Sequence[str], kind: str, label: str, now: float) -> None:
     sql = f"{_END} AND kind = ? AND label = ? AND name IN ({{}})"
     list(run_for_each(session, sql, names, [float(now), float(now), "deleted", kind, label]))

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from bn_core.arrays import MAX_FEATURES
 from bn_core.columns import Features
 from bn_core.errors import excerpt
+from bn_core.names import MISSING_WORDS
 from bn_tables.csv.blocks import Block, Row
-from bn_tables.csv.numbers import MISSING, looks_like_number
+from bn_tables.csv.numbers import looks_like_number
 from bn_tables.options import CsvOptions, Dialect, ambiguous, malformed
 
 _SEPARATORS = "\t;|,"  # on equal evidence the rarer one wins: commas also come in numbers and in prose
@@ -150,7 +151,7 @@ class _Sample:
         for index, row in enumerate(self.rows):
             cells = [row.cells[place].strip() if place < len(row.cells) else "?" for place in numeric]
             found = sum(map(looks_like_number, cells))
-            gaps = sum(cell in MISSING for cell in cells)
+            gaps = sum(cell in MISSING_WORDS for cell in cells)
             marked_missing = gaps == len(cells) and any(cells)
             if marked_missing or (found and 2 * (found + gaps) >= len(cells) and not self._is_title(index)):
                 return index
@@ -161,14 +162,14 @@ class _Sample:
         row = self.rows[index]
         return not looks_like_number(row.cells[0]) and any(
             later.filled > row.filled
-            and not any(looks_like_number(c) or c in MISSING for c in later.cells[: _used(later)])
+            and not any(looks_like_number(c) or c in MISSING_WORDS for c in later.cells[: _used(later)])
             for later in self.rows[index + 1 : index + 8]
         )
 
     def _require_data(self, row: Row, options: CsvOptions) -> None:
         """Refuse a first row whose numbers may be names: years, pandas' 0, 1, 2, wavelengths, or any among words."""
         cells = [cell.strip() for cell in row.cells[: _used(row)]]
-        words = any(not looks_like_number(cell) and cell not in MISSING for cell in cells)
+        words = any(not looks_like_number(cell) and cell not in MISSING_WORDS for cell in cells)
         years = len(cells) > 1 and all(c.isdecimal() and len(c) == 4 and int(c) in _YEARS for c in cells)
         fractions = any("." in cell for later in self.rows[1:] for cell in later.cells)
         counted = fractions and [cell for cell in cells if cell] == [str(i) for i in range(row.filled)]

@@ -10,9 +10,8 @@ from bn_core.arrays import Array
 from bn_core.arrow import copy_column, text_array
 from bn_core.columns import BOOLEANS, EMPTY
 from bn_core.errors import excerpt
+from bn_core.names import MISSING_WORDS
 from bn_tables.options import CsvOptions, ambiguous
-
-MISSING = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "#NA", "<NA>", "\\N")
 
 _BOOLEANS = ["false", "true"]
 _SPACES = " \t\xa0\u2009\u202f"
@@ -39,7 +38,7 @@ def looks_like_number(cell: str) -> bool:
 
 
 def missing_words(options: CsvOptions) -> list[str]:
-    return [*MISSING, *options.na_words]
+    return [*MISSING_WORDS, *options.na_words]
 
 
 def unpadded(cells: pa.Array) -> pa.Array:

@@ -1,12 +1,14 @@
 """Arrow's streaming format: one column a channel, each of which keeps its type."""
 
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from bn_core.arrays import BFLOAT16
-from bn_core.columns import Features
+from bn_core.columns import Features, find_categories
+from bn_core.profile.categories import SENT_NOTE, Carried, Tally, counts_of
 from bn_tables.keys import KeyColumn, distinct_keys
 from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload, answer_columns, key_place
 from service.errors import RequestError
@@ -35,7 +37,7 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
 def _read(body: Buffer, decoding: Decoding) -> Payload:
     import pyarrow as pa
 
-    from bn_core.arrow import copy_column, float_type, is_pandas_index, key_cells, pandas_indices
+    from bn_core.arrow import cells_of, copy_column, float_type, is_pandas_index, key_cells, pandas_indices
     from bn_tables.arrow.claims import claims_of
 
     config, claims = decoding.config, claims_of(memoryview(body))
@@ -46,7 +48,8 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
     # A layer without names takes a named index by position, if it needs it to fill its channels.
     spare = config.feature_names or len(fields) - (key is not None) > config.num_features
     indices -= {*(config.feature_names or ())} if spare else {name for name in indices if not is_pandas_index(name)}
-    places = [place for place, field in enumerate(fields) if place != key and field.name not in indices]
+    categories, tally = find_categories(reader.schema.names, decoding.categories, key), Tally()
+    places = [x for x, field in enumerate(fields) if x != key and x not in categories and field.name not in indices]
     names, ignore_extra = [fields[place].name for place in places], decoding.options.extra == "ignore"
     columns = {places[at]: channel for at, channel in Features.of(vars(config)).require(names, ignore_extra).items()}
     dtypes = {channel: float_type(fields[place]) for place, channel in columns.items()}
@@ -60,18 +63,29 @@ def _read(body: Buffer, decoding: Decoding) -> Payload:
             key_chunks.append(batch.column(key))
         rows = values[start : start + batch.num_rows]
         start += batch.num_rows
-        batch.select([*columns]).validate(full=True)
+        batch.select([*columns, *categories]).validate(full=True)
+        tally.add({name: counts_of(cells_of(batch.column(place), name)) for place, name in categories.items()})
         for place, channel in columns.items():
             copy_column(batch.column(place), rows[:, channel])
     layout = _Layout({channel: fields[place].name for place, channel in columns.items()})
     narrower = {channel: own for channel, own in dtypes.items() if own != dtype}
     payload = Payload({decoding.fields[0]: values}, table=True, layout=layout, narrower=narrower)
+    payload.categories = _without_blanked(tally, reader.schema.metadata or {}, decoding)
     if key is not None:
         column, name = pa.chunked_array(key_chunks, fields[key].type), fields[key].name
         decoding.reserve(claims.rows * BYTES_PER_KEY_CELL + 2 * column.nbytes)
         distinct, codes = distinct_keys(key_cells(column, name), name)
         payload.keys = KeyColumn(name, sum(place < key for place in columns), distinct, codes, column)
     return payload
+
+
+def _without_blanked(tally: Tally, notes: Mapping[bytes, bytes], decoding: Decoding) -> Carried:
+    """A client blanks the text that it takes for extra, which says nothing of a category. It notes what it has sent."""
+    note = notes.get(SENT_NOTE.encode())
+    if note is None and decoding.options.extra != "ignore":
+        return tally
+    sent = (note or b"").decode(errors="replace").split("\0")
+    return {name: counts for name, counts in tally.items() if counts.present or name in sent}
 
 
 def encode(answer: Answer) -> list[Buffer]:

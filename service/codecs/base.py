@@ -11,6 +11,7 @@ import numpy as np
 from bn_core.arrays import MAX_RANK, Array
 from bn_core.columns import Features, find_roles
 from bn_core.errors import InvalidInput, excerpt
+from bn_core.profile.categories import Carried
 from bn_engine.layers.config import LayerConfig
 from bn_tables.keys import KeyColumn
 from service.codecs.frames import Frame
@@ -31,6 +32,7 @@ class Decoding:
     reserve: Callable[[int], None]  # to be called before allocating in proportion to the body
     content_type: bytes = b""
     key: str | None = None  # the column that groups the rows
+    categories: tuple[str, ...] = ()  # the columns that are watched, and are no channels
 
 
 @dataclass(slots=True)
@@ -43,6 +45,7 @@ class Payload:
     narrower: Mapping[int, np.dtype[Any]] | None = None  # by channel, the columns that were widened to join the rest
     keys: KeyColumn | None = None
     frame: Frame | None = None  # set if the next body's values can be read without decoding
+    categories: Carried | None = None
 
 
 @dataclass(slots=True)

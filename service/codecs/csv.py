@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bn_core.arrays import Floats
-from bn_core.columns import Features, as_spreadsheet_text, mismatch
+from bn_core.columns import Features, as_spreadsheet_text, find_categories, mismatch
 from bn_core.errors import excerpt, listed
+from bn_core.profile.categories import Tally, counts_of
 from bn_tables.keys import KeyColumn, distinct_keys
 from bn_tables.options import CsvOptions, character_set
 from service.codecs.base import BYTES_PER_KEY_CELL, Answer, Codec, Decoding, Payload, answer_columns, key_place
@@ -35,6 +36,7 @@ class _Layout(NamedTuple):
 
 
 def decode(body: Buffer, decoding: Decoding) -> Payload:
+    from bn_core.arrow import cells_of
     from bn_tables.csv.reader import CsvTable
     from bn_tables.source import Wanted
 
@@ -51,7 +53,8 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             f"{options.spell('header_row', 0)} takes the columns in that order without one"
         )
     key = None if decoding.key is None else key_place(config, table.names, decoding.key)
-    places = [place for place in range(len(table.names)) if place != key]
+    categories, tally = find_categories(table.names, decoding.categories if table.has_header else (), key), Tally()
+    places = [place for place in range(len(table.names)) if place != key and place not in categories]
     header, ignore_extra = [table.names[place] for place in places], decoding.options.extra == "ignore"
     matched = Features.of(vars(config), positional).require(header, ignore_extra)
     columns, key_cells = {places[at]: channel for at, channel in matched.items()}, list[Any]()
@@ -62,15 +65,21 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
             decoding.reserve(chunk.values.shape[1] * BYTES_PER_KEY_CELL)
             key_cells.extend(cells := table.key_cells(chunk.others[key], table.names[key]))
             distinct_keys(cells, table.names[key], chunk.row_number)  # here, where the file's row numbers are known
+        tally.add({name: counts_of(cells_of(chunk.others[place])) for place, name in categories.items()})
         return chunk.values
 
-    parts = [*table.scan(Wanted([*columns], config.missing == "skip", [] if key is None else [key], key), keep)]
+    parts = [
+        *table.scan(
+            Wanted([*columns], config.missing == "skip", [*([] if key is None else [key]), *categories], key), keep
+        )
+    ]
     values, start = np.full((sum(part.shape[1] for part in parts), config.num_features), np.nan), 0
     for part in parts:
         values[start : start + part.shape[1], [*columns.values()]] = part.T
         start += part.shape[1]
     names = {channel: table.names[place] for place, channel in columns.items()}
     payload = Payload({decoding.fields[0]: values}, table=True, layout=_Layout(names, table.has_header, table.dialect))
+    payload.categories = tally
     if key is not None:
         name = table.names[key]
         payload.keys = KeyColumn(name, sum(place < key for place in columns), *distinct_keys(key_cells, name))

@@ -42,9 +42,10 @@ def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -
     if not all(map(are_records, fields.values())):
         raise InvalidInput("invalid_value", f"{' and '.join(fields)} must both be records, or neither")
     read = {name: read_records(fields[name], name, decoding) for name in decoding.fields}
-    values, records = read[decoding.fields[0]]
+    values, records, carried = read[decoding.fields[0]]
     decoding.reserve(records.name_bytes * len(values))
-    return Payload({name: values for name, (values, _) in read.items()}, table=True, layout=records, keys=records.keys)
+    tensors = {name: own[0] for name, own in read.items()}
+    return Payload(tensors, table=True, layout=records, keys=records.keys, categories=carried)
 
 
 def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:

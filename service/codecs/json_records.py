@@ -8,8 +8,9 @@ import numpy as np
 import orjson
 
 from bn_core.arrays import Array, Floats
-from bn_core.columns import Features, mismatch
+from bn_core.columns import Features, find_categories, mismatch
 from bn_core.errors import InvalidInput, excerpt, listed
+from bn_core.profile.categories import NOT_SENT, Carried
 from bn_engine.layers.config import LayerConfig
 from bn_tables.keys import KeyColumn, distinct_keys
 from service.codecs.base import BYTES_PER_KEY_CELL, Decoding, answer_columns, key_place
@@ -45,6 +46,7 @@ class _Match(NamedTuple):
     features: dict[int, str]  # by channel, in the record's order
     channels: Array
     key: tuple[str, int] | None  # the key's field, and how many features come before it
+    categories: dict[str, str]  # each one's field
 
 
 _remembered: dict[tuple[Any, ...], tuple[_Match, Records]] = {}  # of first records
@@ -54,7 +56,7 @@ def are_records(node: Any) -> bool:
     return isinstance(node, LISTS) and len(node) > 0 and isinstance(node[0], OBJECTS)
 
 
-def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Records]:
+def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Records, Carried]:
     config = decoding.config
     if config.feature_names is None:
         raise mismatch(f"{field} holds records, but the layer has no feature_names to match; send lists of numbers")
@@ -62,6 +64,8 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
     decoding.reserve(rows * (config.num_features * 8 + BYTES_PER_KEY_CELL * (decoding.key is not None)))
     values = np.empty((rows, config.num_features))
     matching, widest, key_cells = _Matching(field, decoding), 0, list[Any]()
+    carried: dict[str, list[Any]] = {}
+    decoding.reserve(rows * len(decoding.categories) * BYTES_PER_KEY_CELL)
     for row, record in enumerate(node):
         if not isinstance(record, OBJECTS):
             raise InvalidInput(
@@ -86,7 +90,14 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
         values[row][match.channels] = numbers
         if decoding.key is not None:
             key_cells.append(cells.get(match.key[0]) if match.key else None)
-    return values, matching.answer(key_cells)
+        for name, own in match.categories.items():
+            cell = cells[own]
+            if type(cell) not in _VALUE_TYPES and type(cell) is not str:
+                where = f"{field}[{row}][{excerpt(own)}]"
+                raise InvalidInput("invalid_value", f"{where} is a category, so it must be text, a number or null")
+            if type(cell) is not str or not cell.endswith(NOT_SENT):
+                carried.setdefault(name, []).append(cell)
+    return values, matching.answer(key_cells), carried
 
 
 class _Matching:
@@ -126,7 +137,13 @@ class _Matching:
 
     def _match_first(self, fields: tuple[str, ...]) -> tuple[_Match, Records]:
         config = self._decoding.config
-        question = fields, config.feature_names, self._decoding.key, self._decoding.options.extra
+        question = (
+            fields,
+            config.feature_names,
+            self._decoding.key,
+            self._decoding.options.extra,
+            self._decoding.categories,
+        )
         found = _remembered.get(question)
         if found is None:
             match = self._match(fields, 0)
@@ -143,13 +160,14 @@ class _Matching:
         if decoding.key is not None and (row == 0 or Features([decoding.key]).match(fields)):
             at = key_place(decoding.config, fields, decoding.key)
             key = fields[at], sum(place < at for place in columns)
-        others = [name for name in fields if not key or name != key[0]]
+        categories = {name: fields[at] for at, name in find_categories(fields, decoding.categories).items()}
+        others = [name for name in fields if not (key and name == key[0]) and name not in categories.values()]
         if decoding.options.extra != "ignore":
             features.refuse_extra(others, features.match(others), where)
         if others and not columns:
             raise mismatch(f"expected the fields {listed(features.names)} in {where}; got {listed(fields)}")
         names = {channel: fields[place] for place, channel in columns.items()}
-        return _Match(names, np.array([*names], np.intp), key)
+        return _Match(names, np.array([*names], np.intp), key, categories)
 
 
 def dump_records(rows: Array, records: Records) -> Iterator[Buffer]:

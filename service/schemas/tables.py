@@ -1,6 +1,7 @@
 """A measured table as a request's body: the whole as a shard, and its groups by step and key as tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -24,6 +25,7 @@ from service.codecs.json_arrays import parsed_bytes
 from service.codecs.safetensors import SAFETENSORS, read_tensors
 from service.http.call import Call
 from service.schemas.shards import ShardBody
+from service.schemas.table_parts import CategoriesBody, RelationsBody
 
 MEASURED_TABLE = {
     "requestBody": {
@@ -48,6 +50,8 @@ class _Head(StrictSchema):
     keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], max_length=_MOST_KEYS, fail_fast=True)
     step: int | None = Field(default=None, ge=SHORTEST_STEP, le=LONGEST_STEP, strict=True)
     unchosen: list[NonNegativeInt] = Field(default=[], max_length=MAX_FEATURES, fail_fast=True)
+    categories: CategoriesBody | None = None
+    relations: RelationsBody | None = None
 
 
 def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
@@ -69,7 +73,14 @@ def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
         _check_groups(tensors, head)
     names = [cache.key_layer(name, key) for key in head.keys]
     groups = Groups.of_tensors(tensors, names, head.unchosen) if tensors else None
-    table = MeasuredTable.of(head.config, Shard(**dict(head.whole)), groups, head.step)
+    if head.relations and len(head.relations.points) != channels:
+        raise InvalidInput("shape_mismatch", f"relations need {channels} channels, got {len(head.relations.points)}")
+    categories = head.categories.parts() if head.categories else {}
+    groups = groups and replace(groups, categories=categories)
+    table = MeasuredTable.of(head.config, Shard(**dict(head.whole)), groups, head.step)._replace(
+        watchlist=head.categories.wanted() if head.categories else {},
+        parts=(categories.get(0), head.relations.part() if head.relations else None),
+    )
     if (table.history is None) != (head.step is None):
         raise InvalidInput("invalid_value", "a table has a step if, and only if, some of its groups have a start")
     if table.history:

@@ -16,6 +16,7 @@ from bn_engine.monitor.advice.last_good import good_snapshot, kept_version, last
 from bn_engine.monitor.checks import CHECKS, LAYER_CHECKS
 from bn_engine.monitor.checks.altered import AlteredStatistics
 from bn_engine.monitor.checks.statistics import Statistics
+from bn_engine.monitor.judging.habits import HabitCheck
 from bn_engine.monitor.judging.limits import RangeCheck
 from bn_engine.monitor.judging.measures import MEASURES
 from bn_engine.monitor.judging.numbers import utc
@@ -70,9 +71,10 @@ def advice(cache: Cache, incident: StoredIncident) -> list[Advice]:
     return remedies or list(_about_the_traffic(cache, incident))
 
 
-def first_look(reasons: list[str], start: float, is_model: bool) -> Advice:
-    """Return where to look for the cause of a fault in the traffic."""
-    of_feed = [check for check in CHECKS if check.first_look and set(check.reasons) & set(reasons)]
+def first_look(reasons: list[str], start: float, is_model: bool, leading: str | None = None) -> Advice:
+    """Return where to look for the cause of a fault in the traffic. `leading` is the check of its worst trouble."""
+    checks = (check for check in CHECKS if check.name == leading or not issubclass(check, HabitCheck))
+    of_feed = [check for check in checks if check.first_look and set(check.reasons) & set(reasons)]
     if of_feed:
         text = of_feed[0].first_look
     elif is_model:
@@ -105,7 +107,7 @@ def _about_the_traffic(cache: Cache, incident: StoredIncident) -> Iterator[Advic
     is_model = bool(cache.whole_model(incident.name))
     last_rows_at = incident.details.get("last_rows_at") if "silent" in reasons else None
     since = datetime.fromisoformat(last_rows_at).timestamp() if last_rows_at else incident.starts_at
-    yield first_look(reasons, since, is_model)
+    yield first_look(reasons, since, is_model, incident.details.get("check"))
     if is_model and not {"silent", "volume"} >= {*reasons}:
         yield _diagnosing(incident)
     case = "If this feed has been switched off" if "silent" in reasons else "If this is normal now"

@@ -143,7 +143,7 @@ def _calm_down(step: Observation, verdict: Verdict, incident: Incident, trouble:
     trouble.calm_steps += 1
     if trouble.calm_since is None:
         trouble.calm_since = max(min((rows.start for rows in step.due), default=step.start), trouble.until)
-    if trouble.calm_steps >= _CALM_STEPS:
+    if trouble.calm_steps >= (1 if step.subject.is_delivered else _CALM_STEPS):
         lineage, is_in_rows = trouble.lineages[-1], step.subject.topics[trouble.topic].is_in_rows
         is_relearnt = is_in_rows and lineage not in step.arrived and lineage < max(step.arrived, default=0)
         incident.release(trouble, "relearnt" if is_relearnt else "mended", trouble.calm_since)

@@ -44,6 +44,8 @@ def stored(subject: Subject, incident: Incident) -> StoredIncident:
                 y for x in incident.troubles for fault in x.faults for y in fault.reasons
             ),
             "kind": subject.kind_of(faults),
+            "delivery": subject.is_delivered,
+            "check": faults[0].check if faults else None,
             "size": max(trouble.size for trouble in troubles),
             "last_rows_at": next((_time(x.detail) for x in faults if "silent" in x.reasons and x.detail > 0), None),
             "channels": [_channel_document(subject, incident, own) for own in _by_channel(incident).values()],
@@ -61,6 +63,7 @@ def incident_document(incident: StoredIncident, advice: Iterable[tuple[str, str 
         "id": incident.id,
         "name": incident.name,
         **feed_fields(incident.kind, incident.label),
+        "delivery": incident.details.get("delivery", False),
         "state": incident.state,
         "start": _time(incident.starts_at),
         "opened_at": _time(incident.opened_at),
@@ -154,14 +157,18 @@ def _summary(subject: Subject, incident: Incident) -> str:
         fault, witness = trouble.faults[0], trouble.witness
         shown_by = f" for {witness.title}, as for most {witness.kind}s" if witness else ""
         others = {
-            y.channel: None for x in of_columns for y in x.faults if y.channel != fault.channel and subject.columns > 1
+            y.channel: None
+            for x in of_columns
+            for y in x.faults
+            if y.channel != fault.channel and not subject.has_sound_inputs
         }
         clauses.append(
             checks[fault.check].sentence(subject, fault) + shown_by + _others([subject.title(x or 0) for x in others])
         )
     of_feed = (trouble.faults[0] for trouble in troubles if trouble.faults[0].channel is None)
     clauses += [checks[fault.check].sentence(subject, fault) for fault in of_feed]
-    where = subject.name if incident.feed == WHOLE else f"{incident.feed.title} of {subject.name}"
+    whole = f"the deliveries of {subject.name}" if subject.is_delivered else subject.name
+    where = whole if incident.feed == WHOLE else f"{incident.feed.title} of {whole}"
     return f"In {where}, {'; '.join(clauses)}."
 
 
@@ -193,7 +200,9 @@ def _channel_document(subject: Subject, incident: Incident, own: Sequence[tuple[
 def _course_document(subject: Subject, incident: Incident, fault: Fault, course: Course) -> dict[str, Any]:
     layer, index, name = subject.locate(course.channel)
     usual, place = [fault.low, fault.high], course.names.index(fault.measure)
-    if course.feed != incident.feed and fault.measure in ROW:  # the fault's range may be another witness's by now
+    if course.fault or (
+        course.feed != incident.feed and fault.measure in ROW
+    ):  # the fault's range may be another witness's by now
         usual = course.usual[:, place].tolist()
     return {
         "layer": layer,
@@ -201,6 +210,7 @@ def _course_document(subject: Subject, incident: Incident, fault: Fault, course:
         "name": name,
         **feed_fields(*course.feed),
         "measure": fault.measure,
+        "of": _subject_of_measure(subject, course.fault),
         "steps": [
             step_document(start, end, value, usual, unusual)
             for start, end, value, unusual in course.steps[:, [0, 1, 3 + place, 2]].tolist()
@@ -208,6 +218,13 @@ def _course_document(subject: Subject, incident: Incident, fault: Fault, course:
         "before": course.before and distribution_document(course.before),
         "during": course.during and distribution_document(course.during),
     }
+
+
+def _subject_of_measure(subject: Subject, fault: Fault | None) -> str | None:
+    """Return the value whose share a measure is, or the partner in a correlation."""
+    if fault and fault.measure == "correlation":
+        return subject.title(int(fault.detail))
+    return fault.about[0][0] if fault and fault.measure == "value_share" else None
 
 
 @np.errstate(all="ignore")

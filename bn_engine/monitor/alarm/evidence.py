@@ -10,10 +10,12 @@ import numpy as np
 from bn_core.arrays import Floats
 from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm.trail import Footprint, Trail, trail_length
+from bn_engine.monitor.checks import CHECKS
 from bn_engine.monitor.checks.statistics import SERVED_MEAN, SERVED_SIGMA, Misfit
-from bn_engine.monitor.judging.check import Verdict
+from bn_engine.monitor.judging.check import Fault, Verdict
+from bn_engine.monitor.judging.habits import Breaches, HabitCheck
 from bn_engine.monitor.judging.measures import ROW, in_plain_units
-from bn_engine.monitor.judging.subject import FeedId
+from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.values import Values
 from bn_engine.monitor.packing import Packed, PackedProfile
 from bn_engine.monitor.parts import Served
@@ -23,6 +25,7 @@ FOLLOWED = 3  # the worst channels of each unusual step get a course
 _MOST_COURSES = 6  # beyond these, a new one displaces the latest that is not among the worst
 _FIRST_STEPS = 60  # a long incident keeps its beginning, with the steps before it,
 _LAST_STEPS = 36  # and its latest steps
+_HABITS = {check.name: check for check in CHECKS if issubclass(check, HabitCheck)}
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Course:
     steps: Packed  # each one's start, its end, whether it is unusual, and its measures
     before: PackedProfile | None  # the usual steps before the incident
     during: PackedProfile | None = None  # the steps in which the channel was unusual
+    fault: Fault | None = None  # of a check with a habit, which reads that one measure from each step
 
     @classmethod
     def begun(cls, feed: FeedId, channel: int, values: Values, trail: Sequence[Footprint], start: int) -> "Course":
@@ -50,13 +54,25 @@ class Course:
         table, ranges = np.array(steps, float).reshape(-1, 3 + len(usual[0])), np.array([[*x.values()] for x in usual])
         return cls(feed, channel, list(usual[0]), ranges, table, Profile.merged(earlier) if earlier else None)
 
+    @classmethod
+    def of_habit(cls, feed: FeedId, fault: Fault, subject: Subject, trail: Sequence[Footprint]) -> "Course":
+        steps = [[x.start, x.end, False, _HABITS[fault.check].reading(subject, fault, x.profile)] for x in trail]
+        usual, table = np.array([[fault.low], [fault.high]]), np.array(steps, float).reshape(-1, 4)
+        return cls(feed, fault.channel or 0, [fault.measure], usual, table, None, fault=fault)
+
     def extend(self, verdict: Verdict, end: int) -> None:
         """Add a step, unless it has too few rows to be measured yet."""
         values, misfit = verdict.get(Values), verdict.get(Misfit)
         if values is None:
             return
+        if self.fault:
+            found = (y for x in verdict.findings if isinstance(x, Breaches) for _, y in x.found)
+            is_unusual = any((x.check, x.channel) == (self.fault.check, self.channel) for x in found)
+            reading = _HABITS[self.fault.check].reading(values.subject, self.fault, values.profile)
+            self.steps = _with_step(self.steps, [values.start, end, is_unusual, reading])
+            return
         place, served = values.subject.place_among_watched(self.channel), values.profile.get(Served)
-        is_unusual = (place is not None and values.unusual[place]) or (misfit and misfit.by[self.channel] > 0)
+        is_unusual = bool((place is not None and values.unusual[place]) or (misfit and misfit.by[self.channel] > 0))
         readings = _readings(values.measures.value, served.statistics if served else None, self.channel, place)
         self.steps = _with_step(self.steps, [values.start, end, bool(is_unusual), *map(readings.get, self.names)])
         if is_unusual:
@@ -69,16 +85,20 @@ class Evidence:
     counts: Packed  # [steps, 4]: each step's start, its rows, the rows that are usual or NaN, and whether it is short
     courses: list[Course] = field(default_factory=list)
 
-    def follow(self, worst: Sequence[int], feed: FeedId, verdict: Verdict, trail: Trail, start: int) -> None:
-        """Begin a course for each of the worst channels that has none. The incident began at `start`."""
+    def follow(self, faults: Sequence[Fault], feed: FeedId, verdict: Verdict, trail: Trail, start: int) -> None:
+        """Begin a course for each of the worst faults' channels that has none. The incident began at `start`."""
         values, followed = verdict.get(Values), {course.channel for course in self.courses}
-        if values is None or followed >= set(worst):
+        worst = {fault.channel or 0: fault for fault in reversed(faults)}
+        if values is None or followed >= worst.keys():
             return
         earlier = trail.latest(trail_length(values.subject, feed), values.start)
-        for channel in (channel for channel in worst if channel not in followed):
+        for channel, fault in (each for each in reversed(worst.items()) if each[0] not in followed):
             if len(self.courses) >= _MOST_COURSES:
                 del self.courses[max(place for place, each in enumerate(self.courses) if each.channel not in worst)]
-            self.courses.append(Course.begun(feed, channel, values, earlier, start))
+            if fault.check in _HABITS:
+                self.courses.append(Course.of_habit(feed, fault, values.subject, earlier))
+            else:
+                self.courses.append(Course.begun(feed, channel, values, earlier, start))
 
     def extend(self, count: Floats, verdicts: Mapping[FeedId, Verdict], end: int) -> None:
         """Add a step."""

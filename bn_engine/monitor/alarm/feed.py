@@ -16,6 +16,7 @@ from bn_engine.monitor.checks import CHECKS
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.checks.volume import RowCount, Volume
 from bn_engine.monitor.judging.check import Acceptance, Check, Observation, TroubleFlags, Verdict
+from bn_engine.monitor.judging.habits import HabitCheck
 from bn_engine.monitor.judging.lineages import Fit, Lineages
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.ranges import Lesson
@@ -181,9 +182,9 @@ class Feed:
 
     def mute(self, now: int) -> list[Incident]:
         """Take the muted channels' troubles out of their incidents, and return the incidents."""
-        incidents, muted = list(self.docket.incidents), self.subject.muted
+        incidents, is_muted = list(self.docket.incidents), self.subject.is_muted
         for incident in incidents:
-            own = [x for x in incident.troubles if all(y.channel is not None and muted[y.channel] for y in x.faults)]
+            own = [x for x in incident.troubles if all(y.channel is not None and is_muted(y.channel) for y in x.faults)]
             self.docket.close(incident, own, "muted", now)
             incident.past = [x for x in incident.past if incident.end is not None or not any(x is y for y in own)]
         return incidents
@@ -191,6 +192,9 @@ class Feed:
     def teach(self, lesson: Lesson, fit: Fit) -> None:
         self.lineages.teach(self.subject, lesson, fit, self.id)
         self.state.from_file = True
+        for check in self.state.checks.values():
+            if isinstance(check, HabitCheck) and lesson.steps:
+                check.teach(self.subject, lesson.steps, fit.lineage, fit.parent if fit.adds else None)
 
     def teach_volume(self, rows_by_start: Mapping[int, int], end: int, cut_short: Container[int] = ()) -> None:
         """Learn the volume from a history of all the feed's traffic, up to the step that starts at `end`."""

@@ -22,7 +22,9 @@ _LIKENESS = 0.6  # of a change must remain. If half of the subfeeds are mended, 
 _MOST_PAST = 100  # troubles that an incident still lists after they have left it
 _LONGEST_WHAT = 120
 _WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
-_WORDS |= {"outside": "out of range", "volume": "too few rows", "new_values": "new keys"}
+_WORDS |= {"outside": "out of range", "volume": "too few rows", "new_values": "new values", "mix": "mix changed"}
+_WORDS |= {"relation": "came loose", "repeated": "repeated rows"}
+_WORDS_BY_MEASURE = {"keys": "new keys", "surplus": "too many rows"}
 
 
 @dataclass
@@ -62,13 +64,14 @@ class Trouble:
         for topic in (name for name in flags if not subject.topics[name].within):
             by_column = defaultdict[int, list[Fault]](list)
             for fault in finding.faults(topic):
-                by_column[0 if fault.channel is None else subject.column_of(fault.channel, flags[topic])].append(fault)
+                by_column[subject.topics[topic].column_of(subject, fault, flags[topic])].append(fault)
             for column, faults in by_column.items():
                 size = statistics.median(fault.size for fault in faults)
                 forms = [name for name, own in flags.items() if subject.topics[name].within == topic and own[column]]
                 trouble = cls(topic, column, finding.start, end, faults, size, size, [topic, *forms], [finding.lineage])
                 trouble.latest_reasons = sorted({reason for fault in faults for reason in fault.reasons})
-                if (column == subject.common_column or faults[0].names) and len(faults) < MOST_FAULTS:
+                is_of_many = column == subject.common_column and subject.topics[topic].width(subject) == subject.columns
+                if (is_of_many or faults[0].names) and len(faults) < MOST_FAULTS:
                     trouble.members = [member for fault in faults for member in fault.members]
                 yield trouble
 
@@ -122,8 +125,7 @@ def as_flags(subject: Subject, troubles: Iterable[Trouble]) -> TroubleFlags:
     flags = TroubleFlags()
     for trouble in troubles:
         for topic in trouble.shows:
-            width = subject.columns if subject.topics[topic].has_columns else 1
-            flags.setdefault(topic, np.zeros(width, bool))[trouble.column] = True
+            flags.setdefault(topic, np.zeros(subject.topics[topic].width(subject), bool))[trouble.column] = True
     return flags
 
 
@@ -177,7 +179,8 @@ class Incident:
             else "many channels "
         )
         feed = "" if self.feed == WHOLE else f"{self.feed.title.partition(' ')[2]}: "
-        words = f"{feed[: _LONGEST_WHAT // 2]}{place[: _LONGEST_WHAT // 2]}{_WORDS.get(reason, reason)}"
+        word = _WORDS_BY_MEASURE.get(fault.measure) or _WORDS.get(reason, reason)
+        words = f"{feed[: _LONGEST_WHAT // 2]}{place[: _LONGEST_WHAT // 2]}{word}"
         self.what = "".join(x if x.isprintable() else " " for x in words) + (
             f", and {len(others)} more" if others else ""
         )

@@ -14,6 +14,7 @@ from bn_core.errors import InvalidInput
 from bn_core.names import label_of
 from bn_core.profile.groups import ANY, Groups
 from bn_core.profile.profile import Profile
+from bn_core.profile.quantiles import Quantiles
 from bn_engine.monitor.alarm.admission import MOST_FEEDS
 from bn_engine.monitor.alarm.timeline import Step, Timeline
 from bn_engine.monitor.judging.check import Verdict
@@ -38,6 +39,7 @@ class Lessons(NamedTuple):
     steps: int  # of the whole feed that had rows
     by_feed: dict[FeedId, Lesson]
     too_short: list[FeedId]  # the keys that are left to learn from live traffic
+    rows: dict[int, int]  # of the whole feed, by each step's start
 
 
 def check_span(history: Groups, step: int) -> None:
@@ -72,7 +74,8 @@ def lessons_of(subject: Subject, history: Groups, until: float = np.inf) -> Less
             raise _too_short(history, own)
         else:
             too_short.append(feed)
-    return Lessons(len(groups[WHOLE]), by_feed, too_short)
+    rows = dict(zip(history.starts[groups[WHOLE]].tolist(), history.rows[groups[WHOLE]].tolist(), strict=True))
+    return Lessons(len(groups[WHOLE]), by_feed, too_short, rows)
 
 
 def taught(subject: Subject, history: Groups, until: int, cut_short: Container[int] = ()) -> tuple[Timeline, Lessons]:
@@ -134,11 +137,14 @@ def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> 
 
 def _lesson(subject: Subject, history: Groups, groups: Sequence[int]) -> Lesson | None:
     """Return what one feed's steps teach, or None if they are too few."""
-    track, blocks, nothing_unusual = Track(), [], np.zeros(len(subject.watched), bool)
+    track, blocks, steps, nothing_unusual = Track(), [], [], np.zeros(len(subject.watched), bool)
     for first, last, measures in measured_steps(subject, history, groups):
         blocks.append(track.block_of(measures, first, last, subject.settings.step))
         track.follow(measures, last, nothing_unusual)
-    return Lesson.of(subject, blocks, track) if len(blocks) >= TUNING.learning.fewest_file_steps else None
+        if history.keys[groups[0]] == ANY:
+            steps.append(measures.profile.without(Quantiles))
+    is_long = len(blocks) >= TUNING.learning.fewest_file_steps
+    return Lesson.of(subject, blocks, track)._replace(steps=steps) if is_long else None
 
 
 def _extent(history: Groups) -> str:

@@ -92,7 +92,9 @@ class Timeline:
                     each
                     for each in incident.troubles
                     if each.until - each.since >= seconds and not each.calm_steps
-                    if {"mean", "spread"} & {*each.latest_reasons} and "stuck" not in each.latest_reasons
+                    if {"mean", "spread", "mix", "relation"} & {*each.latest_reasons}
+                    or each.faults[0].measure == "new_share"
+                    if "stuck" not in each.latest_reasons
                 ]
                 if lasting:
                     feed.docket.close(incident, lasting, "lasting", max(each.until for each in lasting))
@@ -184,12 +186,12 @@ class Timeline:
     def _gather_evidence(self, feed: Feed, incident: Incident, end: int, verdicts: Mapping[FeedId, Verdict]) -> None:
         assert feed.state.counts is not None
         incident.evidence = incident.evidence or Evidence(feed.state.counts[:-1])
-        worst = [
-            (x.witness or feed.id, y.channel) for x in incident.worst_first for y in x.faults if y.channel is not None
-        ][:FOLLOWED]
+        worst = [(x.witness or feed.id, y) for x in incident.worst_first for y in x.faults if y.channel is not None][
+            :FOLLOWED
+        ]
         for shown_by in (identity for identity, _ in worst if identity in verdicts):
-            channels = [*dict.fromkeys(channel for _, channel in worst)]
-            incident.evidence.follow(channels, shown_by, verdicts[shown_by], self.feeds[shown_by].trail, incident.start)
+            faults = [fault for _, fault in worst]
+            incident.evidence.follow(faults, shown_by, verdicts[shown_by], self.feeds[shown_by].trail, incident.start)
         incident.evidence.extend(feed.state.counts[-1], verdicts, end)
 
     def _record(self, incident: Incident) -> None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bn_core.profile.categories import Categories
 from bn_core.profile.moments import Missing
 from bn_core.profile.profile import Profile
+from bn_core.profile.relations import Relations
 from bn_engine.monitor.judging.measures import ByMeasure
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.values import Values
@@ -42,7 +44,9 @@ class Footprint:
         if quantiles:
             ranks = (np.arange(_POINTS) + number * _GOLDEN_RATIO % 1) / _POINTS
             quantiles = replace(quantiles, points=quantiles.points[:, (ranks * quantiles.size).astype(np.intp)])
-        profile = Profile.of(own.rows, own.moments, own.get(Missing), quantiles)
+        profile = Profile.of(
+            own.rows, own.moments, own.get(Missing), quantiles, own.get(Categories), own.get(Relations)
+        )
         unusual = values.unusual if values.unusual.any() else None
         return cls(
             number, values.start, end, values.measures.value, profile, served.statistics if served else None, unusual

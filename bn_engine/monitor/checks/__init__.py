@@ -3,14 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 from bn_engine.monitor.checks.altered import AlteredStatistics
+from bn_engine.monitor.checks.categories import CategoryCheck
 from bn_engine.monitor.checks.decimals import Decimals
 from bn_engine.monitor.checks.level import Level, ModelLevel
 from bn_engine.monitor.checks.missing import Gaps, ModelGaps
 from bn_engine.monitor.checks.moves import Moves
 from bn_engine.monitor.checks.outside import Outside
+from bn_engine.monitor.checks.relations import RelationCheck
+from bn_engine.monitor.checks.repeated import RepeatedCheck
 from bn_engine.monitor.checks.spread import Spread
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.checks.stuck import FrozenInputs, Stuck
+from bn_engine.monitor.checks.surplus import Surplus
 from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Check, Topic
 from bn_engine.monitor.judging.limits import RangeCheck
@@ -18,7 +22,17 @@ from bn_engine.monitor.judging.lineages import Lineages
 from bn_engine.monitor.judging.measures import MEASURES, by_rank
 
 # A fault of an earlier one leads an incident's sentence, and a later one reviews what an earlier one has left.
-CHECKS: list[type[Check]] = [AlteredStatistics, Statistics, Lineages, Volume, Moves]
+CHECKS: list[type[Check]] = [
+    AlteredStatistics,
+    Statistics,
+    Lineages,
+    CategoryCheck,
+    RelationCheck,
+    RepeatedCheck,
+    Volume,
+    Surplus,
+    Moves,
+]
 
 # Those that `Lineages` runs. An earlier one can explain a later one's reasons.
 LAYER_CHECKS: list[RangeCheck] = [Gaps(), Stuck(), Outside(), Spread(), Level(), Decimals()]

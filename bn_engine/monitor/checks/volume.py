@@ -148,7 +148,9 @@ class _Run:
 class Volume(Check):
     name: ClassVar = "volume"
     reasons: ClassVar = ["volume", "silent"]
-    topics: ClassVar = [_VolumeTopic("volume", "volume", disturbs=["gaps", "values"])]
+    topics: ClassVar = [
+        _VolumeTopic("volume", "volume", disturbs=["gaps", "values", "category gaps", "category values", "ties"])
+    ]
     first_look: ClassVar = "Check the sender around {time}, and whether its requests are being refused."
 
     is_ready: bool = False  # it has learnt

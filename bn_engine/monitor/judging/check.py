@@ -17,6 +17,7 @@ from bn_engine.monitor.packing import Packed, PackedProfile
 from bn_engine.monitor.parts import all_rows
 
 MOST_FAULTS = 100  # that a finding describes, of one topic
+SLIGHT_SIZE = 3.0  # a smaller fault can come from another mix of healthy rows
 GROSS_SIZE = 10.0  # no other mix of healthy rows gives a fault of this size
 WORSENING = 10.0  # a trouble that grows to so many times its first size is a new one
 
@@ -64,6 +65,7 @@ class Fault:
     sigma: float = math.nan  # of the channel's values, usually
     detail: float = math.nan  # one more number that the check's sentence needs,
     names: list[list[str]] = field(default_factory=list)  # or some lists of names
+    about: list[list[str]] = field(default_factory=list)  # a category's values, which may differ from step to step
     is_certain: bool = True  # False if chance could give it to one of many feeds
 
     @property
@@ -246,6 +248,13 @@ class Topic:
     is_in_rows: ClassVar[bool] = (
         True  # so some rows can be judged for it, and most subfeeds can show what the whole hides
     )
+
+    def width(self, subject: Subject) -> int:
+        return subject.columns if self.has_columns else 1
+
+    def column_of(self, subject: Subject, fault: Fault, columns: Flags) -> int:
+        """Return which of these troubled columns a fault belongs to."""
+        return 0 if fault.channel is None else subject.column_of(fault.channel, columns)
 
     def may_hide(self, verdict: Verdict) -> bool:
         """Say whether a step could not have shown this trouble."""

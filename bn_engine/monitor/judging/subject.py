@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from bn_core.arrays import Array, Flags
-from bn_core.names import key_of
+from bn_core.names import deliveries_of, key_of
 from bn_core.profile.profile import Profile
-from bn_engine.layers.alarm_settings import AlarmSettings, channel_indices
+from bn_engine.layers.alarm_settings import AlarmSettings, Category, muted_channels
 from bn_engine.layers.config import LayerConfig
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Subject:
     """A layer or a whole model. Its channels are those of its layers, one layer after another.
 
     A trouble is about a *column*. That is one channel, or many channels that are judged together.
+    Categories are numbered as further channels, after the layer's own.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Subject:
     layers: Sequence[tuple[str, LayerConfig]]  # each with its name, in forward order
     baseline: Callable[[FeedId], Profile | None] = lambda _: None  # with the statistics that it was taken under
     is_known: Callable[[FeedId], bool] = lambda _: True  # as a key with a layer is. Other names may be junk
+    is_delivered: bool = False  # its steps are a job's deliveries, and not live traffic
 
     range_checks: ClassVar[Sequence["RangeCheck"]]
     topics: ClassVar[Mapping[str, "Topic"]]
@@ -69,11 +71,23 @@ class Subject:
     def muted(self) -> Flags:
         """For each channel, whether it is muted."""
         flags = np.zeros(len(self.depths), bool)
-        flags[channel_indices(self.layers[0][1], self.settings.muted)] = True
+        flags[muted_channels(self.layers[0][1], self.settings)] = True
         return flags
+
+    @property
+    def stored_as(self) -> str:
+        return deliveries_of(self.name) if self.is_delivered else self.name
+
+    def is_muted(self, channel: int) -> bool:
+        if channel < len(self.depths):
+            return bool(self.muted[channel])
+        return self.title(channel) in self.settings.muted or self.title(channel) not in self.settings.watchlist
 
     def locate(self, channel: int) -> tuple[str, int, str | None]:
         """Return a channel's layer, its index there, and its name if it has one."""
+        if channel >= len(self.depths):
+            [category] = self.settings.categories[channel - len(self.depths) :][:1] or [Category("a category")]
+            return self.layers[0][0], channel, category.name
         depth = int(self.depths[channel])
         layer, config = self.layers[depth]
         index = channel - sum(self.widths[:depth])

@@ -8,7 +8,7 @@ import numpy as np
 
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.profile import Profile
-from bn_engine.monitor.judging.check import MOST_FAULTS, Fault, Finding, Joined, TroubleFlags
+from bn_engine.monitor.judging.check import MOST_FAULTS, SLIGHT_SIZE, Fault, Finding, Joined, TroubleFlags
 from bn_engine.monitor.judging.limits import NEARLY_ALL, VALUES, Limits
 from bn_engine.monitor.judging.measures import (
     MEASURES,
@@ -23,7 +23,6 @@ from bn_engine.monitor.judging.measures import (
 from bn_engine.monitor.judging.subject import Subject
 
 _LARGEST_SIZE = 1e9
-_SLIGHT_SIZE = 3.0  # a smaller fault can come from another mix of healthy rows
 _CERTAIN_EXCESS = 2.0  # three times as far from the typical value as the limit is. Chance does not reach that
 
 
@@ -55,7 +54,7 @@ class Values(Finding):
                 check.sift(self.excess, measures)
             of_values = self.excess * rows_of(subject, VALUES.name)[:, np.newaxis]
             unusual: Any = of_values.any(axis=0)
-            stands_out = self._is_certain(of_values) & (self._sizes().max(axis=0) >= _SLIGHT_SIZE)
+            stands_out = self._is_certain(of_values) & (self._sizes().max(axis=0) >= SLIGHT_SIZE)
             self.excess[rows_of(subject, VALUES.name)] *= subject.in_company(unusual, stands_out)
 
     @property
@@ -79,14 +78,14 @@ class Values(Finding):
 
     def excuse(self, channels: Flags | None = None) -> None:
         if channels is None:
-            channels = self.unusual & (self._sizes().max(axis=0) < _SLIGHT_SIZE)
+            channels = self.unusual & (self._sizes().max(axis=0) < SLIGHT_SIZE)
         self.excused = self.excused | channels
         self.excess[~rows_of(self.subject, "gaps")] *= ~channels
 
     def excuse_beside(self, other: "Values") -> "Values":
         """Drop the unusual values that another finding does not have, or beside whose they are slight."""
         self.excess *= self.excess * other.excess > 0
-        self.excuse(self._sizes().max(axis=0) * _SLIGHT_SIZE < other._sizes().max(axis=0))
+        self.excuse(self._sizes().max(axis=0) * SLIGHT_SIZE < other._sizes().max(axis=0))
         return self
 
     def reasons(self, excess: Floats) -> dict[str, Flags]:
@@ -171,5 +170,6 @@ def cells_of(subject: Subject, troubles: TroubleFlags) -> Flags:
     """Return the measures that these troubles are about, [measures, watched channels]."""
     flags = np.zeros((len(MEASURES), len(subject.watched)), bool)
     for topic, columns in troubles.items():
-        flags[rows_of(subject, topic)] |= subject.channels_of(columns)
+        if (rows := rows_of(subject, topic)).any():
+            flags[rows] |= subject.channels_of(columns)
     return flags

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from bn_engine.monitor.alarm.timeline import Timeline
 from bn_engine.monitor.blindness import Blindness
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.monitor.live import saving, steps, subjects
+from bn_engine.monitor.live.deliveries import Deliveries
 from bn_engine.monitor.live.runs import Horizon, Presence
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.record.recorder import Recorder
@@ -137,12 +139,25 @@ class Evaluator:
                 kind,
             )
             self._said_full.setdefault(alarm.name, set()).add(kind)
+        changes = Changes.of(self._cache, timeline)
+        if settings.has_deliveries and not starts_over:
+            changes.incidents.extend(self._missed_deliveries(subject, judged_until).incidents)
         return _Result(
             Alarm(alarm.name, alarm.revision, subject.identity, judged_until, due_at, None),
-            Changes.of(self._cache, timeline),
+            changes,
             starts_over,
             used_arrivals=tuple(row.id for row in rows if row.starts_at < judged_until),
         )
+
+    def _missed_deliveries(self, subject: Subject, now: int) -> Changes:
+        with self._database.reading() as session:
+            deliveries = Deliveries(session, lambda: nullcontext(session), self._cache, subject)
+            if (
+                deliveries.latest
+                and (until := deliveries.missed_until(now)) > deliveries.latest.start + subject.settings.step
+            ):
+                deliveries.play(until)
+            return Changes.of(self._cache, deliveries.timeline, incidents_only=True)
 
     def _current_heads(self, session: Session, alarm: Alarm) -> list[Head]:
         """Another process may just have changed the settings, or made the layers."""

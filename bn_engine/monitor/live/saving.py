@@ -43,15 +43,15 @@ class Changes(NamedTuple):
     incidents: list[tuple[StoredIncident, dict[str, Any]]]  # each with its evidence
 
     @classmethod
-    def of(cls, cache: Cache, timeline: Timeline) -> "Changes":
-        name = timeline.subject.name
-        kept = [timeline.feeds[identity] for identity in timeline.changed if identity in timeline.feeds]
+    def of(cls, cache: Cache, timeline: Timeline, incidents_only: bool = False) -> "Changes":
+        name, changed = timeline.subject.stored_as, set[FeedId]() if incidents_only else timeline.changed
+        kept = [timeline.feeds[identity] for identity in changed if identity in timeline.feeds]
         return cls(
             name,
             [(name, *feed.id, feed.status, STATES.pack([feed.state])) for feed in kept],
             [(name, *feed.id, MEMORIES.pack(memory)) for feed in kept if (memory := feed.lineages.changed_memory())],
             [row for feed in kept for row in _footprint_rows(timeline.subject, feed)],
-            [identity for identity in timeline.changed if identity not in timeline.feeds],
+            [identity for identity in changed if identity not in timeline.feeds],
             [
                 (_as_stored(cache, timeline, incident), documents.evidence_document(timeline.subject, incident))
                 for incident in timeline.incidents.values()
@@ -79,16 +79,16 @@ class Changes(NamedTuple):
 def load(session: Session, reading: Reading, subject: Subject, only: Iterable[FeedId] | None = None) -> Timeline:
     """Return a subject's timeline, with all its feeds or only these. A feed's memory is read when it is needed."""
     if only is None:
-        rows = alarms.feeds(session, subject.name)
+        rows = alarms.feeds(session, subject.stored_as)
     else:
-        rows = [(*identity, alarms.feed(session, subject.name, *identity)) for identity in only]
+        rows = [(*identity, alarms.feed(session, subject.stored_as, *identity)) for identity in only]
     feeds = []
     for kind, label, record in rows:
         if record is not None:
             identity = FeedId(kind, label)
-            trail = Trail(partial(_read_footprints, reading, subject.name, identity))
+            trail = Trail(partial(_read_footprints, reading, subject.stored_as, identity))
             feeds.append(feed := Feed(subject, identity, STATES.unpack(record)[0], trail))
-            feed.lineages.read_memory_from(partial(_read_memory, reading, subject.name, identity))
+            feed.lineages.read_memory_from(partial(_read_memory, reading, subject.stored_as, identity))
     return Timeline(subject, feeds)
 
 
@@ -131,4 +131,4 @@ def _footprint_rows(subject: Subject, feed: Feed) -> Iterator[tuple[str, str, st
     """Each new footprint takes the slot of the oldest, so a trail never grows and needs no tidying."""
     length = trail_length(subject, feed.id)
     for footprint in list(feed.trail.added)[-length:]:
-        yield subject.name, feed.id.kind, feed.id.label, footprint.number % length, FOOTPRINTS.pack([footprint])
+        yield subject.stored_as, feed.id.kind, feed.id.label, footprint.number % length, FOOTPRINTS.pack([footprint])

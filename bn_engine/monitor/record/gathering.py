@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bn_core.arrays import Array, Floats
+from bn_core.profile.categories import NO_CATEGORIES, Carried, Categories, Tally, Watchlist
 from bn_core.profile.profile import Merger, Profile
 from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS, Quantiles
 from bn_engine.backends.sampling import pick
@@ -29,10 +30,12 @@ class Gathering:
     """Takes the batches that this process serves, and the profiles of those that were served elsewhere."""
 
     __slots__ = (
+        "_categories",
         "_deferred",
         "_dtype",
         "_most_deferred",
         "_shards",
+        "_watchlist",
         "_yardstick",
         "layer",
         "sample",
@@ -47,6 +50,8 @@ class Gathering:
         self.totals = Totals(channels)
         self.sample = Sample(room)
         self._shards: Merger | None = None
+        self._categories: Tally | None = None
+        self._watchlist: Watchlist = NO_CATEGORIES
         self._deferred = bytearray()
         self._dtype: np.dtype[Any] | None = None  # of the deferred rows,
         self._yardstick: Floats | None = None  # and what they were served by
@@ -62,6 +67,10 @@ class Gathering:
         if len(self._deferred) >= self._most_deferred:
             self._catch_up()
 
+    def add_categories(self, carried: Carried, watchlist: Watchlist) -> None:
+        self._categories, self._watchlist = self._categories or Tally(), watchlist
+        self._categories.add(carried)
+
     def add_profile(self, profile: Profile) -> None:
         self._shards = self._shards or Merger()
         self._shards.add(profile)
@@ -70,6 +79,8 @@ class Gathering:
         other._catch_up()
         self.totals.absorb(other.totals)
         self.sample.absorb(other.sample)
+        if other._categories:
+            self.add_categories(other._categories, other._watchlist)
         if other._shards:
             self._shards = self._shards or Merger()
             self._shards.absorb(other._shards)
@@ -84,7 +95,7 @@ class Gathering:
                 own = own.with_sample(sample)
             elif points and len(sample):
                 own = own.having(Quantiles.of(sample.T, own.moments.count, own.rows, points, start))
-            profiles.append(own)
+            profiles.append(own.having(Categories.of(self._categories, self._watchlist)) if self._categories else own)
         return Profile.merged(profiles)
 
     def _catch_up(self) -> None:

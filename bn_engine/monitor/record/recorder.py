@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from bn_core.arrays import Array, Floats
 from bn_core.errors import Unavailable
+from bn_core.profile.categories import Carried
 from bn_core.profile.moments import Moments
 from bn_core.profile.profile import Merger, Profile
 from bn_engine.backends.normalizer import MeasuredBatch
@@ -85,12 +86,14 @@ class Recorder:
         yardstick = self.yardstick(layer)
         return _Surveyed(measured.moments, measured.operand.survey(yardstick), yardstick, pick(grid, share), share)
 
-    def count(self, layer: Layer, series: Series, batch: Batch, seen: Seen) -> None:
+    def count(self, layer: Layer, series: Series, batch: Batch, seen: Seen, categories: Carried | None = None) -> None:
         """Count a batch that has been answered."""
         with self._lock:
             now = self.clock.now()
             gathering = self._gathering(layer, series, now)
             gathering.served_at = now
+            if categories:
+                gathering.add_categories(categories, self._cache.heads[layer.name].alarm.watchlist)
             if isinstance(seen, bytes):
                 gathering.defer(seen, batch.grid.dtype, batch.samples, self.yardstick(layer))
                 return

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr
 
 from bn_core.arrays import MAX_FEATURES
 from bn_core.names import NAME_PATTERN
+from bn_core.profile.categories import MOST_CATEGORIES
 from bn_core.steps import LONGEST_STEP, SHORTEST_STEP
 from bn_engine.layers.alarm_settings import LONGEST_LEARNING, AlarmSettings
 from bn_engine.layers.config import StrictSchema
@@ -24,6 +25,7 @@ from service.http.routing import serves
 from service.reply import Reply
 from service.schemas.layers import LINE_BYTES, moment
 from service.schemas.queries import LayerName, LayerQuery, ModelName, Time
+from service.schemas.table_parts import CategoryName
 
 router = APIRouter(prefix="/v1", tags=["incidents"])
 
@@ -60,15 +62,17 @@ class AlarmPatch(StrictSchema):
     muted: tuple[StrictStr | StrictInt, ...] | None = Field(
         default=None, max_length=MAX_FEATURES, description="The names or indices of channels that open no incident."
     )
+    categories: tuple[CategoryName, ...] | None = Field(
+        default=None, max_length=MOST_CATEGORIES, description="The columns that are watched and not scaled."
+    )
     paused_until: Time | None = Field(default=None, description="Nothing is judged or learnt before then.")
 
     def changes(self) -> dict[str, Any]:
         changes = {field: getattr(self, field) for field in self.model_fields_set}
         changes |= {field: int(changes[field]) for field in changes.keys() & {"step", "learning"}}
-        if self.muted is None:
-            changes.pop("muted", None)
-        else:
-            changes["muted"] = tuple(dict.fromkeys(self.muted))
+        for field in ("muted", "categories"):
+            if (given := changes.pop(field, None)) is not None:
+                changes[field] = tuple(dict.fromkeys(given))
         if self.paused_until:
             changes["paused_until"] = self.paused_until.timestamp()
         return changes
@@ -90,10 +94,12 @@ class AlarmSettingsDocument(BaseModel):
     step: int
     learning: int
     muted: list[str | int]
+    categories: list[str]
     paused_until: datetime | None
 
 
 class AlarmDocument(AlarmSettingsDocument):
+    common_values: dict[str, list[str] | None] = Field(description="Of each category. Null for a private one.")
     feeds: list[FeedState] = Field(description="The whole feed first, then the tags, the sources and the keys.")
     full: list[str] = Field(description="`source` or `key`, if further ones get no feed of their own.")
     next: str | None = Field(description="Pass it as `after` for the next page of feeds; null on the last.")
@@ -177,7 +183,9 @@ async def _reply(engine: AsyncEngine, name: str, watched: Sequence[Head], query:
     if watched[0].watched_as == name:
         page = await engine.look_up(alarms.feeds, engine, watched, query.limit, query.after)
     feeds = [{**feed_fields(*feed), "state": state} for feed, state in page.feeds]
-    return Reply.json({**_settings_fields(watched[0].alarm), "feeds": feeds, "full": page.full, "next": page.next})
+    known = {each.name: each.known for each in watched[0].alarm.categories if each.is_watched}
+    more = {"common_values": known, "feeds": feeds, "full": page.full, "next": page.next}
+    return Reply.json(_settings_fields(watched[0].alarm) | more)
 
 
 def _summary(line: AlarmLine) -> dict[str, Any]:
@@ -197,5 +205,6 @@ def _settings_fields(settings: AlarmSettings) -> dict[str, Any]:
         "step": settings.step,
         "learning": settings.learning,
         "muted": settings.muted,
+        "categories": list(settings.watchlist),
         "paused_until": None if settings.paused_until is None else moment(settings.paused_until),
     }

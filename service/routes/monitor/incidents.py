@@ -61,7 +61,7 @@ class Acceptance(StrictSchema):
 
 class IncidentChannel(BaseModel):
     layer: str
-    index: int
+    index: int = Field(description="Categories are numbered after the layer's channels.")
     name: str | None
     reasons: list[str]
     measure: str = Field(description="The measure that says most about the fault.")
@@ -79,6 +79,7 @@ class Advice(BaseModel):
 class IncidentDocument(Feed):
     id: str
     name: str = Field(description="The layer's or the whole model's. For a key it is the table's.")
+    delivery: bool = Field(description="Whether it is about a job's deliveries, and not about live traffic.")
     state: Literal["open", "ended", "accepted"]
     start: datetime
     opened_at: datetime = Field(description="When it was noticed: the end of that step.")
@@ -115,6 +116,7 @@ class ChannelEvidence(Feed):
     index: int
     name: str | None
     measure: str = Field(description="The one that the incident's channel names.")
+    of: str | None = Field(default=None, description="The value whose share it is, or the partner in a correlation.")
     steps: list[MeasuredStep] = Field(description="Oldest first. A long incident lacks those in its middle.")
     before: Distribution | None = Field(description="The values of the usual steps before it, if there were any.")
     during: Distribution | None = Field(description="The values of the steps in which the channel was unusual.")

@@ -106,9 +106,9 @@ async def backward(
 
 
 def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> Reply:
-    body = TensorBody(call, layer.config, query)
+    body = TensorBody(call, layer.config, query, categories=engine.cache.categories_of(layer.name))
     [batch] = body.batches
-    output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record)
+    output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record, body.categories)
     call.note_unfitted(layer.unfitted)
     reply = body.reply({"data": output}, layer.version)
     if suits_stencil(call, batch) and body.frame:

@@ -24,7 +24,7 @@ DATA = ("data",)
 class TensorBody:
     """Whatever could refuse the answer is settled here, before a write commits."""
 
-    __slots__ = ("_answer_codec", "_config", "_payload", "batches", "frame", "keys")
+    __slots__ = ("_answer_codec", "_config", "_payload", "batches", "categories", "frame", "keys")
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class TensorBody:
         fields: Sequence[str] = DATA,
         answers: bool = True,
         key: str | None = None,
+        categories: tuple[str, ...] = (),
     ) -> None:
         headers = call.headers
         content_type = headers.get(b"content-type", b"")
@@ -42,9 +43,10 @@ class TensorBody:
             PYARROW.require()
         self._config, self._answer_codec = config, answer_codec
         self._payload = payload = codec.decode(
-            call.body, Decoding(config, fields, options, call.reserve, content_type, key)
+            call.body, Decoding(config, fields, options, call.reserve, content_type, key, categories)
         )
         self.batches = [as_batch(call, payload.tensors[name], config, payload.table) for name in fields]
+        self.categories = payload.categories
         self.frame = payload.frame if answer_codec is codec else None
         if payload.narrower and answer_codec is codec:
             self.batches[0].narrower = payload.narrower

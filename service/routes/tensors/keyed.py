@@ -94,7 +94,9 @@ async def infer_by_key(
 
     def answer() -> Reply:
         [batch], series = body.batches, Series(pin, query.source)
-        output = keyed.infer(engine, own, layers, batch, grouping, query.min_count, series, query.bound, query.record)
+        output = keyed.infer(
+            engine, own, layers, batch, grouping, query.min_count, series, query.bound, query.record, body.categories
+        )
         call.note_unfitted(call.uses(own).unfitted)
         return body.reply({"data": output}, own.version)
 
@@ -102,7 +104,8 @@ async def infer_by_key(
 
 
 def _read(call: Call, engine: AsyncEngine, layer: Layer, query: KeyQuery, answers: bool) -> tuple[TensorBody, Keys]:
-    body = TensorBody(call, layer.config, query, answers=answers, key=query.key)
+    categories = engine.cache.categories_of(layer.name) if answers else ()
+    body = TensorBody(call, layer.config, query, answers=answers, key=query.key, categories=categories)
     assert body.keys
     call.reserve(32 * body.batches[0].values.size + len(body.keys.distinct) * (2048 + 4 * layer.state.table.nbytes))
     return body, Keys.of((engine.cache.key_layer(layer.name, key) for key in body.keys.distinct), body.keys.codes)

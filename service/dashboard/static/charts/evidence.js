@@ -22,15 +22,17 @@ export function channelPictures() {
       const { measure, steps, before, during } = channel;
       const title = channelTitle(incident, channel);
       const witness = partOf(channel) === partOf(incident) ? "" : `, for ${partOf(channel)}`;
-      overTime.show({ title, remark: MEASURES[measure] + witness, legend: courseLegend(measure) }, (width) =>
+      const what = [MEASURES[measure], channel.of].filter(Boolean).join(" ");
+      overTime.show({ title, remark: what + witness, legend: courseLegend(measure) }, (width) =>
         course({ measure, steps, incidents: [incident] }, width),
       );
       const sides = [
         before && { ...before, name: "Before", kind: "baseline" },
         during && { ...during, name: "During", kind: "unusual" },
       ].filter(Boolean);
+      values.element.hidden = sides.length === 0; // a category's mix and a relation are about no values
       const remark = before ? "its values" : "its values; none from before were kept";
-      values.show({ title, remark, legend: distributionLegend(sides) }, (width) => distribution(sides, width));
+      if (sides.length) values.show({ title, remark, legend: distributionLegend(sides) }, (width) => distribution(sides, width));
     },
   };
 }

@@ -1,0 +1,141 @@
+"""Columns that have always moved together no longer do, as after a bad join."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from bn_core.arrays import Array, Flags
+from bn_core.profile.profile import Profile
+from bn_core.profile.relations import Relations
+from bn_engine.monitor.judging.check import Fault, Observation, Topic, TroubleFlags, Verdict
+from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice
+from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
+from bn_engine.monitor.judging.numbers import number
+from bn_engine.monitor.judging.subject import FeedId, Subject
+from bn_engine.monitor.judging.values import Values
+from bn_engine.monitor.packing import Packed
+
+TIES = Topic("ties", "relations")
+
+# They were set on the benchmark's tuning tables.
+_TIED = 0.3  # a pair is tied if nearly all the steps had at least this rank correlation
+_ODD_STEPS, _STEPS_FOR_AN_ODD_ONE = 2, 50  # so many may have had less
+_BROKEN = 0.5  # it is broken once it has lost this share of its weakest,
+_ERRORS = 2.5  # and so many standard errors
+_FEWEST_STEPS = 12  # in which both columns varied. A pair can follow one trend through a few by chance
+_SIZE = 10.0  # of a lost correlation of 1
+
+
+def _none() -> Array:
+    return np.empty((3, 0), np.int8)
+
+
+@dataclass
+class Ties(Habit):
+    """The pairs of columns that have moved together in nearly every step so far."""
+
+    practice: Practice = field(default_factory=Practice)
+    pairs: Packed = field(default_factory=_none)  # [3, P]: the two channels and the sign of each pair that may be tied
+    weakest: Packed = field(default_factory=_none)  # [3, P], its lowest correlations times its sign, in ascending order
+    seen: Packed = field(default_factory=_none)  # [P], the steps in which both varied
+
+    def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
+        """A column has come loose if half of its ties are broken. A partner that has only that to show is left out."""
+        if not self.pairs.size or not self.practice.is_enough or (part := _measured(profile)) is None:
+            return
+        (one, other, sign), usual = self.pairs, self._usual()
+        now = part.correlations()[one, other] * sign
+        is_tied = (usual >= _TIED) & (self.seen >= max(_FEWEST_STEPS, self.practice.steps / 2)) & ~np.isnan(now)
+        is_sure = _evened(usual) - _evened(now) > _ERRORS / math.sqrt(part.sampled - 3)
+        is_broken = is_tied & is_sure & (now < _BROKEN * usual)
+        if not is_broken.any():
+            return
+        width = len(part.points)
+        ties, broken = (np.bincount(self.pairs[:2, x].ravel(), minlength=width) for x in (is_tied, is_broken))
+        is_loose = (broken > 0) & (2 * broken >= ties)
+        for channel in np.argsort(-broken, kind="stable")[: np.count_nonzero(broken)].tolist():
+            own = np.flatnonzero(is_broken & ((one == channel) | (other == channel)))
+            partners = one[own] + other[own] - channel
+            if is_loose[channel] and not (is_loose[partners] & (broken[partners] > broken[channel])).all():
+                pair, partner = own[usual[own].argmax()], partners[usual[own].argmax()]
+                yield TIES.name, _fault(channel, int(partner), int(sign[pair]), float(now[pair]), float(usual[pair]))
+
+    def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
+        if (self.practice.steps and not self.pairs.size) or (part := _measured(profile)) is None:
+            return
+        if not self.practice.steps:
+            one, other = np.triu_indices(len(part.points), 1)
+            self.pairs = np.array([np.tile(one, 2), np.tile(other, 2), np.repeat([1, -1], len(one))], np.int8)
+            self.weakest, self.seen = np.ones((1 + _ODD_STEPS, 2 * len(one))), np.zeros(2 * len(one))
+        correlations = part.correlations()[self.pairs[0], self.pairs[1]] * self.pairs[2]
+        is_troubled = self._involve(troubled[TIES.name] | troubled["values"] | troubled["gaps"])
+        is_learnt = ~np.isnan(correlations) & ~is_troubled
+        self.weakest = np.sort([*self.weakest, np.where(is_learnt, correlations, 1)], axis=0)[:-1]
+        self.seen = self.seen + is_learnt
+        self.practice.count(subject, now)
+        self._keep(self.weakest[-1] >= _TIED)
+
+    def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
+        """An accepted column is tied to nothing, until the next fit that replaces what is usual."""
+        if self.pairs.size:
+            self._keep(~self._involve(troubles[TIES.name]))
+
+    def _usual(self) -> Array:
+        return np.asarray(self.weakest[min(self.practice.steps // _STEPS_FOR_AN_ODD_ONE, _ODD_STEPS)])
+
+    def _involve(self, channels: Flags) -> Flags:
+        return np.asarray(np.isin(self.pairs[:2], np.flatnonzero(channels)).any(axis=0))
+
+    def _keep(self, kept: Flags) -> None:
+        self.pairs, self.weakest, self.seen = self.pairs[:, kept], self.weakest[:, kept], self.seen[kept]
+
+
+@dataclass
+class RelationCheck(HabitCheck):
+    name: ClassVar = "relations"
+    reasons: ClassVar = ["relation"]
+    topics: ClassVar = [TIES]
+    habit: ClassVar = Ties
+    first_look: ClassVar = "Look for a join, a sort or a swap that has mixed up the rows around {time}."
+
+    by_lineage: dict[int, Ties] = field(default_factory=dict)
+
+    def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:
+        """A column whose own values are unusual, in any feed, explains its broken ties."""
+        findings = [finding for verdict in verdicts.values() for finding in verdict.findings]
+        own = [x for x in findings if isinstance(x, Breaches) and x.check == self.name and x.found]
+        if own:
+            unusual = np.any([x.unusual for x in findings if isinstance(x, Values)], axis=0)
+            for finding in own:
+                finding.found = [(t, x) for t, x in finding.found if not unusual[[x.channel, int(x.detail)]].any()]
+
+    @classmethod
+    def reading(cls, subject: Subject, fault: Fault, profile: Profile) -> float:
+        part = profile.get(Relations)
+        return float(part.correlations()[fault.channel, int(fault.detail)]) if part else math.nan
+
+    @classmethod
+    def sentence(cls, subject: Subject, fault: Fault) -> str:
+        column, partner = subject.title(fault.channel or 0), subject.title(int(fault.detail))
+        usual = f"{number(fault.typical, digits=2)} or {'more' if fault.typical > 0 else 'less'}"
+        seen = f"their rank correlation is {fault.seen:.2f}"
+        return f"{column} no longer moves with {partner}: {seen}, where {usual} is usual"
+
+
+def _measured(profile: Profile) -> Relations | None:
+    part = profile.get(Relations)
+    return part if part and part.sampled >= FEWEST_ROWS_A_STEP else None
+
+
+def _evened(correlations: Array) -> Array:
+    """Return Fisher's z, whose noise is the same at every correlation."""
+    return np.asarray(np.arctanh(correlations.clip(-0.999, 0.999)))
+
+
+def _fault(channel: int, partner: int, sign: int, strength: float, usual: float) -> Fault:
+    size, (low, high) = 1 + _SIZE * (usual - strength), sorted([sign * usual, float(sign)])
+    seen, typical = sign * strength, sign * usual
+    return Fault("relations", channel, ["relation"], "correlation", seen, typical, size, low, high, detail=partner)
