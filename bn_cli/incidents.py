@@ -70,7 +70,8 @@ def print_incidents(incidents: Iterable[Mapping[str, Any]]) -> None:
             else f"since {utc(incident['start'])}"
         )
         why = f" ({incident['ended_by']})" if incident["ended_by"] not in (None, "mended", "accepted") else ""
-        print_line(f"{incident['id']}  {incident['state']}{why}  {during} UTC  {', '.join(incident['reasons'])}")
+        what = ", ".join(dict.fromkeys(filter(None, [incident["kind"], *incident["reasons"]])))
+        print_line(f"{incident['id']}  {incident['state']}{why}  {during} UTC  {what}")
         print_line(f"  {incident['summary']}")
         if len(incident["channels"]) > 1 and incident["kind"] is None:
             print_line(f"  It has shown {by_reasons(incident['channels'])}")

@@ -48,7 +48,7 @@ class OnnxModel:
     def folded(self) -> int:
         """How many convolutions show that a BatchNorm was folded into them. Folding may also leave no trace."""
         convolutions = (node for node in self._model.graph.node if "Conv" in node.op_type)
-        return sum(self._graphs.shows_folding(node.input[1:]) for node in convolutions)
+        return sum(self._graphs.shows_folding(node, node.input[1:]) for node in convolutions)
 
     def manifest_text(self) -> str | None:
         return next((each.value for each in self._model.metadata_props if each.key == MANIFEST), None)

@@ -30,6 +30,7 @@ class Alterations:
         self._changed: str | None = None  # the first layer that has other statistics
         self._renewed: dict[str | None, str] = {}  # for each source that has yet to report it
         self._has_warned = False
+        self._said: set[str] = set()
 
     def of(
         self, parcel: Parcel, readings: list[LayerReading], sources: Callable[[], Iterable[str | None]]
@@ -54,7 +55,9 @@ class Alterations:
         if altered and altered.how in _WARNINGS and not self._has_warned:
             self._has_warned = True
             message = f"watch: the layer {altered.layer} {_WARNINGS[altered.how]}"
-            logger.warning(message)  # Python shows a warning only once, and this can happen again
+            if message in self._said:  # Python shows a warning only once
+                logger.warning(message)
+            self._said.add(message)
             warnings.warn(message, stacklevel=2)
 
     def _is_renewed(self, layer: str, now: Held) -> bool:

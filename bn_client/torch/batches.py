@@ -34,6 +34,8 @@ class Form:
         """Say whether each item is one input, as a detector takes them: an image, or a dict that holds one."""
         if not isinstance(batch, list | tuple) or not batch:
             return False
+        if isinstance(batch, _OneForEach):
+            return True
         if all(isinstance(item, Mapping) for item in batch):
             return all(item.keys() == batch[0].keys() for item in batch)
         if not all(isinstance(item, Tensor) and item.ndim == batch[0].ndim for item in batch):
@@ -47,9 +49,11 @@ class Form:
         return [x[None] for x in found] if are_single else found
 
     def size(self, batch: Any) -> int:
-        """Return the number of inputs. A batch without a tensor counts as one."""
+        """Return the number of inputs. A batch without a tensor or an array counts as one."""
         found, are_single = self._find(batch)
-        return len(found) if are_single else len(found[0]) if found else 1
+        if not found:
+            return next(iter(getattr(self.argument(batch), "shape", ())), 1)
+        return len(found) if are_single else len(found[0])
 
     def changed(self, batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
         """Return a batch of the same form, with its input changed."""
@@ -121,7 +125,7 @@ def joined(batches: Sequence[Any]) -> Any:
         keys = iter(first)
         return _with_items(first, lambda _: joined([*map(itemgetter(next(keys)), batches)]))
     if isinstance(first, _OneForEach):
-        return [item for batch in batches for item in batch]
+        return _OneForEach(item for batch in batches for item in batch)
     if isinstance(first, list | tuple):
         columns = iter(zip(*batches, strict=True))
         return _with_items(first, lambda _: joined(next(columns)))
@@ -130,6 +134,8 @@ def joined(batches: Sequence[Any]) -> Any:
 
 def can_be_cut(form: Form, batch: Any) -> bool:
     """Say whether each input has its own rows. A graph's nodes do not, since its edges join them."""
+    if not form.inputs(batch):
+        return False
     size = form.size(batch)
     return form.is_list_of_inputs(form.argument(batch)) or all(len(x) == size for x in tensors_in(batch) if x.ndim)
 
@@ -140,5 +146,6 @@ def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
         other.update({key: change(item) for key, item in value.items()})
         return other
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", list if isinstance(value, list) else tuple)(map(change, value))
+        kind = next(kind for kind in (_OneForEach, list, tuple) if isinstance(value, kind))
+        return getattr(value, "_make", kind)(map(change, value))
     return value

@@ -68,6 +68,8 @@ def diagnose(
     notes = [found.explanation]
     if source is not None and not past:
         notes.append(f"The service has no usual traffic of {source}, so the baseline stood in for it.")
+    if found.cause is None and sample.size < FEWEST_INPUTS:
+        notes.append(f"It takes {FEWEST_INPUTS} inputs to tell whether the model's statistics are stale.")
     if mismatch and found.cause in ("unknown", "statistics"):
         notes.append(f"The fault may be the model's: {mismatch}.")
     return replace(found, explanation=" ".join(notes))

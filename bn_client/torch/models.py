@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bn_client import Client, Conflict, LayerInfo, NotFound, Shard
+from bn_client import Client, Conflict, InvalidInput, LayerInfo, NotFound, Shard
 from bn_client.torch.batches import each_batch
 from bn_client.torch.calibration.staleness import FEWEST_INPUTS, assess
 from bn_client.torch.entries import COUNTER, PARAMETERS, equivalent_entries, own_eps
@@ -66,10 +66,19 @@ def publish(
                 runner.run(batch, lambda path, x: tallies[path].add(moments_of(x)))
                 sample.add(batch)
         shards = tallies.shards()
-        if sample.size >= FEWEST_INPUTS and (found := assess(runner, sample)).is_stale:
-            advice = "Run bn_client.torch.recalibrate(model, batches) on these inputs, and publish again"
-            warnings.warn(f"In {prefix!r}, {found.reason}. {advice}", stacklevel=2)
+        if sample.size >= FEWEST_INPUTS and (warning := _of_staleness(runner, sample)):
+            warnings.warn(f"In {prefix!r}, {warning}", stacklevel=2)
     return publish_modules(model, client, prefix, snapshot, shards, ran)
+
+
+def _of_staleness(runner: Runner, sample: Sample) -> str | None:
+    """Return a warning, if one is due. A model that takes only one size can refuse the sample's cut batches."""
+    try:
+        found = assess(runner, sample)
+    except InvalidInput as error:
+        return f"the statistics could not be checked for staleness: {error.detail}"
+    advice = "Run bn_client.torch.recalibrate(model, batches) on these inputs, and publish again"
+    return f"{found.reason}. {advice}" if found.is_stale else None
 
 
 def publish_modules(

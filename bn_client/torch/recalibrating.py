@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from bn_client.torch.batches import each_batch, require_finite
@@ -69,16 +70,13 @@ def recalibrate(
             require_finite(runner.form, batch)
             sample.add(batch)
         found = assess(runner, sample, ranks)
-        changed, reason = found.is_stale, found.reason
+        changed, reason = bool(found.is_stale), found.reason
         if force:
             changed, reason = True, f"force=True; {reason}"
         elif validate:
             before, after = ranks.sum(scores(runner, found.fresh, validate)) / ranks.count
-            changed, reason = (
-                bool(after > before),
-                f"it scored {before:g} as it was, and {after:g} with fresh statistics",
-            )
-        elif not changed and "cannot tell" in reason:
+            changed, reason = bool(after > before), f"it scored {before:g} as it was, and {after:g} recalibrated"
+        elif found.is_stale is None:
             reason += ". Give validate= to decide by a score"
     if changed:
         set_statistics(runner.modules, found.fresh)
@@ -86,8 +84,12 @@ def recalibrate(
 
 
 def scores(runner: Runner, other: Mapping[str, Floats], validate: Callable[[nn.Module], float]) -> tuple[float, float]:
-    """Return a model's score as it is, and with other statistics."""
-    with not_traffic(runner.model):
-        before = float(validate(runner.model))
-    with trying(runner.modules, other), not_traffic(runner.model):
-        return before, float(validate(runner.model))
+    """Return a model's score as it is, and with other statistics. NaN is the worst score."""
+
+    def score() -> float:
+        with not_traffic(runner.model):
+            return float(np.nan_to_num(float(validate(runner.model)), nan=-np.inf, posinf=np.inf, neginf=-np.inf))
+
+    before = score()
+    with trying(runner.modules, other):
+        return before, score()

@@ -1,8 +1,10 @@
 """A bounded sample of a model's inputs."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bn_client.torch.batches import Form, can_be_cut, mapped, taken, tensors_in
@@ -42,6 +44,12 @@ class Sample:
         found = [x.cpu() for own in by_batch for x in own]
         is_uniform = all(by_batch) and len({(x.ndim, x.shape[1:2]) for x in found}) == 1
         return found if is_uniform and found[0].ndim > 1 else []
+
+    @property
+    def distinct(self) -> int:
+        """The number of inputs, where copies of one count once."""
+        rows = (row for x in self.inputs for row in x.to_dense().contiguous().view(torch.uint8).numpy())
+        return len({zlib.crc32(row) for row in rows}) or self.size
 
     def add(self, batch: Any) -> None:
         size = self.form.size(batch)

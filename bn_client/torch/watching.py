@@ -16,7 +16,14 @@ from bn_client.torch.alterations import Alterations
 from bn_client.torch.held import take_as_it_is
 from bn_client.torch.hooks import Probe, is_probed
 from bn_client.torch.layer_input import first_argument, normalized_input
-from bn_client.torch.modules import BatchNorm, batchnorm_modules, is_compiled, missing_from, refuse_torchscript
+from bn_client.torch.modules import (
+    BatchNorm,
+    batchnorm_modules,
+    is_compiled,
+    is_frozen,
+    missing_from,
+    refuse_torchscript,
+)
 from bn_client.torch.moments import DeviceMoments, contrast_of, is_capturing
 from bn_client.torch.passes import purpose
 from bn_client.torch.watched_pass import Parcel, Pass
@@ -65,7 +72,7 @@ class Watcher(ModelWatcher):
         self._model, self._modules = model, modules
         self._sampler, self._alterations = Sampler(sample, _TIME_SHARE, _FIRST_COST), Alterations()
         self._unseen = dict.fromkeys(modules)  # the layers that have had no input, in order
-        self._gates: set[str] = set()  # the layers with which a pass has begun. They always keep their hooks
+        self._gates: set[str] = set()  # the layers that begin a pass, or that one leaves out. They keep their hooks
         self._keeps_hooks = is_compiled(model)  # compiled code would not notice that they come and go
         self._has_all_hooks = True
         self._gone: set[str] = set()
@@ -113,7 +120,7 @@ class Watcher(ModelWatcher):
                 return
             with self._gathering:
                 current = self._pass_at(name, args, kwargs)
-                if current and is_training:
+                if current and is_training and not is_frozen(self._modules[name]):
                     self._note_training(name, current)
             if current:
                 self._measure(name, current, args, kwargs)
@@ -125,13 +132,13 @@ class Watcher(ModelWatcher):
         """A pass ends once every layer has run, or when one runs again. The model's own hooks can be bypassed."""
         thread = threading.get_ident()
         current = self._passes.get(thread)
-        if current and name not in current.layers:
+        source = self._source.get()
+        if current and name not in current.layers and current.source == source:
             return current
         x = first_argument(args, kwargs)
         if x is None or x.ndim < 2 or not x.numel():
             return None
         self._end_passes([other for other, each in self._passes.items() if other == thread or each.is_idle])
-        source = self._source.get()
         is_measured = self._sampler.takes(source, by_default=x.is_cpu)
         self._gates.add(name)
         self._passes[thread] = current = Pass(source, x.shape[0], is_measured)
@@ -174,6 +181,7 @@ class Watcher(ModelWatcher):
         """Send these threads' passes to the host, and take in those that have arrived."""
         for finished in map(self._passes.pop, threads):
             if finished.is_measured and any(finished.layers.values()):
+                self._gates |= self._modules.keys() - finished.layers.keys()
                 start = time.perf_counter()
                 self._parcels.append(Parcel(finished, self._modules))
                 if is_timed:
@@ -230,6 +238,7 @@ class Watcher(ModelWatcher):
 
     def _forget(self) -> None:
         super()._forget()
+        self._inherited = vars(self).get("_parcels")  # freeing them in a forked process would call the device
         self._passes = {}
         self._parcels: deque[Parcel] = deque()
 

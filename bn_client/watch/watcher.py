@@ -121,12 +121,18 @@ class ModelWatcher(Reporter):
                 del reports[0]
         finally:
             self.reports_dropped += len(reports)
+            with self._gathering:  # a renewal is told only once, so it must not be dropped
+                for report in reports:
+                    if report.altered and report.altered.how == "renewed":
+                        self._altered.setdefault(report.source, report.altered)
 
     def _take(self) -> list[_Report]:
         """Remove what has been gathered, and return it as reports."""
         with self._gathering:
             tallies, unmeasured, blank, altered = self._tallies, +self._unmeasured, self._blank, self._altered
             ModelWatcher._forget(self)
+            busy = {*unmeasured, *(source for source, _, _ in tallies)}
+            self._altered = {source: own for source, own in altered.items() if source not in busy}
         reports = {source: [_Report(source, unmeasured=rows)] for source, rows in unmeasured.items()}
         for (source, layer, version), tally in tallies.items():
             if tally.rows_not_finite and not self.rows_skipped[layer]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from bn_core.names import check_source
@@ -36,9 +36,11 @@ def usual_periods(core: Core, model: str, source: str) -> dict[Period, dict[str,
     core.reports.flush(layers)
     with core.database.reading() as session:
         troubled = _troubled_periods(session, model, source, now)
-        usual = _usual(session, layers[0], source, Period(now - LONGEST_WINDOW, math.inf), troubled)
-        same_hour = [x for x in usual if x.ends_at < now - DAY / 2 and _has_hour_of(x, now)]
         has_incident = any(period.end == math.inf for period in troubled)
+        every = _usual(session, layers[0], source, Period(now - LONGEST_WINDOW, math.inf), [])
+        troubled += _under_other_statistics(every)
+        usual = _outside(every, troubled)
+        same_hour = [x for x in usual if x.ends_at < now - DAY / 2 and _has_hour_of(x, now)]
         chosen = [_enough(usual[::-1] if has_incident else usual), _enough(same_hour[::-1])]
         return {
             period: {
@@ -63,12 +65,19 @@ def _troubled_periods(session: Session, model: str, source: str, now: float) -> 
 def _usual(session: Session, layer: Layer, source: str, within: Period, troubled: Sequence[Period]) -> list[Stretch]:
     """Return the source's buckets that no incident touches, the oldest first."""
     stored = bucket_rows.read(session, layer, within.start, None if within.end == math.inf else within.end)
-    return [
-        each
-        for each in stored
-        if each.samples and each.series.source == source
-        if not any(each.starts_at < end and start < each.ends_at for start, end in troubled)
-    ]
+    return _outside([each for each in stored if each.samples and each.series.source == source], troubled)
+
+
+def _outside(buckets: Sequence[Stretch], periods: Sequence[Period]) -> list[Stretch]:
+    return [x for x in buckets if not any(x.starts_at < end and start < x.ends_at for start, end in periods)]
+
+
+def _under_other_statistics(buckets: Sequence[Stretch]) -> list[Period]:
+    """Return when other statistics served than the latest. They gave the later layers other inputs."""
+    latest = max(buckets, key=lambda each: each.served_at).statistics().tobytes() if buckets else b""
+    by_statistics = groupby(buckets, lambda each: each.statistics().tobytes())
+    runs = ([*run] for statistics, run in by_statistics if statistics != latest)
+    return [Period(run[0].starts_at, max(each.ends_at for each in run)) for run in runs]
 
 
 def _has_hour_of(bucket: Stretch, moment: float) -> bool:

@@ -1,5 +1,7 @@
 """A whole model's feeds, judged by the moments that a real network's layers report."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -184,3 +186,27 @@ def test_a_sources_past_leaves_its_incident_out_and_has_the_same_hour_of_an_earl
     world.skip(86_400)
     np.testing.assert_allclose(first_means()[-1], usual, atol=0.02)
     assert usual_periods(world.engine, "m", "nobody") == {}
+
+
+def test_a_sources_past_is_that_under_the_statistics_that_serve_it_now(site, world):
+    site.layers["m.1"].running_mean += 0.1
+    site.publish("prod")
+    changed_at = world.engine.clock.now()
+    site.run(1, altered={"m.1": "renewed"})
+    site.run(8)
+    assert [period.start >= changed_at - world.step for period in usual_periods(world.engine, "m", "cam2")] == [True]
+
+
+def test_a_promotion_within_a_step_and_its_undoing_page_nobody(site, world):
+    old = copy.deepcopy(site.network.state_dict())
+    site.layers["m.1"].running_var *= 1.3
+    site.network[3:].train()(site.network[:3](torch.stack([*site.scenes.values()]).repeat(8, 1, 1, 1)))
+    new = copy.deepcopy(site.network.eval().state_dict())
+    site.network.load_state_dict(old)
+    for state in (new, old):
+        site.send()
+        site.network.load_state_dict(state)
+        site.publish("prod")
+        site.run(1, altered={"m.1": "renewed"})
+        site.run(6)
+    assert world.incidents() == []

@@ -146,3 +146,30 @@ def test_train_mode_warns_and_is_the_models_fault_until_its_advice_is_followed(s
         recalibrate(model, photos(64, seed=1), force=True)
         serve_until(steps_pass(3), **cameras)
     assert len(client.incidents(name=name)) == 1
+
+
+@pytest.mark.parametrize("tag", [None, "prod"])
+def test_promoting_recalibrated_statistics_and_undoing_that_open_nothing(server, tag):
+    torch.manual_seed(0)
+    model, candidate, frames, name = network(), network(), photos(256, seed=0), uuid.uuid4().hex
+    recalibrate(candidate, frames, force=True)
+    with Client(server.url) as client:
+        publish(model, client, name, snapshot="previous", baseline=frames.split(32))
+        client.snapshot_model(name, "prod")
+        client.patch_alarm(name, model=True, step=2, learning=20)
+        watched = {"snapshot": tag, "interval": 0.2}
+        with (
+            follow(model, client, name, **watched) as follower,
+            watch(model, client, name, **watched),
+            serving(model, frames),
+        ):
+            eventually(lambda: {x.state for x in client.alarm(name, model=True).feeds} == {"watching"}, timeout=90)
+            publish(candidate, client, name, snapshot="prod", baseline=frames.split(32))
+            eventually(steps_pass(6), timeout=60)
+            assert [each.summary for each in client.incidents(name)] == []
+            if tag:
+                client.snapshot_model(name, tag, source="previous", replace=True)
+            else:
+                client.rollback_model(name, "previous")
+            eventually(steps_pass(6), timeout=60)
+        assert (follower.updates, [each.summary for each in client.incidents(name)]) == (2, [])

@@ -119,14 +119,14 @@ def test_a_lone_layer_adapts_though_its_input_comes_no_closer(client):
 
 
 def test_a_failure_leaves_the_model_as_it_was(client, model, prefix):
-    before = as_found(model.train())
+    before, rising = as_found(model.train()), iter([0, 1])
     for save_as in (prefix, f"{prefix}.cam"):
         with pytest.raises(InvalidInput, match="overlap"):
             adapt(model, [images(64, True)], client, prefix, save_as=save_as)
     with pytest.raises(InvalidInput, match=r"refuses a batch.*2, 5, 6, 6"):
         adapt(model, [images(64, True), torch.ones(2, 5, 6, 6)], client, prefix)
     with pytest.raises(InvalidInput, match="30 rows"):
-        adapt(model, [images(20) * 0.1 + 9], client, prefix, save_as=f"{prefix}-cam")
+        adapt(model, [images(20) * 0.1 + 9], client, prefix, save_as=f"{prefix}-cam", validate=lambda _: next(rising))
     assert as_found(model) == before
 
 

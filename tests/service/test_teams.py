@@ -50,6 +50,7 @@ def test_no_route_shows_a_prefixed_key_anything_of_another_team(shared, key):
         for method in methods:
             named = bool(re.search(r"\{(name|model)\}", path))
             query = "?key=k" * bool(re.match(r"/v1/models/.*/(observe|infer)", path))
+            query += "?source=s" * (path == "/v1/models/{model}/moments")
             for name in [*OTHERS, "org", "absent"] if named else [""]:
                 url = re.sub(r"\{\w+\}", "prod", re.sub(r"\{(name|model)\}", name, path)) + query
                 response = http.request(method, url, json={"layers": {"rival": SHARDS}} if method != "get" else None)

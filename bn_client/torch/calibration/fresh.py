@@ -24,6 +24,7 @@ from bn_core.arrays import Floats
 
 _MOST_PASSES = 8
 _MOST_ROUNDS = 64  # each takes 48 bytes for each channel
+_WARM_UP = (8, 8, 4, 4, 2)  # the first rounds have the worst start, so the first eighth, quarter and half go ahead
 _SETTLED = 0.005  # in σ: no layer's median channel has moved farther in the last pass
 
 
@@ -33,13 +34,7 @@ def fresh_statistics(runner: Runner, sample: Sample, ranks: Ranks) -> dict[str, 
     of_all_ranks = int(ranks.sum([len(batches)])[0])
     rounds = min(-(-of_all_ranks // ranks.count), _MOST_ROUNDS)
     estimate = _Estimate(runner, ranks, rounds, weight=1 / sample.share)
-    for early in (
-        rounds // 8,
-        rounds // 8,
-        rounds // 4,
-        rounds // 4,
-        rounds // 2,
-    ):  # the first rounds have the worst start
+    for early in (rounds // share for share in _WARM_UP):
         for turn in range(early):
             estimate.play(turn, batches[turn::rounds])
     for _ in range(_MOST_PASSES):

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from bn_client import InvalidInput
 from bn_client.torch.batches import Form, can_be_cut, joined, taken, tensors_in
 from bn_client.torch.passes import Runner
 from bn_client.torch.sample import Sample
 
 _LAYER_BYTES = 1 << 28  # of the largest layer's input, for one batch. A pass holds about three such tensors
+_PROBED_INPUTS = 5  # a size that no batch or signal is likely to have
 
 
 def mixed_batches(runner: Runner, sample: Sample) -> list[Callable[[], Any]]:
@@ -50,9 +52,13 @@ def _can_be_joined(form: Form, batches: list[Any]) -> bool:
 
 
 def _largest_batch(runner: Runner, batch: Any) -> int | None:
-    """Return how many inputs a batch may have, or None if axis 0 is not the batch's, as when time comes first."""
-    inputs, seen = runner.form.size(batch), list[tuple[int, int]]()
-    runner.run(batch, lambda _, x: seen.append((len(x), x.nbytes)))
+    """Return how many inputs a batch may have. None if the model takes only one size, or if time comes first."""
+    batch = joined([taken(runner.form, batch, [0] * _PROBED_INPUTS)])
+    inputs, seen = _PROBED_INPUTS, list[tuple[int, int]]()
+    try:
+        runner.run(batch, lambda _, x: seen.append((len(x), x.nbytes)))
+    except InvalidInput:
+        return None
     if not seen or seen[0][0] != inputs:
         return None
     return _LAYER_BYTES * inputs // max(sum(x.nbytes for x in tensors_in(batch)), *(size for _, size in seen))

@@ -28,8 +28,9 @@ _SAME_ANSWERS = 0.98  # with more agreement, fresh statistics cannot gain much
 _INNER_SHIFT = 0.06  # in σ. A healthy model's early inner layers reached 0.073, but its deep layers were then far off,
 _FLAT = 1.45  # by 1.8 times as much or more
 _GROSS_INNER_SHIFT = 0.12
+_LEAST_INNER_SHIFT = 0.018  # inputs on another scale left 0.015 or less, although the answers got surer
 _FLAT_WITH_BETTER_ANSWERS = 2.2  # a healthy model's answers improved at a lower resolution, at a ratio of 2.7
-_FIRST_LAYER_FACTOR = 2.0  # a narrow part of a table moved the first layer over twice as far as the rest
+_FIRST_LAYER_FACTOR = 1.5  # a narrow part of a signal or a table moved the first layer 1.8 times as far as the rest
 _FIRST_LAYER_FACTOR_WITH_BETTER_ANSWERS = 4.0
 _TOO_NARROW = 0.06  # log(fresh σ ÷ running σ) after the first layer. Healthy models had from -0.35 to 0.04,
 _TOO_WIDE = -0.6  # unless their first layer had moved far
@@ -39,12 +40,11 @@ _LESS_DOUBT = 0.03  # in nats. On narrow inputs, fresh statistics add informatio
 
 
 class Assessment(NamedTuple):
-    is_stale: bool
+    is_stale: bool | None  # None if the inputs cannot tell
     reason: str
     agreement: float
     misfits: dict[str, float]  # by path, the worst first
     fresh: dict[str, Floats]
-    inputs: int
 
 
 class Signs(NamedTuple):
@@ -76,24 +76,24 @@ def assess(runner: Runner, sample: Sample, ranks: Ranks | None = None) -> Assess
     eps = {path: eps_of(module) for path, module in modules.items()}
     misfits = {path: misfit(running[path], fresh[path], eps[path]) for path in fresh}
     answers = compare_answers(runner, sample, running, fresh, ranks)
-    inputs, fixed_cameras = ranks.sum([sample.size, variety.shares_a_background(sample.inputs)])
+    inputs, fixed_cameras = ranks.sum([sample.distinct, variety.shares_a_background(sample.inputs)])
     if inputs < FEWEST_INPUTS:
-        is_stale, reason = False, f"{inputs:.0f} inputs cannot tell whether the statistics are stale; give 128 or more"
+        is_stale, reason = None, f"{inputs:.0f} distinct inputs cannot tell whether the statistics are stale"
     elif fixed_cameras == ranks.count:
-        is_stale, reason = False, "inputs of one scene cannot tell whether the statistics are stale; give varied ones"
+        is_stale, reason = None, "inputs of one scene cannot tell whether the statistics are stale; give varied ones"
     else:
         is_stale, reason = judge(Signs.of(running, fresh, eps), answers, any(map(is_frozen, modules.values())))
     worst_first = dict(sorted(misfits.items(), key=lambda item: -item[1]))
-    return Assessment(is_stale, reason, answers.agreement, worst_first, fresh, int(inputs))
+    return Assessment(is_stale, reason, answers.agreement, worst_first, fresh)
 
 
-def judge(signs: Signs, answers: Answers, has_frozen_layers: bool) -> tuple[bool, str]:
+def judge(signs: Signs, answers: Answers, has_frozen_layers: bool) -> tuple[bool | None, str]:
     """Say whether the statistics are stale, and why."""
     if answers.agreement >= _SAME_ANSWERS:
         return False, "the statistics are not stale: fresh ones give nearly the same answers"
     if fault := _fault(signs, answers, has_frozen_layers):
         return True, f"the statistics are stale: {fault}"
-    return False, (
+    return None, (
         "these inputs cannot tell that the statistics are stale. Fresh ones would change some answers, but they also "
         "do that to a healthy model, on inputs that are few, narrow or of another size"
     )
@@ -107,12 +107,12 @@ def _fault(signs: Signs, answers: Answers, has_frozen_layers: bool) -> str | Non
         before, after = answers.certainties
         gain, sureness = 1 - before.information / after.information, before.doubt - after.doubt
     is_even = inner >= _INNER_SHIFT or signs.deep_shift <= _FLAT_WITH_BETTER_ANSWERS * inner
-    is_even &= signs.first_shift <= _FIRST_LAYER_FACTOR_WITH_BETTER_ANSWERS * inner
+    is_even &= inner >= _LEAST_INNER_SHIFT and signs.first_shift <= _FIRST_LAYER_FACTOR_WITH_BETTER_ANSWERS * inner
     if gain >= _MORE_INFORMATION and sureness >= _LESS_DOUBT and is_even:
         return "fresh ones make the answers surer and more varied"
     if has_frozen_layers:  # the weights were trained to suit these numbers, whatever the inputs were
         return None
-    if signs.first_shift > _FIRST_LAYER_FACTOR * max(inner, abs(signs.widening)):
+    if signs.first_shift > _FIRST_LAYER_FACTOR * max(inner, signs.widening):
         return None
     least, most = (_TOO_WIDE, _TOO_NARROW) if signs.layers > 1 else (-np.inf, _TOO_NARROW_ALONE)
     if not least < signs.widening < most:

@@ -11,7 +11,6 @@ from typing import ClassVar
 import numpy as np
 
 from bn_core.arrays import Flags
-from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.judging.changes import Expectation
 from bn_engine.monitor.judging.check import Check, Fault, Finding, Observation, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.lineages import Lineages
@@ -71,8 +70,9 @@ class AlteredStatistics(Check):
         """The step of a renewal has old and new rows, so the next step shows what is usual from now on."""
         found = verdict.get(Alteration)
         later = found.explains() if found and found.altered.how == "renewed" else None
-        if later is not None and not any(checks[Statistics.name].spoilt for checks in step.kin):
+        if later is not None:
             for ranges in step.checks[Lineages.name].by_lineage.values():
+                ranges.waiting.release()
                 ranges.changes.expect(Expectation.of_levels(later, np.full((2, len(later)), np.nan)))
 
     @classmethod

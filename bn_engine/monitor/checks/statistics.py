@@ -23,7 +23,7 @@ from bn_engine.monitor.judging.check import (
 from bn_engine.monitor.judging.limits import VALUES
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.subject import FeedId, FeedKind, Subject
-from bn_engine.monitor.parts import Served
+from bn_engine.monitor.parts import Altered, Served
 from bn_engine.monitor.score import misfit, spoilage
 from bn_engine.tuning import TUNING
 
@@ -79,6 +79,7 @@ class Statistics(Check):
 
     trusted: Served | None = None  # the statistics that fit, and the versions that last served well
     spoilt: Served | None = None  # the latest that did not
+    former: Served | None = None  # a model's trusted ones before its last change. They may come back
 
     def judge(self, step: Observation) -> Iterator[Misfit]:
         if self.trusted is None and (served := Served.merged([*step.arrived.values()])):
@@ -95,6 +96,9 @@ class Statistics(Check):
             return None
         live = _mean_and_sigma(profile)
         worse = spoilage(live, served.statistics, trusted.statistics, profile.rows) * ~subject.muted
+        worse *= ~self._is_former(served)
+        if altered := profile.get(Altered):  # some of these rows have reached the later layers through other statistics
+            worse *= subject.depths <= altered.depth
         return Misfit(subject, start, worse, live, served) if (worse > 0).any() else None
 
     @np.errstate(all="ignore")
@@ -103,12 +107,14 @@ class Statistics(Check):
         # During a rollout the old version still serves, and must not be held to the new one's statistics.
         oldest = min((lineage for lineage, rows in step.arrived.items() if rows.get(Served)), default=None)
         for rows in (x for x in step.due if self.name not in troubled and oldest in (x.lineage, None)):
-            served, trusted = rows.profile.get(Served), self.trusted
+            served, trusted = None if rows.profile.get(Altered) else rows.profile.get(Served), self.trusted
             if served and trusted and not np.array_equal(served.statistics, trusted.statistics):
                 live = _mean_and_sigma(rows.profile)
                 before = np.nan_to_num(misfit(live, trusted.statistics), nan=np.inf)
                 fits = misfit(live, served.statistics) <= np.maximum(before, TUNING.blame.good_misfit)
-                fits &= ~step.subject.channels_of(troubled[VALUES.name])
+                fits = (fits & ~step.subject.channels_of(troubled[VALUES.name])) | self._is_former(served)
+                if step.subject.has_sound_inputs and served.versions != trusted.versions:
+                    self.former = trusted
                 served = replace(served, statistics=np.where(fits, served.statistics, trusted.statistics))
             self.trusted, self.spoilt = served or trusted, None
 
@@ -120,6 +126,11 @@ class Statistics(Check):
             return f"{wrong}: their σ of {number(fault.seen)} is too {side} for its {number(fault.typical)}"
         side, served, live = "high" if fault.has_risen else "low", number(fault.seen, gap), number(fault.typical, gap)
         return f"{wrong}: their mean of {served} is {number(gap)} too {side} for its {live}"
+
+    def _is_former(self, served: Served) -> Flags:
+        if self.former is None:
+            return np.zeros(1, bool)
+        return np.asarray(misfit(self.former.statistics, served.statistics) <= TUNING.blame.spoiling_misfit)
 
     def _first_trusted(self, step: Observation) -> Served | None:
         """A feed's first statistics are held against those that serve its kin, or else against its baseline's."""
