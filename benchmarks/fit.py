@@ -51,14 +51,14 @@ class Run(NamedTuple):
     output: bytes
 
 
-def run(command: Sequence[str | Path]) -> Run:
+def run(command: Sequence[str | Path], statuses: Sequence[int] = (0,)) -> Run:
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=_environment()) as process:
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode not in statuses:
         raise SystemExit(f"a command failed with status {process.returncode}")
     peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return Run(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak, output)

@@ -114,14 +114,18 @@ def replayed(case: Case, table: Table, rng: np.random.Generator) -> Replay:
     )
 
 
-def by_nannyml(peer: list[Path], folder: Path, found: Replay) -> list[list[bool]]:
+def by_nannyml(folder: Path, history: list[Floats], judged: list[Floats], job: str, *more: str) -> list[list[bool]]:
     def end_to_end(name: str, steps: list[Floats]) -> dict[str, np.ndarray]:
         return {name: np.concatenate(steps), f"{name}_ends": np.cumsum([len(rows) for rows in steps])}
 
-    arrays = end_to_end("history", found.history) | end_to_end("judged", [trial.rows for trial in found.trials])
-    np.savez(folder / "steps.npz", allow_pickle=False, **arrays)
-    subprocess.run([*peer, "judge", folder], check=True)
+    np.savez(folder / "steps.npz", allow_pickle=False, **end_to_end("history", history), **end_to_end("judged", judged))
+    run_peer(job, folder, *more)
     return list(json.loads((folder / "verdicts.json").read_text()))
+
+
+def run_peer(*arguments: str | Path) -> None:
+    python = servers.environment("nannyml") / "bin/python"
+    subprocess.run([python, servers.PEERS / "nannyml_judge.py", *arguments], check=True)
 
 
 def tally(trials: list[Trial], verdicts: list[list[bool]]) -> tuple[Counter[str], Counter[str]]:
@@ -141,20 +145,20 @@ def main() -> None:
     parser.add_argument("--without-nannyml", action="store_true", help="which takes most of the time")
     parser.add_argument("--without-unseen", action="store_true", help="for as long as numbers are being set")
     arguments = parser.parse_args()
-    peer = [servers.environment("nannyml") / "bin/python", servers.PEERS / "nannyml_judge.py"]
     rng = np.random.default_rng(0)
     totals = {"ours": (Counter[str](), Counter[str]()), "theirs": (Counter[str](), Counter[str]())}
     print("| table | ordinary steps | unusual | by NannyML | faults caught | by NannyML | own faults found |", end="")
     print(" steps in all | short of rows | within incidents | incidents |\n|---" + "|--:" * 10 + "|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        subprocess.run([*peer, "tables", arguments.data, folder], check=True)
+        run_peer("tables", arguments.data, folder)
         for case in CASES if arguments.without_unseen else CASES + UNSEEN:
             found = replayed(case, Table.read(folder, case), rng)
             tried, ours = tally(found.trials, [trial.flagged for trial in found.trials])
             theirs = Counter[str]()
             if not arguments.without_nannyml:
-                _, theirs = tally(found.trials, by_nannyml(peer, folder, found))
+                judged = [trial.rows for trial in found.trials]
+                _, theirs = tally(found.trials, by_nannyml(folder, found.history, judged, "columns"))
             for side, flagged in (("ours", ours), ("theirs", theirs)):
                 totals[side][0].update(tried)
                 totals[side][1].update(flagged)

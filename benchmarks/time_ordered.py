@@ -75,12 +75,17 @@ class Table(NamedTuple):
     times: Array  # ascending
     values: Floats
     columns: list[str]
+    codes: Array  # of each category's cells among the words. The first word is empty
+    categories: list[str]
+    words: list[str]
 
     @classmethod
     def read(cls, folder: Path, case: Case) -> "Table":
         arrays = np.load(folder / f"{case.table}.npz")
         kept = arrays["times"] < moment(case.end)
-        return cls(arrays["times"][kept], arrays["values"][kept], arrays["columns"].tolist())
+        times, values, codes = (arrays[name][kept] for name in ("times", "values", "codes"))
+        columns, categories, words = (arrays[name].tolist() for name in ("columns", "categories", "words"))
+        return cls(times, values, columns, codes, categories, words)
 
     def between(self, start: int, end: int) -> Floats:
         return self.values[np.searchsorted(self.times, start) : np.searchsorted(self.times, end)]

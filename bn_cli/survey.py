@@ -49,10 +49,8 @@ class Survey:
 
     def left_out_lines(self) -> list[str]:
         """Also say which columns are categories."""
-        lines, watchlist = (
-            [f"Left out {name!r}: {reason}" for name, reason in self.left_out],
-            self.table.categories.watchlist,
-        )
+        lines = [f"Left out {name!r}: {reason}" for name, reason in self.left_out]
+        watchlist = self.table.categories.watchlist
         if named := [name for name, known in watchlist.items() if known is not None]:
             lines.append(f"Watched as categories: {', '.join(map(repr, named))}")
         if private := [name for name, known in watchlist.items() if known is None]:

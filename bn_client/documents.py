@@ -66,6 +66,7 @@ class LayerInfo(_Document):
         sigma: What each channel is divided by, under `scaling="standard"`.
         fingerprint: Identifies the weights that the statistics were published with.
         left_out: From `fit`, each `column` that is not a feature, with its `reason`.
+        categories: From `fit`, the columns that are watched as categories.
     >>> client.get("sensors").sigma
     array([ 1., 10.])
     """
@@ -85,6 +86,7 @@ class LayerInfo(_Document):
     sigma: Vector | None = None
     fingerprint: str | None = None
     left_out: Sequence[Mapping[str, str]] = ()
+    categories: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)

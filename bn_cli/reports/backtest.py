@@ -56,7 +56,7 @@ def _with_evidence(timeline: Timeline, listed: Sequence[Mapping[str, Any]]) -> I
 
 
 def _charts(charts: Charts, survey: Survey, incidents: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Yield the charts of the columns that had incidents, then of the others, and then that of the rows."""
+    """Yield the charts of the columns that had incidents, then of the others, the categories and the rows."""
     troubled = {channel["index"] for incident in incidents for channel in incident["channels"]}
     in_order = sorted(range(survey.config.num_features), key=lambda index: index not in troubled)
     for index in in_order[:MOST_COLUMNS]:
@@ -64,6 +64,8 @@ def _charts(charts: Charts, survey: Survey, incidents: Sequence[Mapping[str, Any
         yield column | {"measure": "middle", "steps": list(charts.levels.points(index))}
         if charts.missing.ever_above_zero(index):
             yield column | {"measure": "missing_share", "steps": list(charts.missing.points(index))}
+    for place, (name, value) in enumerate(charts.mixes.values):
+        yield {"title": name, "measure": "value_share", "of": value, "steps": list(charts.mixes.shares.points(place))}
     yield {"title": "Rows", "measure": "rows", "steps": list(charts.rows.points(0))}
 
 

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from bn_core.arrays import Flags, Floats
+from bn_core.profile.categories import Categories
 from bn_core.profile.groups import Groups
+from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.documents import step_document
 from bn_engine.monitor.alarm.replay import Lessons
 from bn_engine.monitor.alarm.timeline import Timeline
+from bn_engine.monitor.checks.categories import MIX, CategoryCheck
 from bn_engine.monitor.checks.level import MIDDLE, PLAIN_MEAN
 from bn_engine.monitor.checks.missing import MISSING_SHARE
 from bn_engine.monitor.judging.check import Verdict
@@ -21,6 +24,7 @@ from bn_engine.monitor.judging.values import Values
 
 MOST_COLUMNS = 100  # that a report charts
 
+_MOST_VALUES, _MOST_SHARES = 3, 12  # that are charted: of one category, and of all
 _MOST_POINTS = 1000  # of one chart: about one for each pixel
 _POINTS_IN_ALL = 12_000  # of the columns' charts. A point takes 200 bytes, and a ticket takes a few megabytes
 
@@ -63,8 +67,31 @@ class Curve:
             yield document
 
 
+class Mixes:
+    """The shares of each category's commonest values."""
+
+    def __init__(self, timeline: Timeline, first: int, end: int, span: int) -> None:
+        check, self._subject = timeline.feeds[WHOLE].state.checks[CategoryCheck.name], timeline.subject
+        self._habit = check.by_lineage[0]
+        pairs = [(rank, name, x) for name, own in self._habit.columns.items() for rank, x in enumerate(own.mix.common)]
+        chosen = sorted(each for each in pairs if each[0] < _MOST_VALUES)[:_MOST_SHARES]
+        self.values = [(name, value) for rank, name, value in pairs if (rank, name, value) in chosen]
+        self.shares = Curve(first, end, span, len(self.values))
+
+    def add(self, start: int, end: int, profile: Profile, verdict: Verdict | None = None) -> None:
+        counts, table = (profile.get(Categories) or Categories([])).counts(), np.full((3, len(self.values)), np.nan)
+        for place, (name, value) in enumerate(self.values):
+            if name in counts and counts[name].present:
+                table[0, place] = counts[name].values.get(value, 0) / counts[name].present
+            if span := self._habit.columns[name].mix.shares.get(value):
+                table[1:, place] = span.low, span.high
+        faults = [fault for finding in verdict.findings for fault in finding.faults(MIX.name)] if verdict else []
+        troubled = {self._subject.title(fault.channel or 0) for fault in faults}
+        self.shares.add(start, end, table[0], table[1:], np.array([name in troubled for name, _ in self.values], bool))
+
+
 class Charts:
-    """The whole feed's rows, levels and missing shares. Make it when the timeline has learnt, and `add` each step."""
+    """The whole feed's rows, levels and shares. Make it when the timeline has learnt, and `add` each step."""
 
     def __init__(self, timeline: Timeline, history: Groups, lessons: Lessons, until: int) -> None:
         self._timeline, self._step = timeline, timeline.subject.settings.step
@@ -73,6 +100,7 @@ class Charts:
         self.steps_a_point = math.ceil((end - history.first) / self._step / most)
         span = self.steps_a_point * self._step
         self.rows, self.levels, self.missing = (Curve(history.first, end, span, n) for n in (1, channels, channels))
+        self.mixes = Mixes(timeline, history.first, end, span)
         self._add_history(history, lessons, until)
 
     def add(self, start: int, verdict: Verdict) -> None:
@@ -86,6 +114,7 @@ class Charts:
             usual, in_gaps = (values.limits.low, values.limits.high), values.excess[MISSING_SHARE] != 0
             unusual = np.asarray(np.delete(values.excess, MISSING_SHARE, axis=0).any(axis=0)), in_gaps
             self._add_values(values.start, start + self._step, values.measures, usual, unusual)
+            self.mixes.add(values.start, start + self._step, values.profile, verdict)
 
     def _add_history(self, history: Groups, lessons: Lessons, until: int) -> None:
         """These steps are shown within the ranges that they taught. Those that were set aside count as unusual."""
@@ -100,6 +129,7 @@ class Charts:
             for channel, reasons in set_aside.get(first, {}).items():
                 in_values[channel], in_gaps[channel] = reasons != ["missing"], "missing" in reasons
             self._add_values(first, last + self._step, measures, (usual.low, usual.high), (in_values, in_gaps))
+            self.mixes.add(first, last + self._step, measures.profile)
 
     def _add_rows(self, start: int, rows: float, usual: float, is_short: bool) -> None:
         self.rows.add(start, start + self._step, np.array([rows]), np.array([[usual], [np.nan]]), np.array([is_short]))

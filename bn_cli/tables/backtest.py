@@ -46,9 +46,7 @@ def _backtest(arguments: argparse.Namespace, write_report: Callable[[Report], No
         steps = (history.last - history.first) // step + 1
         learning = _learning_end(history) - history.first if arguments.learning is None else arguments.learning
         until = history.first + -(-learning // step) * step
-        settings = AlarmSettings(step, until - history.first).watching(
-            survey.config, survey.table.categories.watchlist, alone=True
-        )
+        settings = AlarmSettings(step, until - history.first).watching(survey.config, survey.table.categories.watchlist)
         subject = layer_subject(arguments.file.name, "backtest", settings, survey.config)
         if until > history.last:
             raise Failure(

@@ -89,7 +89,7 @@ def _report(arguments: argparse.Namespace, survey: Survey, layer: LayerInfo) -> 
         summary = {"name": arguments.name, "version": layer.version, "created": created, "rows": survey.summary.rows}
         summary |= {"keys": keys} if arguments.by else {}
         summary |= {"usual": usual} if usual else {}
-        summary |= {"categories": layer.document["categories"]} if layer.document["categories"] else {}
+        summary |= {"categories": layer.categories} if layer.categories else {}
         summary |= {"snapshot": arguments.snapshot} if arguments.snapshot else {}
         print_json(summary | {"baseline": has_baseline, "columns": columns, "left_out": left_out})
         return

@@ -56,10 +56,8 @@ def surveyed(
     time, step, by, time_format, zone = map(vars(arguments).get, ("time", "step", "by", "time_format", "zone"))
     categories = names_in(vars(arguments).get("categories"))
     options = Options.of(time, step, by, chosen or None, time_format, zone, Caller.COMMAND, categories)
-    options, room = (
-        options._replace(known=tuple(watchlist_of(known).items())),
-        GROUP_ROOM if is_delivery else WHOLE_ROOM,
-    )
+    options = options._replace(known=tuple(watchlist_of(known).items()))
+    room = GROUP_ROOM if is_delivery else WHOLE_ROOM
     with open_input(arguments, known_names(config, chosen)) as source:
         if isinstance(source.data, NpyFile):
             named = [*chosen, *excluded, *categories, *filter(None, [options.by, options.time])]

@@ -42,10 +42,8 @@ def check(
     summary = data if isinstance(data, Summary) else summary_of(data, options, GROUP_ROOM, seed=0)
     if not summary.rows:
         raise InvalidInput("empty_batch", "there are no rows")
-    body, path = (
-        delivery_body(config, summary.for_layer(config)),
-        f"/v1/layers/{segment(name, 'layer name')}/deliveries",
-    )
+    body = delivery_body(config, summary.for_layer(config))
+    path = f"/v1/layers/{segment(name, 'layer name')}/deliveries"
     response = yield from session.send("POST", path, body, {"at": time_parameter(_moment(at))}, writes=True)
     return Verdict.read(response.json())
 

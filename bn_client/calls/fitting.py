@@ -70,10 +70,10 @@ def fit(
         raise InvalidInput("empty_batch", "there are no rows")
     config = existing or summary.new_config(config)
     table = summary.for_layer(config)
-    body, query = (
-        table_body(config, table.splits, summary.options.step, summary.samples, categories=table.categories.document()),
-        {"replace": replace, "snapshot": snapshot},
+    body = table_body(
+        config, table.splits, summary.options.step, summary.samples, categories=table.categories.document()
     )
+    query = {"replace": replace, "snapshot": snapshot}
     response = yield from session.write(
         "POST", name, "fit", body, query, new_key() if idempotency_key is None else idempotency_key
     )

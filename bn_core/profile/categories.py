@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bn_core.arrays import Array
+from bn_core.arrays import Array, Flags
 from bn_core.names import MISSING_WORDS, PADDING
 from bn_core.profile.part import Part
 
@@ -137,32 +137,26 @@ def counts_by_step(cells: Cells, starts: Array | None = None) -> dict[int, Count
     if not len(codes):
         return {}
     steps, places = np.unique(np.zeros(len(codes), int) if starts is None else starts, return_inverse=True)
-    totals = np.bincount(codes)
+    totals, rows = np.bincount(codes), np.bincount(places)
     pairs, sizes = np.unique(places * len(totals) + codes, return_counts=True)
-    is_looked_up = np.zeros(len(totals), bool)
-    is_looked_up[np.argsort(-totals, kind="stable")[:_COUNTED]] = True
-    is_looked_up[
-        pairs[sizes >= np.maximum(_COMMON_ROWS, np.bincount(places)[pairs // len(totals)] / _COUNTED)] % len(totals)
-    ] = True
-    chosen = np.flatnonzero(is_looked_up)
+    pair_places, pair_codes = np.divmod(pairs, len(totals))
+    stands_out = sizes >= np.maximum(_COMMON_ROWS, rows[pair_places] / _COUNTED)
+    chosen = np.union1d(np.argsort(-totals, kind="stable")[:_COUNTED], pair_codes[stands_out])
     texts = dict(zip(chosen.tolist(), map(value_of, cells.look_up(chosen)), strict=True))
-    is_present = ~np.isin(codes, [code for code, text in texts.items() if text is None])
-    order = np.flatnonzero(is_present)[np.argsort(places[is_present], kind="stable")]
-    is_neighbour = np.diff(places[order]) == 0
-    sets = (
-        places,
-        places[~is_present],
-        places[order[1:][is_neighbour]],
-        places[order[1:][is_neighbour & (np.diff(codes[order]) == 0)]],
-    )
-    counts = [Counts(*own) for own in np.array([np.bincount(x, minlength=len(steps)) for x in sets]).T.tolist()]
-    kept = is_looked_up[pairs % len(totals)]
-    for place, code, size in zip(
-        *(x.tolist() for x in (*np.divmod(pairs[kept], len(totals)), sizes[kept])), strict=True
-    ):
+    is_missing = np.isin(codes, [code for code, text in texts.items() if text is None])
+    counts = _without_values(codes, places, is_missing)
+    for place, code, size in np.array([pair_places, pair_codes, sizes]).T[np.isin(pair_codes, chosen)].tolist():
         if (text := texts[code]) is not None:
             counts[place].values[text] = counts[place].values.get(text, 0) + size
     return dict(zip(steps.tolist(), counts, strict=True))
+
+
+def _without_values(codes: Array, places: Array, is_missing: Flags) -> list[Counts]:
+    """Return each step's four numbers. `places` has each row's step."""
+    order = np.flatnonzero(~is_missing)[np.argsort(places[~is_missing], kind="stable")]
+    later, is_neighbour = places[order[1:]], np.diff(places[order]) == 0
+    counted = places, places[is_missing], later[is_neighbour], later[is_neighbour & (np.diff(codes[order]) == 0)]
+    return [Counts(*own) for own in np.array([np.bincount(x, minlength=places.max() + 1) for x in counted]).T.tolist()]
 
 
 class Tally(defaultdict[str, Counts]):

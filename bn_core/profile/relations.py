@@ -64,6 +64,10 @@ class Relations(Part):
         correlations = covariances / np.outer(sigmas, sigmas)
         return cls(sum(x.rows for x in parts), sum(x.sampled for x in parts), _packed(correlations), np.array(pooled))
 
+    @property
+    def medians(self) -> Floats:
+        return np.asarray(self.points[:, POINTS // 2])
+
     def correlations(self) -> Floats:
         """Return [C, C], with NaN for a channel that does not vary."""
         table = np.full((len(self.points),) * 2, np.nan)
@@ -113,6 +117,15 @@ class Copies(Part):
     rows: int
     seen: int  # in the sample
     estimate: float  # among all the rows. A sampled row's twin is in the sample only by chance
+
+    @property
+    def share(self) -> float:
+        return self.estimate / self.rows
+
+    @property
+    def weight(self) -> float:
+        """The rows that would give this share as exactly, if none were left out of the sample."""
+        return self.seen / self.share if self.seen else self.rows
 
     @classmethod
     def of_sample(cls, sample: Array, profile: "Profile") -> "Copies":

@@ -34,7 +34,7 @@ class AlarmSettings:
     def watchlist(self) -> Watchlist:
         return {x.name: None if x.known is None else frozenset(x.known) for x in self.categories if x.is_watched}
 
-    def watching(self, config: LayerConfig, wanted: Watchlist, alone: bool) -> "AlarmSettings":
+    def watching(self, config: LayerConfig, wanted: Watchlist, alone: bool = False) -> "AlarmSettings":
         """Return the settings with these categories too, or with these `alone`. Values that are known stay known."""
         features, names = Features(config.feature_names), Features(list(wanted))
         for name in wanted:

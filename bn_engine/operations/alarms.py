@@ -144,9 +144,9 @@ def teach(core: Core, draft: Draft, lessons: Lessons, step: int, fit: Fit, as_ad
     deliveries.save()
 
 
-def watch_categories(core: Core, draft: Draft, wanted: Watchlist, alone: bool) -> None:
-    """Within a fit, watch these categories too, or these `alone`."""
-    settings = draft.head.alarm.watching(draft.layer.config, wanted, alone)
+def watch_categories(core: Core, draft: Draft, wanted: Watchlist) -> None:
+    """Within a fit, watch these categories too. It removes none, since callers of other versions may send them."""
+    settings = draft.head.alarm.watching(draft.layer.config, wanted)
     if settings != draft.head.alarm:
         if draft.head.place:
             raise _belongs_to_a_model(draft.head)
@@ -225,13 +225,12 @@ def _apply_settings(core: Core, drafts: Sequence[Draft], settings: AlarmSettings
         draft.set_alarm(settings)
     watched = [draft.head for draft in drafts]
     name = watched[0].watched_as
+    mutes_others = settings.muted != before.muted or before.watchlist.keys() - settings.watchlist.keys()
     if settings.step != before.step:
         alarms.forget(session, [name], now, "relearnt")
         start = settings.step_start(now)
         alarms.start(session, [(name, start, start + settings.step)])
-    elif (settings.muted != before.muted or before.watchlist.keys() - settings.watchlist.keys()) and alarms.lock(
-        session, name
-    ):
+    elif mutes_others and alarms.lock(session, name):
         troubled = [FeedId(*feed) for feed in incidents.feeds_with_one_open(session, name)]
         with changing(core, session, watched, troubled) as timeline:
             timeline.mute(int(now))

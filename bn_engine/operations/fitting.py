@@ -105,8 +105,8 @@ class TableFit:
         for name in absent_keys if self._replace else ():
             if drafts[name].layer.state.count.any() or drafts[name].layer.baseline:
                 self._update(drafts, name, _forgetting)
-        if is_first_time and (self._table.watchlist or self.lessons):
-            alarms.watch_categories(self._core, own, self._table.watchlist, alone=self._replace and bool(self.lessons))
+        if is_first_time and self._table.watchlist:
+            alarms.watch_categories(self._core, own, self._table.watchlist)
         if self.lessons and self._table.step and is_first_time:
             fit = Fit(own.layer.lineage, parent, adds=not self._replace)
             alarms.teach(self._core, own, self.lessons, self._table.step, fit, self._as_admin)

@@ -173,7 +173,7 @@ def test_of_a_few_rows_compare_cannot_tell_unless_each_is_grossly_wrong(client):
 def test_settings_belong_to_no_version_and_feeds_exist_from_their_first_row(past, client):
     layer = HttpLayer.create(past.http, feature_names=["a", "b", "7"])
     defaults = {"step": 300, "learning": 604_800, "muted": [], "paused_until": None, "feeds": [], "next": None}
-    defaults["full"] = []
+    defaults |= {"full": [], "categories": [], "common_values": {}}
     assert ok(layer.get("alarm")).json() == defaults
     ok(layer.put("snapshots/prod"), 201)
     ok(layer.patch(frozen=True))

@@ -41,7 +41,7 @@ def test_other_columns_are_refused_or_ignored_and_their_text_is_not_sent(client,
     with pytest.raises(InvalidInput, match="email"):
         client.observe(name, table)
     assert pa.table(client.train(name, table, extra="ignore")).column_names == ["income", "age"]
-    assert b"private" not in tables.write(table)
+    assert b"private" not in tables.write(table, None, {})
 
 
 @KINDS

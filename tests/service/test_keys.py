@@ -29,7 +29,7 @@ WRITE = {
     ("put", MODEL),
     ("post", f"{MODEL}/observe"),
     ("put", f"{MODEL}/snapshots/{{tag}}"),
-    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step", "fit")),
+    *(("post", f"{LAYER}/{route}") for route in ("train", "observe", "moments", "step", "fit", "deliveries")),
 }
 READ = {("post", f"{LAYER}/{route}") for route in ("infer", "inverse", "backward", "compare", "traffic")}
 READ |= {("post", f"{MODEL}/{route}") for route in ("compare", "infer")}

@@ -15,7 +15,7 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
     new_layer(3, name="features")
     for template, methods in document["paths"].items():
         for method, operation in methods.items():
-            if "{id}" in template or template.endswith(("/fit", "/traffic")):
+            if "{id}" in template or template.endswith(("/fit", "/traffic", "/deliveries")):
                 continue  # they need an incident or a file, and tests/alarm holds their answers against the document
             keyed = "by_key" in operation["operationId"]
             layer = new_layer(feature_names=["a", "b", "c"], missing="skip") if keyed else new_layer(3)
@@ -29,7 +29,8 @@ def test_every_example_works_and_every_answer_fits_its_schema(http, new_layer):
             request = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             example = request.get("example") or request.get("schema", {}).get("examples", [None])[0]
             steps = {"name": layer.name, "model": layer.name, "tag": "prod", "version": "prod", "stream": "s"}
-            response = http.request(method, template.format(**steps) + "?key=sensor" * keyed, json=example)
+            query = "?key=sensor" * keyed + "?source=cam" * (template == "/v1/models/{model}/moments")
+            response = http.request(method, template.format(**steps) + query, json=example)
             assert response.is_success, (method, template, response.text)
             assert operation["description"]
             assert ("Scope: " in operation["description"]) == ("security" in operation)

@@ -175,6 +175,10 @@ BODIES = {
         Body("keys and steps", SAFETENSORS, lambda n: measured_table(64, n, 20), 200, 64),
     ],
     "traffic": KEYS,
+    "check_delivery": [
+        Body("sampled keys", SAFETENSORS, lambda n: measured_table(64, n, steps=1, sampled=250), 250, 64),
+        Body("narrow keys", SAFETENSORS, lambda n: measured_table(NARROW, n, steps=1, sampled=20), 9000),
+    ],
     "put_state": [vectors("running_mean", "running_var", "weight", "bias", "count")],
     "step": [vectors("grad_weight", "grad_bias", lr=0.1)],
     "put_baseline": [BYTES, FLOATS, *SHARDS],

@@ -200,9 +200,8 @@ def _channel_document(subject: Subject, incident: Incident, own: Sequence[tuple[
 def _course_document(subject: Subject, incident: Incident, fault: Fault, course: Course) -> dict[str, Any]:
     layer, index, name = subject.locate(course.channel)
     usual, place = [fault.low, fault.high], course.names.index(fault.measure)
-    if course.fault or (
-        course.feed != incident.feed and fault.measure in ROW
-    ):  # the fault's range may be another witness's by now
+    is_of_witness = course.feed != incident.feed and fault.measure in ROW  # the fault's may be another's by now
+    if course.fault or is_of_witness:
         usual = course.usual[:, place].tolist()
     return {
         "layer": layer,
@@ -221,8 +220,8 @@ def _course_document(subject: Subject, incident: Incident, fault: Fault, course:
 
 
 def _subject_of_measure(subject: Subject, fault: Fault | None) -> str | None:
-    """Return the value whose share a measure is, or the partner in a correlation."""
-    if fault and fault.measure == "correlation":
+    """Return the value whose share a measure is, or the partner in a relation."""
+    if fault and "relation" in fault.reasons:
         return subject.title(int(fault.detail))
     return fault.about[0][0] if fault and fault.measure == "value_share" else None
 

@@ -24,7 +24,7 @@ _LONGEST_WHAT = 120
 _WORDS = {"mean": "moved", "shape": "changed", "spread": "spread changed", "statistics": "wrong statistics"}
 _WORDS |= {"outside": "out of range", "volume": "too few rows", "new_values": "new values", "mix": "mix changed"}
 _WORDS |= {"relation": "came loose", "repeated": "repeated rows"}
-_WORDS_BY_MEASURE = {"keys": "new keys", "surplus": "too many rows"}
+_WORDS_BY_MEASURE = {"keys": "new keys", "surplus": "too many rows", "gap": "swapped"}
 
 
 @dataclass

@@ -137,14 +137,17 @@ def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> 
 
 def _lesson(subject: Subject, history: Groups, groups: Sequence[int]) -> Lesson | None:
     """Return what one feed's steps teach, or None if they are too few."""
-    track, blocks, steps, nothing_unusual = Track(), [], [], np.zeros(len(subject.watched), bool)
+    track, blocks, steps, nothing_unusual = Track(), [], {}, np.zeros(len(subject.watched), bool)
     for first, last, measures in measured_steps(subject, history, groups):
         blocks.append(track.block_of(measures, first, last, subject.settings.step))
         track.follow(measures, last, nothing_unusual)
         if history.keys[groups[0]] == ANY:
-            steps.append(measures.profile.without(Quantiles))
-    is_long = len(blocks) >= TUNING.learning.fewest_file_steps
-    return Lesson.of(subject, blocks, track)._replace(steps=steps) if is_long else None
+            steps[first] = measures.profile.without(Quantiles)
+    if len(blocks) < TUNING.learning.fewest_file_steps:
+        return None
+    lesson = Lesson.of(subject, blocks, track)
+    faulty = {fault.start for fault in lesson.faults}
+    return lesson._replace(steps=[profile for start, profile in steps.items() if start not in faulty])
 
 
 def _extent(history: Groups) -> str:

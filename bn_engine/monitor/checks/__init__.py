@@ -15,6 +15,7 @@ from bn_engine.monitor.checks.spread import Spread
 from bn_engine.monitor.checks.statistics import Statistics
 from bn_engine.monitor.checks.stuck import FrozenInputs, Stuck
 from bn_engine.monitor.checks.surplus import Surplus
+from bn_engine.monitor.checks.swaps import SwapCheck
 from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Check, Topic
 from bn_engine.monitor.judging.limits import RangeCheck
@@ -27,6 +28,7 @@ CHECKS: list[type[Check]] = [
     Statistics,
     Lineages,
     CategoryCheck,
+    SwapCheck,
     RelationCheck,
     RepeatedCheck,
     Volume,

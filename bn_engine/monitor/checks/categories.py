@@ -1,11 +1,10 @@
 """A category is empty or stuck, the share of one of its values has changed, or unknown values have come."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
-
-import numpy as np
 
 from bn_core.arrays import Flags
 from bn_core.errors import excerpt, listed
@@ -15,14 +14,12 @@ from bn_engine.monitor.judging.check import Fault, Topic, TroubleFlags
 from bn_engine.monitor.judging.habits import Habit, HabitCheck, Practice
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.numbers import at_most, percent
+from bn_engine.monitor.judging.spans import Span
 from bn_engine.monitor.judging.subject import Subject
 
-# The margins were set on the benchmark's tuning tables. Shares are held as angles, whose noise is the same for all.
-_LEAST_ANGLE = 0.05  # the least change that counts
-_RANGE_SHARE, _SHORT_HISTORY = 0.15, 3.0  # of the learnt range is in each margin, and more after few steps
-_ERRORS = 2.0  # standard errors of the step's own noise
-_SURE_ERRORS = 5.0  # from the middle of the range. Steps that were learnt from have shown only some of the noise
 _STUCK, _NEVER_STUCK = 0.99, 0.9  # the share of one value that counts, if no earlier step had the second
+_COMMON = 0.01  # of all the rows so far. Rarer values come in bursts, and are judged together
+_FIRST_STEPS = 3  # of live learning still meet common values for the first time
 _SHARE_UNIT = 0.01  # a fault grows by 1 in size for each such part of the rows
 _MOST_NAMED = 3
 
@@ -39,59 +36,58 @@ GAPS, MIX = _CategoryTopic("category gaps", "categories"), _CategoryTopic("categ
 
 
 @dataclass
-class Span:
-    """The least and the greatest that a share has been."""
-
-    low: float = 1
-    high: float = 0
-
-    def take(self, share: float) -> None:
-        self.low, self.high = min(self.low, share), max(self.high, share)
-
-    def is_left_by(self, share: float, rows: int, steps: int) -> bool:
-        if self.low > self.high or self.low <= share <= self.high:
-            return False
-        low, high, own = (math.asin(math.sqrt(x)) for x in (self.low, self.high, share))
-        reach = (high - low) * (0.5 + _RANGE_SHARE * (1 + _SHORT_HISTORY / math.sqrt(steps)))
-        noise = 0.5 / math.sqrt(rows)
-        return abs(own - (low + high) / 2) > _LEAST_ANGLE + max(reach + _ERRORS * noise, _SURE_ERRORS * noise)
-
-
-@dataclass
 class Mix:
-    """One category's values. A step's `others` are those that no step before it had named."""
+    """One category's values. The common ones are judged each by itself, and the `others` together."""
 
     practice: Practice = field(default_factory=Practice)
-    shares: dict[str, Span] = field(default_factory=dict)
+    rows: int = 0
+    totals: dict[str, int] = field(default_factory=dict)  # of the commonest values that some step has named
+    shares: dict[str, Span] = field(default_factory=dict)  # of the same, once they have come
     others: Span = field(default_factory=Span)
+    newest: Span = field(default_factory=Span)  # the share of the values that no step before had named
 
-    def learn(self, counts: Counts) -> None:
-        if self.practice.steps:
-            self.others.take(self._of_others(counts))
-        for value in counts.values.keys() - self.shares.keys():
-            self.shares[value] = Span(0, 0) if self.practice.steps else Span()
+    @property
+    def common(self) -> list[str]:
+        return [value for value, total in self.totals.items() if total >= _COMMON * self.rows]
+
+    def count(self, counts: Counts) -> None:
+        self.rows += counts.present
+        self.totals = dict((Counter(self.totals) + Counter(counts.values)).most_common(MOST_VALUES))
+
+    def learn(self, counts: Counts, is_live: bool) -> None:
+        """A history has been counted beforehand."""
+        rows = counts.present
+        if not is_live or self.practice.steps >= _FIRST_STEPS:
+            self.others.take(_share_beside(counts, self.common), rows)
+            self.newest.take(self._of_new(counts), rows)
+        if is_live:
+            self.count(counts)
+        for value in {*self.common, *counts.values} & self.totals.keys() - self.shares.keys():
+            self.shares[value] = Span()
+            if self.practice.steps:
+                self.shares[value].take(0, self.rows / self.practice.steps)
+        self.shares = {value: self.shares[value] for value in self.totals if value in self.shares}
         for value, span in self.shares.items():
-            span.take(counts.values.get(value, 0) / counts.present)
-        if len(self.shares) > MOST_VALUES:
-            self.shares = dict(sorted(self.shares.items(), key=lambda item: (-item[1].high, item[0]))[:MOST_VALUES])
+            span.take(counts.values.get(value, 0) / rows, rows)
 
     def fault(self, channel: int, counts: Counts) -> Fault | None:
-        """`about` has the value whose share has moved most, or else the new values."""
-        rows, steps, others = counts.present, self.practice.steps, self._of_others(counts)
-        seen = {value: counts.values.get(value, 0) / rows for value in self.shares}
-        moved = [x for x, span in self.shares.items() if span.is_left_by(seen[x], rows, steps)]
-        moved.sort(key=lambda x: (seen[x] > self.shares[x].high, -_beyond(seen[x], self.shares[x])))
-        if others > self.others.high and self.others.is_left_by(others, rows, steps):
-            new = sorted(counts.values.keys() - self.shares.keys(), key=lambda x: (-counts.values[x], x))
-            gone = [x for x in moved if not seen[x]]
-            reasons = ["new_values", *["mix"] * bool(gone)]
-            return _fault(channel, reasons, "new_share", others, self.others, [new[:_MOST_NAMED], gone[:_MOST_NAMED]])
+        """`about` has the values whose share has moved, the fallen first. Or the new, the gone and the common."""
+        rows, common = counts.present, self.common
+        seen, others = {value: counts.values.get(value, 0) / rows for value in common}, _share_beside(counts, common)
+        moved = [x for x in common if x in self.shares and self.shares[x].is_left_by(seen[x], rows)]
+        moved.sort(key=lambda x: (seen[x] > self.shares[x].high, -self.shares[x].distance(seen[x]), x))
+        if self.others.is_exceeded_by(others, rows) or self.newest.is_exceeded_by(self._of_new(counts), rows):
+            rare = sorted(counts.values.keys() - common, key=lambda x: (x in self.shares, -counts.values[x], x))
+            gone = [x for x in moved if not seen[x]][:_MOST_NAMED]
+            about = [rare[:_MOST_NAMED], gone, common]
+            return _fault(channel, ["new_values", *["mix"] * bool(gone)], "new_share", others, self.others, about)
         if not moved:
             return None
         return _fault(channel, ["mix"], "value_share", seen[moved[0]], self.shares[moved[0]], [moved[:_MOST_NAMED]])
 
-    def _of_others(self, counts: Counts) -> float:
-        return 1 - sum(count for value, count in counts.values.items() if value in self.shares) / counts.present
+    def _of_new(self, counts: Counts) -> float:
+        new = counts.values.keys() - self.shares.keys() - {*self.common}
+        return sum(counts.values[value] for value in new) / counts.present
 
 
 @dataclass
@@ -107,13 +103,14 @@ class Category:
             return
         missing = counts.missing / counts.rows
         is_all_gone = missing == 1 and self.missing.high < _NEVER_STUCK
-        if is_all_gone or (
-            missing > self.missing.high and self.missing.is_left_by(missing, counts.rows, self.practice.steps)
-        ):
+        if is_all_gone or self.missing.is_exceeded_by(missing, counts.rows):
             yield GAPS.name, _fault(channel, ["missing"], "missing_share", missing, self.missing)
         if _sameness(counts) >= _STUCK and self.sameness < _NEVER_STUCK:
             value = [max(counts.values, key=counts.values.__getitem__)] if counts.values else []
-            yield MIX.name, _fault(channel, ["stuck"], "same_share", _sameness(counts), Span(0, self.sameness), [value])
+            yield (
+                MIX.name,
+                _fault(channel, ["stuck"], "same_share", _sameness(counts), Span(low=0, high=self.sameness), [value]),
+            )
         elif self.mix.practice.is_enough and _has_enough(counts) and (fault := self.mix.fault(channel, counts)):
             yield MIX.name, fault
 
@@ -127,16 +124,20 @@ class CategoryHabit(Habit):
             if name in self.columns:
                 yield from self.columns[name].faults(len(subject.depths) + place, counts)
 
+    def expect(self, subject: Subject, history: Sequence[Profile]) -> None:
+        for name, counts in (Categories.merged(history) or Categories([])).counts().items():
+            self.columns.setdefault(name, Category()).mix.count(counts)
+
     def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
         for place, name, counts in _watched(subject, profile):
             own = self.columns.setdefault(name, Category())
             own.latest = counts.missing / counts.rows, _sameness(counts)
             if not _has(troubled, GAPS, place):
-                own.missing.take(own.latest[0])
+                own.missing.take(own.latest[0], counts.rows)
                 own.practice.count(subject, now)
             if not _has(troubled, MIX, place) and not _has(troubled, GAPS, place) and _has_enough(counts):
                 own.sameness = max(own.sameness, own.latest[1])
-                own.mix.learn(counts)
+                own.mix.learn(counts, is_live=now is not None)
                 own.mix.practice.count(subject, now)
 
     def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
@@ -144,7 +145,7 @@ class CategoryHabit(Habit):
         for place, category in enumerate(subject.settings.categories):
             if own := self.columns.get(category.name):
                 if _has(troubles, GAPS, place):
-                    own.missing.take(own.latest[0])
+                    own.missing.take(own.latest[0], math.inf)
                 if _has(troubles, MIX, place):
                     own.mix, own.sameness = Mix(), max(own.sameness, own.latest[1])
 
@@ -169,10 +170,7 @@ class CategoryCheck(HabitCheck):
             return _sameness(counts) if counts.present else math.nan
         if fault.measure == "value_share":
             return counts.values.get(fault.about[0][0], 0) / counts.present
-        known = (
-            subject.settings.watchlist.get(subject.title(fault.channel or 0)) or counts.values.keys() - fault.about[0]
-        )
-        return 1 - sum(counts.values.get(value, 0) for value in known) / counts.present
+        return _share_beside(counts, fault.about[2])
 
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
@@ -199,6 +197,10 @@ def _watched(subject: Subject, profile: Profile) -> Iterator[tuple[int, str, Cou
             yield place, category.name, counts[category.name]
 
 
+def _share_beside(counts: Counts, values: list[str]) -> float:
+    return 1 - sum(counts.values.get(value, 0) for value in values) / counts.present
+
+
 def _has_enough(counts: Counts) -> bool:
     return 2 * counts.present >= FEWEST_ROWS_A_STEP
 
@@ -214,12 +216,8 @@ def _has(troubles: TroubleFlags, topic: Topic, place: int) -> bool:
     return topic.name in troubles and bool(troubles[topic.name][place])
 
 
-def _beyond(share: float, span: Span) -> float:
-    return float(np.maximum(share - span.high, span.low - share))
-
-
 def _fault(
     channel: int, reasons: list[str], measure: str, seen: float, span: Span, about: list[list[str]] | None = None
 ) -> Fault:
-    size, middle = 1 + _beyond(seen, span) / _SHARE_UNIT, (span.low + span.high) / 2
+    size, middle = 1 + max(span.distance(seen), 0) / _SHARE_UNIT, (span.low + span.high) / 2
     return Fault("categories", channel, reasons, measure, seen, middle, size, span.low, span.high, about=about or [])

@@ -24,7 +24,8 @@ TIES = Topic("ties", "relations")
 _TIED = 0.3  # a pair is tied if nearly all the steps had at least this rank correlation
 _ODD_STEPS, _STEPS_FOR_AN_ODD_ONE = 2, 50  # so many may have had less
 _BROKEN = 0.5  # it is broken once it has lost this share of its weakest,
-_ERRORS = 2.5  # and so many standard errors
+_ERRORS, _SHORT_HISTORY = 0.5, 8.0  # and so many standard errors, more after few steps.
+_SMALL_STEP_ERRORS = 3.0  # The weakest already shows the noise of the usual steps, but not that of a smaller one
 _FEWEST_STEPS = 12  # in which both columns varied. A pair can follow one trend through a few by chance
 _SIZE = 10.0  # of a lost correlation of 1
 
@@ -41,6 +42,7 @@ class Ties(Habit):
     pairs: Packed = field(default_factory=_none)  # [3, P]: the two channels and the sign of each pair that may be tied
     weakest: Packed = field(default_factory=_none)  # [3, P], its lowest correlations times its sign, in ascending order
     seen: Packed = field(default_factory=_none)  # [P], the steps in which both varied
+    noise: float = 0  # the mean standard error of those steps
 
     def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
         """A column has come loose if half of its ties are broken. A partner that has only that to show is left out."""
@@ -49,8 +51,9 @@ class Ties(Habit):
         (one, other, sign), usual = self.pairs, self._usual()
         now = part.correlations()[one, other] * sign
         is_tied = (usual >= _TIED) & (self.seen >= max(_FEWEST_STEPS, self.practice.steps / 2)) & ~np.isnan(now)
-        is_sure = _evened(usual) - _evened(now) > _ERRORS / math.sqrt(part.sampled - 3)
-        is_broken = is_tied & is_sure & (now < _BROKEN * usual)
+        noise, errors = _noise(part), _ERRORS + _SHORT_HISTORY / math.sqrt(self.practice.steps)
+        is_sure = _evened(usual) - _evened(now) > errors * noise + _SMALL_STEP_ERRORS * max(noise - self.noise, 0)
+        is_broken = is_tied & is_sure & (now < _BROKEN * usual) & ~self._involve(subject.muted)
         if not is_broken.any():
             return
         width = len(part.points)
@@ -76,6 +79,7 @@ class Ties(Habit):
         self.weakest = np.sort([*self.weakest, np.where(is_learnt, correlations, 1)], axis=0)[:-1]
         self.seen = self.seen + is_learnt
         self.practice.count(subject, now)
+        self.noise += (_noise(part) - self.noise) / self.practice.steps
         self._keep(self.weakest[-1] >= _TIED)
 
     def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
@@ -93,24 +97,29 @@ class Ties(Habit):
         self.pairs, self.weakest, self.seen = self.pairs[:, kept], self.weakest[:, kept], self.seen[kept]
 
 
-@dataclass
-class RelationCheck(HabitCheck):
-    name: ClassVar = "relations"
-    reasons: ClassVar = ["relation"]
-    topics: ClassVar = [TIES]
-    habit: ClassVar = Ties
-    first_look: ClassVar = "Look for a join, a sort or a swap that has mixed up the rows around {time}."
+class PairCheck(HabitCheck):
+    """Its faults have a partner's channel as their `detail`."""
 
-    by_lineage: dict[int, Ties] = field(default_factory=dict)
+    reasons: ClassVar = ["relation"]
 
     def review(self, steps: Mapping[FeedId, Observation], verdicts: Mapping[FeedId, Verdict]) -> None:
-        """A column whose own values are unusual, in any feed, explains its broken ties."""
+        """A column whose own values are unusual, in any feed, explains what it no longer shares with others."""
         findings = [finding for verdict in verdicts.values() for finding in verdict.findings]
         own = [x for x in findings if isinstance(x, Breaches) and x.check == self.name and x.found]
         if own:
             unusual = np.any([x.unusual for x in findings if isinstance(x, Values)], axis=0)
             for finding in own:
                 finding.found = [(t, x) for t, x in finding.found if not unusual[[x.channel, int(x.detail)]].any()]
+
+
+@dataclass
+class RelationCheck(PairCheck):
+    name: ClassVar = "relations"
+    topics: ClassVar = [TIES]
+    habit: ClassVar = Ties
+    first_look: ClassVar = "Look for a join, a sort or a swap that has mixed up the rows around {time}."
+
+    by_lineage: dict[int, Ties] = field(default_factory=dict)
 
     @classmethod
     def reading(cls, subject: Subject, fault: Fault, profile: Profile) -> float:
@@ -128,6 +137,10 @@ class RelationCheck(HabitCheck):
 def _measured(profile: Profile) -> Relations | None:
     part = profile.get(Relations)
     return part if part and part.sampled >= FEWEST_ROWS_A_STEP else None
+
+
+def _noise(part: Relations) -> float:
+    return 1 / math.sqrt(part.sampled - 3)
 
 
 def _evened(correlations: Array) -> Array:

@@ -14,13 +14,14 @@ from bn_core.profile.relations import Copies
 from bn_engine.monitor.judging.check import Fault, Observation, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice
 from bn_engine.monitor.judging.numbers import at_most, percent
+from bn_engine.monitor.judging.spans import Span
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.values import Values
 
 _REMEMBERED = 16  # steps
 _DIGITS = 1e6  # of a mean, in σ. The order of the rows changes only the last bits
 _FEWEST_COPIES = 8  # within the sample
-_FACTOR, _LEAST_SHARE = 2.0, 0.15  # so many times the greatest earlier share of copies, and so much more
+_LEAST_SHARE = 0.15  # of the rows must be copies, beyond the greatest earlier share
 _SIZE = 100.0  # of a step that is all copies
 
 
@@ -49,38 +50,41 @@ class Originality(Habit):
     practice: Practice = field(default_factory=Practice)
     digests: list[int] = field(default_factory=list)
     steps_repeat: bool = False  # as those of a fixed list of things do
-    copies: float = 0  # the greatest share so far,
-    rows: int = 0  # and the most rows. In a larger step, more rows meet their like by chance
-    latest: tuple[bool, float] = (False, 0)  # the same of the last step, in case that is accepted
+    copies: Span = field(default_factory=Span)
+    rows: int = 0  # the most so far. In a larger step, more rows meet their like by chance
+    latest: tuple[bool, float] = (False, 0)  # whether the last step repeated, and its copies, in case they are accepted
 
     def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
         if not self.practice.is_enough:
             return
-        part, most = profile.get(Copies), self.copies * max(profile.rows / self.rows, 1)
+        part = profile.get(Copies)
         if not self.steps_repeat and (digest := digest_of(profile)) in self.digests:
             steps_ago = self.digests[::-1].index(digest) + 1
             yield REPEATED.name, Fault("repeated", None, ["repeated"], "steps", 1, 0, _SIZE, detail=steps_ago)
-        elif part and part.seen >= _FEWEST_COPIES:
-            share = part.estimate / part.rows
-            if share * (1 - 2 / math.sqrt(part.seen)) > _FACTOR * most + _LEAST_SHARE:
-                fault = Fault("repeated", None, ["repeated"], "copies", share, 0, _SIZE * share, 0, self.copies)
-                yield REPEATED.name, fault
+        elif part and self._are_too_many(part):
+            share, most = part.share, self.copies.high
+            yield REPEATED.name, Fault("repeated", None, ["repeated"], "copies", share, 0, _SIZE * share, 0, most)
 
     def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
         part, digest = profile.get(Copies), digest_of(profile)
-        self.latest = digest in self.digests, part.estimate / part.rows if part else 0
+        self.latest = digest in self.digests, part.share if part else 0
         self.digests = [*self.digests, digest][-_REMEMBERED:]
         if not troubled:
             self.rows = max(self.rows, profile.rows)
             self.practice.count(subject, now)
-            self._take_latest()
+            self._take_latest(part.weight if part else profile.rows)
 
     def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
         if REPEATED.name in troubles:
-            self._take_latest()
+            self._take_latest(math.inf)
 
-    def _take_latest(self) -> None:
-        self.steps_repeat, self.copies = self.steps_repeat or self.latest[0], max(self.copies, self.latest[1])
+    def _are_too_many(self, part: Copies) -> bool:
+        are_many = part.seen >= _FEWEST_COPIES and part.share > self.copies.high + _LEAST_SHARE
+        return are_many and self.copies.is_exceeded_by(part.share / max(part.rows / self.rows, 1), part.weight)
+
+    def _take_latest(self, rows: float) -> None:
+        self.steps_repeat |= self.latest[0]
+        self.copies.take(self.latest[1], rows)
 
 
 @dataclass

@@ -56,6 +56,9 @@ class Habit(ABC):
     def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
         """Yield what is unusual in a step, each with its topic, the worst first."""
 
+    def expect(self, subject: Subject, history: Sequence[Profile]) -> None:  # noqa: B027
+        """Look over a whole history, before its steps are learnt one by one."""
+
     @abstractmethod
     def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
         """Take a step for usual, except where it is troubled."""
@@ -128,6 +131,7 @@ class HabitCheck(Check):
     def teach(self, subject: Subject, steps: Sequence[Profile], lineage: int, adds_to: int | None) -> None:
         """Learn a history's steps under a lineage, perhaps on top of what is usual under another."""
         habit = deepcopy(self.by_lineage[adds_to]) if adds_to in self.by_lineage else self.habit()
+        habit.expect(subject, steps)
         for profile in steps:
             habit.learn(subject, profile, TroubleFlags(), None)
         self._keep(lineage, habit)

@@ -152,10 +152,8 @@ class Evaluator:
     def _missed_deliveries(self, subject: Subject, now: int) -> Changes:
         with self._database.reading() as session:
             deliveries = Deliveries(session, lambda: nullcontext(session), self._cache, subject)
-            if (
-                deliveries.latest
-                and (until := deliveries.missed_until(now)) > deliveries.latest.start + subject.settings.step
-            ):
+            latest, until = deliveries.latest, deliveries.missed_until(now)
+            if latest and until > latest.start + subject.settings.step:
                 deliveries.play(until)
             return Changes.of(self._cache, deliveries.timeline, incidents_only=True)
 

@@ -1,7 +1,7 @@
 // The report of `bnserve backtest`: each column over the whole file, and then each incident with its pictures.
 
 import { legendKey, plot } from "../static/charts/chart.js";
-import { MEASURES, course, courseLegend } from "../static/charts/course.js";
+import { course, courseLegend, measureName } from "../static/charts/course.js";
 import { html } from "../static/dom.js";
 import { channelPictures, isAboutVolume, showRows } from "../static/charts/evidence.js";
 import * as format from "../static/format.js";
@@ -61,14 +61,15 @@ function section(incident, isOpen) {
   );
 }
 
-function overTheFile({ title, index, measure, steps }) {
-  const shows = (channel) => channel.index === index && (measure === "middle" || channel.reasons.includes("missing"));
+function overTheFile({ title, index, measure, of, steps }) {
+  const shows = (channel) =>
+    of ? channel.name === title : channel.index === index && (measure === "middle" || channel.reasons.includes("missing"));
   const concerns = (incident) => (measure === "rows" ? isAboutVolume(incident) : incident.channels.some(shows));
   const drawn = plot(`${title} over the whole file`);
   const frame = { incidents: incidents.filter(concerns), during: [start, end].map(Date.parse), open };
   const legend = [legendKey("learnt", "learnt from"), courseLegend(measure)];
   const height = measure === "middle" ? 190 : 130;
-  drawn.show({ title, remark: MEASURES[measure] ?? "in each step", legend }, (width) =>
+  drawn.show({ title, remark: measureName(measure, of) || "in each step", legend }, (width) =>
     course({ ...frame, measure, steps, height, learntUntil: report.learnt_until, zoomed: measure === "middle" }, width),
   );
   return drawn.element;

@@ -17,6 +17,7 @@ export const MEASURES = {
   value_share: "share of",
   new_share: "share of new values",
   correlation: "rank correlation with",
+  gap: "median, less that of",
   percentile_10: "10th percentile",
   middle: "level",
   percentile_90: "90th percentile",
@@ -29,6 +30,8 @@ export const MEASURES = {
   served_mean: "mean in the statistics",
   served_sigma: "σ in the statistics",
 };
+
+export const measureName = (measure, of) => [MEASURES[measure], of].filter(Boolean).join(" ");
 
 const usualName = (measure) => (measure.startsWith("served") ? "The traffic’s" : "Usual");
 

@@ -1,7 +1,7 @@
 // The pictures that prove an incident. Its page and a backtest's report both show them.
 
 import { plot } from "./chart.js";
-import { MEASURES, course, courseLegend } from "./course.js";
+import { course, courseLegend, measureName } from "./course.js";
 import { distribution, distributionLegend } from "./distribution.js";
 import * as format from "../format.js";
 import { partOf } from "../names.js";
@@ -22,8 +22,7 @@ export function channelPictures() {
       const { measure, steps, before, during } = channel;
       const title = channelTitle(incident, channel);
       const witness = partOf(channel) === partOf(incident) ? "" : `, for ${partOf(channel)}`;
-      const what = [MEASURES[measure], channel.of].filter(Boolean).join(" ");
-      overTime.show({ title, remark: what + witness, legend: courseLegend(measure) }, (width) =>
+      overTime.show({ title, remark: measureName(measure, channel.of) + witness, legend: courseLegend(measure) }, (width) =>
         course({ measure, steps, incidents: [incident] }, width),
       );
       const sides = [
@@ -32,7 +31,8 @@ export function channelPictures() {
       ].filter(Boolean);
       values.element.hidden = sides.length === 0; // a category's mix and a relation are about no values
       const remark = before ? "its values" : "its values; none from before were kept";
-      if (sides.length) values.show({ title, remark, legend: distributionLegend(sides) }, (width) => distribution(sides, width));
+      if (values.element.hidden) return;
+      values.show({ title, remark, legend: distributionLegend(sides) }, (width) => distribution(sides, width));
     },
   };
 }
