@@ -6,12 +6,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
-from benchmarks import fit, paired, servers, wires
+from benchmarks import fit, servers
 from benchmarks.load import BOTH_CORES, Request
-from bn_client import Client
 
 _FEATURES, _CATEGORIES, _CONNECTIONS, _ROUNDS = 20, 5, 16, 9
 
@@ -27,6 +23,12 @@ pyarrow.csv.write_csv(pa.table(columns | {f"x{i}": rng.normal(size=rows).round(3
 
 def record_with_categories() -> float:
     """Return the server's time for one record with categories, over its time without them."""
+    import numpy as np  # only now, so that this process is small while it measures the commands' memory
+    import pandas as pd
+
+    from benchmarks import paired, wires
+    from bn_client import Client
+
     rng, rows = np.random.default_rng(0), 3000
     numbers = pd.DataFrame(rng.normal(size=(rows, _FEATURES))).add_prefix("feature")
     table = numbers.assign(**{f"kind{x}": rng.choice(["north", "south", "east"], rows) for x in range(_CATEGORIES)})

@@ -61,7 +61,7 @@ def write_tables(data: Path, folder: Path) -> None:
         arrays = {"values": numbers.to_numpy(float), "codes": codes[1:].reshape(text.shape), "times": seconds[order]}
         names = {"columns": numbers.columns, "categories": text.columns, "words": words}
         arrays |= {key: np.array(own, str) for key, own in names.items()}
-        np.savez(folder / f"{name}.npz", **arrays)  # type: ignore[arg-type]
+        np.savez(folder / f"{name}.npz", **arrays)
 
 
 def read_steps(folder: Path, name: str) -> pd.DataFrame:
