@@ -9,7 +9,6 @@ import numpy as np
 from bn_core.arrays import Flags, Floats
 from bn_core.profile.categories import Categories
 from bn_core.profile.groups import Groups
-from bn_core.profile.profile import Profile
 from bn_engine.monitor.alarm import replay
 from bn_engine.monitor.alarm.documents import step_document
 from bn_engine.monitor.alarm.replay import Lessons
@@ -78,8 +77,8 @@ class Mixes:
         self.values = [(name, value) for rank, name, value in pairs if (rank, name, value) in chosen]
         self.shares = Curve(first, end, span, len(self.values))
 
-    def add(self, start: int, end: int, profile: Profile, verdict: Verdict | None = None) -> None:
-        counts, table = (profile.get(Categories) or Categories([])).counts(), np.full((3, len(self.values)), np.nan)
+    def add(self, start: int, end: int, part: Categories | None, verdict: Verdict | None = None) -> None:
+        counts, table = part.counts() if part else {}, np.full((3, len(self.values)), np.nan)
         for place, (name, value) in enumerate(self.values):
             if name in counts and counts[name].present:
                 table[0, place] = counts[name].values.get(value, 0) / counts[name].present
@@ -114,7 +113,7 @@ class Charts:
             usual, in_gaps = (values.limits.low, values.limits.high), values.excess[MISSING_SHARE] != 0
             unusual = np.asarray(np.delete(values.excess, MISSING_SHARE, axis=0).any(axis=0)), in_gaps
             self._add_values(values.start, start + self._step, values.measures, usual, unusual)
-            self.mixes.add(values.start, start + self._step, values.profile, verdict)
+            self.mixes.add(values.start, start + self._step, values.profile.get(Categories), verdict)
 
     def _add_history(self, history: Groups, lessons: Lessons, until: int) -> None:
         """These steps are shown within the ranges that they taught. Those that were set aside count as unusual."""
@@ -124,12 +123,13 @@ class Charts:
         for group in groups:
             self._add_rows(int(history.starts[group]), history.rows[group], math.nan, False)
         set_aside = {fault.start: fault.reasons for fault in lessons.by_feed[WHOLE].faults}
-        for first, last, measures in replay.measured_steps(self._timeline.subject, history, groups):
+        for first, last, joined, measures in replay.measured_steps(self._timeline.subject, history, groups):
             in_values, in_gaps = np.zeros((2, usual.low.shape[1]), bool)
             for channel, reasons in set_aside.get(first, {}).items():
                 in_values[channel], in_gaps[channel] = reasons != ["missing"], "missing" in reasons
             self._add_values(first, last + self._step, measures, (usual.low, usual.high), (in_values, in_gaps))
-            self.mixes.add(first, last + self._step, measures.profile)
+            categories = Categories.together(map(history.categories.get, history.starts[joined].tolist()))
+            self.mixes.add(first, last + self._step, categories)
 
     def _add_rows(self, start: int, rows: float, usual: float, is_short: bool) -> None:
         self.rows.add(start, start + self._step, np.array([rows]), np.array([[usual], [np.nan]]), np.array([is_short]))

@@ -32,6 +32,7 @@ SENT_NOTE = "bn_client.categories"  # in an Arrow schema, it lists the text colu
 _COMMON_SHARE, _COMMON_ROWS = 0.01, 10  # a value is named only if it fills both
 _NAMEABLE_SHARE = 0.9  # of a column's history must be its commonest values, or it may hold ids, addresses or free text
 _COUNTED = 256  # values of one column and step. Twice as many are thinned to the commonest
+_MISSING = -1  # as a value's place
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+(?=\.0+$)")
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 
@@ -102,22 +103,22 @@ class Counts:
     def absorb(self, other: "Counts") -> None:
         self.rows, self.missing = self.rows + other.rows, self.missing + other.missing
         self.neighbours, self.repeats = self.neighbours + other.neighbours, self.repeats + other.repeats
-        for value, count in other.values.items():
-            self.values[value] = self.values.get(value, 0) + count
+        both = {value: self.values[value] + other.values[value] for value in self.values.keys() & other.values.keys()}
+        self.values |= other.values
+        self.values |= both
         if len(self.values) > 2 * _COUNTED:
             self._thin()
 
     def common_values(self) -> frozenset[str]:
-        least = max(_COMMON_ROWS, _COMMON_SHARE * self.rows)
-        return frozenset(value for value, count in self.values.items() if count >= least)
+        return frozenset(self.told(frozenset()).values)
 
     def is_nameable(self) -> bool:
         return sum(sorted(self.values.values())[-MOST_VALUES:]) >= _NAMEABLE_SHARE * self.present
 
     def told(self, known: frozenset[str] | None) -> "Counts":
         """Return what may be sent, stored and shown: the values that are common here, or `known` to be."""
-        named = frozenset() if known is None else known | self.common_values()
-        values = {value: count for value, count in self.values.items() if value in named}
+        least, own = max(_COMMON_ROWS, _COMMON_SHARE * self.rows), () if known is None else self.values.items()
+        values = {value: count for value, count in own if count >= least or value in (known or ())}
         return Counts(self.rows, self.missing, self.neighbours, self.repeats, values)
 
     def _thin(self) -> None:
@@ -136,19 +137,32 @@ def counts_by_step(cells: Cells, starts: Array | None = None) -> dict[int, Count
     codes = cells.codes
     if not len(codes):
         return {}
-    steps, places = np.unique(np.zeros(len(codes), int) if starts is None else starts, return_inverse=True)
-    totals, rows = np.bincount(codes), np.bincount(places)
-    pairs, sizes = np.unique(places * len(totals) + codes, return_counts=True)
-    pair_places, pair_codes = np.divmod(pairs, len(totals))
-    stands_out = sizes >= np.maximum(_COMMON_ROWS, rows[pair_places] / _COUNTED)
-    chosen = np.union1d(np.argsort(-totals, kind="stable")[:_COUNTED], pair_codes[stands_out])
-    texts = dict(zip(chosen.tolist(), map(value_of, cells.look_up(chosen)), strict=True))
-    is_missing = np.isin(codes, [code for code, text in texts.items() if text is None])
-    counts = _without_values(codes, places, is_missing)
-    for place, code, size in np.array([pair_places, pair_codes, sizes]).T[np.isin(pair_codes, chosen)].tolist():
-        if (text := texts[code]) is not None:
-            counts[place].values[text] = counts[place].values.get(text, 0) + size
+    steps, places = np.unique(np.zeros(1, int) if starts is None else starts, return_inverse=True)
+    places = np.broadcast_to(places, codes.shape)
+    texts, codes = _common_texts(cells, places)
+    counts = _without_values(codes, places, codes == _MISSING)
+    is_named = (codes >= 0) & (codes < len(texts))
+    pairs, sizes = np.unique(places[is_named] * len(texts) + codes[is_named], return_counts=True)
+    ends = np.searchsorted(pairs, np.arange(len(steps) + 1) * len(texts)).tolist()
+    names, numbers = np.array(texts, object)[pairs % max(len(texts), 1)].tolist(), sizes.tolist()
+    for own, start, end in zip(counts, ends, ends[1:], strict=False):
+        own.values = dict(zip(names[start:end], numbers[start:end], strict=True))
     return dict(zip(steps.tolist(), counts, strict=True))
+
+
+def _common_texts(cells: Cells, places: Array) -> tuple[list[str], Array]:
+    """Return the values that could be named, and each row's place among them. Other values have places beyond."""
+    totals = np.bincount(cells.codes)
+    chosen = np.argsort(-totals, kind="stable")[:_COUNTED]
+    if len(totals) > _COUNTED:
+        may_stand_out = totals[cells.codes] >= _COMMON_ROWS
+        pairs, sizes = np.unique((places * len(totals) + cells.codes)[may_stand_out], return_counts=True)
+        stands_out = sizes >= np.maximum(_COMMON_ROWS, np.bincount(places)[pairs // len(totals)] / _COUNTED)
+        chosen = np.union1d(chosen, pairs[stands_out] % len(totals))
+    texts, codes = dict[str, int](), np.arange(len(totals)) + len(chosen)
+    values = map(value_of, cells.look_up(chosen))
+    codes[chosen] = [_MISSING if value is None else texts.setdefault(value, len(texts)) for value in values]
+    return [*texts], codes[cells.codes]
 
 
 def _without_values(codes: Array, places: Array, is_missing: Flags) -> list[Counts]:
@@ -242,7 +256,11 @@ class CategoryHistory:
     def add(self, name: str, by_step: Mapping[int, Counts]) -> None:
         self.watchlist.setdefault(name, frozenset())
         for start, counts in by_step.items():
-            self.steps.setdefault(start, Tally())[name].absorb(counts)
+            tally = self.steps.get(start) or self.steps.setdefault(start, Tally())
+            if name in tally:
+                tally[name].absorb(counts)
+            else:
+                tally[name] = counts
 
     def __add__(self, other: "CategoryHistory") -> "CategoryHistory":
         """Of two parts of a table that have been `told`. A column that is private in one is private."""
@@ -269,7 +287,7 @@ class CategoryHistory:
             told.watchlist[name] = settled.get(name, common)
         for start, tally in self.steps.items():
             told.steps[start] = Tally()
-            told.steps[start].absorb({name: counts.told(told.watchlist[name]) for name, counts in tally.items()})
+            told.steps[start].update({name: counts.told(told.watchlist[name]) for name, counts in tally.items()})
         return told
 
     def document(self) -> dict[str, Any] | None:

@@ -14,9 +14,10 @@ import numpy as np
 from bn_core.arrays import Array, Flags, Floats
 from bn_core.profile.categories import Categories
 from bn_core.profile.moments import COUNT, Missing, Moments, merged_tables, moments_of_rows, moments_of_runs
+from bn_core.profile.part import PARTS
 from bn_core.profile.profile import Profile
 from bn_core.profile.quantiles import MOST_CHANNELS, MOST_POINTS, Quantiles
-from bn_core.profile.relations import Relations
+from bn_core.profile.relations import Copies, Relations
 from bn_core.profile.shard import Shard
 
 ANY = -1  # as a group's start or key, it takes in every step or every key. No step starts then
@@ -140,10 +141,14 @@ class Groups:
         moments[:, :, channels], sample[:, channels] = self.moments[:, :, known], self.sample[:, known]
         return replace(self, moments=moments, sample=sample, unchosen=unchosen)
 
-    def profile(self, group: int) -> Profile:
+    def profile(self, group: int, of_columns: bool = False) -> Profile:
+        """With `of_columns`, it has only what each column shows by itself, which takes a third of the time."""
         profile = Profile.of(int(self.rows[group]), Moments(self.moments[group]), Missing(self._missing(group)))
         if self.keys[group] != ANY:  # a table can have thousands of keys, and they are judged column by column
             return profile.with_sample(self._sample_of(group), Quantiles)
+        if of_columns:
+            kinds = (kind for kind in PARTS.values() if kind not in (Relations, Copies))
+            return profile.with_sample(self._sample_of(group), *kinds)
         return profile.with_sample(self._sample_of(group)).having(self.categories.get(int(self.starts[group])))
 
     def relations(self, group: int) -> Relations | None:

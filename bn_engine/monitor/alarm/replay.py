@@ -30,6 +30,7 @@ from bn_engine.tuning import TUNING
 
 _FEWEST_BASELINE_ROWS = 7  # a week of a key that has one row a day
 _LASTING_STEPS = 50  # a backtest accepts a change that lasts so long, or for the time of learning if that is shorter
+_MOST_FOR_HABITS, _LATEST_FOR_HABITS = 400, 16  # steps. They are learnt within the fit's transaction
 MOST_STEPS = 1_000_000  # from a history's first row to its last
 
 
@@ -39,7 +40,7 @@ class Lessons(NamedTuple):
     steps: int  # of the whole feed that had rows
     by_feed: dict[FeedId, Lesson]
     too_short: list[FeedId]  # the keys that are left to learn from live traffic
-    rows: dict[int, int]  # of the whole feed, by each step's start
+    rows: dict[int, int]  # of the whole feed's latest steps, by their starts
 
 
 def check_span(history: Groups, step: int) -> None:
@@ -74,7 +75,9 @@ def lessons_of(subject: Subject, history: Groups, until: float = np.inf) -> Less
             raise _too_short(history, own)
         else:
             too_short.append(feed)
-    rows = dict(zip(history.starts[groups[WHOLE]].tolist(), history.rows[groups[WHOLE]].tolist(), strict=True))
+    since = history.starts[groups[WHOLE][-1]] - _MOST_FOR_HABITS * subject.settings.step
+    latest = [group for group in groups[WHOLE] if history.starts[group] > since]
+    rows = dict(zip(history.starts[latest].tolist(), history.rows[latest].tolist(), strict=True))
     return Lessons(len(groups[WHOLE]), by_feed, too_short, rows)
 
 
@@ -123,31 +126,50 @@ def unjudged(timeline: Timeline) -> tuple[int, int]:
     return max(waiting.values(), default=0), sum(feed.id.kind == "key" and feed.status == "learning" for feed in feeds)
 
 
-def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> Iterator[tuple[int, int, Measures]]:
-    """Yield the measures of one feed's steps, each after the starts of the first and the last that were joined."""
+class MeasuredStep(NamedTuple):
+    """One or several small steps of a feed, joined."""
+
+    first: int
+    last: int
+    groups: list[int]
+    measures: Measures
+
+
+def measured_steps(subject: Subject, history: Groups, groups: Sequence[int]) -> Iterator[MeasuredStep]:
+    """Yield the measures of one feed's steps."""
     waiting, rows = [], 0
     for group in groups:
         waiting.append(group)
         rows += history.rows[group]
         if rows >= FEWEST_ROWS_A_STEP:
-            measures = measured(subject, Profile.merged([*map(history.profile, waiting)]))
-            yield int(history.starts[waiting[0]]), int(history.starts[group]), measures
+            measures = measured(subject, Profile.merged([history.profile(x, of_columns=True) for x in waiting]))
+            yield MeasuredStep(int(history.starts[waiting[0]]), int(history.starts[group]), waiting, measures)
             waiting, rows = [], 0
 
 
 def _lesson(subject: Subject, history: Groups, groups: Sequence[int]) -> Lesson | None:
     """Return what one feed's steps teach, or None if they are too few."""
     track, blocks, steps, nothing_unusual = Track(), [], {}, np.zeros(len(subject.watched), bool)
-    for first, last, measures in measured_steps(subject, history, groups):
+    for first, last, joined, measures in measured_steps(subject, history, groups):
+        steps[first] = joined
         blocks.append(track.block_of(measures, first, last, subject.settings.step))
         track.follow(measures, last, nothing_unusual)
-        if history.keys[groups[0]] == ANY:
-            steps[first] = measures.profile.without(Quantiles)
     if len(blocks) < TUNING.learning.fewest_file_steps:
         return None
     lesson = Lesson.of(subject, blocks, track)
+    if history.keys[groups[0]] != ANY:
+        return lesson
     faulty = {fault.start for fault in lesson.faults}
-    return lesson._replace(steps=[profile for start, profile in steps.items() if start not in faulty])
+    return lesson._replace(steps=_for_habits(history, [own for start, own in steps.items() if start not in faulty]))
+
+
+def _for_habits(history: Groups, steps: Sequence[list[int]]) -> list[Profile]:
+    """Return the profiles of the latest steps, of the largest, and of a sample of the others."""
+    lots = np.random.default_rng(0).random(len(steps))
+    lots[-_LATEST_FOR_HABITS:] = 0
+    lots[np.argsort([history.rows[own].sum() for own in steps])[-1:]] = 0
+    chosen = np.sort(np.argsort(lots, kind="stable")[:_MOST_FOR_HABITS]).tolist()
+    return [Profile.merged([*map(history.profile, steps[place])]).without(Quantiles) for place in chosen]
 
 
 def _extent(history: Groups) -> str:
