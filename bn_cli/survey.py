@@ -47,17 +47,17 @@ class Survey:
         """Return what to call a channel's column."""
         return self.config.feature_name(channel) or self.labels.get(channel, str(channel))
 
-    def left_out_lines(self) -> list[str]:
-        """Also say which columns are categories."""
+    def column_notes(self) -> list[str]:
+        """Say which columns were left out, and which are categories."""
         lines = [f"Left out {name!r}: {reason}" for name, reason in self.left_out]
         watchlist = self.table.categories.watchlist
         if named := [name for name, known in watchlist.items() if known is not None]:
             lines.append(f"Watched as categories: {', '.join(map(repr, named))}")
         if private := [name for name, known in watchlist.items() if known is None]:
             names = ", ".join(map(repr, private))
-            lines.append(f"Watched as categories whose values stay here, since they vary too much: {names}")
+            lines.append(f"Watched only for missing and stuck values, since they may be ids or free text: {names}")
         return lines
 
     def print_left_out(self) -> None:
-        for line in self.left_out_lines():
+        for line in self.column_notes():
             print_line(line)

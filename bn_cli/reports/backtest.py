@@ -81,4 +81,4 @@ def _notes(charts: Charts, survey: Survey, is_keyed: bool) -> Iterator[str]:
         yield "These charts are of all the rows, so a key's incident may hardly show. Its own pictures follow them."
     if survey.config.num_features > MOST_COLUMNS:
         yield f"Only {MOST_COLUMNS} of the {survey.config.num_features:,} columns are charted. All were judged."
-    yield from survey.left_out_lines()
+    yield from survey.column_notes()

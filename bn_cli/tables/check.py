@@ -17,7 +17,7 @@ _MOST_PICTURED = 40  # incidents
 _WORDS = {
     True: "is unusual",
     False: "is usual",
-    None: "was not judged, since its feed is still learning or its rows are too few",
+    None: "was not judged, since its feed is still learning or paused, or its rows are too few",
 }
 
 
@@ -31,7 +31,7 @@ def check(arguments: argparse.Namespace) -> int:
         delivery = f"The delivery of {counted(verdict.rows, 'row')} for {verdict.start:%Y-%m-%d %H:%M:%S} UTC"
         sentence = f"{delivery} {_WORDS[verdict.unusual]}."
         if write_report:
-            write_report(_report(client, verdict, sentence, survey.left_out_lines()))
+            write_report(_report(client, verdict, sentence, survey.column_notes()))
     if arguments.json:
         print_json(verdict.document)
     else:

@@ -100,7 +100,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         parser.add_argument(
             "--categories",
             metavar="A,B",
-            help="Columns to watch and not to scale, such as codes. With --time, text is too.",
+            help="Codes to watch and not to scale. With --time, text columns are watched without being listed.",
         )
     for parser in (fit, baseline, compare, backtest, check):
         parser.add_argument(

@@ -40,6 +40,10 @@ def check(
     watchlist = yield from incidents.watchlist(session, name, is_fresh=True)
     options = Options.of(None, None, by, columns, None, None)._replace(known=tuple(watchlist.items()))
     summary = data if isinstance(data, Summary) else summary_of(data, options, GROUP_ROOM, seed=0)
+    if summary.options.time or (watchlist and not summary.options.known):
+        raise InvalidInput(
+            "invalid_value", "check needs the table itself, since a summary lacks the alarm's categories"
+        )
     if not summary.rows:
         raise InvalidInput("empty_batch", "there are no rows")
     body = delivery_body(config, summary.for_layer(config))

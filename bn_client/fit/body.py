@@ -10,6 +10,7 @@ from bn_client.data.wire import Body, json_body, tensors_body
 from bn_client.fit.summary import LayerTable
 from bn_core.profile.accumulator import Split, Splits
 from bn_core.profile.groups import Groups
+from bn_core.profile.profile import Profile
 from bn_core.profile.relations import Relations
 from bn_core.steps import SHORTEST_STEP
 
@@ -34,7 +35,9 @@ def delivery_body(config: Mapping[str, Any], table: LayerTable) -> Body:
     return table_body(config, splits, SHORTEST_STEP, categories=table.categories.document())
 
 
-def relations_document(relations: Relations | None) -> dict[str, Any] | None:
-    if relations is None:
-        return None
-    return relations.packed() | {"points": np.where(np.isnan(relations.points), None, relations.points)}  # type: ignore[call-overload]
+def parts_of_rows(profile: Profile) -> dict[str, Any]:
+    """Return the parts that need whole rows, as a table's head carries them."""
+    parts: dict[str, Any] = profile.packed()
+    if relations := profile.get(Relations):
+        parts[Relations.name]["points"] = np.where(np.isnan(relations.points), None, relations.points)  # type: ignore[call-overload]
+    return parts

@@ -91,10 +91,11 @@ class Options(NamedTuple):
         return dict(list(found.items())[:MOST_CATEGORIES])
 
     def told(self, counted: CategoryHistory) -> CategoryHistory:
-        """Return what may leave this process. Only a history can show that a column need not be private."""
-        known = dict(self.known)
-        named = {name for name in counted.watchlist if name in Features(self.categories) or known.get(name) is not None}
-        return counted.told(named, known if self.time is None else {}, known)
+        """Return what may leave this process. A private column stays so, unless the caller lists it."""
+        known, chosen = dict(self.known), Features(self.categories)
+        named = {name for name in counted.watchlist if name in chosen or known.get(name) is not None}
+        settled = {name: own for name, own in known.items() if self.time is None or name not in named}
+        return counted.told(named, settled, known)
 
     def time_column(self, caller: Caller = Caller.PYTHON) -> "TimeColumn":
         try:
@@ -154,7 +155,11 @@ class Summary:
         accumulator = Accumulator()
         for each in (self, other):
             accumulator.absorb(each._splits_of(readable(columns)))
-        spoilt, categories = self.spoilt | other.spoilt, self.categories + other.categories
+        chosen = {name for name in self.categories.watchlist if name in Features(self.options.categories)}
+        spoilt, categories = (
+            self.spoilt | other.spoilt,
+            self.categories.joined(other.categories, chosen),
+        )
         return replace(self, columns=columns, splits=accumulator.checked(), spoilt=spoilt, categories=categories)
 
     def __radd__(self, start: object) -> "Summary":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from bn_client.fit.body import relations_document, table_body
+from bn_client.fit.body import parts_of_rows, table_body
 from bn_client.local.scaling import Scaling
 from bn_client.watch.reporting import Reporter
 from bn_core.arrays import FLOAT64, Array
@@ -116,7 +116,7 @@ class TrafficReporter(Reporter):
             return
         try:
             splits = table.finished()
-            parts = {"categories": counted.document(), "relations": relations_document(splits["whole"].relations(0))}
+            parts = {"categories": counted.document(), **parts_of_rows(splits["whole"].of_rows(0))}
             body = table_body(self._scaling.config, splits, None, samples, **parts)
             self._client._report(self._scaling.name, body, self._query)
         except Exception:

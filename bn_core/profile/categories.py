@@ -34,6 +34,7 @@ _NAMEABLE_SHARE = 0.9  # of a column's history must be its commonest values, or 
 _COUNTED = 256  # values of one column and step. Twice as many are thinned to the commonest
 _MISSING = -1  # as a value's place
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+(?=\.0+$)")
+_ADDRESS = re.compile(r"\w@[\w-]+\.\w")  # of e-mail. It is never named, however common
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 
 
@@ -112,13 +113,15 @@ class Counts:
     def common_values(self) -> frozenset[str]:
         return frozenset(self.told(frozenset()).values)
 
-    def is_nameable(self) -> bool:
-        return sum(sorted(self.values.values())[-MOST_VALUES:]) >= _NAMEABLE_SHARE * self.present
+    def is_nameable(self, of_rows: int | None = None) -> bool:
+        """Say whether its commonest values fill nearly all its rows. A value that comes once may be an id."""
+        counts = sorted(count for value, count in self.values.items() if count > 1 and not _ADDRESS.search(value))
+        return sum(counts[-MOST_VALUES:]) >= _NAMEABLE_SHARE * (self.present if of_rows is None else of_rows) > 0
 
     def told(self, known: frozenset[str] | None) -> "Counts":
         """Return what may be sent, stored and shown: the values that are common here, or `known` to be."""
         least, own = max(_COMMON_ROWS, _COMMON_SHARE * self.rows), () if known is None else self.values.items()
-        values = {value: count for value, count in own if count >= least or value in (known or ())}
+        values = {x: n for x, n in own if x in (known or ()) or (n >= least and not _ADDRESS.search(x))}
         return Counts(self.rows, self.missing, self.neighbours, self.repeats, values)
 
     def _thin(self) -> None:
@@ -262,16 +265,21 @@ class CategoryHistory:
             else:
                 tally[name] = counts
 
-    def __add__(self, other: "CategoryHistory") -> "CategoryHistory":
-        """Of two parts of a table that have been `told`. A column that is private in one is private."""
-        total = CategoryHistory()
+    def joined(self, other: "CategoryHistory", named: Container[str]) -> "CategoryHistory":
+        """Add up two parts of a table that have been `told`.
+
+        A column is private if it is so in one part, or if the parts' named values together are too many.
+        """
+        total, sums = CategoryHistory(), Tally()
         for part in (self, other):
             for name, known in part.watchlist.items():
                 earlier = total.watchlist.get(name, frozenset())
                 total.watchlist[name] = None if known is None or earlier is None else known | earlier
             for start, tally in part.steps.items():
                 total.steps.setdefault(start, Tally()).absorb(tally)
-        return total.told(total.watchlist, {}, {})
+                sums.absorb(tally)
+        few = {name for name, own in sums.items() if not own.values or own.is_nameable(sum(own.values.values()))}
+        return total.told({name for name in total.watchlist if name in few or name in named}, {}, {})
 
     def told(self, named: Container[str], settled: Watchlist, earlier: Watchlist) -> "CategoryHistory":
         """Return what may leave this process.

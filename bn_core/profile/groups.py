@@ -151,9 +151,9 @@ class Groups:
             return profile.with_sample(self._sample_of(group), *kinds)
         return profile.with_sample(self._sample_of(group)).having(self.categories.get(int(self.starts[group])))
 
-    def relations(self, group: int) -> Relations | None:
-        sample = self._sample_of(group)
-        return Relations.of_sample(sample, Profile.of(int(self.rows[group]))) if len(sample) else None
+    def of_rows(self, group: int) -> Profile:
+        """Return the parts that need whole rows."""
+        return Profile.of(int(self.rows[group])).with_sample(self._sample_of(group), Relations, Copies)
 
     def shard(self, group: int, samples: int | None = None) -> Shard:
         moments, sample, points = Moments(self.moments[group]), self._sample_of(group), None

@@ -11,7 +11,6 @@ from bn_core.profile.groups import ANY
 from bn_engine.catalog.draft import Draft
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
-from bn_engine.monitor.checks.repeated import digest_of
 from bn_engine.monitor.live.deliveries import Delivery
 from bn_engine.operations.alarms import locked_deliveries
 from bn_engine.operations.measured_table import MeasuredTable
@@ -27,7 +26,7 @@ class Checked(NamedTuple):
 
 
 def check(core: Core, name: str, table: MeasuredTable, at: float | None) -> Write[Checked]:
-    """The table's history has one step, whose start is of no account."""
+    """Judge a table as a delivery. Its history has one step, whose start is ignored."""
     history = table.history
     if history is None or history.first != history.last or ANY not in history.keys:
         raise InvalidInput("invalid_value", "a delivery is a table with one step, as a whole and perhaps by key")
@@ -46,8 +45,7 @@ def check(core: Core, name: str, table: MeasuredTable, at: float | None) -> Writ
             draft.set_alarm(replace(settings, has_deliveries=True))
         told = rows.get(Categories)
         whole = rows.without(Categories).having(told and Categories.of(told.counts(), settings.watchlist))
-        digest = digest_of(whole, with_categories=True) ^ len(by_key)
-        delivery = Delivery(settings.step_start(now if at is None else at), now, digest, layer.lineage, whole, by_key)
+        delivery = Delivery(settings.step_start(now if at is None else at), now, layer.lineage, whole, by_key)
         judged = locked_deliveries(core, session, draft.head).judge(delivery)
         found = (incidents.read(session, each) for each in judged.incidents)
         return Checked(judged.unusual, judged.start, judged.rows.rows, [*filter(None, found)])

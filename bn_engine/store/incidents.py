@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+from bn_core.names import key_of, matches
 from bn_engine.store.database import Row, Session, run_for_each
 
 _END = (
@@ -45,6 +47,7 @@ class Filter(NamedTuple):
     after: tuple[int, str] | None = None  # the start and id of the last one on the page before
     name: str | None = None
     key_label: str | None = None  # the last part of a key's layer name
+    text: str = ""  # that is in the name, or in that of the feed
 
 
 def write(session: Session, incidents: Sequence[tuple[StoredIncident, dict[str, Any]]]) -> None:
@@ -52,7 +55,8 @@ def write(session: Session, incidents: Sequence[tuple[StoredIncident, dict[str, 
     session.run_many(
         "INSERT INTO bn_incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?, ?, ?, ?) "
         "ON CONFLICT (id) DO UPDATE SET state = excluded.state, ends_at = excluded.ends_at, "
-        "ended_by = excluded.ended_by, details = excluded.details, evidence = excluded.evidence "
+        "ended_by = excluded.ended_by, details = excluded.details, evidence = excluded.evidence, "
+        "what = excluded.what "  # it changes only if another delivery has replaced the one that opened it
         "WHERE bn_incidents.ends_at IS NULL",
         [
             (
@@ -99,8 +103,18 @@ def search(session: Session, wanted: Filter, limit: int) -> list[StoredIncident]
         conditions.append(("(starts_at, id) < (?, ?)", list(wanted.after)))
     where = " AND ".join(sql for sql, _ in conditions) or "1 = 1"
     values = [value for _, own in conditions for value in own]
-    sql = f"SELECT {_COLUMNS} FROM bn_incidents WHERE {where} ORDER BY starts_at DESC, id DESC LIMIT ?"
-    return [StoredIncident.of(row) for row in session.run(sql, [*values, limit])]
+    rest = f"FROM bn_incidents WHERE {where} ORDER BY starts_at DESC, id DESC"
+    if not wanted.text:
+        return [StoredIncident.of(row) for row in session.run(f"SELECT {_COLUMNS} {rest} LIMIT ?", [*values, limit])]
+    rows = session.run(f"SELECT id, name, kind, label {rest}", values)  # a key's label is encoded, so SQL cannot tell
+    titles = ((id, name, key_of(label) if kind == "key" else label) for id, name, kind, label in rows)
+    found = (id for id, *own in titles if matches(wanted.text, *own))
+    return [*filter(None, (read(session, id) for id in islice(found, limit)))]
+
+
+def open_feeds(session: Session) -> list[Row]:
+    """Return the name, the kind and the label of each open incident."""
+    return session.run("SELECT name, kind, label FROM bn_incidents WHERE ends_at IS NULL")
 
 
 def open_counts(session: Session) -> dict[str, int]:

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from bn_core.profile.categories import LONGEST_VALUE, MOST_CATEGORIES, MOST_VALUES, Categories, Watchlist, watchlist_of
-from bn_core.profile.relations import MOST_RELATED, POINTS, Relations
+from bn_core.profile.relations import MOST_RELATED, POINTS, Copies, Relations
 from bn_engine.layers.config import StrictSchema
 from bn_engine.layers.state import MAX_COUNT
 
@@ -54,3 +54,12 @@ class RelationsBody(StrictSchema):
 
     def part(self) -> Relations:
         return Relations(self.rows, self.sampled, np.array(self.pairs, np.int8), np.array(self.points, np.float64))
+
+
+class CopiesBody(StrictSchema):
+    rows: Count = Field(ge=1)
+    seen: Count
+    estimate: float = Field(ge=0, allow_inf_nan=False)
+
+    def part(self) -> Copies:
+        return Copies(self.rows, self.seen, min(max(self.estimate, self.seen), self.rows))

@@ -25,7 +25,7 @@ from service.codecs.json_arrays import parsed_bytes
 from service.codecs.safetensors import SAFETENSORS, read_tensors
 from service.http.call import Call
 from service.schemas.shards import ShardBody
-from service.schemas.table_parts import CategoriesBody, RelationsBody
+from service.schemas.table_parts import CategoriesBody, CopiesBody, RelationsBody
 
 MEASURED_TABLE = {
     "requestBody": {
@@ -52,6 +52,7 @@ class _Head(StrictSchema):
     unchosen: list[NonNegativeInt] = Field(default=[], max_length=MAX_FEATURES, fail_fast=True)
     categories: CategoriesBody | None = None
     relations: RelationsBody | None = None
+    copies: CopiesBody | None = None
 
 
 def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
@@ -79,7 +80,7 @@ def read_table(call: Call, cache: Cache, name: str) -> MeasuredTable:
     groups = groups and replace(groups, categories=categories)
     table = MeasuredTable.of(head.config, Shard(**dict(head.whole)), groups, head.step)._replace(
         watchlist=head.categories.wanted() if head.categories else {},
-        parts=(categories.get(0), head.relations.part() if head.relations else None),
+        parts=(categories.get(0), *(each.part() for each in (head.relations, head.copies) if each)),
     )
     if (table.history is None) != (head.step is None):
         raise InvalidInput("invalid_value", "a table has a step if, and only if, some of its groups have a start")

@@ -56,9 +56,9 @@ def test_days_that_are_checked_one_by_one_get_the_backtests_verdicts(client, nam
     ("rows", "words"),
     [
         (day(36)[:150], "the rows have fallen"),
-        (pd.concat([day(36), day(100)]), "where the usual most is"),
+        (pd.concat([day(36), day(100)]), "the largest usual step had"),
         (pd.concat([day(36)] * 2), "copies of others"),
-        (day(35), "the rows are those of the step before"),
+        (day(35), "the rows are the same as in the step before"),
     ],
     ids=["half", "two days", "doubled", "yesterday's"],
 )
@@ -156,3 +156,60 @@ def test_a_delivery_that_fails_to_come_is_silent_until_the_next(client, http):
     assert (incident.delivery, incident.reasons) == (True, ["silent"])
     assert client.check(name, day(36)).unusual is False
     assert client.incident(incident.id).state == "ended"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_within_one_step_each_file_gets_its_own_verdict(client, name, fault):
+    good = day(35)
+    files = good, FAULTS[fault][0](good), good
+    assert [client.check(name, rows, at=date(35)).unusual for rows in files] == [False, True, False]
+
+
+@pytest.mark.parametrize("remedy", ["accept", "mute", "fit"])
+def test_a_remedy_lets_the_same_file_pass(client, name, remedy):
+    rows = day(35).assign(planned=lambda x: x.planned * 100)
+    [incident] = client.check(name, rows, at=date(35)).incidents
+    if remedy == "fit":
+        client.fit(name, trips(36).assign(planned=lambda x: x.planned * 100), **BY_DAY, replace=True)
+    else:
+        client.accept(incident.id) if remedy == "accept" else client.patch_alarm(name, muted=["planned"])
+    assert client.check(name, rows, at=date(35)).unusual is False
+    assert client.check(name, rows[1:], at=date(35)).unusual is False
+
+
+HISTORYS_FAULTS = {
+    "repeated": lambda number: day(number - 1).assign(when=date(number)),
+    "doubled": lambda number: pd.concat([day(number), day(number + 100).assign(when=date(number))]),
+    "copies": lambda number: FAULTS["copies"][0](day(number)),
+    "empty": lambda number: day(number).assign(carrier=None),
+    "stuck": lambda number: day(number).assign(email="nobody"),
+}
+
+
+@pytest.mark.parametrize("fault", HISTORYS_FAULTS)
+def test_one_bad_day_in_the_history_blinds_nothing(client, fault):
+    client.fit(name := unique_name(), pd.concat([trips(30), HISTORYS_FAULTS[fault](30), trips(4, first=31)]), **BY_DAY)
+    client.fit(name, trips(10, first=25).query("when.dt.day != 3"), **BY_DAY)  # nor does a fit that overlaps it
+    assert [client.check(name, day(number), at=date(number)).unusual for number in (34, 35)] == [False, False]
+    assert client.check(name, HISTORYS_FAULTS[fault](36), at=date(36)).unusual
+
+
+def test_a_category_that_the_deliveries_have_had_is_missed(client, name):
+    assert client.check(name, day(35).drop(columns="email"), at=date(35)).unusual is False
+    verdict = client.check(name, day(36).drop(columns=["email", "carrier"]), at=date(36))
+    assert [(each.name, each.reasons) for each in verdict.incidents[0].channels] == [("carrier", ["missing"])]
+
+
+def test_a_first_file_that_is_replaced_leaves_the_volume_as_it_was(client, name):
+    client.check(name, trips(6, first=35), at=date(35))
+    assert [
+        client.check(name, day(35), at=date(35)).unusual,
+        client.check(name, day(36)[:99], at=date(36)).unusual,
+    ] == [False, True]
+
+
+def test_a_pause_goes_by_the_clock(client, name):
+    client.patch_alarm(name, paused_until=datetime.now(UTC) + timedelta(hours=1))
+    assert client.check(name, day(35)[:99], at=date(35)).unusual is None
+    client.patch_alarm(name, paused_until=datetime.now(UTC) - timedelta(seconds=1))
+    assert client.check(name, day(35)[:99], at=date(35)).unusual

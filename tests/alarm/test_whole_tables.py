@@ -57,7 +57,7 @@ def test_a_fault_opens_one_incident_in_its_first_step_and_is_named(backtest, his
 def test_a_step_that_repeats_the_last_in_another_order_is_told(backtest, history):
     again = day(39).assign(when=date(40)).sample(frac=1, random_state=0)
     [incident] = backtest(history, again, trips(5, first=41))
-    assert incident["summary"] == "In trips.csv, the rows are those of the step before."
+    assert incident["summary"] == "In trips.csv, the rows are the same as in the step before."
 
 
 def test_two_columns_that_trade_places_within_their_ranges_are_named(backtest):
@@ -67,7 +67,10 @@ def test_two_columns_that_trade_places_within_their_ranges_are_named(backtest):
     is_swapped = table.when.dt.floor("D") == date(44)
     table.loc[is_swapped, ["planned", "actual"]] = table.loc[is_swapped, ["actual", "planned"]].to_numpy()
     [incident] = backtest(table)
-    assert (incident["reasons"], "below planned, and has never been" in incident["summary"]) == (["relation"], True)
+    assert (incident["reasons"], "below that of planned, and has never been" in incident["summary"]) == (
+        ["relation"],
+        True,
+    )
 
 
 def test_a_lasting_rename_is_accepted_and_the_column_stays_watched(backtest, history):
@@ -223,3 +226,32 @@ def test_personal_and_rare_values_are_nowhere(tmp_path, history):
         )  # it is not encoded
     everything = b"".join([*sent, *shown, *files, *((x.stdout + x.stderr).encode() for x in printed)])
     assert b"United" in everything and b"secret" not in everything.lower()
+
+
+@pytest.mark.parametrize("kind", ["in parts", "sparse", "few addresses", "later"])
+def test_text_that_may_be_personal_stays_private(client, history, kind):
+    number, name = (history.when - date(0)).dt.days, unique_name()
+    people = {
+        "in parts": "person " + (number * 25 + history.index % 25).astype(str),
+        "sparse": ("person " + history.index.astype(str)).where(history.index % 150 == 0),
+        "few addresses": "person" + (history.index % 5).astype(str) + "@example.org",
+        "later": "person " + (history.index % 5).astype(str),
+    }
+    table = history.assign(email=people[kind])
+    if kind == "later":
+        client.fit(name, history, **BY_DAY)
+    if kind == "in parts":
+        table = sum(summarize(own, **BY_DAY) for _, own in table.groupby(number))
+    client.fit(name, table, **BY_DAY)
+    common = client.alarm(name).common_values
+    assert (common["email"], len(common["carrier"])) == (None, 4)
+
+
+def test_a_local_layer_tells_of_copies_and_of_a_loose_column(client, history):
+    summary, rows = summarize(in_short_steps(history), time="when", step=2), day(40).drop(columns="when")
+    names = {fault: client.fit(unique_name(), summary).name for fault in ("copies", "shuffled")}
+    for fault, name in names.items():
+        with client.local(name) as layer:
+            layer.record(FAULTS[fault][0](rows))
+    for fault, name in names.items():
+        assert eventually(lambda name=name: client.incidents(name))[0].reasons == FAULTS[fault][1]

@@ -46,7 +46,7 @@ FAULTS = {
     "letter case": (
         lambda x: x.assign(carrier=x.carrier.str.lower()),
         ["mix", "new_values"],
-        "carrier has new values, such as 'ua', 'b6', '<b>ev</b>', in 9",
+        "carrier has new or rare values, such as 'ua', 'b6', '<b>ev</b>', in 9",
     ),
     "unknown": (lambda x: _in_some(x, "carrier", 5, "??"), ["new_values"], "such as '??', in 2"),
     "empty": (

@@ -12,7 +12,7 @@ import numpy as np
 from bn_core.names import key_of
 from bn_core.profile.profile import Profile
 from bn_engine.layers.config import LayerConfig
-from bn_engine.monitor.alarm.evidence import Course
+from bn_engine.monitor.alarm.evidence import Course, left_out_before
 from bn_engine.monitor.alarm.incident import Incident, Trouble
 from bn_engine.monitor.alarm.replay import Lessons
 from bn_engine.monitor.checks import CHECKS, listed_reasons
@@ -84,9 +84,12 @@ def evidence_document(subject: Subject, incident: Incident) -> dict[str, Any]:
     """Return what an incident's pictures are drawn from. Its channels are in the order of the incident's own."""
     evidence, step = incident.evidence, subject.settings.step
     if evidence is None:
-        return {"rows": [], "channels": []}
+        return {"left_out": None, "rows": [], "channels": []}
     courses = {course.channel: course for course in evidence.courses}
+    starts, cut = evidence.counts[:, 0].tolist(), left_out_before(evidence.counts)
+    gap = (starts[cut - 1] + step, starts[cut]) if cut else (0, 0)
     return {
+        "left_out": [*map(_time, gap)] if gap[0] < gap[1] else None,
         "rows": [
             step_document(start, start + step, rows, (usual, math.nan), is_short)
             for start, rows, usual, is_short in evidence.counts.tolist()
@@ -156,11 +159,12 @@ def _summary(subject: Subject, incident: Incident) -> str:
     for trouble in of_columns[:1]:
         fault, witness = trouble.faults[0], trouble.witness
         shown_by = f" for {witness.title}, as for most {witness.kind}s" if witness else ""
+        said = fault.channel, fault.detail if "relation" in fault.reasons else None
         others = {
             y.channel: None
             for x in of_columns
             for y in x.faults
-            if y.channel != fault.channel and not subject.has_sound_inputs
+            if y.channel not in said and not subject.has_sound_inputs
         }
         clauses.append(
             checks[fault.check].sentence(subject, fault) + shown_by + _others([subject.title(x or 0) for x in others])

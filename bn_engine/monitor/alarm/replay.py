@@ -17,7 +17,7 @@ from bn_core.profile.profile import Profile
 from bn_core.profile.quantiles import Quantiles
 from bn_engine.monitor.alarm.admission import MOST_FEEDS
 from bn_engine.monitor.alarm.timeline import Step, Timeline
-from bn_engine.monitor.judging.check import Verdict
+from bn_engine.monitor.judging.check import Joined, Verdict
 from bn_engine.monitor.judging.lineages import Fit
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP, Measures
 from bn_engine.monitor.judging.numbers import utc
@@ -163,13 +163,14 @@ def _lesson(subject: Subject, history: Groups, groups: Sequence[int]) -> Lesson 
     return lesson._replace(steps=_for_habits(history, [own for start, own in steps.items() if start not in faulty]))
 
 
-def _for_habits(history: Groups, steps: Sequence[list[int]]) -> list[Profile]:
-    """Return the profiles of the latest steps, of the largest, and of a sample of the others."""
+def _for_habits(history: Groups, steps: Sequence[list[int]]) -> list[Joined]:
+    """Return the latest steps, the largest ones, and a sample of the others."""
     lots = np.random.default_rng(0).random(len(steps))
     lots[-_LATEST_FOR_HABITS:] = 0
-    lots[np.argsort([history.rows[own].sum() for own in steps])[-1:]] = 0
+    lots[np.argsort([history.rows[own].sum() for own in steps])[-_LATEST_FOR_HABITS:]] = 0
     chosen = np.sort(np.argsort(lots, kind="stable")[:_MOST_FOR_HABITS]).tolist()
-    return [Profile.merged([*map(history.profile, steps[place])]).without(Quantiles) for place in chosen]
+    profiles = {int(history.starts[steps[x][0]]): Profile.merged([*map(history.profile, steps[x])]) for x in chosen}
+    return [Joined(start, profile.without(Quantiles)) for start, profile in profiles.items()]
 
 
 def _extent(history: Groups) -> str:

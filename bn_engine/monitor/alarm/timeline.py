@@ -93,7 +93,7 @@ class Timeline:
                     for each in incident.troubles
                     if each.until - each.since >= seconds and not each.calm_steps
                     if {"mean", "spread", "mix", "relation"} & {*each.latest_reasons}
-                    or each.faults[0].measure == "new_share"
+                    or each.faults[0].measure in ("rare_share", "new_share")
                     if "stuck" not in each.latest_reasons
                 ]
                 if lasting:

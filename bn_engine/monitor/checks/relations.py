@@ -10,7 +10,7 @@ import numpy as np
 from bn_core.arrays import Array, Flags
 from bn_core.profile.profile import Profile
 from bn_core.profile.relations import Relations
-from bn_engine.monitor.judging.check import Fault, Observation, Topic, TroubleFlags, Verdict
+from bn_engine.monitor.judging.check import Fault, Joined, Observation, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
 from bn_engine.monitor.judging.numbers import number
@@ -26,6 +26,7 @@ _ODD_STEPS, _STEPS_FOR_AN_ODD_ONE = 2, 50  # so many may have had less
 _BROKEN = 0.5  # it is broken once it has lost this share of its weakest,
 _ERRORS, _SHORT_HISTORY = 0.5, 8.0  # and so many standard errors, more after few steps.
 _SMALL_STEP_ERRORS = 3.0  # The weakest already shows the noise of the usual steps, but not that of a smaller one
+_SIGMAS = 3.0  # of its own steps, too. Two sensors' daily curves agree well on most days, and not at all on some
 _FEWEST_STEPS = 12  # in which both columns varied. A pair can follow one trend through a few by chance
 _SIZE = 10.0  # of a lost correlation of 1
 
@@ -41,18 +42,20 @@ class Ties(Habit):
     practice: Practice = field(default_factory=Practice)
     pairs: Packed = field(default_factory=_none)  # [3, P]: the two channels and the sign of each pair that may be tied
     weakest: Packed = field(default_factory=_none)  # [3, P], its lowest correlations times its sign, in ascending order
-    seen: Packed = field(default_factory=_none)  # [P], the steps in which both varied
+    sums: Packed = field(default_factory=_none)  # [3, P]: the steps in which both varied, their z, and its square
     noise: float = 0  # the mean standard error of those steps
 
-    def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
+    def faults(self, subject: Subject, step: Joined) -> Iterator[tuple[str, Fault]]:
         """A column has come loose if half of its ties are broken. A partner that has only that to show is left out."""
-        if not self.pairs.size or not self.practice.is_enough or (part := _measured(profile)) is None:
+        if not self.pairs.size or not self.practice.is_enough or (part := _measured(step.profile)) is None:
             return
-        (one, other, sign), usual = self.pairs, self._usual()
+        (one, other, sign), usual, seen = self.pairs, self._usual(), self.sums[0]
+        mean, squares = self.sums[1:] / np.maximum(seen, 1)
         now = part.correlations()[one, other] * sign
-        is_tied = (usual >= _TIED) & (self.seen >= max(_FEWEST_STEPS, self.practice.steps / 2)) & ~np.isnan(now)
+        is_tied = (usual >= _TIED) & (seen >= max(_FEWEST_STEPS, self.practice.steps / 2)) & ~np.isnan(now)
         noise, errors = _noise(part), _ERRORS + _SHORT_HISTORY / math.sqrt(self.practice.steps)
         is_sure = _evened(usual) - _evened(now) > errors * noise + _SMALL_STEP_ERRORS * max(noise - self.noise, 0)
+        is_sure &= _evened(now) < mean - _SIGMAS * np.sqrt(np.maximum(squares - mean**2, 0))
         is_broken = is_tied & is_sure & (now < _BROKEN * usual) & ~self._involve(subject.muted)
         if not is_broken.any():
             return
@@ -66,19 +69,19 @@ class Ties(Habit):
                 pair, partner = own[usual[own].argmax()], partners[usual[own].argmax()]
                 yield TIES.name, _fault(channel, int(partner), int(sign[pair]), float(now[pair]), float(usual[pair]))
 
-    def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
-        if (self.practice.steps and not self.pairs.size) or (part := _measured(profile)) is None:
+    def learn(self, subject: Subject, step: Joined, troubled: TroubleFlags, is_live: bool) -> None:
+        if (self.practice.steps and not self.pairs.size) or (part := _measured(step.profile)) is None:
             return
         if not self.practice.steps:
             one, other = np.triu_indices(len(part.points), 1)
             self.pairs = np.array([np.tile(one, 2), np.tile(other, 2), np.repeat([1, -1], len(one))], np.int8)
-            self.weakest, self.seen = np.ones((1 + _ODD_STEPS, 2 * len(one))), np.zeros(2 * len(one))
+            self.weakest, self.sums = np.ones((1 + _ODD_STEPS, 2 * len(one))), np.zeros((3, 2 * len(one)))
         correlations = part.correlations()[self.pairs[0], self.pairs[1]] * self.pairs[2]
         is_troubled = self._involve(troubled[TIES.name] | troubled["values"] | troubled["gaps"])
         is_learnt = ~np.isnan(correlations) & ~is_troubled
         self.weakest = np.sort([*self.weakest, np.where(is_learnt, correlations, 1)], axis=0)[:-1]
-        self.seen = self.seen + is_learnt
-        self.practice.count(subject, now)
+        self.sums = self.sums + np.where(is_learnt, _evened(correlations) ** np.arange(3)[:, np.newaxis], 0)
+        self.practice.count(subject, step.start, is_live)
         self.noise += (_noise(part) - self.noise) / self.practice.steps
         self._keep(self.weakest[-1] >= _TIED)
 
@@ -94,7 +97,7 @@ class Ties(Habit):
         return np.asarray(np.isin(self.pairs[:2], np.flatnonzero(channels)).any(axis=0))
 
     def _keep(self, kept: Flags) -> None:
-        self.pairs, self.weakest, self.seen = self.pairs[:, kept], self.weakest[:, kept], self.seen[kept]
+        self.pairs, self.weakest, self.sums = (table[:, kept] for table in (self.pairs, self.weakest, self.sums))
 
 
 class PairCheck(HabitCheck):

@@ -1,24 +1,24 @@
 """Far more rows than usual are copies of each other, or a step has the very rows of an earlier one."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 import xxhash
 
-from bn_core.profile.categories import Categories
 from bn_core.profile.profile import Profile
 from bn_core.profile.relations import Copies
-from bn_engine.monitor.judging.check import Fault, Observation, Topic, TroubleFlags, Verdict
-from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice
+from bn_engine.monitor.judging.check import Fault, Joined, Observation, Topic, TroubleFlags, Verdict
+from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice, far_above_the_rest
 from bn_engine.monitor.judging.numbers import at_most, percent
 from bn_engine.monitor.judging.spans import Span
 from bn_engine.monitor.judging.subject import FeedId, Subject
 from bn_engine.monitor.judging.values import Values
 
 _REMEMBERED = 16  # steps
+_SPARED = 8  # steps, so that a daily file may repeat on every weekend
 _DIGITS = 1e6  # of a mean, in σ. The order of the rows changes only the last bits
 _FEWEST_COPIES = 8  # within the sample
 _LEAST_SHARE = 0.15  # of the rows must be copies, beyond the greatest earlier share
@@ -33,57 +33,65 @@ REPEATED = _RepeatedTopic("repeated", "repeated")
 
 
 @np.errstate(all="ignore")
-def digest_of(profile: Profile, with_categories: bool = False) -> int:
+def digest_of(profile: Profile) -> int:
     """Return a hash of a step's moments, whatever the order of its rows."""
     moments = profile.moments
     sigma = np.sqrt(moments.var)
     varies = sigma > np.abs(moments.mean) / _DIGITS**2
     levels = np.where(varies, np.rint(moments.mean / sigma * _DIGITS) + 0.0, moments.mean.astype(np.float32))
     table = np.array([moments.count, levels, np.where(varies, sigma, 0)], np.float32)
-    counts = part.counts() if with_categories and (part := profile.get(Categories)) else {}
-    words = sorted((name, own.missing, sorted(own.values.items())) for name, own in counts.items())
-    return xxhash.xxh3_64_intdigest(table.tobytes() + ascii(words).encode(), profile.rows)
+    return xxhash.xxh3_64_intdigest(table.tobytes(), profile.rows)
 
 
 @dataclass
 class Originality(Habit):
     practice: Practice = field(default_factory=Practice)
-    digests: list[int] = field(default_factory=list)
-    steps_repeat: bool = False  # as those of a fixed list of things do
+    digests: dict[int, int] = field(default_factory=dict)  # of the latest steps, by their starts
+    spared: int = 0  # the steps that may still repeat, since a usual one has. Those of a fixed list of things do
     copies: Span = field(default_factory=Span)
     rows: int = 0  # the most so far. In a larger step, more rows meet their like by chance
     latest: tuple[bool, float] = (False, 0)  # whether the last step repeated, and its copies, in case they are accepted
 
-    def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
+    def faults(self, subject: Subject, step: Joined) -> Iterator[tuple[str, Fault]]:
         if not self.practice.is_enough:
             return
-        part = profile.get(Copies)
-        if not self.steps_repeat and (digest := digest_of(profile)) in self.digests:
-            steps_ago = self.digests[::-1].index(digest) + 1
+        part = step.profile.get(Copies)
+        if not self.spared and (earlier := self._original_of(step)) is not None:
+            steps_ago = (step.start - earlier) // subject.settings.step
             yield REPEATED.name, Fault("repeated", None, ["repeated"], "steps", 1, 0, _SIZE, detail=steps_ago)
         elif part and self._are_too_many(part):
             share, most = part.share, self.copies.high
             yield REPEATED.name, Fault("repeated", None, ["repeated"], "copies", share, 0, _SIZE * share, 0, most)
 
-    def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
-        part, digest = profile.get(Copies), digest_of(profile)
-        self.latest = digest in self.digests, part.share if part else 0
-        self.digests = [*self.digests, digest][-_REMEMBERED:]
+    def expect(self, subject: Subject, history: Sequence[Joined]) -> set[int]:
+        digests, parts = [digest_of(step.profile) for step in history], (step.profile.get(Copies) for step in history)
+        repeats = [float(digest in digests[:place][-_REMEMBERED:]) for place, digest in enumerate(digests)]
+        return far_above_the_rest(repeats, 0) | far_above_the_rest([x.share if x else 0 for x in parts], _LEAST_SHARE)
+
+    def learn(self, subject: Subject, step: Joined, troubled: TroubleFlags, is_live: bool) -> None:
+        part = step.profile.get(Copies)
+        self.latest = self._original_of(step) is not None, part.share if part else 0
+        self.digests = dict([*self.digests.items(), (step.start, digest_of(step.profile))][-_REMEMBERED:])
         if not troubled:
-            self.rows = max(self.rows, profile.rows)
-            self.practice.count(subject, now)
-            self._take_latest(part.weight if part else profile.rows)
+            self.rows = max(self.rows, step.profile.rows)
+            self.practice.count(subject, step.start, is_live)
+            self._take_latest(part.weight if part else step.profile.rows)
 
     def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
         if REPEATED.name in troubles:
             self._take_latest(math.inf)
+
+    def _original_of(self, step: Joined) -> int | None:
+        """Return the start of the latest earlier step that has the same rows."""
+        digest = digest_of(step.profile)
+        return max((start for start, own in self.digests.items() if own == digest and start < step.start), default=None)
 
     def _are_too_many(self, part: Copies) -> bool:
         are_many = part.seen >= _FEWEST_COPIES and part.share > self.copies.high + _LEAST_SHARE
         return are_many and self.copies.is_exceeded_by(part.share / max(part.rows / self.rows, 1), part.weight)
 
     def _take_latest(self, rows: float) -> None:
-        self.steps_repeat |= self.latest[0]
+        self.spared = _SPARED if self.latest[0] else max(self.spared - 1, 0)
         self.copies.take(self.latest[1], rows)
 
 
@@ -105,13 +113,9 @@ class RepeatedCheck(HabitCheck):
             for finding in own:
                 finding.found = []
 
-    def forget_steps(self) -> None:
-        for habit in self.by_lineage.values():
-            habit.digests = []
-
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
         if fault.measure == "steps":
-            earlier = "the step" if fault.detail == 1 else f"{fault.detail:.0f} steps"
-            return f"the rows are those of {earlier} before"
+            earlier = "in the step before" if fault.detail == 1 else f"{fault.detail:,.0f} steps ago"
+            return f"the rows are the same as {earlier}"
         return f"{percent(fault.seen)} of the rows are copies of others, up from {at_most(fault.high)}"

@@ -14,7 +14,7 @@ from bn_core.arrays import Array, Floats
 from bn_core.profile.profile import Profile
 from bn_core.profile.relations import Relations
 from bn_engine.monitor.checks.relations import PairCheck
-from bn_engine.monitor.judging.check import Fault, Topic, TroubleFlags
+from bn_engine.monitor.judging.check import Fault, Joined, Topic, TroubleFlags
 from bn_engine.monitor.judging.habits import Habit, Practice
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.judging.subject import Subject
@@ -38,8 +38,8 @@ class Order(Habit):
     pairs: Packed = field(default_factory=lambda: np.empty((2, 0), np.int8))  # the higher and the lower channel
     gaps: Packed = field(default_factory=lambda: np.empty((4, 0)))  # between their medians, over the steps so far
 
-    def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
-        steps, medians = self.practice.steps, _medians(profile)
+    def faults(self, subject: Subject, step: Joined) -> Iterator[tuple[str, Fault]]:
+        steps, medians = self.practice.steps, _medians(step.profile)
         if not self.pairs.size or not self.practice.is_enough or steps < _FEWEST_STEPS or medians is None:
             return
         now, mean = medians[self.pairs[0]] - medians[self.pairs[1]], self.gaps[_SUM] / steps
@@ -52,8 +52,8 @@ class Order(Habit):
             yield ORDER.name, Fault("swaps", higher, ["relation"], "gap", *numbers, detail=lower)
 
     @np.errstate(all="ignore")
-    def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
-        if troubled or (self.practice.steps and not self.pairs.size) or (medians := _medians(profile)) is None:
+    def learn(self, subject: Subject, step: Joined, troubled: TroubleFlags, is_live: bool) -> None:
+        if troubled or (self.practice.steps and not self.pairs.size) or (medians := _medians(step.profile)) is None:
             return
         if not self.practice.steps:
             rising = np.argsort(medians).astype(np.int8)
@@ -63,7 +63,7 @@ class Order(Habit):
         gap = np.where(np.isnan(gap), self.gaps[_SUM] / self.practice.steps, gap)
         least, most, total, squares = self.gaps
         self.gaps = np.array([np.minimum(least, gap), np.maximum(most, gap), total + gap, squares + gap**2])
-        self.practice.count(subject, now)
+        self.practice.count(subject, step.start, is_live)
         self._keep(self.gaps[_LEAST] >= 0)
 
     def accept(self, subject: Subject, troubles: TroubleFlags) -> None:
@@ -92,7 +92,7 @@ class SwapCheck(PairCheck):
     @classmethod
     def sentence(cls, subject: Subject, fault: Fault) -> str:
         column, partner = subject.title(fault.channel or 0), subject.title(int(fault.detail))
-        return f"{column} is {number(-fault.seen)} below {partner}, and has never been below it before"
+        return f"the median of {column} is {number(-fault.seen)} below that of {partner}, and has never been below it"
 
 
 def _medians(profile: Profile) -> Floats | None:

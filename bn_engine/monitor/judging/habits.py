@@ -19,6 +19,7 @@ from bn_engine.monitor.judging.check import (
     Check,
     Fault,
     Finding,
+    Joined,
     Observation,
     TroubleFlags,
     Verdict,
@@ -26,6 +27,7 @@ from bn_engine.monitor.judging.check import (
 from bn_engine.monitor.judging.subject import Subject
 from bn_engine.tuning import TUNING
 
+_STEPS_FOR_A_FAULT = 25  # a history may have one fault, and one more for so many steps
 _MOST_LINEAGES = 4  # those that have served last
 
 
@@ -36,11 +38,11 @@ class Practice:
     steps: int = 0
     since: int | None = None  # None once it is enough
 
-    def count(self, subject: Subject, now: int | None) -> None:
-        """Count a step. A history's steps have no `now`, and are enough."""
-        self.since = now if not self.steps or now is None else self.since
+    def count(self, subject: Subject, start: int, is_live: bool) -> None:
+        """Count a step. A history's steps are enough, however short their time."""
+        self.since = None if not is_live else self.since if self.steps else start
         self.steps += 1
-        is_long = self.since is not None and now is not None and now - self.since >= subject.settings.learning
+        is_long = self.since is not None and start - self.since >= subject.settings.learning
         if is_long and self.steps >= TUNING.learning.fewest_live_steps:
             self.since = None
 
@@ -49,18 +51,25 @@ class Practice:
         return self.since is None and self.steps >= TUNING.learning.fewest_live_steps
 
 
+def far_above_the_rest(values: Sequence[float], margin: float) -> set[int]:
+    """Return the places of a history's few greatest values, where they lie by a margin beyond all the others."""
+    few, in_order = 1 + len(values) // _STEPS_FOR_A_FAULT, np.argsort(values)[::-1].tolist()
+    return {place for place in in_order[:few] if few < len(values) and values[place] > values[in_order[few]] + margin}
+
+
 class Habit(ABC):
     """What is usual for one check. It is a dataclass."""
 
     @abstractmethod
-    def faults(self, subject: Subject, profile: Profile) -> Iterator[tuple[str, Fault]]:
+    def faults(self, subject: Subject, step: Joined) -> Iterator[tuple[str, Fault]]:
         """Yield what is unusual in a step, each with its topic, the worst first."""
 
-    def expect(self, subject: Subject, history: Sequence[Profile]) -> None:  # noqa: B027
-        """Look over a whole history, before its steps are learnt one by one."""
+    def expect(self, subject: Subject, history: Sequence[Joined]) -> set[int]:
+        """Look over a whole history before it is learnt, and return the places of the steps that are its own faults."""
+        return set()
 
     @abstractmethod
-    def learn(self, subject: Subject, profile: Profile, troubled: TroubleFlags, now: int | None) -> None:
+    def learn(self, subject: Subject, step: Joined, troubled: TroubleFlags, is_live: bool) -> None:
         """Take a step for usual, except where it is troubled."""
 
     @abstractmethod
@@ -110,30 +119,26 @@ class HabitCheck(Check):
 
     def judge(self, step: Observation) -> Iterator[Breaches]:
         for rows in step.due if self.applies_to(step) else ():
-            yield self.breaches(step.subject, rows.start, rows.profile, rows.lineage)
-
-    def breaches(self, subject: Subject, start: int, profile: Profile, lineage: int) -> Breaches:
-        """Judge some rows, and change nothing."""
-        faults = self.by_lineage[lineage].faults(subject, profile) if lineage in self.by_lineage else ()
-        found = [(topic, x) for topic, x in faults if x.channel is None or not subject.is_muted(x.channel)]
-        return Breaches(self.name, subject, start, found, lineage)
+            faults = self.by_lineage[rows.lineage].faults(step.subject, rows) if rows.lineage in self.by_lineage else ()
+            found = [(topic, x) for topic, x in faults if x.channel is None or not step.subject.is_muted(x.channel)]
+            yield Breaches(self.name, step.subject, rows.start, found, rows.lineage)
 
     def learn(self, step: Observation, verdict: Verdict, troubled: TroubleFlags) -> None:
         for rows in step.due if self.applies_to(step) else ():
             habit = self.by_lineage.pop(rows.lineage, None) or self.habit()
-            habit.learn(step.subject, rows.profile, troubled, step.start)
+            habit.learn(step.subject, rows, troubled, is_live=True)
             self._keep(rows.lineage, habit)
 
     def accept(self, subject: Subject, acceptance: Acceptance) -> None:
         for lineage in self.by_lineage.keys() & acceptance.lineages:
             self.by_lineage[lineage].accept(subject, acceptance.troubles)
 
-    def teach(self, subject: Subject, steps: Sequence[Profile], lineage: int, adds_to: int | None) -> None:
+    def teach(self, subject: Subject, steps: Sequence[Joined], lineage: int, adds_to: int | None) -> None:
         """Learn a history's steps under a lineage, perhaps on top of what is usual under another."""
         habit = deepcopy(self.by_lineage[adds_to]) if adds_to in self.by_lineage else self.habit()
-        habit.expect(subject, steps)
-        for profile in steps:
-            habit.learn(subject, profile, TroubleFlags(), None)
+        faulty = habit.expect(subject, steps)
+        for step in (step for place, step in enumerate(steps) if place not in faulty):
+            habit.learn(subject, step, TroubleFlags(), is_live=False)
         self._keep(lineage, habit)
 
     def _keep(self, lineage: int, habit: Habit) -> None:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_core.arrays import Flags
-from bn_core.profile.profile import Profile
 from bn_engine.monitor.judging.blocks import Block, Memory, extended, in_equal_runs
 from bn_engine.monitor.judging.changes import Changes, Expectation, span_of
 from bn_engine.monitor.judging.check import Fault, Joined, Observation
@@ -36,7 +35,7 @@ class Lesson(NamedTuple):
     blocks: list[Block]
     faults: list[OwnFault]  # that were set aside
     track: Track  # where it left off
-    steps: Sequence[Profile] = ()  # for the checks that have habits, which only a whole feed is taught
+    steps: Sequence[Joined] = ()  # for the checks that have habits, which only a whole feed is taught
 
     @classmethod
     def of(cls, subject: Subject, blocks: Sequence[Block], track: Track) -> "Lesson":

@@ -4,13 +4,17 @@ Its stored timeline ends before the latest delivery, which is kept beside it and
 another delivery in the same step can take its place, and a late one can fill a step that had been found silent.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bn_core.errors import InvalidInput
+from bn_core.profile.categories import Categories, Counts
+from bn_core.profile.relations import Relations
 from bn_engine.catalog.cache import Cache
 from bn_engine.monitor.alarm.timeline import Step, Timeline
-from bn_engine.monitor.checks.repeated import RepeatedCheck
+from bn_engine.monitor.checks.repeated import digest_of
 from bn_engine.monitor.checks.surplus import Surplus
 from bn_engine.monitor.checks.volume import Volume
 from bn_engine.monitor.judging.check import Verdict
@@ -34,17 +38,31 @@ _SAMPLE_FACTOR = 4  # a first delivery with so many times the history's most row
 class Delivery:
     start: int  # of its step
     received_at: float
-    digest: int
     lineage: int
     rows: PackedProfile
     by_key: dict[str, PackedProfile] = field(default_factory=dict)
     unusual: bool | None = None
     incidents: list[str] = field(default_factory=list)
+    is_first: bool = False
     played_until: int | None = None  # the end of the stored timeline, once that has this delivery in it
 
-    def step(self) -> Step:
+    def step(self, uptime: float = 1) -> Step:
         keys = (Arrival(profile, key=key, lineage=self.lineage) for key, profile in self.by_key.items())
-        return Step(self.start, [Arrival(self.rows, lineage=self.lineage), *keys])
+        return Step(self.start, [Arrival(self.rows, lineage=self.lineage), *keys], uptime)
+
+    def looks(self) -> tuple[Any, ...]:
+        """Return all that a verdict rests on. A mended join has the same moments, but other relations."""
+        relations, categories = self.rows.get(Relations), self.rows.get(Categories)
+        counted = categories.counts().items() if categories else ()
+        counts = {name: (own.missing, own.values, own.repeats == own.neighbours) for name, own in counted}
+        keys = {key: digest_of(profile) for key, profile in self.by_key.items()}
+        return digest_of(self.rows), relations and relations.pairs.tolist(), counts, keys
+
+    def lacking(self, earlier: "Delivery") -> Categories | None:
+        """Return the categories that an earlier delivery had and this one has not, as missing in every row."""
+        before, own = ((x.rows.get(Categories) or Categories([])).counts() for x in (earlier, self))
+        lost = {name: Counts(self.rows.rows, self.rows.rows) for name in before.keys() - own.keys()}
+        return Categories.of(lost, dict.fromkeys(lost))
 
 
 _DELIVERIES = Packing[Delivery](Delivery, lambda record, _: record)
@@ -55,7 +73,9 @@ class Deliveries:
 
     def __init__(self, session: Session, reading: Reading, cache: Cache, live: Subject) -> None:
         self._session, self._reading, self._cache, self._live = session, reading, cache, live
-        self._subject = replace(live, identity=f"{live.identity} deliveries", is_delivered=True)
+        self._paused_until = live.settings.paused_until or 0  # by the clock, which a job's times need not follow
+        settings = replace(live.settings, paused_until=None)
+        self._subject = replace(live, identity=f"{live.identity} deliveries", settings=settings, is_delivered=True)
         self.timeline: Timeline = saving.load(session, reading, self._subject)
         packed = alarms.memory(session, self._subject.stored_as, *_LATEST)
         self.latest = None if packed is None else _DELIVERIES.unpack(packed)[0]
@@ -67,16 +87,21 @@ class Deliveries:
             raise InvalidInput(
                 "invalid_value", f"the last delivery was for the step at {utc(latest.start)}, and this one is earlier"
             )
-        if latest and (new.start, new.digest) == (latest.start, latest.digest):
-            return latest
-        if latest and new.start > latest.start:
+        if new.received_at < self._paused_until:
+            return new
+        if latest:
+            new.rows = new.rows.having(Categories.together([new.rows.get(Categories), new.lacking(latest)]))
+        replaces = latest if latest and new.start == latest.start else None
+        if replaces and new.looks() == replaces.looks():
+            return self._as_it_stands(replaces)
+        if not replaces:
             self.play(until=new.start)
-        elif not latest:
-            self._begin_with(new)
         self._learn_of_keys(new)
         self.timeline.mute(new.start)
         Changes.of(self._cache, self.timeline).store(self._session)
-        verdict = self._advance(new.step()).get(WHOLE)
+        is_counted = bool(replaces and replaces.played_until)  # an accept or a fit has made the replaced one final
+        new.is_first = not latest or bool(replaces and replaces.is_first and not is_counted)
+        verdict = self._deliver(new, uptime=not is_counted).get(WHOLE)
         found = {id: x for id, x in self.timeline.incidents.items() if any(y.until > new.start for y in x.troubles)}
         ranges = self.timeline.feeds[WHOLE].lineages.by_lineage.get(new.lineage) if verdict else None
         is_judged = bool(verdict and ranges and ranges.usual and verdict.has_judged(Lineages.name))
@@ -91,9 +116,10 @@ class Deliveries:
             return
         step, start = self._subject.settings.step, self.latest.played_until
         if start is None:
-            self._advance(self.latest.step())
+            self._deliver(self.latest)
             start = self.latest.start + step
-        for empty in range(start, until, step)[:_MOST_EMPTY_STEPS]:
+        resumed = start + math.ceil(max(self._paused_until - self.latest.received_at, 0) / step) * step
+        for empty in range(resumed, until, step)[:_MOST_EMPTY_STEPS]:
             self._advance(Step(empty, []))
         self.latest.played_until = max(start, until)
 
@@ -121,6 +147,17 @@ class Deliveries:
         if self.latest:
             self._keep(self.latest)
 
+    def _as_it_stands(self, delivery: Delivery) -> Delivery:
+        """A retry passes once someone has accepted, muted or fitted all that was unusual."""
+        stored = [*filter(None, (incidents.read(self._session, each) for each in delivery.incidents))]
+        is_settled = stored and all(each.ended_by in ("accepted", "muted", "relearnt") for each in stored)
+        return replace(delivery, unusual=False, incidents=[]) if is_settled else delivery
+
+    def _deliver(self, delivery: Delivery, uptime: float = 1) -> dict[FeedId, Verdict]:
+        if delivery.is_first:
+            self._begin_with(delivery)
+        return self._advance(delivery.step(uptime))
+
     def _advance(self, step: Step) -> dict[FeedId, Verdict]:
         """An incident that a replaced delivery has ended stays ended, so its troubles go on under a new id."""
         verdicts = self.timeline.advance(step)
@@ -132,7 +169,7 @@ class Deliveries:
         return verdicts
 
     def _store_incidents(self, now: int, ended_by: str) -> None:
-        """Those of a delivery that has been replaced, and of a silence that has been filled, end."""
+        """Store the timeline's incidents, and end the stored ones that it no longer has."""
         Changes.of(self._cache, self.timeline, incidents_only=True).store(self._session)
         going_on = {x.id(self._subject) for feed in self.timeline.feeds.values() for x in feed.docket.incidents}
         stored = incidents.search(self._session, incidents.Filter(name=self._subject.name, open_only=True), 1 << 30)
@@ -147,7 +184,6 @@ class Deliveries:
         if whole.state.last_step is not None and first.start < whole.state.last_step:  # it does not follow the history
             for ranges in whole.lineages.by_lineage.values():
                 ranges.track = Track()
-            whole.state.checks[RepeatedCheck.name].forget_steps()
 
     def _learn_of_keys(self, delivery: Delivery) -> None:
         """A key starts from what a fit has taught its live feed. Teaching both would double a large fit's work."""
