@@ -70,6 +70,12 @@ def covers(prefix: str, name: str) -> bool:
     return name.startswith(prefix) or prefix == f"{name}."
 
 
+def matches(text: str, *names: str) -> bool:
+    """Say whether a search finds any of these names: in any part of it, and in any letter case."""
+    wanted = text.strip().casefold()
+    return any(wanted in name.casefold() for name in names)
+
+
 def above(name: str) -> list[str]:
     """Return the name that this one lies directly under, if it has one."""
     return [name.rpartition(".")[0]] if "." in name else []

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from service.dashboard import routes as dashboard
+from service.dashboard.views import routes as dashboard_views
 from service.gateway.framework import refuse_invalid_request, skip_matching
 from service.gateway.pipeline import Gateway
 from service.http.routing import RouteTable
@@ -47,6 +48,7 @@ ROUTERS = [
         alarms,
         incidents,
         deliveries,
+        dashboard_views,
         keyed,
         streams,
         oip,

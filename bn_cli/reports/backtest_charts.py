@@ -23,7 +23,6 @@ from bn_engine.monitor.judging.values import Values
 
 MOST_COLUMNS = 100  # that a report charts
 
-_MOST_VALUES, _MOST_SHARES = 3, 12  # that are charted: of one category, and of all
 _MOST_POINTS = 1000  # of one chart: about one for each pixel
 _POINTS_IN_ALL = 12_000  # of the columns' charts. A point takes 200 bytes, and a ticket takes a few megabytes
 
@@ -72,18 +71,11 @@ class Mixes:
     def __init__(self, timeline: Timeline, first: int, end: int, span: int) -> None:
         check, self._subject = timeline.feeds[WHOLE].state.checks[CategoryCheck.name], timeline.subject
         self._habit = check.by_lineage[0]
-        pairs = [(rank, name, x) for name, own in self._habit.columns.items() for rank, x in enumerate(own.mix.common)]
-        chosen = sorted(each for each in pairs if each[0] < _MOST_VALUES)[:_MOST_SHARES]
-        self.values = [(name, value) for rank, name, value in pairs if (rank, name, value) in chosen]
+        self.values = self._habit.commonest()
         self.shares = Curve(first, end, span, len(self.values))
 
     def add(self, start: int, end: int, part: Categories | None, verdict: Verdict | None = None) -> None:
-        counts, table = part.counts() if part else {}, np.full((3, len(self.values)), np.nan)
-        for place, (name, value) in enumerate(self.values):
-            if name in counts and counts[name].present:
-                table[0, place] = counts[name].values.get(value, 0) / counts[name].present
-            if span := self._habit.columns[name].mix.shares.get(value):
-                table[1:, place] = span.low, span.high
+        table = self._habit.shares(self.values, part)
         faults = [fault for finding in verdict.findings for fault in finding.faults(MIX.name)] if verdict else []
         troubled = {self._subject.title(fault.channel or 0) for fault in faults}
         self.shares.add(start, end, table[0], table[1:], np.array([name in troubled for name, _ in self.values], bool))

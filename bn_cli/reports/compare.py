@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bn_cli.display import counted
+from bn_cli.reports.column_sentence import sentence
 from bn_cli.reports.page import Report
 from bn_cli.survey import Survey
 from bn_client import Client, Drift, NotFound, Shard
@@ -27,24 +28,24 @@ def compare_report(
 ) -> Report:
     """`verdicts` are the sentences that the command prints. The first is the report's heading."""
     columns = [row for row in _rows(drift, survey) if row["index"] not in survey.unchosen]
-    _add_pictures(client, arguments.name, arguments.snapshot, drift, survey.whole, columns[:_MOST_PICTURED])
+    _describe(client, arguments.name, arguments.snapshot, drift, survey.whole, columns[:_MOST_LISTED])
     troubled = {key: own for key, own in keys.items() if own and (own.drifted or own.unusual)}
     worst = {key: _rows(own, survey)[0] for key, own in troubled.items()}
     in_order = sorted(worst, key=lambda key: _rank(worst[key]))
     layers = (
         layers_by_key(arguments.name, [each.name for each in client.layers(f"{arguments.name}.")]) if troubled else {}
     )
-    for key in in_order[:_MOST_PICTURED]:
-        layer = layers[key]
-        _add_pictures(client, layer, arguments.snapshot, troubled[key], survey.shards_by_key[key], [worst[key]])
     key_rows = [worst[key] | {"title": f"{key}: {worst[key]['title']}"} for key in in_order]
+    for key, row in zip(in_order[:_MOST_PICTURED], key_rows, strict=False):
+        _describe(client, layers[key], arguments.snapshot, troubled[key], survey.shards_by_key[key], [row])
+    for row in key_rows[_MOST_PICTURED:]:
+        row["sentence"] = f"{row['title']}: {', '.join(row['reasons'] or row['unusual'])}."
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
     facts = [f"{arguments.file} was compared with the layer {arguments.name} at {now}.", *verdicts[1:]]
-    flagged = (row for row in [*columns, *key_rows] if row["reasons"] or row["unusual"])
-    findings = [f"{row['title']}: {', '.join(row['reasons'] or row['unusual'])}" for row in flagged]
-    notes = [*_limits(columns, "column"), *_limits(key_rows, "key"), *survey.left_out_lines()]
+    findings = [row["sentence"] for row in [*key_rows[:_MOST_LISTED], *columns[:_MOST_LISTED]]]
+    notes = [*_limits(columns, "column"), *_limits(key_rows, "key"), *survey.column_notes()]
     data = {"columns": columns[:_MOST_LISTED], "keys": key_rows[:_MOST_LISTED], "notes": notes}
-    return Report("report/compare.js", verdicts[0], bool(drift.unusual), facts, findings[:_MOST_LISTED], data)
+    return Report("report/compare.js", verdicts[0], bool(drift.unusual), facts, findings, data)
 
 
 def _rows(drift: Drift, survey: Survey) -> list[Row]:
@@ -58,8 +59,8 @@ def _rank(row: Row) -> tuple[bool, bool, float]:
     return not row["unusual"], not row["drifted"], -row.get("strength", 0)
 
 
-def _add_pictures(client: Client, layer: str, tag: str | None, drift: Drift, shard: Shard, rows: list[Row]) -> None:
-    """Give each row the file's quantiles, and the `reference` that they were compared with."""
+def _describe(client: Client, layer: str, tag: str | None, drift: Drift, shard: Shard, rows: list[Row]) -> None:
+    """Give each row its sentence. The first ones also get what a picture needs."""
     version = None if tag else drift.reference_version
     if drift.against == "baseline":
         try:
@@ -71,10 +72,12 @@ def _add_pictures(client: Client, layer: str, tag: str | None, drift: Drift, sha
         state = client.get(layer, snapshot=tag, version=version)
         moments = zip(state.running_mean, state.running_var, strict=True)
         references = [{"name": "Statistics", "mean": mean, "var": var, "missing_rate": None} for mean, var in moments]
-    for row in rows:
+    for place, row in enumerate(rows):
         points = shard.points[row["index"]] if shard.points is not None else None
-        row["quantiles"] = None if points is None or row["mean"] is None else list(points)
-        row["reference"] = references[row["index"]]
+        quantiles, reference = None if points is None or row["mean"] is None else list(points), references[row["index"]]
+        row["sentence"] = sentence(row, quantiles, reference)
+        if place < _MOST_PICTURED:
+            row |= {"quantiles": quantiles, "reference": reference}
 
 
 def _limits(rows: list[Row], noun: str) -> Iterator[str]:

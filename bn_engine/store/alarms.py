@@ -165,6 +165,12 @@ def footprints(session: Session, name: str, kind: str, label: str) -> list[bytes
     return [bytes(footprint) for (footprint,) in rows]
 
 
+def sources_and_keys(session: Session, first: str, last: str) -> list[Row]:
+    """Return the name, kind, label and state of those feeds, for the alarms between two names."""
+    sql = "SELECT name, kind, label, state FROM bn_feeds WHERE name >= ? AND name <= ? AND kind IN ('source', 'key')"
+    return session.run(sql, [first, last])
+
+
 def feed_counts(session: Session, first: str, last: str) -> list[Row]:
     """Count the feeds of the alarms between two names. Each row has a name, a kind, a state and their number."""
     sql = "SELECT name, kind, state, COUNT(*) FROM bn_feeds WHERE name >= ? AND name <= ? GROUP BY name, kind, state"

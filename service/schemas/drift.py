@@ -29,10 +29,11 @@ class Channel(BaseModel):
 
 
 class ChannelDrift(Channel):
-    """The numbers are null for a channel without values in the window."""
+    """The traffic's numbers are null for a channel without values in the window."""
 
     mean: float | None
     var: float | None
+    serving: tuple[float, float] = Field(description="The running mean and variance of `reference_version`.")
     mean_shift: float | None
     std_ratio: float | None
     score: float | None
@@ -196,6 +197,7 @@ class HistoryPoint(BaseModel):
     var: list[float | None]
     band_scores: list[float | None] = Field(description="The worst score in each band of channels.")
     band_strengths: list[float] = Field(description="The greatest `strength` in each band; 0 where none is drifted.")
+    band_channels: list[int] = Field(description="The worst channel of each band.")
 
 
 class HistoryDocument(BaseModel):
@@ -213,6 +215,7 @@ def drift_document(report: Drift, window: int) -> dict[str, Any]:
     columns = {field: getattr(report.channels, field).tolist() for field in _NUMBERS}
     columns["reasons"] = [report.channels.reasons_of(c) if yes else [] for c, yes in enumerate(columns["drifted"])]
     columns["strength"] = report.channels.drifted_strength.tolist()
+    columns["serving"] = report.reference.state.table[:2].T.tolist()
     config, worst = report.layer.config, report.channels.culprit
     return {
         "window": window,
@@ -299,6 +302,7 @@ def history_document(
                 "var": point.channels.var,
                 "band_scores": point.band_scores,
                 "band_strengths": point.band_strengths,
+                "band_channels": point.band_channels,
             }
             for point in report.points
         ],

@@ -75,7 +75,7 @@ def expect_incidents(rows, incidents):
     expect(rows.locator(".badge")).to_have_text([incident["state"].title() for incident in incidents])
     for place, incident in enumerate(incidents):
         for time_of_day in (incident[field][11:19] for field in ("start", "end") if incident[field]):
-            expect(rows.nth(place).locator("small")).to_contain_text(time_of_day)
+            expect(rows.nth(place).locator(".sentence small")).to_contain_text(time_of_day)
 
 
 def fits_its_width(page):

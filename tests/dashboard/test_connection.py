@@ -1,8 +1,10 @@
 """The states around the pages: locked, empty, hung, disconnected and unavailable."""
 
 import os
+import resource
 import signal
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -30,8 +32,8 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatc
         expect(page.get_by_role("alert")).to_have_text("The server does not accept that key.")
         key.fill(" viewer ")
         held = []
-        page.route("**/v1/drift?*", lambda route: held.append(route), times=1)
-        with page.expect_request("**/v1/drift?*"):
+        page.route("**/v1/dashboard/overview?*", lambda route: held.append(route), times=1)
+        with page.expect_request("**/v1/dashboard/overview?*"):
             key.press("Enter")
         expect(page.get_by_role("button", name="Checking…")).to_be_disabled()
         held[0].continue_()
@@ -59,6 +61,8 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatc
         os.kill(server.process.pid, signal.SIGSTOP)
         expect(page.get_by_role("status")).to_have_text("Disconnected")
         expect(page.get_by_role("alert")).to_contain_text("the server does not answer. This is how things stood at")
+        page.get_by_role("link", name="1h").click()  # the picture stays, and so does its time
+        expect(page.get_by_role("alert")).to_contain_text("This is how things stood at")
         expect(page.locator("tbody tr")).to_have_count(50)
         assert fits_its_width(page)
         os.kill(server.process.pid, signal.SIGCONT)
@@ -76,22 +80,20 @@ def test_from_a_locked_empty_server_through_an_outage(page, tmp_path, monkeypatc
 
 def test_the_servers_own_explanation_is_shown(page, server):
     problem = {"code": "store_unavailable", "detail": "the store does not answer"}
-    page.route("**/v1/drift?*", lambda route: route.fulfill(status=503, json=problem))
+    page.route("**/v1/dashboard/overview?*", lambda route: route.fulfill(status=503, json=problem))
     page.goto(server.url)
     expect(page.get_by_role("status")).to_have_text("Unavailable")
     expect(page.get_by_role("alert")).to_contain_text("the store does not answer")
 
 
-def test_a_blind_monitor_does_not_look_healthy(page, server, new_layer):
-    layer = new_layer()
-    problem = {"code": "monitor_blind", "detail": "the disk is full"}
-    page.route("**/drift?*", lambda route: route.fulfill(status=503, json=problem))
-    page.route("**/v1/alarms?*", lambda route: route.fulfill(json=route.fetch().json() | {"blind": ["storing"]}))
-    page.goto(server.url)
-    expect(page.get_by_text("The monitor is blind, since storing traffic fails.")).to_be_visible()
-    expect(page.get_by_role("heading", level=1)).not_to_have_text("No open incidents")
-    expect(page.locator("tbody tr").first).to_be_visible()
-    page.goto(f"{server.url}/#/layers/{layer.name}")
-    expect(page.get_by_role("heading", name="Latest versions")).to_be_visible()
-    expect(page.get_by_text("The monitor is blind")).to_be_visible()
-    page.unroute_all(behavior="wait")
+def test_a_blind_monitor_does_not_look_healthy(page, tmp_path, rng):
+    with Server(tmp_path) as server:
+        layer = HttpLayer.create(server.http, 2000)
+        psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (1 << 16, resource.RLIM_INFINITY))
+        ok(layer.post("infer", rng.normal(size=(100, 2000))))
+        page.goto(server.url)
+        expect(page.get_by_text("The monitor is blind, since storing traffic fails.")).to_be_visible()
+        expect(page.get_by_role("heading", level=1)).to_have_text("The monitor is blind")
+        page.get_by_role("link", name=layer.name).click()
+        expect(page.get_by_role("heading", name="Latest versions")).to_be_visible()
+        expect(page.get_by_text("The monitor is blind")).to_be_visible()

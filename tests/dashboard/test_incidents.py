@@ -104,7 +104,7 @@ def test_an_incidents_page_proves_it_and_outlasts_its_layer(page, stage, go):
     expect(status(page)).to_have_text("Open")
     expect(tile(page, "Began").first).to_have_text(incident["start"][11:19])
     expect(card(page, "What to do").locator("p")).to_have_text([advice["text"] for advice in incident["advice"]])
-    seen, usual = rows_of(page, "Channels").locator(".number").all_inner_texts()
+    seen, usual = rows_of(page, "Channels").locator(".number").all_inner_texts()[:2]
     listed = incident["channels"][0]
     shown = [number(text) for text in (seen, *usual.split(" to "))]
     assert shown == pytest.approx([listed["seen"], *listed["usual"]], rel=1e-3)
@@ -152,10 +152,11 @@ def test_channels_are_muted_one_by_one_and_a_pause_ends_whatever_their_names(pag
     expect(rows_of(page, "Channels").get_by_role("link")).to_have_text(["-y"])
     paste(page, "--mute")
     expect(status(page)).to_have_text("Ended")
+    expect(card(page, "What to do")).to_contain_text("Its channel was muted. The fault may go on")
 
     stage.patch(table.name, paused_until=stage.now + 100 * 86_400)
     go(f"?model={table.name}")
-    expect(rows_of(page, "Layers and models")).to_contain_text([re.compile("Pausedpaused until .* 2 channels muted")])
+    expect(rows_of(page, "Layers and models")).to_contain_text(["Paused2 channels muted"])
     go(f"layers/{table.name}")
     expect(page.get_by_text(f"These channels are muted, and open no incident: {HOSTILE}, -y.")).to_be_visible()
     for scheme in ("light", "dark"):
@@ -206,7 +207,12 @@ def test_a_table_lists_its_keys_by_their_own_names_with_the_troubled_one_first(p
     expect(status(page)).to_have_text("Incident")
     expect_incidents(rows_of(page, "Incidents"), shops.incidents)
     rows_of(page, "Incidents").get_by_role("link").click()
-    expect(tile(page, "Where")).to_have_text([shops.name, "key Zürich"])
+    expect(tile(page, "Where")).to_have_text(["Zürich", f"key Zürich of {shops.name}"])
+    tile(page, "Where").get_by_role("link").click()
+    expect(heading(page)).to_have_text("Zürich")
+    expect(rows_of(page, "Columns")).to_contain_text([re.compile("x.*mean"), "y"])
+    go("?status=incident")
+    expect(rows_of(page, "Layers and models").locator("td:first-child a")).to_have_text([shops.name, "Zürich"])
 
 
 @pytest.mark.slow
@@ -225,7 +231,7 @@ def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage,
     expect_incidents(rows_of(page, "Incidents"), [spoilt, fog])
     page.get_by_role("link", name=fog["summary"]).click()
     expect(tile(page, "Ended").first).to_have_text(fog["end"][11:19])
-    expect(card(page, "What to do")).to_contain_text("Nothing. It lasted 20 min, and is over.")
+    expect(card(page, "What to do")).to_contain_text("Nothing. The traffic is as usual again.")
     tile(page, "Where").get_by_role("link").click()
     expect(page.get_by_label("Source", exact=True)).to_have_value("cam2")
     expect(card(page, "Traffic").locator(".strip")).to_be_visible()
@@ -242,6 +248,10 @@ def test_a_networks_fog_ends_and_its_bad_import_is_no_cameras_fault(page, stage,
         expect(status(page)).to_have_text("Ended")
 
     mend("--model", "m.1")
+    go(f"models/m?window=21600&until={int(stage.now)}")
+    expect(status(page)).to_have_text("Watching")
+    expect(page.locator(".section")).to_contain_text("of 3 layers differ")
+    expect(page.locator(".section")).not_to_contain_text("statistics are wrong")
     ok(stage.server.http.delete("/v1/models/m/snapshots/good"), 204)  # so each layer takes a command of its own
     for layer in ("m.1", "m.4"):
         site.layers[layer].running_mean += 2
@@ -257,7 +267,7 @@ def test_a_past_day_shows_its_silence_and_its_incident(page, stage, go):
     table.run(4)
     [incident] = table.incidents
     go(f"layers/{table.name}?window=86400")
-    expect(page.locator(".section .badge")).to_have_text("No traffic")
+    expect(page.locator(".section")).to_contain_text("No inference traffic in this window.")
     expect(card(page, "Traffic").locator(".strip")).to_be_hidden()
     page.get_by_label("Up to").fill(f"{incident['end'][:10]}T23:59")
     until = seconds(f"{incident['end'][:10]}T23:59Z")
@@ -267,8 +277,91 @@ def test_a_past_day_shows_its_silence_and_its_incident(page, stage, go):
     assert rows >= 800
     expect(card(page, "Traffic").locator(".strip")).to_be_visible()
     page.get_by_role("link", name="Now").click()
-    expect(page.locator(".section .badge")).to_have_text("No traffic")
+    expect(page.locator(".section")).to_contain_text("No inference traffic in this window.")
 
     page.get_by_role("link", name=incident["summary"]).click()
     reading = read_chart(page, "Rows in each step", *["ArrowLeft"] * 4)
     expect(reading).to_contain_text("Rows0Usual200Incidentsilent")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        (lambda stage, name: stage.patch(name, step=2 * stage.step), "made the alarm learn anew. The fault may go on"),
+        (lambda stage, name: stage.engine.commit(writes.delete(name)), "Nothing shows that the fault was mended."),
+        (lambda stage, name: stage.patch(name, paused_until=stage.now + 1e7), "this stays open even if it is mended"),
+    ],
+    ids=["new step", "deletion", "pause"],
+)
+def test_a_page_does_not_say_that_a_fault_is_over_when_it_is_not(page, stage, go, act, words):
+    table = Table(stage).learnt()
+    table.run(2, (40, 0))
+    [incident] = table.incidents
+    act(stage, table.name)
+    stage.skip(stage.step)
+    go(f"incidents/{incident['id']}")
+    expect(card(page, "What to do")).to_contain_text(words)
+
+
+@pytest.mark.slow
+def test_two_faults_in_one_feed_lead_to_each_other_and_a_long_one_marks_its_left_out_time(page, stage, go):
+    table = Table(stage, unique_name("Bulk.t"), source="Oslo").learnt()
+    table.run(110, (40, 0))
+    table.run(2, (40, 9))
+    later, earlier = table.incidents
+    go(f"incidents/{later['id']}")
+    rows_of(page, "Also open here").get_by_role("link").click()
+    expect(heading(page)).to_have_text(earlier["summary"])
+    expect(page.locator(".chart .cut").first).to_contain_text("not shown")
+    for text, found in (("bulk", table.name), ("oslo", "Oslo")):
+        go(f"?q={text}")
+        expect(rows_of(page, "Layers and models").locator("td:first-child a")).to_have_text([found])
+    go("incidents?q=bulk")
+    expect_incidents(rows_of(page, "The newest first"), [later, earlier])
+
+
+@pytest.mark.slow
+def test_a_tally_counts_all_that_it_names_and_brings_them_into_view(page, stage, go):
+    team = unique_name("team")
+    tables = [Table(stage, f"{team}.t{number}") for number in range(7)]
+    stage.run(13, lambda: [table.send() for table in tables])
+    stage.run(2, lambda: [table.send((40 * (place < 3), 0)) for place, table in enumerate(tables)])
+    for table in tables:
+        refused(stage.server.http.post(f"/v1/layers/{table.name}/infer", json={"data": [[1]]}), 422)
+    page.set_viewport_size(PHONE)
+    go(f"?model={team}")
+    expect(heading(page)).to_have_text("3 open incidents")
+    page.get_by_role("link", name="7 refused").click()
+    rows = rows_of(page, "Layers and models")
+    expect(rows.locator(".badge")).to_have_text(["Incident"] * 3 + ["Refused"] * 4)
+    expect(rows.first).to_be_in_viewport()
+
+
+@pytest.mark.slow
+def test_a_tables_keys_go_back_with_it(page, stage, go):
+    shops = Shops(stage)
+    models = f"/v1/models/{shops.name}"
+    ok(stage.server.http.put(f"{models}/snapshots/good"), 201)
+    shops.run(13)
+    records = [{"shop": shop, "x": 9e4, "y": 5} for shop in SHOPS] * 50
+    ok(stage.server.http.post(f"{models}/observe?key=shop", json={"data": records}))
+    shops.run(2)
+    go(f"incidents/{shops.incidents[0]['id']}")
+    expect(heading(page)).to_contain_text("statistics")
+    paste(page, "rollback", in_a_shell=True)
+    shops.run(4)
+    assert {each["state"] for each in shops.incidents} == {"ended"}
+    assert stage.read(f"layers/{shops.name}.Rome")["running_mean"][0] < 200
+
+
+@pytest.mark.slow
+def test_a_model_that_runs_in_train_mode_is_told_so(page, stage, go):
+    site = Site(stage)
+    site.run(16)
+    site.run(2, altered={"m.1": "training"})
+    [incident] = stage.incidents_of("m")
+    go("models/m")
+    expect(rows_of(page, "Incidents")).to_contain_text(["train mode"])
+    rows_of(page, "Incidents").get_by_role("link").click()
+    expect(card(page, "What to do")).to_contain_text(incident["advice"][0]["text"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from bn_engine import Pin
+from bn_engine import Pin, writes
 from tests.dashboard.pages import (
     FEATURES,
     PHONE,
@@ -33,16 +33,16 @@ def followed(page):
     return card(page, "Channels").locator("tr.selected a")
 
 
-def test_it_shows_the_apis_numbers_and_both_commands_give_a_baseline(page, visit, new_layer, tmp_path):
+def test_it_shows_the_apis_numbers_and_its_command_gives_a_baseline(page, visit, new_layer, tmp_path):
     layer = new_layer(feature_names=FEATURES)
     ok(layer.put("state", {"running_mean": [0, 1e6, 0], "weight": [1, 1, 2.5], "bias": [0, 0, -0.75]}))
     ok(layer.put("snapshots/prod"), 201)
     serve(layer, [0, 1e6 - 3, 0.5])
     visit(layer)
     expect(status(page)).to_have_text("Learning")
-    expect(drift(page)).to_contain_text("Drifted2 of 3 channels drifted from the statistics, in 400 rows.")
+    expect(drift(page)).to_contain_text("2 of 3 channels differ from the statistics, in 400 rows.")
     expect(rows_of(page, "Channels").first.locator("td")).to_contain_text(
-        ["income", "Driftedmean", "3.00 σ", "0%", "−3.00 σ", "1.00×", "999997.00 ± 1.00", "1000000.00 ± 1.00"]
+        ["income", "mean", "3.00 σ", "0%", "−3.00 σ", "1.00×", "999997.00 ± 1.00", "1000000.00 ± 1.00"]
     )
     expect(rows_of(page, "Snapshots")).to_contain_text(["prod1"])
     running, live = (page.locator(f".chart .{kind} .line").bounding_box() for kind in ("running", "live"))
@@ -50,10 +50,6 @@ def test_it_shows_the_apis_numbers_and_both_commands_give_a_baseline(page, visit
     for label, reading in (("Weight", "tenureValue2.5"), ("Bias", "−0.75")):
         expect(read_chart(page, label, "ArrowLeft")).to_contain_text(reading)
 
-    paste(page, "curl", in_a_shell=True)
-    expect(drift(page)).to_contain_text("from the baseline")
-    ok(layer.http.delete(f"{layer.path}/baseline"), 204)
-    hurry(page)
     np.savetxt(tmp_path / "rows.csv", bell([0, 1e6 - 3, 0.5]), delimiter=",", header=",".join(FEATURES), comments="")
     paste(page, "bnserve baseline", tmp_path / "rows.csv")
     expect(drift(page)).to_contain_text("from the baseline")
@@ -104,7 +100,7 @@ def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, v
     serve(layer, [11, 0], 100, source="rome")
     serve(layer, [7, 0], 100, snapshot="old")
     visit(layer)
-    expect(drift(page)).to_contain_text(re.compile(r"Drifted source0 of 2 .* in 4,100 rows served by version 1\."))
+    expect(drift(page)).to_contain_text(re.compile(r"0 of 2 .* in 4,100 rows served by version 1\."))
     card(page, "Sources").get_by_role("link", name="rome").click()
     expect(rows_of(page, "Channels").first).to_contain_text("+1.00 σ")
     page.get_by_label("Source", exact=True).select_option("")
@@ -112,7 +108,7 @@ def test_a_source_or_a_pin_can_be_chosen_and_a_wrong_choice_is_explained(page, v
     expect(rows_of(page, "Channels").first).to_contain_text("+7.00 σ")
     for query, explanation in (
         ("channel=99", "There is no channel 99: they run from 0 to 1."),
-        ("source=paris", "No traffic in this window names the source paris. It has: oslo, rome (drifted)."),
+        ("source=paris", "No traffic in this window names the source paris. It has: oslo, rome."),
         ("pin=new", "No traffic in this window has the pin new."),
         ("window=77&chanel=1", "This part of the address means nothing here: window=77, chanel=1"),
         ("source=<b>'; rm", "No such name"),
@@ -165,7 +161,7 @@ def test_names_stay_text_show_where_they_differ_and_fit_a_phone(page, visit, new
     page.set_viewport_size(PHONE)
     visit(layer)
     expect(followed(page)).to_have_text(names[0])
-    expect(rows_of(page, "Channels").first.get_by_text("running 0.00 ± 1.00")).to_be_visible()
+    expect(rows_of(page, "Channels").first.get_by_text("serving 0.00 ± 1.00")).to_be_visible()
     labels = page.get_by_role("group", name="Drift by channel").locator("text[text-anchor=end]")
     expect(labels).to_contain_text(["_l", "_r", "서울"])
     assert all(label.evaluate("(text) => text.getBBox().x") >= 0 for label in labels.all())
@@ -206,8 +202,87 @@ def test_a_deleted_layer_says_so(page, visit, http, new_layer):
 
 
 @pytest.mark.slow
-def test_a_high_score_on_one_row_is_neither_steady_nor_drifted(page, new_layer, visit):
+def test_a_high_score_on_one_row_is_no_drift(page, new_layer, visit):
     layer = new_layer()
     ok(layer.post("infer", [100]))
     visit(layer)
-    expect(drift(page).locator(".badge")).to_have_text("Unconfirmed")
+    expect(drift(page)).to_contain_text("0 of 1 channel differ")
+
+
+def test_the_past_is_held_against_the_version_that_served_it(page, visit, new_layer, past):
+    layer = new_layer(feature_names=FEATURES)
+    ok(layer.put("snapshots/prod"), 201)
+    for minutes_ago, means in ((5, None), (3, [0, 0, 7]), (1, [0, 5, 0])):
+        if means:
+            past.at(60 * minutes_ago + 30).commit(writes.update(layer.name, writes.importing({"running_mean": means})))
+            past.engine.commit(writes.snapshot(layer.name, "prod", replace=True))
+        past.engine.cache.catch_up()
+        for pin in (Pin(), Pin("prod")):
+            past.at(60 * minutes_ago).infer(layer.name, bell([0, 0, 0]), pin)
+    past.engine.recorder.flush()
+    for pin in ("_none", "prod"):
+        for minutes_ago, version, differing, worst, serving in (
+            (5, 0, 0, None, "0.00 ± 1.00"),
+            (3, 1, 1, "tenure", "7.00 ± 1.00"),
+            (1, 2, 1, "income", "5.00 ± 1.00"),
+        ):
+            visit(layer, f"?window=60&pin={pin}&until={past.now - 60 * minutes_ago + 20}")
+            story = f"{differing} of 3 channels differ from the statistics, in 400 rows served by version {version}."
+            expect(drift(page)).to_contain_text(story)
+            expect(rows_of(page, "Channels").first.locator("td").last).to_have_text(serving)
+            if worst:
+                expect(followed(page)).to_have_text(worst)
+
+
+@pytest.mark.slow
+def test_a_link_keeps_the_channel_that_the_page_chose(page, visit, new_layer):
+    layer = new_layer(feature_names=FEATURES)
+    serve(layer, [0, 2, 0], source="oslo")
+    visit(layer)
+    expect(followed(page)).to_have_text("income")
+    copied = page.url
+    serve(layer, [0, 0, 9], source="rome")
+    page.get_by_label("Source", exact=True).select_option("rome")
+    expect(followed(page)).to_have_text("tenure")
+    of_rome = page.url
+    serve(layer, [30, 0, 0], source="rome")
+    for address, channel in ((copied, "income"), (of_rome, "tenure")):
+        page.goto("about:blank")
+        page.goto(address)
+        expect(followed(page)).to_have_text(channel)
+
+    for time in ("2020-01-01T10:00", "2020-01-01T10:30"):
+        page.get_by_label("Up to").fill(time)
+    expect(page.get_by_text("The traffic and drift below are of the past")).to_be_visible()
+    page.go_back()
+    expect(page).to_have_url(of_rome)
+    expect(page.get_by_label("Up to")).not_to_have_value(re.compile("2020"))
+
+
+@pytest.mark.slow
+def test_a_cell_of_a_wide_layer_opens_its_own_worst_channel(page, visit, new_layer, past):
+    layer = new_layer(256)
+    past.serve(layer, 120, bell(3 * (np.arange(256) == 1), 100))
+    past.serve(layer, 60, bell(9 * (np.arange(256) == 2), 100))
+    visit(layer)
+    expect(followed(page)).to_have_text("channel 2")
+    reading = read_chart(page, "Drift by channel", "ArrowLeft", "ArrowLeft", *["ArrowUp"] * 64)
+    expect(reading).to_contain_text("channel 1, the worst of 0")
+    page.keyboard.press("Enter")
+    expect(followed(page)).to_have_text("channel 1")
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_being_trained_keeps_its_headings(page, visit, new_layer):
+    layer, seen = new_layer(2), set()
+    serve(layer, [0, 0])
+    visit(layer)
+    expect(status(page)).to_have_text("Learning")
+    for _ in range(15):
+        ok(layer.post("train", bell([0, 0])))
+        serve(layer, [0, 0])
+        hurry(page)
+        ok(layer.post("train", bell([0, 0])))
+        page.wait_for_timeout(200)
+        seen.add(tuple(page.locator("main :is(h1, h2, th, .badge):visible").all_inner_texts()))
+    assert len(seen) == 1

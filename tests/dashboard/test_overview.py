@@ -49,11 +49,11 @@ def test_what_needs_action_leads_also_on_a_phone_and_each_page_agrees(page, serv
     ok(ruined.post("train", np.full((2, 1), 9e9)))
     page.set_viewport_size(PHONE)
     page.goto(f"{server.url}/#/models/{team}")  # it is no whole model, so it has no verdict of its own
-    expected = {"d-refused": "Refused", "e-ruined": "Do not promote", "b-net": "Learning"}
-    expected |= {"a-net": "Learning", "c-idle": "No traffic"}
+    expected = {"d-refused": "Refused", "e-ruined": "Do not promote", "a-net": "Learning"}
+    expected |= {"b-net": "Learning", "c-idle": "No traffic"}  # its drift does not move b-net up
     expect(names(page)).to_have_text([f"{team}.{name}" for name in expected])
     expect(table(page).locator("td:nth-child(2) .badge")).to_have_text([*expected.values()])
-    expect(table(page)).to_contain_text(["40 batches refused", "", "1 layer drifted"])
+    expect(table(page)).to_contain_text(["40 batches refused"])
     warnings = {"d-refused": "refused 40 batches for infer with 422", "e-ruined": "Do not promote the latest version"}
     for name, word in expected.items():
         page.get_by_role("link", name=f"{team}.{name}").click()
@@ -61,9 +61,9 @@ def test_what_needs_action_leads_also_on_a_phone_and_each_page_agrees(page, serv
         expect(page.locator(".callout.warning")).to_contain_text([warnings[name]] if name in warnings else [])
         page.go_back()
 
-    page.get_by_label("Status").select_option("Drifted")
+    page.get_by_label("Status").select_option("Refused")
     page.get_by_label("Find layers").fill("idle")
-    expect(page.get_by_text("No match has the status Drifted.")).to_be_visible()
+    expect(page.get_by_text("No match has the status Refused.")).to_be_visible()
     page.get_by_role("link", name="Show the 1 with another").click()
     expect(names(page)).to_have_text([idle.name])
 
@@ -76,11 +76,12 @@ def test_only_the_order_is_held_under_the_pointer_and_back_keeps_the_search(page
     expect(names(page)).to_have_text([first.name, second.name, doomed.name])
     table(page).first.hover()
     serve(second, [5, 0, 0])
+    refused(second.post("infer", [[1, 2]]), 422)
     ok(http.delete(doomed.path), 204)
     newcomer = new_layer(name=f"{team}-a")
     refused(newcomer.post("infer", [[1, 2]]), 422)
     expect(names(page)).to_have_text([newcomer.name, first.name, second.name])
-    expect(table(page)).to_contain_text(["Refused", "Steady", "Driftedage (mean) 5.00 σ"])
+    expect(table(page)).to_contain_text(["Refused", "Learning", "5.00 σage (mean)"])
     expect(page.get_by_text("The order is held")).to_be_visible()
     page.get_by_role("heading", level=1).hover()
     hurry(page)
@@ -101,7 +102,7 @@ def test_a_tap_holds_nothing(browser, server, new_layer, team):
         page = phone.new_page()
         page.goto(f"{server.url}/#/?model={team}")
         table(page).first.locator(".badge").tap()
-        serve(second, [5])
+        refused(second.post("infer", [[1, 2]]), 422)
         hurry(page)
         expect(names(page).first).to_have_text(second.name)
 
@@ -112,10 +113,10 @@ def test_a_models_drifted_source_leads_to_its_depth_and_its_layer(page, server, 
     run(http, team, np.zeros(5), 8000, source="cam1")
     run(http, team, [2, 1, 0.5, 0, 0], source="cam7")
     page.goto(f"{server.url}/#/?model={team}")
-    expect(names(page)).to_have_text([team, *(f"{team}.{path}" for path in PATHS)])
+    expect(names(page)).to_have_text([team, *(f"{team}.{path}" for path in PATHS), "cam1", "cam7"])
     table(page).first.get_by_role("link", name="cam7").click()
     expect(page.locator(".section")).to_contain_text("in 400 rows. The early layers have moved.")
-    expect(rows_of(page, "Sources")).to_have_text(["cam7Driftedinput0.70 σ400", "cam1Steady\u20130.00 σ8,000"])
+    expect(rows_of(page, "Sources")).to_have_text(["cam7Learning0.70 σ400", "cam1Learning0.00 σ8,000"])
     expect(card(page, "Layers").locator(".score")).to_have_text(["2.00 σ", "1.00 σ", "0.50 σ", "0.00 σ", "0.00 σ"])
     reading = read_chart(page, "Drift by layer", *["ArrowLeft"] * len(PATHS))
     expect(reading).to_have_text(f"{team}.stemLayer1Median2.00 σRows400")
@@ -132,4 +133,4 @@ def test_a_models_wrong_statistics_are_no_kind_of_fault_in_its_sources(page, ser
     assert ok(http.get(f"/v1/models/{team}/drift")).json()["kind"] == "statistics"
     page.goto(f"{server.url}/#/models/{team}")
     expect(page.locator(".section")).to_contain_text("statistics are wrong")
-    expect(rows_of(page, "Sources")).to_have_text(["cam1Drifted2.40 σ400"])
+    expect(rows_of(page, "Sources")).to_have_text(["cam1Learning2.40 σ400"])

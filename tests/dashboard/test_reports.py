@@ -1,6 +1,7 @@
 """The reports of `backtest -o` and `compare -o`, opened as files in Chromium and held against the commands' JSON."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -88,7 +89,7 @@ def test_a_backtest_leads_with_its_worst_incidents_and_draws_no_dots_without_roo
     table = sales(rng, 100, rows_a_day=100)
     day = (table.day - table.day.min()).dt.days
     table.loc[day.isin([50, 60, 70, 80, 97, 98, 99]), "price"] *= 100
-    table.loc[day.isin([40, 41, 42, 43]), "price"] *= 10
+    table.loc[day.isin([40, 41, 42, 43]), "price"] *= 10  # the longest, and the slightest
     table[(day > 2) | (table.index % 10 == 0)].to_parquet("sales.parquet")  # so the first steps are judged as one
     incidents = run("backtest", "sales.parquet", "--time", "day", "--step", "1d", status=3)["incidents"]
     page.set_viewport_size(PHONE)
@@ -128,7 +129,7 @@ def test_a_comparison_shows_each_column_and_the_troubled_key(page, run, open_rep
     expect(rows_of(page, "Columns").locator(".score")).to_have_text(
         [f"{c['score']:.2f} σ" for c in compared["channels"]]
     )
-    expect(rows_of(page, "Keys in trouble")).to_contain_text([f"<b>Oslo</b>: {HOSTILE}Driftedmissing"])
+    expect(rows_of(page, "Keys in trouble")).to_contain_text([f"<b>Oslo</b>: {HOSTILE} is missing in 100% of the rows"])
     expect(read_chart(page, "The values of <b>Oslo", "ArrowLeft")).to_have_text("MissingFile100%Baseline0%")
     expect(card(page, "price").locator(".density")).to_have_count(2)
 
@@ -138,8 +139,28 @@ def test_a_comparison_without_a_baseline_draws_the_statistics(page, run, open_re
     np.save("batch.npy", rng.normal([0, 3], 1, (500, 2)))
     run("compare", new_layer(2).name, "batch.npy", "--url", server.url, status=3)
     open_report()
-    expect(rows_of(page, "Columns").first).to_contain_text("1Driftedmean")
+    expect(rows_of(page, "Columns").first).to_contain_text("1 has moved from a mean of 0 to")
     expect(page.locator(".legend").first).to_have_text("statistics (bell curve from mean and σ)file")
+
+
+def test_a_comparison_names_a_leaked_code_on_a_phone_and_without_scripts(
+    page, run, open_report, rng, server, browser, tmp_path, capfd
+):
+    name, url, table = unique_name(), ("--url", server.url), sales(rng, 30).drop(columns=["day", "shop"])
+    table.to_parquet("normal.parquet")
+    assert main(["fit", name, "normal.parquet", *url]) == 0
+    capfd.readouterr()
+    table.assign(price=table.price.mask(table.index % 100 == 0, -999)).to_parquet("today.parquet")
+    run("compare", name, "today.parquet", *url, status=3)
+    page.set_viewport_size(PHONE)
+    open_report()
+    words = re.compile(r"price is -999 in about [\d.]+% of the rows, where 100 ± 10 is usual\.")
+    expect(page.get_by_text(words)).to_be_visible()
+    assert fits_its_width(page)
+    with browser.new_context(java_script_enabled=False) as viewer:
+        plain = viewer.new_page()
+        plain.goto((tmp_path / "report.html").as_uri())
+        assert words.search(plain.inner_text("main"))
 
 
 def test_a_report_that_cannot_be_made_leaves_nothing(tmp_path, capfd, monkeypatch):

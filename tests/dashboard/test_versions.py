@@ -32,7 +32,7 @@ def test_any_version_opens_and_any_two_compare(page, visit, new_layer):
     expect(card(page, "Channels").locator("tbody tr").first).to_contain_text("income2.00 σ3.00 ± 1.005.00 ± 1.00")
     expect(finding(page)).to_contain_text("Snapshot prod (version 3): import")
 
-    for end, shown in (("99", "Cannot open version 99"), ("21", "income differs most: 17.00 σ")):
+    for end, shown in (("99", "Cannot compare"), ("21", "income differs most: 17.00 σ")):
         page.get_by_label("To", exact=True).fill(end)
         page.keyboard.press("Enter")
         expect(headline(page)).to_have_text(shown)
@@ -53,11 +53,47 @@ def test_a_ruined_version_is_not_offered_for_promotion(page, visit, new_layer):
     serve(layer, [0], snapshot="prod")
     ok(layer.post("train", np.full((2, 1), 9e9)))
     visit(layer, "/versions?from=prod")
-    expect(page.locator(".callout")).to_contain_text(f"Do not promote the latest version of {layer.name}.")
+    expect(page.locator(".callout")).to_contain_text("Do not promote version 1.")
     expect(page.locator("pre")).to_contain_text(["rollback"])
     expect(page.locator("pre")).to_have_count(1)
+    visit(layer, "/versions?from=1&to=prod")  # in reverse
+    expect(finding(page)).to_contain_text("Version 1")
+    expect(page.locator("pre")).to_contain_text([f"rollback {layer.name} prod"])
+    expect(page.locator("pre")).to_have_count(1)
     paste(page, "rollback")
-    expect(page.locator(".callout")).to_have_count(0)
+    assert layer.document()["running_mean"] == [0]
+    expect(page.locator("pre")).to_have_count(0)
+
+
+def test_a_frozen_layer_is_offered_no_rollback(page, visit, new_layer):
+    layer = new_layer()
+    ok(layer.put("state", {"running_mean": [0.1]}))
+    ok(layer.patch(frozen=True))
+    visit(layer, "/versions?from=0")
+    expect(headline(page)).to_contain_text("differs most")
+    expect(page.locator("pre")).to_have_count(0)
+
+
+def test_a_part_of_a_model_or_a_table_leads_to_the_wholes_commands(page, server, http):
+    model, table = unique_name("net"), unique_name("shops")
+    publish(http, model)
+    ok(HttpLayer(http, f"{model}.stem").put("state", {"weight": [1, 2]}))
+    HttpLayer.create(http, name=table, feature_names=["x"], averaging="exact")
+    for level in (1, 2):
+        records = [{"shop": shop, "x": level + row} for shop in ("a", "b") for row in range(2)]
+        ok(http.post(f"/v1/models/{table}/observe?key=shop", json={"data": records}))
+        if level == 1:
+            ok(http.put(f"/v1/models/{table}/snapshots/prod"), 201)
+    for whole, part in ((model, f"{model}.stem"), (table, f"{table}.a"), (table, table)):
+        page.goto(f"{server.url}/#/layers/{part}/versions?from=prod")
+        expect(page.get_by_text(f"This belongs to {whole},")).to_be_visible()
+        expect(page.locator("pre")).to_have_count(0)
+    page.get_by_role("link", name=f"The snapshots of {table}").click()
+    page.get_by_label("From", exact=True).fill("prod")
+    page.keyboard.press("Enter")
+    expect(headline(page)).to_have_text("3 of 3 layers differ")
+    paste(page, "rollback")
+    assert [HttpLayer(http, f"{table}{key}").document()["running_mean"] for key in ("", ".a", ".b")] == [[1.5]] * 3
 
 
 def test_a_models_comparison_hides_no_change_on_a_phone_and_its_commands_work(page, server, http):
@@ -71,7 +107,7 @@ def test_a_models_comparison_hides_no_change_on_a_phone_and_its_commands_work(pa
     page.set_viewport_size(PHONE)
     page.goto(f"{server.url}/#/models/{model}/snapshots?from=prod&to=candidate")
     expect(headline(page)).to_have_text("3 of 5 layers differ")
-    for change in ("channel 1: γ 1 → −5", "baseline of version 1 → of version 2", "momentum 0.1 → 0.5"):
+    for change in ("channel 1: γ 1 → -5", "baseline of version 1 → of version 2", "momentum 0.1 → 0.5"):
         expect(page.get_by_text(change)).to_be_visible()
     paste(page, "snapshot")
     expect(headline(page)).to_have_text("No layer differs")

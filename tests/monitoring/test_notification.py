@@ -23,7 +23,7 @@ from service.metrics.exposition import Scrape
 from service.settings import Settings
 from tests.alarm.life import Life, Player
 from tests.alarm.moved_clock import World
-from tests.monitoring.prometheus import DEPLOY, Prometheus
+from tests.monitoring.prometheus import DEPLOY, GRAFANA_DASHBOARD, Prometheus
 from tests.support.api import HttpLayer, ok
 from tests.support.feeder import Feeder
 from tests.support.programs import eventually, free_port, require_program
@@ -106,6 +106,8 @@ def test_drift_pages_nobody_and_a_fault_is_notified_once_and_then_resolved(tmp_p
             [incident] = layer.incidents()
             assert alert["annotations"]["summary"] == "eta: {{ tip }} missing"
             assert alert["annotations"]["link"] == f"http://127.0.0.1:8000/#/incidents/{incident['id']}"
+            [table] = (panel for panel in GRAFANA_DASHBOARD["panels"] if panel["title"] == "What is open")
+            assert prometheus.values(table["targets"][0]["expr"]) == {(incident["id"], "eta", "{{ tip }} missing"): 1}
 
             feeder.make = day_and_night
             resolved = received.get(timeout=90)

@@ -59,7 +59,7 @@ def panel(stack, title, layer="narrow"):
     return [stack.keyed.values(expression) for expression in expressions]
 
 
-@pytest.mark.parametrize("title", QUERIES)
+@pytest.mark.parametrize("title", [x for x in QUERIES if x != "What is open"])  # test_notification.py has an incident
 def test_every_query_of_the_grafana_dashboard_returns_data(stack, title):
     for layer in ("narrow", "wide"):
         eventually(lambda layer=layer: all(panel(stack, title, layer)))

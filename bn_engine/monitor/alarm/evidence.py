@@ -108,6 +108,11 @@ class Evidence:
                 course.extend(verdicts[course.feed], end)
 
 
+def left_out_before(steps: Floats) -> int | None:
+    """Return the step before which a full table may lack some."""
+    return _FIRST_STEPS if len(steps) >= _FIRST_STEPS + _LAST_STEPS else None
+
+
 def _with_step(steps: Floats, step: Any) -> Floats:
     """Return a table with one more step. If it is full, the oldest after its beginning makes room."""
     if len(steps) >= _FIRST_STEPS + _LAST_STEPS:

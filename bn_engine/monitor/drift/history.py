@@ -37,6 +37,7 @@ class Point(NamedTuple):
     channels: Comparison
     band_scores: Floats
     band_strengths: Floats  # of the drifted channels
+    band_channels: list[int]  # the worst of each
 
 
 class DriftHistory(NamedTuple):
@@ -93,7 +94,14 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
             channels=compared.part(channels),
             band_scores=np.fmax.reduceat(compared.score, bands),
             band_strengths=np.fmax.reduceat(compared.drifted_strength, bands),
+            band_channels=_worst_of_each(compared, bands),
         )
+
+
+def _worst_of_each(compared: Comparison, bands: range) -> list[int]:
+    band = np.arange(bands.stop) // bands.step
+    in_order = np.lexsort([-np.nan_to_num(compared.score), -compared.drifted_strength, band])
+    return in_order[bands].tolist()  # type: ignore[no-any-return]
 
 
 def _step(stored: Sequence[Stretch], window: float, channels: int) -> int:

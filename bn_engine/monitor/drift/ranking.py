@@ -116,6 +116,9 @@ class DriftRanking:
         self._closed = True
         self._thread.shutdown(cancel_futures=True)
 
+    def last(self, window: int, prefix: str) -> Ranking | None:
+        return self._state(window, prefix).ranking
+
     def reusable(self, window: int, prefix: str) -> Ranking | None:
         """Return the last ranking, if it was too costly to be made again yet."""
         state = self._state(window, prefix)

@@ -50,7 +50,7 @@ class Reports:
         """Report on the traffic of `window` seconds, up to `until` or else up to now."""
         layer = self._cache.get(name)
         with self._window(layer, window, source, until) as stored:
-            [report] = assess([Window.of(Versions(self._cache, layer, pin), stored)])
+            [report] = assess([Window.of(Versions(self._cache, layer, pin), stored, until is not None)])
         self._blindness.require_sight(report.drifted)
         return report
 
@@ -78,7 +78,7 @@ class Reports:
     ) -> DriftHistory:
         layer = self._cache.get(name)
         with self._window(layer, window, source, until) as stored:
-            report = history(Window.of(Versions(self._cache, layer, pin), stored), window, channels)
+            report = history(Window.of(Versions(self._cache, layer, pin), stored, until is not None), window, channels)
         self._blindness.require_sight(report.drift.drifted)
         return report
 
@@ -124,7 +124,7 @@ class Reports:
         with self._database.reading() as session:
             for layer in layers:
                 stored, channels = self._read(session, layer, window, source, until), layer.config.num_features
-                windows.append(Window.of(Versions(self._cache, layer, pin), stored))
+                windows.append(Window.of(Versions(self._cache, layer, pin), stored, until is not None))
                 width = len(windows[-1].by_pin) * channels + len(stored)  # dating takes a channel for each bucket
                 load += width / _CHANNELS_TOGETHER + len(stored) / bucket_rows.rows_at_once(channels)
                 if load >= 1:

@@ -72,7 +72,7 @@ class Drift:
 
         That is the incident which a promotion would open.
         """
-        if self.reference.version == self.layer.version or not self.samples:
+        if self.reference.version == self.layer.version or self.pin == CURRENT or not self.samples:
             return None
         live = np.array([self.channels.mean, np.sqrt(self.channels.var)])
         worse = float(spoilage(live, self.layer.yardstick, self.reference.yardstick, self.samples).max())

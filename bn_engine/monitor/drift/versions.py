@@ -1,12 +1,18 @@
 """Which version of a layer each pin's traffic is held against."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from bn_core.errors import NotFound
 from bn_engine.catalog.cache import Cache
 from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.layers.scaling import padding
+from bn_engine.layers.state import State
 from bn_engine.monitor.drift.deviations import Reference
+from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.record.series import OTHER_PINS
 
 
@@ -35,6 +41,15 @@ class Versions:
             self._resolved[pin] = (version, pin) if version and is_own else (self.layer, CURRENT)
         return self._resolved[pin]
 
+    def recall(self, served: Sequence[Stretch]) -> None:
+        """Let each pin lead to the version that served its last rows here, and not to the one that would serve now."""
+        last = {each.series.pin: each for each in sorted(served, key=lambda each: each.served_at)}
+        for pin, stretch in last.items() if self.asked == CURRENT else ():
+            if pin != OTHER_PINS and stretch.serving_version is not None:
+                kept = self._lasting(Pin(version=stretch.serving_version))
+                if kept or stretch.serving_version == stretch.version:
+                    self._resolved[pin] = kept or self._as_recorded(stretch), pin
+
     def reference(self, version: Layer) -> Reference:
         """Return what traffic is held against under this version."""
         if version.version not in self._references:
@@ -59,3 +74,8 @@ class Versions:
         with suppress(NotFound):
             return self.cache.get(self.layer.name, self.cache.lasting(self.layer.name, pin))
         return None
+
+    def _as_recorded(self, stretch: Stretch) -> Layer:
+        """Return a version that has expired, as far as a bucket has kept it."""
+        table = np.vstack([stretch.statistics(), self.layer.state.table[2:]])
+        return replace(self.layer, version=stretch.version, state=State(table))

@@ -1,5 +1,6 @@
 """A layer's stored traffic over some time, sorted by pin and source and ready to be judged."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from bn_engine.monitor.drift.verdicts import PinComparison, judge_pins
 from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.record.series import Series, within_limits
+
+_OVERLAP_SECONDS = 5  # two versions still serve side by side if their last rows are no farther apart
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,13 @@ class Window:
     sources: dict[str, PinComparison]  # empty if all the traffic has one source
 
     @classmethod
-    def of(cls, versions: Versions, stored: Sequence[Stretch]) -> "Window":
+    def of(cls, versions: Versions, stored: Sequence[Stretch], is_past: bool = False) -> "Window":
         served = [stretch for stretch in stored if stretch.samples]
+        head = versions.cache.heads.get(versions.layer.name)
+        if head and head.place and versions.only is None and versions.layer.kind in ("import", "rollback"):
+            served = _since_the_last_change(served)
+        if is_past:
+            versions.recall(served)
         names = within_limits(served)
         if versions.only is not None:
             served = [each for each in served if versions.only in (each.series.pin, names[each.series].pin)]
@@ -56,6 +64,19 @@ class Window:
         """Return the traffic of the pins that lead to this version."""
         pins = {pin for pin in self.by_pin if self.versions.resolve(pin)[0].version == version.version}
         return [stretch for stretch in self.served if self.names[stretch.series].pin in pins]
+
+
+def _since_the_last_change(served: Sequence[Stretch]) -> list[Stretch]:
+    """Leave out the traffic of the versions that a source has moved on from.
+
+    A network's layer gets its input through the statistics of the layers before it. So after a rollback, the bad
+    version's rows say nothing of the version that serves.
+    """
+    ends: defaultdict[str | None, dict[int | None, float]] = defaultdict(dict)
+    for each in sorted(served, key=lambda each: each.served_at):
+        ends[each.series.source][each.serving_version] = each.served_at
+    overlap = {source: max(own.values()) - _OVERLAP_SECONDS for source, own in ends.items()}
+    return [x for x in served if ends[x.series.source][x.serving_version] >= overlap[x.series.source]]
 
 
 def _evidence(versions: Versions, pin: Pin, stretches: Sequence[Stretch]) -> Deviations:

@@ -38,7 +38,12 @@ class Stretch:
     def __init__(self, row: Row, arrays: Callable[[], Row] | None = None) -> None:
         self._row, self._arrays = row, arrays
         self.tier, self.starts_at, self.ends_at, self.version, _, self.samples = row[2:8]
-        self.series = PLAIN if row[9:12] == (None, None, None) else Series(Pin(*row[9:11]), row[11])
+        self.series = PLAIN if row[9:12] == (None, None, None) else Series(_pin_of(*row[9:11]), row[11])
+
+    @property
+    def serving_version(self) -> int | None:
+        """The version that served its last rows. Before format 4, a tag's was not kept."""
+        return self.version if self._row[9:11] == (None, None) else self._row[10]  # type: ignore[no-any-return]
 
     @property
     def rows(self) -> int:
@@ -84,10 +89,16 @@ class Stretch:
 
     def bucket(self) -> Bucket:
         traffic = self.traffic() if self.samples else None
-        return Bucket(*self._row[:7], self.statistics(), traffic, self.series, self.served_at)  # type: ignore[call-arg]
+        own = self.statistics(), traffic, self.series, self.served_at, self._row[10]
+        return Bucket(*self._row[:7], *own)  # type: ignore[call-arg]
 
     def _blobs(self) -> Row:
         return self._arrays() if self._arrays else self._row[12:]
+
+
+def _pin_of(tag: str | None, version: int | None) -> Pin:
+    """Beside a tag, the version is the one that the tag held."""
+    return Pin(version=version) if tag is None else Pin(tag)
 
 
 def insert(session: Session, buckets: Iterable[Bucket]) -> None:
@@ -156,8 +167,9 @@ def to_row(bucket: Bucket) -> Sequence[object]:
     if (traffic := bucket.traffic) is None:
         return (*head, bucket.batch_shift, 0.0, 0.0, None, None, None, _to_blob(bucket.statistics), None, None, None)
     (pin, source), moments, tails = bucket.series, traffic.moments.table, traffic.parts[Tails.name].table
+    version = pin.version if pin.snapshot is None else bucket.tagged_version
     return (
-        *(*head, bucket.batch_shift, float(traffic.rows), bucket.served_at, *pin, source),
+        *(*head, bucket.batch_shift, float(traffic.rows), bucket.served_at, pin.snapshot, version, source),
         *(_to_blob(bucket.statistics), _to_blob(moments) + _to_blob(tails[FOURTHS])),
         _irregular(moments, traffic.missing, tails),
         traffic.quantiles and _packed(traffic.quantiles),

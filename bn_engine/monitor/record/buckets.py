@@ -48,6 +48,7 @@ class Bucket:
     traffic: Profile | None
     series: Series = PLAIN
     served_at: float = 0
+    tagged_version: int | None = None  # that its tag held last, if its pin is a tag
 
     @property
     def rows(self) -> int:
@@ -90,17 +91,23 @@ def coarsened(buckets: Sequence[Bucket], tier: int) -> list[Bucket]:
         latest: dict[Series, Bucket] = {}
         for start, slot in by_slot(span, width_in_tier(tier, channels)):
             by_series: defaultdict[Series, list[Profile]] = defaultdict(list)
-            served_at: defaultdict[Series, float] = defaultdict(float)
-            for bucket in slot:
+            newest: dict[Series, Bucket] = {}
+            for bucket in sorted(slot, key=lambda bucket: bucket.served_at):
                 if bucket.traffic:
                     series = names[bucket.series]
                     by_series[series].append(bucket.traffic.without(Quantiles))
                     quantiles[series] += filter(None, [bucket.traffic.quantiles])
-                    served_at[series] = max(served_at[series], bucket.served_at)
+                    newest[series] = bucket
             last, end = max(slot, key=lambda bucket: bucket.version), max(bucket.ends_at for bucket in slot)
             idle = replace(last, tier=tier, starts_at=start, ends_at=end, traffic=None)
             busy = {
-                x: replace(idle, traffic=Profile.merged(own), series=x, served_at=served_at[x])
+                x: replace(
+                    idle,
+                    traffic=Profile.merged(own),
+                    series=x,
+                    served_at=newest[x].served_at,
+                    tagged_version=newest[x].tagged_version,
+                )
                 for x, own in by_series.items()
             }
             merged += busy.values() or [idle]

@@ -273,7 +273,9 @@ def _bucket(layer: Layer, tier: int, series: Series = PLAIN, gathering: Gatherin
     traffic = gathering.profile(TIERS[tier].points, CHANCE.random()) if gathering else None
     served_at = gathering.served_at if gathering else layer.updated_at
     facts = layer.name, layer.first_version, tier, int(served_at), int(served_at) + 1, layer.version, layer.batch_shift
-    return Bucket(*facts, layer.state.table[:2], traffic, series, served_at)
+    return Bucket(
+        *facts, layer.state.table[:2], traffic, series, served_at, gathering.layer.version if gathering else None
+    )
 
 
 def _by_series(buckets: list[Bucket]) -> list[Bucket]:

@@ -41,12 +41,12 @@ function section(incident, isOpen) {
   const { evidence, advice } = incident;
   const pictures = (evidence?.channels ?? []).map((channel) => {
     const drawn = channelPictures();
-    drawn.show(incident, channel);
+    drawn.show(incident, channel, evidence.left_out);
     return drawn.element;
   });
   if (evidence && isAboutVolume(incident)) {
     const rows = plot("Rows in each step");
-    showRows(rows, incident, evidence.rows);
+    showRows(rows, incident, evidence);
     pictures.unshift(rows.element);
   }
   const body = stack(
@@ -63,7 +63,9 @@ function section(incident, isOpen) {
 
 function overTheFile({ title, index, measure, of, steps }) {
   const shows = (channel) =>
-    of ? channel.name === title : channel.index === index && (measure === "middle" || channel.reasons.includes("missing"));
+    of
+      ? channel.name === title
+      : channel.index === index && (measure === "middle" || channel.reasons.includes("missing"));
   const concerns = (incident) => (measure === "rows" ? isAboutVolume(incident) : incident.channels.some(shows));
   const drawn = plot(`${title} over the whole file`);
   const frame = { incidents: incidents.filter(concerns), during: [start, end].map(Date.parse), open };

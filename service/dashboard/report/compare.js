@@ -6,20 +6,15 @@ import { html } from "../static/dom.js";
 import * as format from "../static/format.js";
 import { DRIFT_COLUMNS } from "../static/pages/layer-tables.js";
 import { card, named, pair, table } from "../static/parts.js";
-import { badge, driftOf } from "../static/status.js";
 import { notes, report, showReport } from "./frame.js";
 
 const reasonsOf = ({ reasons, unusual }) =>
   [reasons.join(", "), unusual?.length > 0 && `unusual: ${unusual.join(", ")}`].filter(Boolean).join("; ");
 
-const COLUMNS = [
-  ["Status", (row) => [badge(row.unusual?.length ? "unusual" : driftOf(row)), html("small", {}, reasonsOf(row))]],
-  ...DRIFT_COLUMNS,
-  ["Mean ± σ", format.moments, "number wide"],
-];
+const COLUMNS = [...DRIFT_COLUMNS, ["Mean ± σ", format.moments, "number wide"]];
 
 function listed(title, heading, rows) {
-  const columns = [[heading, (row) => named(row.title), "name"], ...COLUMNS];
+  const columns = [[heading, (row) => named(row.sentence), "sentence"], ...COLUMNS];
   return rows.length > 0 && card(title, null, html("div", { class: "scrolls" }, table(columns, rows)));
 }
 

@@ -2,7 +2,6 @@
 
 const KEY_ITEM = "batchnorm-service key";
 const PATIENCE_MS = 60_000; // for a large report; a server that hangs is noticed by `isAlive` long before
-const LONGEST_PAGE = 1000; // the server sets memory aside for a full one
 
 /** A refusal by the server, or no answer at all (status 0). */
 export class ApiError extends Error {
@@ -35,17 +34,6 @@ export async function get(path, query, signal) {
   }
   if (!response.ok) throw new ApiError(response.status, body.code, body.detail ?? `status ${response.status}`);
   return body;
-}
-
-/** The `field` of every page of a list. */
-export async function list(path, field, query, signal) {
-  const found = [];
-  for (let after = ""; after !== null;) {
-    const page = await get(path, { limit: LONGEST_PAGE, ...query, after }, signal);
-    found.push(...page[field]);
-    after = page.next;
-  }
-  return found;
 }
 
 /** A blind monitor gives no verdict on drift. The rest of the page must still show. */

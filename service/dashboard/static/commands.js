@@ -4,28 +4,17 @@ import { apiKey } from "./api.js";
 import { html, update } from "./dom.js";
 import { note } from "./parts.js";
 
-const SERVER = new URL(".", location.href).href.slice(0, -1);
+const SERVER = new URL(".", location.href).href.slice(0, -1).replaceAll("'", "%27");
+const URL_FLAG = /^[\w./:-]+$/.test(SERVER) ? `--url ${SERVER}` : `--url '${SERVER}'`;
 
-/** One word for a POSIX shell. */
-const quoted = (word) => (/^[\w./:=@,-]+$/.test(word) ? word : `'${String(word).replaceAll("'", "'\\''")}'`);
-
-const block = (text) => [
-  html("div", { class: "command" }, html("pre", {}, text), html("button", { type: "button", "data-copy": "" }, "Copy")),
-  apiKey.get() && note("First export BN_API_KEY, with a key that has the scope admin."),
-];
-
-/** Points the server's own advice at this server. It may chain commands, but only those without quoted words. */
-export function atThisServer(command) {
-  const chain = command.includes("'") ? [command] : command.split(" && ");
-  return block(chain.map((each) => `${each} --url ${quoted(SERVER)}`).join(" && "));
-}
-
-export const bnserve = (...words) => atThisServer(["bnserve", ...words].map(quoted).join(" "));
-
-export function baselineFromTraffic(layer, window) {
-  const key = apiKey.get() ? ' -H "Authorization: Bearer $BN_API_KEY"' : "";
-  const url = quoted(`${SERVER}/v1/layers/${layer}/baseline`);
-  return block(`curl -X PUT ${url}${key} -H 'Content-Type: application/json' -d '{"window": ${window}}'`);
+/** Points the server's command at this server. It may chain commands, but only those without quoted words. */
+export function command(line) {
+  const text = (line.includes("'") ? [line] : line.split(" && ")).map((each) => `${each} ${URL_FLAG}`).join(" && ");
+  const copy = html("button", { type: "button", "data-copy": "" }, "Copy");
+  return [
+    html("div", { class: "command" }, html("pre", {}, text), copy),
+    apiKey.get() && note("First export BN_API_KEY, with a key that has the scope admin."),
+  ];
 }
 
 document.addEventListener("click", async ({ target }) => {

@@ -76,11 +76,11 @@ export function duration(seconds) {
 export const elapsed = (from, to = Date.now()) => duration((new Date(to) - new Date(from)) / 1000);
 
 export const channelName = ({ index, name }) => name ?? `channel ${index}`;
+export const channelNames = (channel) => [channelName(channel), String(channel.index)];
 
-/** Who made a version, and how. */
+/** How a version was made. */
 export const operation = ({ kind, restored = null }) =>
   `${kind ?? NOTHING}${restored === null ? "" : ` to ${restored}`}`;
-export const origin = (version) => `${operation(version)}${version.by ? `, by ${version.by}` : ""}`;
 
 /** The names in at most `most` characters each. They keep the part that sets each apart from the one most like it. */
 export function distinct(names, most) {

@@ -9,8 +9,7 @@ import { modelPage } from "./pages/model.js";
 import { overviewPage } from "./pages/overview.js";
 import { notice } from "./parts.js";
 import { WINDOWS, currentRoute, ignoredParameters, link, linkHere } from "./route.js";
-import { snapshotsPage } from "./pages/snapshots.js";
-import { versionsPage } from "./pages/versions.js";
+import { snapshotsPage, versionsPage } from "./pages/versions.js";
 
 const PAUSE_MS = 1500;
 const PAUSE_PER_COST = 4; // a costly page is refreshed less often, so that watching never loads the server much
@@ -41,23 +40,30 @@ const main = document.getElementById("page");
 let page = null;
 let round = new AbortController();
 let timer = null;
+let scrollTo = null; // once the view that the address names is shown
 
 const deadEnd = (title, detail) =>
   notice(title, html("p", {}, detail), html("p", {}, html("a", { href: link({}) }, "Go to the overview.")));
 const unknownPage = () => async () => deadEnd("No such page", "The dashboard has nothing at this address.");
 
 function navigate() {
-  const { page: kind, name } = currentRoute();
-  if (page?.kind !== kind || page.name !== name) {
+  const { page: kind, name, after } = currentRoute();
+  const isOther = page?.kind !== kind || page.name !== name;
+  scrollTo = history.state?.scroll ?? (isOther || after !== page.after ? 0 : null);
+  if (isOther) {
     const lacksName = !name && !["", "incidents"].includes(kind);
     page = { kind, name, refresh: ((!lacksName && PAGES.get(kind)) || unknownPage)(name) };
     document.title = `${name ?? (kind || "Overview")} · batchnorm-service`;
     main.replaceChildren();
+    showLoading();
   }
-  showLoading();
+  page.after = after;
   showBar();
   refresh();
 }
+
+/** Each step of the history keeps the reader's place, since the browser would restore that before the page is there. */
+const keepPlace = () => scrollTo === null && history.replaceState({ scroll: scrollY }, "");
 
 function showBar() {
   const chosen = currentRoute().window;
@@ -95,14 +101,21 @@ async function refresh() {
 
 function show(content) {
   showLive();
-  if (main.firstChild?.isEqualNode(content)) return;
-  main.replaceChildren(content);
-  if (!document.activeElement.checkVisibility() || document.activeElement === document.body)
-    main.focus({ preventScroll: true });
+  if (!main.firstChild?.isEqualNode(content)) {
+    main.replaceChildren(content);
+    if (!document.activeElement.checkVisibility() || document.activeElement === document.body)
+      main.focus({ preventScroll: true });
+  }
+  // A chart gets its height a frame after its width.
+  const place = scrollTo;
+  const settle = () => scrollTo === place && (scroll(0, place), (scrollTo = null));
+  if (place !== null) requestAnimationFrame(() => requestAnimationFrame(() => requestAnimationFrame(settle)));
 }
 
 connect(refresh);
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", navigate);
-addEventListener("amended", showBar);
+addEventListener("amended", ({ detail: isNews }) => (showBar(), isNews && refresh()));
+for (const event of ["scrollend", "click"]) addEventListener(event, keepPlace, { capture: true });
+history.scrollRestoration = "manual";
 navigate();

@@ -1,12 +1,7 @@
-// How layers, keys, sources and pins are named.
+// How sources, pins and feeds are named.
 
 const UNPINNED = "_none";
 const POOLED = "_other";
-
-/** A key as its sender wrote it, from the name of its layer. */
-export const keyOf = (layer) => decodeURIComponent(layer.split(".").at(-1).replaceAll("_", "%"));
-
-export const isWithin = (name, model) => name === model || name.startsWith(`${model}.`);
 
 /** As the API's `pinned_to` takes it. */
 export const pinKey = ({ snapshot, version }) => snapshot ?? String(version ?? UNPINNED);
@@ -20,7 +15,7 @@ export function pinName(key) {
 export const sourceName = (source) => (source === POOLED ? "other sources" : source);
 
 /** "source cam7", or null for a whole feed. */
-export function partOf({ source, snapshot: tag, key }) {
+export function partOf({ source, snapshot: tag, key, delivery = false }) {
   const part = Object.entries({ source, tag, key }).find(([, name]) => name !== null);
-  return part?.join(" ") ?? null;
+  return [part?.join(" "), delivery && "the deliveries"].filter(Boolean).join(" of ") || null;
 }

@@ -11,7 +11,7 @@ export const WINDOWS = new Map([
   [2592000, "30d"],
 ]);
 const DEFAULT_WINDOW = 300;
-const TEXTS = ["source", "pin", "model", "status", "q", "key", "from", "to", "prefix", "of", "after"];
+const TEXTS = ["source", "pin", "model", "status", "q", "key", "from", "to", "prefix", "of", "after", "more"];
 const NUMBERS = ["channel", "before", "until", "at"]; // the last two are times, in seconds since 1970
 
 const parts = () => location.hash.match(/^#?\/?([^/?]*)\/?([^/?]*)\/?([^?]*)\??(.*)$/).slice(1);
@@ -48,8 +48,12 @@ export function link({ page = "", name = null, window = currentRoute().window, .
 /** The present view, with some changes. */
 export const linkHere = (changes) => link({ ...currentRoute(), ...changes });
 
-/** Note in the URL what the page already shows. Back then returns to it, and takes no extra step. */
-export function amend(changes) {
+/** How many rows a listing shows. Each "Show more" adds its noun to the address, so that a link and Back keep them. */
+export const rowsShown = (noun, pageSize) =>
+  pageSize * (1 + (currentRoute().more ?? "").split(",").filter((each) => each === noun).length);
+
+/** Change the address without a step in the history. With `isNews`, the page does not show that yet. */
+export function amend(changes, isNews = false) {
   history.replaceState(history.state, "", linkHere(changes));
-  dispatchEvent(new Event("amended"));
+  dispatchEvent(new CustomEvent("amended", { detail: isNews }));
 }

@@ -1,59 +1,40 @@
-// One word for an alarm, and another for drift. Only the first kind can call for action.
+// The server's word for a state, and its remarks for the top of a page.
 
+import { command } from "./commands.js";
 import { html } from "./dom.js";
-import * as format from "./format.js";
-import { anchor, callout } from "./parts.js";
+import { anchor, named, paragraph } from "./parts.js";
 import { link } from "./route.js";
 
-const TONES = {
+const STATES = {
   incident: ["Incident", "bad"],
   refused: ["Refused", "warning"],
   unfit: ["Do not promote", "warning"],
   paused: ["Paused", "warning"],
+  muted: ["Muted", "calm"],
   learning: ["Learning", "calm"],
   watching: ["Watching", "good"],
   idle: ["No traffic", "faint"],
-  drifted: ["Drifted", "calm"],
-  source: ["Drifted source", "calm"],
-  unconfirmed: ["Unconfirmed", "faint"],
-  steady: ["Steady", "faint"],
-  unusual: ["Unusual", "bad"],
-  open: ["Open", "bad"],
-  ended: ["Ended", "faint"],
-  accepted: ["Accepted", "faint"],
 };
+const OF_INCIDENTS = { open: ["Open", "bad"], ended: ["Ended", "faint"], accepted: ["Accepted", "faint"] };
 
-export const labelOf = (status) => TONES[status][0];
-export const badge = (status) => html("span", { class: `badge ${TONES[status][1]}` }, labelOf(status));
+export const LABELS = Object.entries(STATES).map(([state, [label]]) => [state, label]);
 
-/** Every page takes an alarm's word from here. `verdicts` are the present drift reports of its layers. */
-export function statusOf(alarm, refused, verdicts) {
-  if (alarm.open) return "incident";
-  if (refused.length) return "refused";
-  if (verdicts.some((verdict) => verdict.latest_misfit)) return "unfit";
-  const hasTraffic = alarm.feeds.learning > 0 || verdicts.some((verdict) => verdict.samples);
-  return alarm.state === "learning" && !hasTraffic ? "idle" : alarm.state;
+export function badge(state) {
+  const [label, tone] = STATES[state] ?? OF_INCIDENTS[state];
+  return html("span", { class: `badge ${tone}` }, label);
 }
 
-/** Without a `threshold`, as for a model, the score says nothing by itself. */
-export function driftOf(verdict) {
-  if (!verdict?.samples) return "idle";
-  if (verdict.drifted) return "drifted";
-  if (verdict.drifted_sources?.length || verdict.sources?.some((source) => source.drifted)) return "source";
-  return verdict.score > verdict.threshold ? "unconfirmed" : "steady";
-}
+export const stateCell = ({ state, remarks }) => [badge(state), html("small", {}, remarks.join(" · "))];
 
-export const blindWarning = (blind) =>
-  blind.length > 0 &&
-  callout(
-    "bad",
-    `The monitor is blind, since ${blind.join(" and ")} traffic fails. `,
-    "A fault can go unseen. The server’s log says why.",
+export const notes = (remarks) =>
+  remarks.map(({ tone, text, command: line, link: { text: label, ...address } = {} }) =>
+    html(
+      "div",
+      { class: `callout ${tone} prose` },
+      paragraph(named(text), label && [" ", anchor(link(address), label)]),
+      line && command(line),
+    ),
   );
 
-export const misfitWarning = (layer, misfit) =>
-  callout(
-    "warning",
-    ["Do not promote the latest version of ", anchor(link({ page: "layers/versions", name: layer }), layer), ". "],
-    `It would fit the pinned traffic ${format.score(misfit)} worse than the version that serves it.`,
-  );
+export const advice = (steps) =>
+  steps.map(({ text, command: line }) => [paragraph(named(text)), line && command(line)]);

@@ -20,7 +20,7 @@ from bn_engine.monitor.drift.versions import Only
 from bn_engine.monitor.record.buckets import LONGEST_WINDOW
 from bn_engine.operations import listing, model_drift, models
 from service.async_engine import AsyncEngine, CurrentEngine
-from service.http.call import CurrentCall
+from service.http.call import Call, CurrentCall
 from service.http.keys import Access
 from service.http.routing import serves
 from service.reply import Reply
@@ -102,7 +102,7 @@ class HistoryQuery(DriftQuery):
 @serves(Access.READ, heeds_prefix=True)
 async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[WindowQuery, Query()]) -> Reply:
     """Every layer's and model's drift in one line each, worst first."""
-    ranking = await _ranking(engine, query.window, call.grant.prefix)
+    ranking = await ranking_of(engine, query.window, call.grant.prefix)
     engine.blindness.require_sight()
     own = ranking.layers
     call.reserve(len(own) * 3 * LINE_BYTES)
@@ -115,7 +115,7 @@ async def rank_drift(call: CurrentCall, engine: CurrentEngine, query: Annotated[
     return await engine.report(engine.cache.layer_count, answer)
 
 
-async def _ranking(engine: AsyncEngine, window: int, prefix: str) -> Ranking:
+async def ranking_of(engine: AsyncEngine, window: int, prefix: str) -> Ranking:
     if window == DEFAULT_WINDOW and not prefix:
         return await asyncio.wrap_future(engine.ranking.ask())
     if recent := engine.ranking.reusable(window, prefix):
@@ -130,26 +130,33 @@ async def list_refusals(
     request: Request, call: CurrentCall, engine: CurrentEngine, query: Annotated[PrefixQuery, Query()]
 ) -> Reply:
     """The kinds of batch that this server has refused within the window, each counted since its start."""
-    runtime: Runtime = request.app.state.runtime
-    own, since = runtime.counters.tally(), time.monotonic() - query.window
-
-    def count() -> Counter[tuple[str, str, int]]:
-        refused: Counter[tuple[str, str, int]] = Counter()
-        for tally in (own, *runtime.workers.others()):
-            for name, first_version, operation, status, number, last_at in tally["refusals"]:
-                if last_at > since and name.startswith(query.prefix) and _BATCH_OPERATIONS.fullmatch(operation):
-                    layer = engine.cache.peek(name)
-                    if layer and layer.first_version == first_version and call.grant.covers(name):
-                        refused[name, operation, status] += number
-        return refused
-
-    refused = await engine.report(len(own["refusals"]), count)
+    refused = await refused_batches(request, call, engine, query.window, query.prefix)
     call.reserve(len(refused) * LINE_BYTES)
     lines = [
         {"layer": name, "operation": operation, "status": status, "batches": batches}
         for (name, operation, status), batches in sorted(refused.items())
     ]
     return Reply.json({"refusals": lines})
+
+
+async def refused_batches(
+    request: Request, call: Call, engine: AsyncEngine, window: int, prefix: str = ""
+) -> Counter[tuple[str, str, int]]:
+    """Count them by layer, operation and status, as far as the caller may see."""
+    runtime: Runtime = request.app.state.runtime
+    own, since = runtime.counters.tally(), time.monotonic() - window
+
+    def count() -> Counter[tuple[str, str, int]]:
+        refused: Counter[tuple[str, str, int]] = Counter()
+        for tally in (own, *runtime.workers.others()):
+            for name, first_version, operation, status, number, last_at in tally["refusals"]:
+                if last_at > since and name.startswith(prefix) and _BATCH_OPERATIONS.fullmatch(operation):
+                    layer = engine.cache.peek(name)
+                    if layer and layer.first_version == first_version and call.grant.covers(name):
+                        refused[name, operation, status] += number
+        return refused
+
+    return await engine.report(len(own["refusals"]), count)
 
 
 @router.get("/layers/{name}/drift", response_model=DriftDocument)

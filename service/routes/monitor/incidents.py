@@ -35,6 +35,7 @@ class IncidentQuery(StrictSchema):
     prefix: str = ""
     name: str | None = Field(default=None, pattern=f"^{NAME_PATTERN}$", description="Only those of exactly this name.")
     key: str | None = Field(default=None, description="With `name`: only those of this key.")
+    q: str = Field(default="", max_length=200, description="Only those whose name, key or source holds this text.")
     open: bool = Field(default=False, description="Only those that are open.")
     since: Time | None = Field(default=None, description="Only those that had not ended before this time.")
     until: Time | None = Field(default=None, description="Only those that had started by this time.")
@@ -52,7 +53,7 @@ class IncidentQuery(StrictSchema):
         since, until = (None if time is None else time.timestamp() for time in (self.since, self.until))
         after = (int(start), last) if last else None
         label = None if self.key is None else engine.cache.key_layer(self.name or "", self.key).rpartition(".")[2]
-        return Filter(self.prefix, visible, self.open, since, until, after, self.name, label)
+        return Filter(self.prefix, visible, self.open, since, until, after, self.name, label, self.q)
 
 
 class Acceptance(StrictSchema):
@@ -123,6 +124,7 @@ class ChannelEvidence(Feed):
 
 
 class EvidenceDocument(BaseModel):
+    left_out: tuple[datetime, datetime] | None = Field(default=None, description="The middle that a long one lacks.")
     rows: list[MeasuredStep] = Field(description="The feed's rows in each step. A long incident lacks its middle.")
     channels: list[ChannelEvidence] = Field(description="The worst few, in the incident's order.")
 

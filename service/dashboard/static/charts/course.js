@@ -9,12 +9,13 @@ import { area, overTime, path, runs, stairs } from "./over-time.js";
 const DOTS_APART = 6; // pixels between steps, from which each gets a dot
 const ZOOM_ROOM = 0.4; // of the usual steps' extent, on each side
 
-export const MEASURES = {
+const MEASURES = {
   missing_share: "share of missing values",
   commonest_share: "share of the commonest value",
   zero_share: "share of zeros",
   same_share: "share of one value",
   value_share: "share of",
+  rare_share: "share of rare values",
   new_share: "share of new values",
   correlation: "rank correlation with",
   gap: "median, less that of",

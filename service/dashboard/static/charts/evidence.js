@@ -18,12 +18,13 @@ export function channelPictures() {
   const [overTime, values] = [plot("The measure over time"), plot("The values before and during")];
   return {
     element: pair(overTime.element, values.element),
-    show(incident, channel) {
+    show(incident, channel, leftOut) {
       const { measure, steps, before, during } = channel;
       const title = channelTitle(incident, channel);
       const witness = partOf(channel) === partOf(incident) ? "" : `, for ${partOf(channel)}`;
-      overTime.show({ title, remark: measureName(measure, channel.of) + witness, legend: courseLegend(measure) }, (width) =>
-        course({ measure, steps, incidents: [incident] }, width),
+      overTime.show(
+        { title, remark: measureName(measure, channel.of) + witness, legend: courseLegend(measure) },
+        (width) => course({ measure, steps, leftOut, incidents: [incident] }, width),
       );
       const sides = [
         before && { ...before, name: "Before", kind: "baseline" },
@@ -37,8 +38,8 @@ export function channelPictures() {
   };
 }
 
-export function showRows(rowsPlot, incident, steps) {
+export function showRows(rowsPlot, incident, { rows: steps, left_out: leftOut }) {
   rowsPlot.show({ title: "Rows", remark: "in each step", legend: courseLegend("rows") }, (width) =>
-    course({ measure: "rows", steps, incidents: [incident], height: 170 }, width),
+    course({ measure: "rows", steps, leftOut, incidents: [incident], height: 170 }, width),
   );
 }

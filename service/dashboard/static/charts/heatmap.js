@@ -19,12 +19,12 @@ const swatches = (...kinds) =>
   );
 
 export const heatLegend = () => [
-  ["steady", swatches(...LEVELS.map((_, level) => `heat-${level}`)), `${LEVELS.at(-1)}× the limit`],
+  ["no drift", swatches(...LEVELS.map((_, level) => `heat-${level}`)), `${LEVELS.at(-1)}× the limit`],
   [swatches("absent"), "no values"],
 ];
 
 export function heatMap(view, width, select) {
-  const { drift, ranking, channel, history } = view;
+  const { drift, channel, history } = view;
   if (!history.points.some((point) => point.samples)) return "No inference traffic in this window.";
   const { bands } = history;
   const rowHeight = (BOTTOM - TOP) / bands.length;
@@ -80,16 +80,17 @@ export function heatMap(view, width, select) {
     ys,
     inspect(column, row) {
       const [step, [first, last]] = [steps[column], bands[row]];
+      const worst = format.channelName(drift.channels[step.band_channels[row]]);
       return {
         mark: svg("path", { d: outline(step, row) }),
-        title: first === last ? format.channelName(drift.channels[first]) : `worst of channels ${first}–${last}`,
+        title: first === last ? worst : `${worst}, the worst of ${first}–${last}`,
         facts: {
           Time: format.span(step.span),
-          Drifted: step.band_strengths[row] ? `${format.ratio(step.band_strengths[row])} the limit` : "no",
+          Drift: step.band_strengths[row] ? `${format.ratio(step.band_strengths[row])} the limit` : "within the limit",
           "Mean and spread": step.band_scores[row] === null ? "no values" : format.score(step.band_scores[row]),
           Rows: format.count(step.samples),
         },
-        choose: () => select(ranking.find((candidate) => holds(bands[row], candidate)).index),
+        choose: () => select(step.band_channels[row]),
       };
     },
   };

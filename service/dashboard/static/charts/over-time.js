@@ -16,13 +16,14 @@ const END_OF_TIME = 8e15; // as far as a Date goes
  * Each of `steps` has a `start` and an `end`. `during` is the time to show, if not theirs. `values` must fit the axis.
  * `draw(steps, y, bottom)` gets the steps with their pixels: `left`, `middle` and `right`. `facts(step)` reads one out.
  * `open` is called with the incident that someone chooses. The time up to `learntUntil` is shaded.
+ * `leftOut` is a time for which a long incident has kept no steps.
  */
 export function overTime(chart, width) {
   const { steps, incidents, during, learntUntil, height = 250, values, floor, label, draw, facts, open } = chart;
   const bottom = height - AXIS_HEIGHT;
   const axis = valueAxis(values, TOP, bottom, width, floor, label);
   if (!axis) return "These values are too large to draw.";
-  const time = during ? timeAxis(...during, axis.left, width, bottom) : cutTimeAxis(steps, axis.left, width, bottom);
+  const time = during ? timeAxis(...during, axis.left, width, bottom) : cutTimeAxis(chart, axis.left, width, bottom);
   const learnt = learntUntil && path("learnt", [rectangle(axis.left, 0, time.x(learntUntil), bottom)]);
   const shown = placed(steps, time.x);
   return {
@@ -51,17 +52,18 @@ export const placed = (steps, x) =>
     return { ...step, left, right, middle: (left + right) / 2 };
   });
 
-/** A long incident lacks its middle. A gap that would take most of the axis is cut out of it. */
-function cutTimeAxis(steps, left, right, bottom) {
+/** The time that is left out is cut out of the axis, so that it does not look like an outage. */
+function cutTimeAxis({ steps, leftOut }, left, right, bottom) {
   const [from, to] = [Date.parse(steps[0].start), Date.parse(steps.at(-1).end)];
   const gaps = steps.slice(1).map((step, before) => [Date.parse(steps[before].end), Date.parse(step.start)]);
-  const gap = gaps.find(([paused, resumed]) => resumed - paused > (to - from) / 2);
+  const gap = gaps.find(([paused, resumed]) => leftOut && resumed > Math.max(paused, Date.parse(leftOut[0])));
   if (!gap) return timeAxis(from, to, left, right, bottom);
   const [paused, resumed] = gap;
   const cut = left + ((right - left - CUT_WIDTH) * (paused - from)) / (paused - from + to - resumed);
   const early = timeAxis(from, paused, left, cut, bottom);
   const late = timeAxis(resumed, to, cut + CUT_WIDTH, right, bottom);
-  const mark = svg("text", { class: "cut", x: cut + CUT_WIDTH / 2, y: bottom + 4, "text-anchor": "middle" }, "//");
+  const [x, text] = [cut + CUT_WIDTH / 2, `${format.elapsed(paused, resumed)} not shown`];
+  const mark = svg("text", { class: "cut", transform: `translate(${x + 4} ${bottom - 4}) rotate(-90)` }, text);
   return { x: (time) => (new Date(time) < resumed ? early : late).x(time), shapes: [early.shapes, late.shapes, mark] };
 }
 

@@ -1,86 +1,56 @@
-// The top of a layer's or a model's page: how it is watched, and its incidents.
+// The top of a layer's, a key's or a model's page: its state, the server's remarks, its incidents and its keys.
 
-import { get, list } from "../api.js";
-import { bnserve } from "../commands.js";
-import { html, update } from "../dom.js";
+import { reader } from "../api.js";
+import { plot } from "../charts/chart.js";
+import { course, measureName } from "../charts/course.js";
+import { update } from "../dom.js";
 import * as format from "../format.js";
 import { incidentListing } from "./incident-table.js";
-import { keyOf } from "../names.js";
-import { anchor, callout, named, paragraph, some, stack } from "../parts.js";
-import { refusals, refusedInFull, refusedOf } from "../refusals.js";
+import { listing } from "../listing.js";
+import { anchor, heading, named, pair, slot, stack } from "../parts.js";
 import { link } from "../route.js";
-import { blindWarning, misfitWarning } from "../status.js";
+import { badge, notes, stateCell } from "../status.js";
 
-const MOST_ENDED = 200; // of the latest, up to the window's end
-
-/** `own` is the alarm of this name. `owner` is that of the model or the table to which a layer belongs. */
-export async function readAlarm(name, route, signal) {
-  const [{ alarms, blind }, refused] = await Promise.all([
-    get("alarms", { of: name }, signal),
-    refusals(name, route.window, signal),
-  ]);
-  const own = alarms.find((alarm) => alarm.name === name);
-  const owner = alarms.find((alarm) => alarm !== own);
-  const key = owner?.watches === "table" ? keyOf(name) : null;
-  const lists = alarms.flatMap((alarm) => {
-    const scope = { name: alarm.name, key: alarm === owner ? key : null };
-    return [
-      list("incidents", "incidents", { ...scope, open: true }, signal),
-      get("incidents", { ...scope, until: route.until, limit: MOST_ENDED }, signal).then((page) => page.incidents),
-    ];
-  });
-  const isShown = ({ source }) => !route.source || [null, route.source].includes(source);
-  const byId = new Map(
-    (await Promise.all(lists))
-      .flat()
-      .filter(isShown)
-      .map((incident) => [incident.id, incident]),
-  );
-  const incidents = [...byId.values()].sort((a, b) => !b.end - !a.end || Date.parse(b.start) - Date.parse(a.start));
-  return { own, owner, key, blind, incidents, refused: refusedOf(refused, own ?? { name, layers: [] }) };
-}
-
-export const alarmFacts = ({ step, feeds }) => [
-  `steps of ${format.duration(step)}`,
-  feeds.watching > 0 && `${format.counted(feeds.watching, "feed")} watched`,
-  feeds.learning > 0 && `${format.counted(feeds.learning, "feed")} learning`,
+const KEY_COLUMNS = [
+  ["Key", ({ address, title }) => (address.key ? named(title) : anchor(link(address), title)), "name"],
+  ["State", stateCell],
 ];
 
-/** `show` takes what `readAlarm` gives, with the route and `unfit`: the layers whose latest version misfits. */
-export function alarmSection() {
-  const [warnings, incidents] = [stack(), incidentListing("Incidents", 5)];
+/** `read` gives the server's view of a name. `show` takes that, the route, and the facts for the heading. */
+export function alarmSection(name) {
+  const [top, remarks, incidents] = [slot("div", "heading"), stack(), incidentListing("Incidents", "incidents", 5)];
+  const keys = listing({ title: "Keys", noun: "keys", pageSize: 10, keyOf: ({ title }) => title, parameter: "key" });
+  const [plots, pictures] = [[], pair()];
+
+  function showCharts({ charts, incidents }) {
+    while (plots.length < charts.length) pictures.append(plots[plots.push(plot("The latest steps")) - 1].element);
+    plots.forEach((each, place) => (each.element.hidden = place >= charts.length));
+    charts.forEach(({ title, measure, of, steps }, place) =>
+      plots[place].show({ title, remark: measureName(measure, of) || "rows in each step" }, (width) =>
+        course({ measure, steps, incidents: incidents.filter(concerns(title, measure)), height: 130 }, width),
+      ),
+    );
+  }
+
   return {
-    element: stack(warnings, incidents.element),
-    show(view) {
-      const { own, owner, blind, refused, unfit, route } = view;
-      const alarm = own ?? owner;
-      update(
-        warnings,
-        blindWarning(blind),
-        refused.length > 0 && callout("warning", refusedInFull(refused)),
-        unfit.slice(0, 1).map(({ name, latest_misfit }) => misfitWarning(name, latest_misfit)),
-        alarm && settingsNotes(alarm),
-      );
-      const all = anchor(link({ page: "incidents", of: alarm?.name }), "All its incidents");
-      const remark = view.incidents.length >= MOST_ENDED && ["Only the latest are listed and marked. ", all];
-      incidents.show(
-        view.incidents,
-        `No incidents${route.source ? ` of ${route.source}` : ""}${route.until ? " up to that time" : ""}.`,
-        remark,
-      );
+    element: stack(top, remarks, incidents.element, keys.element, pictures),
+    read: ({ source, until, key }, signal) =>
+      reader("dashboard/layers", name, signal)("", { source, until, q: key, limit: keys.limit() }),
+    show(subject, { source, until }, facts) {
+      const { owner, key, state } = subject;
+      const trail = owner ? [[link({ ...owner.address, source, until }), owner.title]] : [];
+      const all = [subject.what, ...facts, `steps of ${format.duration(subject.step)}`];
+      update(top, heading(trail, named(key ?? name), badge(state), all));
+      update(remarks, notes(subject.notes));
+      const every = anchor(link({ page: "incidents", of: (owner ?? subject).address.name }), "All its incidents");
+      const empty = `No incidents${source ? ` of ${source}` : ""}${until ? " up to that time" : ""}.`;
+      incidents.show(subject.incidents, empty, subject.has_more_incidents && ["Only the latest are listed. ", every]);
+      keys.element.hidden = !subject.keys;
+      if (subject.keys) keys.show({ ...subject.keys, columns: KEY_COLUMNS });
+      showCharts(subject);
     },
   };
 }
 
-function settingsNotes({ name, state, paused_until, learning, muted, feeds }) {
-  const paused = `Paused until ${format.moment(paused_until)}: nothing is judged or learnt. To resume:`;
-  const learns = `It learns for at least ${format.duration(learning)}. `;
-  return [
-    state === "paused" &&
-      html("div", { class: "callout warning prose" }, paragraph(paused), bnserve("alarm", name, "--pause", 0)),
-    state === "learning" &&
-      feeds.learning > 0 &&
-      callout("calm", learns, "Until then, only what is wrong at any hour opens an incident."),
-    muted.length > 0 && callout("calm", "These channels are muted, and open no incident: ", some(muted, named), "."),
-  ];
-}
+const concerns = (title, measure) => (incident) =>
+  measure === "rows" ? incident.delivery : incident.channels.some(({ name }) => title.startsWith(name));

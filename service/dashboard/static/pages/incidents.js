@@ -12,42 +12,29 @@ const PAGE_SIZE = 50;
 export function incidentsPage() {
   const narrow = (changes) => location.assign(linkHere({ ...changes, after: null, at: null }));
   const state = chooser("State", "All", (status) => narrow({ status }));
-  const prefix = html("input", { type: "search", placeholder: "Names that start with", "aria-label": "Prefix" });
-  prefix.addEventListener("change", () => narrow({ prefix: prefix.value.trim(), of: null }));
-  const rows = incidentListing("The newest first", PAGE_SIZE, [state.element, prefix]);
+  const rows = incidentListing("The newest first", "incidents", PAGE_SIZE, {
+    controls: [state.element],
+    parameter: "q",
+  });
   const content = stack(html("div", { class: "heading" }, heading([], "Incidents", null, [])), rows.element);
 
   return async function refresh(route, signal) {
-    const { of: name, at, after, status } = route;
-    const query = {
-      name,
-      prefix: route.prefix,
-      open: status === "open",
-      since: at,
-      until: at,
-      after,
-      limit: PAGE_SIZE,
-    };
+    const { of: name, at, after, status, prefix, q } = route;
+    const query = { name, prefix, q, open: status === "open", since: at, until: at, after, limit: PAGE_SIZE };
     let page = await get("incidents", query, signal);
     // An incident's end is dated back, so an alert can still fire after it.
     if (at && !page.incidents.length) page = await get("incidents", { ...query, since: null, limit: 1 }, signal);
     signal.throwIfAborted();
     if (at && page.incidents.length === 1 && !after) location.replace(incidentLink(page.incidents[0]));
     state.show([["open", "Open"]], status);
-    if (document.activeElement !== prefix) prefix.value = route.prefix ?? "";
-    const scope = [
-      name && ` of ${name}`,
-      route.prefix && ` of names that start with ${route.prefix}`,
-      at && ` at ${format.moment(at * 1000)}`,
-    ]
-      .filter(Boolean)
-      .join("");
+    const limits = [name && ` of ${name}`, prefix && ` of names that start with ${prefix}`];
+    const scope = [...limits, at && ` at ${format.moment(at * 1000)}`].filter(Boolean).join("");
     const ways = [
       scope && [`Only those${scope}. `, anchor(link({ page: "incidents" }), "Show all"), " "],
       after && [anchor(linkHere({ after: null }), "Newest"), " "],
       page.next && anchor(linkHere({ after: page.next }), "Older"),
     ];
-    const empty = `No ${query.open ? "open " : ""}incidents${scope}. Ended ones are kept for 90 days.`;
+    const empty = `No ${query.open ? "open " : ""}incidents${scope}${q ? " match" : ""}. Ended ones are kept for 90 days.`;
     rows.show(page.incidents, empty, ways);
     return content;
   };

@@ -2,15 +2,14 @@
 
 import { unlessBlind } from "../api.js";
 import { plot } from "../charts/chart.js";
-import { baselineFromTraffic, bnserve } from "../commands.js";
 import { distribution, distributionLegend } from "../charts/distribution.js";
-import { html, update } from "../dom.js";
+import { update } from "../dom.js";
 import * as format from "../format.js";
 import { heatLegend, heatMap } from "../charts/heatmap.js";
 import { channelColumns, pinTable, sourceTable } from "./layer-tables.js";
-import { channelNames, listing, matching } from "../listing.js";
-import { anchor, callout, card, named, pair, paragraph, slot, stack } from "../parts.js";
-import { WINDOWS, link, linkHere } from "../route.js";
+import { listing, matching } from "../listing.js";
+import { anchor, callout, card, named, pair, slot, stack } from "../parts.js";
+import { amend, link, linkHere } from "../route.js";
 import { timeline, timelineLegend } from "../charts/timeline.js";
 import { historySteps, trafficSection } from "./traffic.js";
 
@@ -18,21 +17,20 @@ const worstFirst = (a, b) => b.strength - a.strength || (b.score ?? -1) - (a.sco
 
 /** `load` reads the history of the channel to follow, and `show` takes the page's view with that. */
 export function driftSection() {
-  const [traffic, wrongChannel, advice] = [trafficSection(), slot(), slot()];
+  const [traffic, wrongChannel] = [trafficSection(), slot()];
   const heat = plot("Drift by channel and time");
   const [shape, course] = [plot("Live distribution over the baseline"), plot("Running statistics and live traffic")];
   const channels = listing({ title: "Channels", noun: "channels", pageSize: 10, keyOf: (row) => row.index });
   const [sources, pins] = [slot("div", "scrolls short"), slot("div", "scrolls short")];
   const parts = pair(card("Sources", null, sources), card("Pins", null, pins));
-  let followed = null;
 
-  /** Unless the address names a channel, the page stays with its own choice until another is in more trouble. */
+  /** Unless the address names a channel, it is that of an incident in the time shown, or else the worst there. */
   function follow({ route, layer, incidents, drift }) {
-    const open = incidents.filter(({ end }) => !end).flatMap((incident) => incident.channels);
-    const troubled = open.find((channel) => channel.layer === layer.name);
-    const isOutdone = followed === null || (drift.drifted && !drift.channels[followed]?.drifted);
-    followed = troubled?.index ?? (isOutdone ? drift.worst_channel.index : followed);
-    return drift.channels[route.channel] ?? drift.channels[followed] ?? drift.channels[0];
+    const to = route.until ? route.until * 1000 : Date.now();
+    const isShown = ({ start, end }) => Date.parse(start) <= to && (!end || Date.parse(end) > to - route.window * 1000);
+    const channels = incidents.filter((each) => isShown(each) && !each.delivery).flatMap((each) => each.channels);
+    const troubled = channels.find((each) => each.layer === layer.name && each.index < drift.channels.length);
+    return drift.channels[route.channel] ?? drift.channels[(troubled ?? drift.worst_channel).index];
   }
 
   async function load(read, view) {
@@ -42,13 +40,14 @@ export function driftSection() {
     const query = { window: route.window, until: route.until, source: route.source, pinned_to: route.pin };
     const history = await read("/history", { ...query, channels: channel.index }).catch(unlessBlind);
     if (!history) return {};
-    const [ranking, muted] = [drift.channels.toSorted(worstFirst), view.own?.muted ?? []];
-    const pinned = drift.reference_version !== layer.version;
-    return { channel, history, ranking, muted, pinned, ...historySteps(history, layer, route) };
+    const pinned = drift.pins.some(({ version }) => version === drift.reference_version);
+    const ranking = drift.channels.toSorted(worstFirst);
+    return { channel, history, ranking, pinned, ...historySteps(history, layer, route) };
   }
 
   function show(view) {
     const { channel, drift, everything, route, ranking, history } = view;
+    if (route.channel === null && drift.samples) amend({ channel: channel.index }); // so a link shows the same one
     traffic.show(view, route.pin && ", of this pin", betterVersion(view));
     update(wrongChannel, ![null, channel.index].includes(route.channel) && noSuchChannel(view));
     const [title, sides] = [format.channelName(channel), sidesOf(history.explanation)];
@@ -61,17 +60,16 @@ export function driftSection() {
     );
     channels.show({
       columns: channelColumns(view),
-      find: (text) => matching(ranking, text, channelNames),
+      rows: matching(ranking, route.q, format.channelNames),
       rowClass: (row) => (row.index === channel.index ? "selected" : null),
     });
     parts.hidden = !everything.sources.length && everything.pins.length < 2;
     update(sources, sourceTable(view));
     update(pins, pinTable(view));
-    update(advice, drift.against === "statistics" && baselineAdvice(view));
   }
 
   const charts = [pair(shape.element, course.element), heat.element];
-  const element = stack(traffic.element, wrongChannel, charts, channels.element, parts, advice);
+  const element = stack(traffic.element, wrongChannel, charts, channels.element, parts);
   return { element, load, show };
 }
 
@@ -103,17 +101,4 @@ function betterVersion({ drift, layer, history }) {
     to: drift.reference_version,
   });
   return good && [`Version ${good.version} fitted better. `, anchor(versions, "Compare the two versions"), "."];
-}
-
-function baselineAdvice({ layer, route, everything }) {
-  const advice = [
-    paragraph("Without one, drift sees only means and variances. Take it from a file of normal rows:"),
-    bnserve("baseline", layer.name, "FILE"),
-    everything.samples > 0 &&
-      !route.until && [
-        paragraph(`Or, if the traffic of the last ${WINDOWS.get(route.window)} was normal, from that:`),
-        baselineFromTraffic(layer.name, route.window),
-      ],
-  ];
-  return card("This layer has no baseline", null, html("div", { class: "prose" }, advice));
 }

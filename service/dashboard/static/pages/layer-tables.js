@@ -1,12 +1,11 @@
 // The tables of a layer's page.
 
-import { runningOf } from "../difference.js";
 import { html } from "../dom.js";
 import * as format from "../format.js";
 import { pinKey, pinName, sourceName } from "../names.js";
 import { anchor, gauge, named, placeholder, table, when } from "../parts.js";
 import { link, linkHere } from "../route.js";
-import { badge, driftOf } from "../status.js";
+import { badge } from "../status.js";
 
 export const DRIFT_COLUMNS = [
   ["Drift", gauge],
@@ -15,29 +14,35 @@ export const DRIFT_COLUMNS = [
   ["Spread", (channel) => format.ratio(channel.std_ratio), "number wide"],
 ];
 
-export function channelColumns({ layer, drift: { threshold, samples }, pinned, channel: followed, muted }) {
-  const running = ({ index }) => runningOf(layer, index);
+export function channelColumns({ drift, channel: followed, subject: { muted } }) {
+  const serving = ({ serving: [mean, variance] }) => format.moments({ mean, var: variance });
   const title = (channel) => [
     anchor(linkHere({ channel: channel.index }), format.channelName(channel), channel.index === followed.index),
     (muted.includes(channel.index) || muted.includes(channel.name)) && html("small", {}, "muted"),
     html("small", { class: "unless-wide" }, `live ${format.moments(channel)}`),
-    html("small", { class: "unless-wide" }, `running ${running(channel)}`),
-  ];
-  const verdict = (channel) => [
-    badge(driftOf({ ...channel, threshold, samples })),
-    html("small", {}, channel.reasons.join(", ")),
+    html("small", { class: "unless-wide" }, `serving ${serving(channel)}`),
   ];
   return [
     ["Channel", title, "name"],
-    ["Status", verdict],
+    [`Differs from the ${drift.against} in`, ({ reasons }) => reasons.join(", ") || format.NOTHING, "name"],
     ...DRIFT_COLUMNS,
     ["Live mean ± σ", format.moments, "number wide"],
-    [pinned ? "Latest version’s mean ± σ" : "Running mean ± σ", running, "number wide"],
+    ["Serving mean ± σ", serving, "number wide"],
+  ];
+}
+
+export function keyColumns({ layer, incidents }) {
+  const open = incidents.filter(({ end }) => !end).flatMap((incident) => incident.channels);
+  return [
+    ["Column", (column) => named(format.channelName(column)), "name"],
+    ["In an open incident for", ({ index }) => open.find((each) => each.index === index)?.reasons.join(", "), "name"],
+    ["Mean ± σ", ({ index }) => format.moments({ mean: layer.running_mean[index], var: layer.running_var[index] })],
+    ["Values seen", ({ index }) => format.count(layer.count[index]), "number roomy"],
   ];
 }
 
 /** Sources or pins, the drifted first. `key` is their parameter in the URL. */
-function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more = [] }) {
+function partTable(heading, key, parts, keyOf, nameOf, { route, more = [] }) {
   const isChosen = (part) => keyOf(part) === route[key];
   const columns = [
     [
@@ -45,23 +50,23 @@ function partTable(heading, key, parts, keyOf, nameOf, { route, threshold, more 
       (part) => anchor(linkHere({ [key]: keyOf(part), channel: null }), nameOf(keyOf(part)), isChosen(part)),
       "name",
     ],
-    ["Status", (part) => badge(driftOf({ ...part, threshold }))],
     ...more,
-    ["Mean and spread", gauge],
+    ["Drift", gauge],
     ["Rows", (part) => format.count(part.samples), "number roomy"],
   ];
   const inOrder = parts.toSorted((a, b) => b.drifted - a.drifted || (keyOf(a) < keyOf(b) ? -1 : 1));
   return table(columns, inOrder, (part) => (isChosen(part) ? "selected" : null));
 }
 
-export function sourceTable({ everything: { sources, threshold }, route }, more = []) {
+export function sourceTable({ everything: { sources }, route, subject: { states } }) {
   if (!sources.length) return placeholder("No traffic names its source. Callers do that with ?source=NAME.");
-  return partTable("Source", "source", sources, (part) => part.source, sourceName, { route, threshold, more });
+  const more = [["State", ({ source }) => Object.hasOwn(states.source, source) && badge(states.source[source])]];
+  return partTable("Source", "source", sources, (part) => part.source, sourceName, { route, more });
 }
 
-export function pinTable({ everything: { pins, threshold }, route }) {
+export function pinTable({ everything: { pins }, route }) {
   if (!pins.length) return placeholder("No inference traffic in this window.");
-  return partTable("Pin", "pin", pins, pinKey, pinName, { route, threshold });
+  return partTable("Pin", "pin", pins, pinKey, pinName, { route });
 }
 
 const open = (name, to, text) => anchor(link({ page: "layers/versions", name, to }), text);

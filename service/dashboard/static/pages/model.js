@@ -1,19 +1,18 @@
 // One whole model: its incidents and traffic, how deep its drift lies, and which source that comes from.
 
-import { alarmFacts, alarmSection, readAlarm } from "./alarm.js";
+import { alarmSection } from "./alarm.js";
 import { reader, unlessBlind } from "../api.js";
 import { bars } from "../charts/bars.js";
 import { plot } from "../charts/chart.js";
-import { html, update } from "../dom.js";
+import { update } from "../dom.js";
 import * as format from "../format.js";
 import { sourceTable } from "./layer-tables.js";
 import { listing, matching } from "../listing.js";
-import { anchor, card, gauge, heading, pair, placeholder, slot, stack, table, when } from "../parts.js";
+import { anchor, card, gauge, pair, placeholder, slot, stack, table, when } from "../parts.js";
 import { link, linkHere } from "../route.js";
-import { badge, driftOf, statusOf } from "../status.js";
+import { badge } from "../status.js";
 import { historySteps, readDrift, trafficSection } from "./traffic.js";
 
-const KIND_COLUMN = ["Kind", ({ kind }) => kind ?? format.NOTHING, "roomy"];
 const KINDS = {
   input: "The early layers have moved.",
   content: "Only the deep layers have moved.",
@@ -23,53 +22,46 @@ const KINDS = {
 const layerLink = ({ name }, { source, until }) => link({ page: "layers", name, source, until });
 
 export function modelPage(name) {
-  const [top, alarm, traffic, depth] = [
-    slot("div", "heading"),
-    alarmSection(),
-    trafficSection(),
-    plot("Drift by layer"),
-  ];
+  const [alarm, traffic, depth] = [alarmSection(name), trafficSection(), plot("Drift by layer")];
   const [sources, snapshots] = [slot("div", "scrolls short"), slot("div", "scrolls short")];
   const layers = listing({ title: "Layers", noun: "layers", pageSize: 25, keyOf: (layer) => layer.name });
   const lists = pair(card("Sources", null, sources), card("Snapshots", null, snapshots));
   const drifting = stack(traffic.element, depth.element, lists, layers.element);
-  const content = stack(top, alarm.element, drifting);
+  const content = stack(alarm.element, drifting);
 
   function showDrift(view) {
     const { drift, route, history, layer } = view;
     traffic.show({ ...view, ...historySteps(history, layer, route) }, `, at ${layer.name}`, KINDS[drift.kind]);
     const remark = "each layer’s median channel in σ, from input to output";
     depth.show({ title: "Drift by depth", remark }, (width) => byDepth(view, width));
-    update(sources, sourceTable(view, view.everything.kind === "statistics" ? [] : [KIND_COLUMN]));
+    update(sources, sourceTable(view));
     update(snapshots, snapshotTable(name, view.snapshots));
     const rows = drift.layers.map((layer, index) => ({ ...layer, depth: index + 1 }));
-    layers.show({ columns: layerColumns(route), find: (text) => matching(rows, text, (layer) => [layer.name]) });
+    layers.show({ columns: layerColumns(view), rows: matching(rows, route.q, (layer) => [layer.name]) });
   }
 
   return async function refresh(route, signal) {
     const read = reader("models", name, signal);
-    const [watched, { snapshots }] = await Promise.all([readAlarm(name, route, signal), read("/snapshots")]);
-    const { own, refused } = watched;
-    if (own?.watches !== "model") {
-      // Only a whole model has a verdict. The overview has those of the layers that merely share a prefix.
+    const { snapshots } = await read("/snapshots");
+    const subject = await alarm
+      .read(route, signal)
+      .catch((error) => (error.status === 404 ? {} : Promise.reject(error)));
+    if (subject.kind !== "model") {
+      // Only a whole model has a state. The overview has those of the layers that merely share a prefix.
       signal.throwIfAborted();
-      location.replace(own?.watches === "table" ? linkHere({ page: "layers" }) : link({ model: name }));
+      location.replace(subject.kind === "table" ? linkHere({ page: "layers" }) : link({ model: name }));
       return content;
     }
     const { window, until } = route;
-    const readFirst = reader("layers", own.layers[0], signal);
+    const readFirst = reader("layers", subject.layers[0], signal);
     const [reports, layer, history] = await Promise.all([
       readDrift(read, route, { source: route.source }),
       readFirst(""),
       readFirst("/history", { window, until, source: route.source }).catch(unlessBlind),
     ]);
     signal.throwIfAborted();
-    const verdicts = reports.present?.layers ?? [];
-    const unfit = verdicts.filter((each) => each.latest_misfit);
-    const view = { ...watched, ...reports, route, layer, history, snapshots, unfit };
-    const facts = [`whole model of ${format.counted(own.layers.length, "layer")}`, ...alarmFacts(own)];
-    update(top, heading([], name, badge(statusOf(own, refused, verdicts)), facts));
-    alarm.show(view);
+    const view = { subject, incidents: subject.incidents, ...reports, route, layer, history, snapshots };
+    alarm.show(subject, route, []);
     drifting.hidden = !(view.drift && history);
     if (!drifting.hidden) showDrift(view);
     return content;
@@ -92,11 +84,11 @@ function byDepth({ drift: { layers, samples }, route }, width) {
   return bars({ values, height: 200, firstLabel: 1, describe, classOf }, width);
 }
 
-const layerColumns = (route) => [
+const layerColumns = ({ route, subject: { states } }) => [
   ["#", (layer) => format.count(layer.depth), "number roomy fitted"],
   ["Layer", (layer) => anchor(layerLink(layer, route), layer.name), "name"],
-  ["Status", (layer) => [badge(driftOf(layer)), html("small", {}, layer.reasons.join(", "))]],
-  ["Median channel", gauge],
+  ["State", ({ name }) => Object.hasOwn(states.member, name) && badge(states.member[name])],
+  ["Drift of the median channel", gauge],
   ["Rows", (layer) => format.count(layer.samples), "number wide"],
 ];
 

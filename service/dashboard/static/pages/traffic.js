@@ -9,22 +9,16 @@ import { incidentLink } from "./incident-table.js";
 import { pinKey, pinName, sourceName } from "../names.js";
 import { callout, chooser, named, paragraph, slot, some, stack } from "../parts.js";
 import { WINDOWS, linkHere } from "../route.js";
-import { badge, driftOf } from "../status.js";
 
 const SHORTEST_SPAN_MS = 30_000;
 const MOST_STEPS = 2000; // a short burst has short steps, even in a long window
 
-/** The drift that the address asks for, that of `everything` in its window, and the `present` one of all traffic. */
+/** The drift that the address asks for, and that of `everything` in its window. */
 export async function readDrift(read, { window, until }, filter) {
-  const report = (query) => read("/drift", query).catch(unlessBlind);
-  const present = report({ window });
-  const whole = until ? report({ window, until }) : present;
-  const reports = await Promise.all([
-    Object.values(filter).some(Boolean) ? report({ window, until, ...filter }) : whole,
-    whole,
-    present,
-  ]);
-  return reports.includes(null) ? {} : { drift: reports[0], everything: reports[1], present: reports[2] };
+  const report = (query) => read("/drift", { window, until, ...query }).catch(unlessBlind);
+  const whole = report({});
+  const [drift, everything] = await Promise.all([Object.values(filter).some(Boolean) ? report(filter) : whole, whole]);
+  return drift && everything ? { drift, everything } : {};
 }
 
 /**
@@ -56,9 +50,8 @@ export function trafficSection() {
 
   function show(view, remark, ...words) {
     const { drift, everything, route, history, incidents, during } = view;
-    const choice = (value, text, { drifted }) => [value, drifted ? `${text} (drifted)` : text];
-    const sources = everything.sources.map((each) => choice(each.source, sourceName(each.source), each));
-    const pins = (everything.pins ?? []).map((each) => choice(pinKey(each), pinName(pinKey(each)), each));
+    const sources = everything.sources.map(({ source }) => [source, sourceName(source)]);
+    const pins = (everything.pins ?? []).map((each) => [pinKey(each), pinName(pinKey(each))]);
     source.show(sources, route.source);
     pin.show(pins.length > 1 ? pins : [], route.pin);
     time.show(route);
@@ -75,19 +68,20 @@ export function trafficSection() {
     rows.show({ title: "Traffic", remark: unit, legend: legendKey("incidents", "incident") }, (width) =>
       course({ measure: "rows", steps: view.steps.map(counted), incidents, during, height: 150, open }, width),
     );
-    const story = paragraph(tally(drift), words.some(Boolean) ? words : meaning(view));
-    update(verdict, html("h2", {}, "Drift"), badge(driftOf(drift)), story);
+    const story = paragraph(tally(drift, route.until), words.some(Boolean) ? words : meaning(view));
+    update(verdict, html("h2", {}, "Drift"), story);
   }
 
   return { element: stack(controls, notes, rows.element, verdict), show };
 }
 
-function tally({ channels, layers, against, samples, pins = [], reference_version }) {
+function tally({ channels, layers, against, samples, pins = [], reference_version }, until) {
+  if (!samples) return "No inference traffic in this window. ";
   const parts = channels ?? layers;
   const drifted = format.count(parts.filter((part) => part.drifted).length);
   const all = format.counted(parts.length, channels ? "channel" : "layer");
-  const whose = pins.length > 1 ? ` served by version ${reference_version}` : "";
-  return `${drifted} of ${all} drifted from the ${against}, in ${format.counted(samples, "row")}${whose}. `;
+  const whose = pins.length > (until ? 0 : 1) ? ` served by version ${reference_version}` : "";
+  return `${drifted} of ${all} differ from the ${against}, in ${format.counted(samples, "row")}${whose}. `;
 }
 
 /** Nobody should retrain on the rows of a fault. */
@@ -108,10 +102,16 @@ const absent = (what, choices) =>
 
 /** Moves the window into the past. */
 function timeControl() {
-  const go = (until) => linkHere({ until: until < Date.now() / 1000 ? Math.round(until) : null });
+  const go = (until) => linkHere({ until: until < Date.now() / 1000 ? Math.round(until) : null, channel: null });
   const field = html("input", { type: "datetime-local", min: "1971-01-01T00:00" });
   const [earlier, later] = [slot("span"), slot("span", "controls")];
-  field.addEventListener("change", () => field.validity.valid && location.assign(go(new Date(field.value) / 1000)));
+  let typed = null; // the address that typing has led to. Each digit changes it, but Back should undo them all
+  field.addEventListener("change", () => {
+    if (!field.validity.valid || !field.value) return;
+    const isTyping = typed === linkHere({ channel: null });
+    typed = go(new Date(field.value) / 1000);
+    location[isTyping ? "replace" : "assign"](typed);
+  });
   return {
     element: html("div", { class: "controls time" }, earlier, html("label", {}, "Up to", field), later),
     show({ until, window }) {
@@ -120,7 +120,8 @@ function timeControl() {
       update(earlier, button(go(end - window), `‹ ${WINDOWS.get(window)}`));
       update(later, until && [button(go(end + window), `${WINDOWS.get(window)} ›`), button(go(Infinity), "Now")]);
       const onTheClock = new Date(end * 1000 - format.zoneOffset(end * 1000));
-      if (document.activeElement !== field) field.value = onTheClock.toISOString().slice(0, 16);
+      const isTyping = document.activeElement === field && (!typed || typed === linkHere({ channel: null }));
+      if (!isTyping) [field.value, typed] = [onTheClock.toISOString().slice(0, 16), null];
     },
   };
 }

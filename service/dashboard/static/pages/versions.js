@@ -1,72 +1,67 @@
-// A layer's retained versions and snapshots. One can be opened, and any two compared.
+// Two versions of a layer, or two snapshots of a model. The server compares them, and says which commands are safe.
 
-import { reader, unlessBlind } from "../api.js";
-import { bnserve } from "../commands.js";
-import { changeOf, changedSettings, differences, runningOf } from "../difference.js";
+import { reader } from "../api.js";
 import { html, inUse, update } from "../dom.js";
 import * as format from "../format.js";
 import { ORIGIN_COLUMNS, tagTable } from "./layer-tables.js";
-import { channelNames, listing, matching } from "../listing.js";
+import { listing } from "../listing.js";
 import { pinName } from "../names.js";
 import { anchor, card, finding, heading, named, pair, paragraph, placeholder, slot, stack, table } from "../parts.js";
 import { amend, link, linkHere } from "../route.js";
-import { misfitWarning } from "../status.js";
+import { advice, notes } from "../status.js";
 
 const PAGE_SIZE = 15;
-const GONE = [404, 410, 422];
+const GONE = ["version_not_found", "version_gone", "snapshot_not_found", "invalid_name", "invalid_value"];
+
+/** `load` gives the server's comparison, or its `problem` with one of the two ends. */
+function comparisonSection(kind, name, title, noun, pageSize) {
+  const [top, verdict, form] = [slot("div", "heading"), stack(), rangeForm(kind === "models")];
+  const rows = listing({ title, noun, pageSize, keyOf: (row) => row.name });
+  const origin = ({ text, at }) => paragraph(named(text), `, at ${format.moment(at)}.`);
+  return {
+    element: stack(top, form.element, verdict, rows.element),
+    load: ({ from, to, q, window }, signal) =>
+      reader(
+        `dashboard/${kind}`,
+        name,
+        signal,
+      )("/comparison", { from, to, q, window, limit: rows.limit() }).catch((error) =>
+        GONE.includes(error.code) ? { problem: error.message } : Promise.reject(error),
+      ),
+    show(view, range, tags, pageTitle, fact, columns) {
+      update(top, heading([[link({ page: kind, name }), name]], pageTitle, null, [fact]));
+      form.show(range, tags);
+      rows.element.hidden = Boolean(view.problem);
+      if (view.problem)
+        return update(verdict, finding("Cannot compare", paragraph(`The server says: ${view.problem}.`)));
+      const story = [view.sides.map(origin), paragraph(view.facts.join(" "))];
+      update(verdict, notes(view.notes), finding(named(view.title), story, advice(view.advice)));
+      rows.show({ ...view, columns });
+    },
+  };
+}
 
 export function versionsPage(name) {
-  const [top, verdict, paging] = [slot("div", "heading"), slot("div", "stack"), slot("span", "controls")];
-  const [versions, snapshots] = [slot("div", "scrolls"), slot("div", "scrolls")];
-  const channels = listing({ title: "Channels", noun: "channels", pageSize: 10, keyOf: (channel) => channel.index });
-  const form = rangeForm();
+  const comparison = comparisonSection("layers", name, "Channels", "channels", 10);
+  const [versions, snapshots, paging] = [slot("div", "scrolls"), slot("div", "scrolls"), slot("span", "controls")];
   const content = stack(
-    [top, form.element, verdict, channels.element],
+    comparison.element,
     pair(card("Versions", paging, versions), card("Snapshots", null, snapshots)),
   );
-  let opened = new Map(); // versions never change, so the two on screen are read once
   let listed = null;
 
   return async function refresh(route, signal) {
     const read = reader("layers", name, signal);
-    const [latest, page, tags, drift] = await Promise.all([
-      read("/versions", { limit: 1 }),
+    const [view, page, tags] = await Promise.all([
+      comparison.load(route, signal),
       read("/versions", { limit: PAGE_SIZE, before: route.before }),
       read("/snapshots"),
-      read("/drift", { window: route.window }).catch(unlessBlind),
     ]);
-    const current = latest.versions[0].version;
-    // A version that has expired lives on under a tag that holds it.
-    const holder = (pin) =>
-      tags.snapshots.find(({ version }) => String(version) === pin && version < page.oldest_version);
-    const [first, second] = [route.from, route.to ?? String(current)].map((pin) => holder(pin)?.tag ?? pin);
-    const range = { from: first, to: second };
-    const identity = (pin) => `${pin} ${tags.snapshots.find(({ tag }) => tag === pin)?.version}`;
-    const side = (pin) => pin && (opened.get(identity(pin)) ?? open(read, pin));
-    const [from, to] = await Promise.all([side(range.from), side(range.to)]);
     signal.throwIfAborted();
-    opened = new Map([from, to].filter((each) => each?.layer).map((each) => [identity(each.pin), each]));
+    const range = { from: route.from, to: route.to ?? view.sides?.at(-1).pin ?? null };
     if (!route.to) amend(range); // or a busy layer's page would show another version every second
-
-    const kept = `versions ${page.oldest_version} to ${current} are retained`;
-    update(top, heading([[link({ page: "layers", name }), name]], "Versions", null, [kept]));
-    form.show(range, tags.snapshots);
-    const problem = [from, to].find((each) => each?.problem);
-    const rows = problem ? [] : differences((from ?? to).layer, to.layer);
-    const offers = () => [
-      promotion(name, from, to, drift?.latest_misfit && current),
-      wayBack(name, [from, to], current),
-    ];
-    update(
-      verdict,
-      drift?.latest_misfit && misfitWarning(name, drift.latest_misfit),
-      problem
-        ? finding(`Cannot open ${pinName(problem.pin)}`, paragraph(`The server says: ${problem.problem}.`))
-        : finding(...(from ? compared(from, to, rows) : [nameOf(to), provenance(to)]), offers()),
-    );
-    channels.element.hidden = Boolean(problem);
-    if (!problem)
-      channels.show({ columns: channelColumns(from, to), find: (text) => matching(rows, text, channelNames) });
+    const kept = `versions from ${page.oldest_version} on are retained`;
+    comparison.show(view, range, tags.snapshots, "Versions", kept, channelColumns(range));
     if (!listed || listed.before !== route.before || !inUse(versions)) listed = { ...page, before: route.before };
     update(versions, versionTable(listed.versions, range));
     update(paging, pageLinks(listed));
@@ -75,27 +70,22 @@ export function versionsPage(name) {
   };
 }
 
-const isNumber = (pin) => /^\d+$/.test(pin);
-
-async function open(read, pin) {
-  try {
-    if (!isNumber(pin)) {
-      const layer = await read(`/snapshots/${encodeURIComponent(pin)}`);
-      return { pin, layer, origin: layer };
-    }
-    const layer = await read("", { version: pin });
-    const { versions } = await read("/versions", { before: layer.version + 1, limit: 1 });
-    return { pin, layer, origin: versions[0] ?? {} };
-  } catch (error) {
-    if (GONE.includes(error.status) && error.code !== "layer_not_found") return { pin, problem: error.message };
-    throw error;
-  }
+export function snapshotsPage(name) {
+  const comparison = comparisonSection("models", name, "Layers", "layers", 25);
+  return async function refresh(route, signal) {
+    const read = reader("models", name, signal);
+    const [{ snapshots }, view] = await Promise.all([read("/snapshots"), comparison.load(route, signal)]);
+    signal.throwIfAborted();
+    const tags = snapshots.map(({ tag }) => tag).join(", ") || "no snapshots";
+    comparison.show(view, route, snapshots, "Snapshots", tags, layerColumns(route));
+    return comparison.element;
+  };
 }
 
-function rangeForm() {
+function rangeForm(takesOnlyTags) {
   const tags = html("datalist", { id: "tags" });
-  const field = () =>
-    html("input", { list: "tags", placeholder: "version or tag", size: 14, pattern: "\\s*[A-Za-z0-9][\\w.\\-]*\\s*" });
+  const placeholder = takesOnlyTags ? "current, or a tag" : "version or tag";
+  const field = () => html("input", { list: "tags", placeholder, size: 14, pattern: "\\s*[A-Za-z0-9][\\w.\\-]*\\s*" });
   const [from, to] = [field(), field()];
   const fields = [html("label", {}, "From", from), html("label", {}, "To", to), html("button", {}, "Compare"), tags];
   const element = html("form", { class: "controls" }, fields);
@@ -111,67 +101,32 @@ function rangeForm() {
         tags,
         snapshots.map(({ tag }) => html("option", { value: tag })),
       );
-      if (shown?.from !== range.from || shown.to !== range.to) [from.value, to.value] = [range.from ?? "", range.to];
+      const isOther = shown?.from !== range.from || shown.to !== range.to;
+      if (isOther) [from.value, to.value] = [range.from ?? "", range.to ?? ""];
       shown = range;
     },
   };
 }
 
-const nameOf = ({ pin, layer }) =>
-  isNumber(pin) ? `Version ${layer.version}` : `Snapshot ${pin} (version ${layer.version})`;
-
-const provenance = (side) =>
-  paragraph(
-    `${nameOf(side)}: `,
-    named(format.origin(side.origin)),
-    `, at ${format.moment(side.layer.updated_at)}`,
-    `, after ${format.counted(side.layer.num_batches_tracked, "batch", "batches")}.`,
-  );
-
-/** A title and its story. */
-function compared(from, to, rows) {
-  const changed = rows.filter((row) => row.size > 0);
-  const settings = changedSettings(from.layer, to.layer);
-  const same = settings.length ? "Only the baseline or the settings differ" : "Nothing differs";
-  const title = changed.length ? [named(format.channelName(rows[0])), ` differs most: ${changeOf(rows[0])}`] : same;
-  const facts = [
-    changed.length > 0 && `${format.count(changed.length)} of ${format.counted(rows.length, "channel")} differ. `,
-    settings.length > 0 && `Changed: ${settings.join(", ")}.`,
-  ];
-  return [title, [provenance(from), provenance(to), paragraph(facts)]];
-}
-
-/** Offered when the earlier side is a tag, unless the later one is the version that is known to be `unfit`. */
-function promotion(name, from, to, unfit) {
-  if (!from || isNumber(from.pin) || [from.layer.version, unfit].includes(to.layer.version)) return null;
-  return [
-    paragraph(`To promote ${pinName(to.pin)}, move the tag ${from.pin} to it:`),
-    bnserve("snapshot", name, from.pin, isNumber(to.pin) ? "--version" : "--from", to.pin, "--replace"),
-  ];
-}
-
-function wayBack(name, sides, current) {
-  const { pin } = sides.find((side) => side && side.layer.version !== current) ?? {};
-  return (
-    pin && [
-      paragraph(`To go back, make ${pinName(pin)} the next version. No tag moves:`),
-      bnserve("rollback", name, pin),
-    ]
-  );
-}
-
-function channelColumns(from, to) {
-  const running = (side) => (row) => runningOf(side.layer, row.index);
-  const parameter = (field) => (row) => format.number(to.layer[field]?.[row.index] ?? null);
-  return [
-    ["Channel", (row) => named(format.channelName(row)), "name"],
-    from && ["Change", changeOf, "name"],
-    from && [`Mean ± σ in ${pinName(from.pin)}`, running(from), "number roomy"],
-    [`Mean ± σ in ${pinName(to.pin)}`, running(to), "number"],
-    ["γ", parameter("weight"), from ? "number wide" : "number"],
-    ["β", parameter("bias"), from ? "number wide" : "number"],
-    ["Values seen", (row) => format.count(to.layer.count[row.index]), "number wide"],
+const channelColumns = ({ from, to }) =>
+  [
+    ["Channel", ({ name }) => named(name), "name"],
+    from && ["Change", ({ change }) => change, "name"],
+    from && [`Mean ± σ in ${pinName(from)}`, (row) => format.moments(row.from), "number roomy"],
+    [`Mean ± σ in ${pinName(to ?? "")}`, (row) => format.moments(row.to), "number"],
+    ["γ", ({ weight }) => format.number(weight), from ? "number wide" : "number"],
+    ["β", ({ bias }) => format.number(bias), from ? "number wide" : "number"],
+    ["Values seen", ({ count }) => format.count(count), "number wide"],
   ].filter(Boolean);
+
+function layerColumns(route) {
+  const pin = (row, end) => (row[end] === null ? null : (route[end] ?? row[end]));
+  const range = (row) => ({ from: row.to === null ? null : pin(row, "from"), to: pin(row, "to") ?? pin(row, "from") });
+  return [
+    ["Layer", (row) => anchor(link({ page: "layers/versions", name: row.name, ...range(row) }), row.name), "name"],
+    ["Versions", ({ from, to }) => `${from ?? "absent"} → ${to ?? "absent"}`],
+    ["Largest change", ({ change, settings }) => [named(change), html("small", {}, settings)], "name"],
+  ];
 }
 
 /** A row opens as the later side, and its last link makes it the earlier one. */

@@ -1,0 +1,216 @@
+"""How two versions of a layer or two snapshots of a model differ, and which commands are safe to offer for them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bn_core.arrays import Floats
+from bn_core.names import above, matches
+from bn_engine.core import Core
+from bn_engine.layers.layer import Layer, Pin
+from bn_engine.layers.state import BIAS, WEIGHT
+from bn_engine.monitor.drift.verdicts import Drift
+from bn_engine.monitor.judging.numbers import number
+from bn_engine.monitor.score import misfit, spoilage
+from bn_engine.operations import models
+from bn_engine.operations.keyed_tables import is_key_of
+from bn_engine.store.layers import Head
+from service.dashboard.views.states import counted
+from service.dashboard.views.subject import note
+from service.schemas.layers import moment
+
+_SETTINGS = ("momentum", "eps", "frozen", "drift_threshold")
+
+
+class Side(NamedTuple):
+    """What one end of a comparison names: a tag, a version's number, or with None the current versions."""
+
+    pin: str | None
+    layers: dict[str, Layer]
+
+    @property
+    def tag(self) -> str | None:
+        return self.pin if self.pin and not self.pin.isdigit() else None
+
+    @property
+    def title(self) -> str:
+        return self.tag or (f"version {self.pin}" if self.pin else "the current versions")
+
+    @property
+    def age(self) -> float:
+        return -max((layer.updated_at for layer in self.layers.values()), default=0)
+
+
+def of_layer(
+    core: Core, name: str, first: str | None, second: str, text: str, limit: int, window: int
+) -> dict[str, Any]:
+    sides = [_side_of_layer(core, name, pin) for pin in (first or second, second)]
+    old, new = (side.layers[name] for side in sides)
+    sizes, settings = _sizes(old, new), _changed_settings(old, new)
+    in_order, changed = np.argsort(-sizes, kind="stable").tolist(), int(np.count_nonzero(sizes))
+    found = [c for c in in_order if matches(text, _title(new, c), str(c))]
+    title = f"{_title(new, in_order[0])} differs most: {_change(old, new, in_order[0])}"
+    facts = [f"{changed:,} of {counted(len(sizes), 'channel')} differ."] * bool(changed)
+    calm = "Only the baseline or the settings differ" if settings else "Nothing differs"
+    return {
+        "title": _name_of(sides[1], new) if first is None else title if changed else calm,
+        "sides": [_origin(side, side.layers[name]) for side in sides[first is None :]],
+        "facts": facts + [f"Changed: {', '.join(settings)}."] * bool(settings),
+        "total": len(found),
+        "rows": [_channel(old, new, c) for c in found[:limit]],
+        **_offers(core, name, sides if first else sides[1:], window, as_model=False),
+    }
+
+
+def of_model(core: Core, name: str, pins: Sequence[str | None], text: str, limit: int, window: int) -> dict[str, Any]:
+    sides = [Side(pin, {x.name: x for x in models.read(core, name, pin, partial=True)}) for pin in pins]
+    rows = [_layer(each, *(side.layers.get(each) for side in sides)) for each in sides[1].layers | sides[0].layers]
+    changed = sum(row["differs"] for row in rows)
+    found = sorted((row for row in rows if matches(text, row["name"])), key=lambda row: not row["differs"])
+    return {
+        "title": f"{changed:,} of {counted(len(rows), 'layer')} differ" if changed else "No layer differs",
+        "sides": [],
+        "facts": [
+            f"From {sides[0].title} to {sides[1].title}. Open a layer for its channels, and who made each version."
+        ],
+        "total": len(found),
+        "rows": found[:limit],
+        **_offers(core, name, sides, window, as_model=True),
+    }
+
+
+def _side_of_layer(core: Core, name: str, pin: str) -> Side:
+    """A version that has expired lives on under a tag that holds it."""
+    wanted = core.cache.lasting(name, Pin(version=int(pin))) if pin.isdigit() else Pin(pin)
+    return Side(wanted.snapshot or pin, {name: core.cache.get(name, wanted)})
+
+
+@np.errstate(all="ignore")
+def _sizes(old: Layer, new: Layer) -> Floats:
+    """Return what ranks each channel's change: of its statistics in σ, or of γ or β."""
+    learnt = np.abs(new.state.table - old.state.table)[[WEIGHT, BIAS]].max(axis=0)
+    return np.asarray(np.nan_to_num(np.fmax(misfit(new.yardstick, old.yardstick), learnt)))
+
+
+@np.errstate(all="ignore")
+def _change(old: Layer, new: Layer, c: int) -> str:
+    """Return one channel's change, as in "6.00 σ, γ 1 → -5"."""
+    score = float(misfit(new.yardstick[:, c], old.yardstick[:, c]))
+    pairs = {symbol: (old.state.table[row, c], new.state.table[row, c]) for symbol, row in (("γ", WEIGHT), ("β", BIAS))}
+    learnt = [f"{x} {number(a, abs(a - b))} → {number(b, abs(a - b))}" for x, (a, b) in pairs.items() if a != b]
+    return ", ".join([f"{score:{'.2f' if score < 1000 else '.1e'}} σ"] * (score > 0 or not learnt) + learnt)
+
+
+def _changed_settings(old: Layer, new: Layer) -> list[str]:
+    def settings(layer: Layer) -> dict[str, object]:
+        baseline = f"of version {layer.baseline.taken_at}" if layer.baseline else "none"
+        return {"baseline": baseline, **{field: getattr(layer.config, field) for field in _SETTINGS}}
+
+    before, after = settings(old), settings(new)
+    return [f"{field} {before[field]} → {after[field]}" for field in before if before[field] != after[field]]
+
+
+def _title(layer: Layer, c: int) -> str:
+    return layer.config.feature_name(c) or f"channel {c}"
+
+
+def _name_of(side: Side, layer: Layer) -> str:
+    return f"Snapshot {side.tag} (version {layer.version})" if side.tag else f"Version {layer.version}"
+
+
+def _origin(side: Side, layer: Layer) -> dict[str, Any]:
+    made = (layer.kind or "made") + f", by {layer.by}" * bool(layer.by)
+    batches = counted(layer.state.num_batches_tracked, "batch", "batches")
+    return {
+        "pin": side.pin,
+        "text": f"{_name_of(side, layer)}: {made}, after {batches}",
+        "at": moment(layer.updated_at),
+    }
+
+
+def _channel(old: Layer, new: Layer, c: int) -> dict[str, Any]:
+    def moments(layer: Layer) -> dict[str, float]:
+        return {"mean": layer.state.running_mean[c], "var": layer.state.running_var[c]}
+
+    own = {field: getattr(new.state, field)[c] for field in ("weight", "bias", "count")}
+    return {"name": _title(new, c), "change": _change(old, new, c), "from": moments(old), "to": moments(new), **own}
+
+
+def _layer(name: str, old: Layer | None, new: Layer | None) -> dict[str, Any]:
+    row = {"name": name, "from": old and old.version, "to": new and new.version}
+    if old is None or new is None:
+        return row | {"differs": True, "change": "", "settings": ""}
+    sizes, settings = _sizes(old, new), _changed_settings(old, new)
+    change = f"{_title(new, int(sizes.argmax()))}: {_change(old, new, int(sizes.argmax()))}" * bool(sizes.any())
+    return row | {"differs": bool(change or settings), "change": change, "settings": ", ".join(settings)}
+
+
+def _offers(core: Core, name: str, sides: Sequence[Side], window: int, as_model: bool) -> dict[str, Any]:
+    """Return the warnings and the advice. No command leads to statistics that would fit the traffic clearly worse."""
+    whole = _whole_around(core, name)
+    if whole is not None and not (as_model and whole == name):
+        link = {"text": f"The snapshots of {whole}", "page": "models/snapshots", "name": whole}
+        text = f"This belongs to {whole}, which is promoted and rolled back as a whole."
+        return {"notes": [note("calm", text, link=link)], "advice": []}
+    heads = core.cache.members(name) if as_model else core.cache.heads_of([name])
+    core.reports.flush(layers := [head.layer for head in heads if head.layer])
+    drifts = [*core.reports.drifts(layers, window)]
+    harms = {side.title: harm for side in sides if (harm := _harm(side, drifts))}
+    warnings = (f"Do not promote {title}. {harm}." for title, harm in harms.items())
+    advice = _commands(name, heads, sides, {*harms}, " --model" * as_model)
+    return {
+        "notes": [note("warning", text) for text in warnings],
+        "advice": [{"text": text, "command": command} for text, command in advice],
+    }
+
+
+def _whole_around(core: Core, name: str) -> str | None:
+    """Return the whole model or the keyed table that a name is, or is a part of."""
+    for head in core.cache.members(name):
+        if head.place:
+            return head.place.model
+        for table in (core.cache.heads[each] for each in above(head.name) if each in core.cache.heads):
+            if is_key_of(table, head) and name in (table.name, head.name):
+                return table.name
+    return None
+
+
+@np.errstate(all="ignore")
+def _harm(side: Side, drifts: Sequence[Drift]) -> str | None:
+    """Say how much worse a side would fit the traffic than what serves it. Without traffic, a baseline stands in."""
+    for drift in drifts:
+        layer = side.layers.get(drift.layer.name)
+        if layer and drift.samples:
+            live = np.array([drift.channels.mean, np.sqrt(drift.channels.var)])
+            worse = spoilage(live, layer.yardstick, drift.reference.yardstick, drift.samples)
+            what = "the traffic {} σ worse than the version that serves it"
+        elif layer and (own := layer.baseline):
+            worse = spoilage(own.yardstick, layer.yardstick, own.statistics, own.profile.rows)
+            what = "the baseline {} σ worse than the version that took it"
+        else:
+            continue
+        if worse.any():
+            return f"In {drift.layer.name}, it would fit {what.format(number(float(worse.max())))}"
+    return None
+
+
+def _commands(
+    name: str, heads: Sequence[Head], sides: Sequence[Side], harmful: set[str], flag: str
+) -> Iterator[tuple[str, str]]:
+    """A tag moves only forward, and a rollback goes only to the older side."""
+    old, new = sides[0], sides[-1]
+    if old.tag and not harmful and new.age < old.age:
+        source = f" --from {new.tag}" if new.tag else f" --version {new.pin}" if new.pin else ""
+        yield (
+            f"To promote {new.title}, move the tag {old.tag} to it:",
+            f"bnserve snapshot {name} {old.tag}{source} --replace{flag}",
+        )
+    earlier, current = max(sides, key=lambda side: side.age), {x.name: x.layer for x in heads if x.layer}
+    is_current = all(np.array_equal(x.state.table, current[x.name].state.table) for x in earlier.layers.values())
+    is_frozen = any(layer.config.frozen for layer in current.values())
+    if earlier.pin and earlier.title not in harmful and not (is_current or is_frozen):
+        yield (
+            f"To go back, make {earlier.title} the next version. No tag moves:",
+            f"bnserve rollback {name} {earlier.pin}{flag}",
+        )
