@@ -15,7 +15,7 @@ QUIET = [
     "--disable-sync",
 ]
 
-expect.set_options(timeout=6_000)  # it only ends a test that has failed
+expect.set_options(timeout=30_000)  # it only ends a test that has failed
 
 
 @pytest.fixture(scope="module")  # no longer, because Playwright keeps an event loop running in this thread

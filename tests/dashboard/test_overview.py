@@ -61,9 +61,9 @@ def test_what_needs_action_leads_also_on_a_phone_and_each_page_agrees(page, serv
         expect(page.locator(".callout.warning")).to_contain_text([warnings[name]] if name in warnings else [])
         page.go_back()
 
-    page.get_by_label("Status").select_option("Refused")
+    page.get_by_label("State", exact=True).select_option("Refused")
     page.get_by_label("Find layers").fill("idle")
-    expect(page.get_by_text("No match has the status Refused.")).to_be_visible()
+    expect(page.get_by_text("No match has the state Refused.")).to_be_visible()
     page.get_by_role("link", name="Show the 1 with another").click()
     expect(names(page)).to_have_text([idle.name])
 

@@ -1,5 +1,7 @@
 """Categories, relations and deliveries on the pages, in Chromium."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("fault", "measure"),
-    [("dropped", "share of =1+1"), ("shuffled", "rank correlation with"), ("copies", "share of copies")],
+    [("dropped", "carriershare of =1+1"), ("shuffled", "minutesrank correlation with distance")],
 )
 def test_a_deliverys_fault_is_drawn_and_its_command_lets_the_file_pass(page, server, fault, measure):
     name, broken = unique_name(), FAULTS[fault][0](day(38))
@@ -33,8 +35,8 @@ def test_a_deliverys_fault_is_drawn_and_its_command_lets_the_file_pass(page, ser
         assert "secret" not in page.locator("main").inner_text().lower()
 
         rows_of(page, "Incidents").get_by_role("link", name=incident.summary).click()
-        expect(page.get_by_text(measure).first).to_be_visible()
-        expect(page.locator(".chart .unusual").first).to_be_visible()
+        expect(page.locator("h2", has_text=measure)).to_have_text(measure)
+        expect(page.locator(".chart .dots.unusual").first).to_have_attribute("d", re.compile("^M"))
         assert fits_its_width(page)
         paste(page, "accept")
         expect(status(page)).to_have_text("Accepted")

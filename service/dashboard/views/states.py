@@ -150,7 +150,8 @@ class States:
         return {"found": len(rows), "total": len(passing), "rows": [*map(self.document, passing[:limit])]}
 
     def keys(self, table: AlarmLine) -> list[Row]:
-        return sorted((row for row in self.parts(table) if row.kind == "key"), key=self._urgency)
+        keys = (row for row in self.parts(table) if row.kind == "key")
+        return sorted(keys, key=lambda row: (self._urgency(row), row.title))
 
     def _members(self, alarm: AlarmLine) -> Iterator[Row]:
         """A layer has its model's state, but only the incidents that name it, or that name no layer."""

@@ -21,7 +21,7 @@ export function channelPictures() {
     show(incident, channel, leftOut) {
       const { measure, steps, before, during } = channel;
       const title = channelTitle(incident, channel);
-      const witness = partOf(channel) === partOf(incident) ? "" : `, for ${partOf(channel)}`;
+      const witness = partOf(channel) === partOf({ ...incident, delivery: false }) ? "" : `, for ${partOf(channel)}`;
       overTime.show(
         { title, remark: measureName(measure, channel.of) + witness, legend: courseLegend(measure) },
         (width) => course({ measure, steps, leftOut, incidents: [incident] }, width),

@@ -16,7 +16,7 @@ const MOST_INCIDENTS = 100; // of the open ones, and of the newest; their own pa
 export function overviewPage() {
   const [top, warnings] = [slot("div", "heading answer"), stack()];
   const [open, ended] = [incidentListing("Open incidents", "open", 10), incidentListing("Recently ended", "ended", 5)];
-  const status = chooser("Status", "All", (status) => amend({ status }, true));
+  const status = chooser("State", "All", (status) => amend({ status }, true));
   const keyOf = ({ what, title }) => `${what} ${title}`;
   const rows = listing({ title: "Layers and models", noun: "layers", pageSize: 50, keyOf, controls: [status.element] });
   const content = stack(top, warnings, open.element, ended.element, rows.element);
@@ -84,7 +84,7 @@ function modelNote(model, { alarms }) {
 function whyEmpty({ found }, { q, status }) {
   if (!found) return q ? `No layer, model, key or source has “${q}” in its name.` : "No layers.";
   const show = anchor(linkHere({ status: null }), `Show the ${format.count(found)} with another`);
-  return [`No ${q ? "match" : "layer or model"} has the status ${new Map(LABELS).get(status) ?? status}. `, show, "."];
+  return [`No ${q ? "match" : "layer or model"} has the state ${new Map(LABELS).get(status) ?? status}. `, show, "."];
 }
 
 function driftCell({ address, drift }) {
