@@ -93,7 +93,9 @@ function driftCell({ address, drift }) {
   const worst = drift.worst_channel;
   const where = [
     worst && drift.drifted && [named(format.channelName(worst)), ` (${worst.reasons.join(", ")}) `],
-    drift.drifted_sources.length > 0 && ["from ", some(drift.drifted_sources, source)],
+    drift.kind === "statistics"
+      ? "from its statistics"
+      : drift.drifted_sources.length > 0 && ["from ", some(drift.drifted_sources, source)],
   ];
   return [gauge({ ...drift, ...worst }), html("small", {}, where)];
 }
