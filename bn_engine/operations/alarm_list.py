@@ -7,9 +7,9 @@ from typing import Literal
 
 from bn_core.errors import InvalidInput
 from bn_core.names import covers, key_layer, key_of, within, without_padding
+from bn_engine.catalog.wholes import is_key_of
 from bn_engine.core import Core
 from bn_engine.layers.alarm_settings import DEFAULT_ALARM, AlarmSettings
-from bn_engine.operations.keyed_tables import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.layers import Head
 

@@ -16,6 +16,7 @@ from bn_core.steps import check_step
 from bn_engine.catalog import pins
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.wholes import is_key_of
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import needs_admin
@@ -39,7 +40,6 @@ from bn_engine.monitor.live.deliveries import Deliveries
 from bn_engine.monitor.live.saving import Changes
 from bn_engine.monitor.parts import Served
 from bn_engine.operations import models
-from bn_engine.operations.keyed_tables import is_key_of
 from bn_engine.store import alarms, incidents
 from bn_engine.store.database import Session
 from bn_engine.store.layers import Head

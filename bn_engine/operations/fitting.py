@@ -6,6 +6,7 @@ from bn_core.errors import Conflict, InvalidInput
 from bn_core.names import check_name, check_tag
 from bn_core.profile.profile import Profile
 from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.wholes import is_key_of
 from bn_engine.catalog.writer import Write
 from bn_engine.core import Core
 from bn_engine.errors import naming
@@ -19,7 +20,7 @@ from bn_engine.monitor.score import batch_shift
 from bn_engine.operations import alarms, baselines, writes
 from bn_engine.operations.changes import Change, Described
 from bn_engine.operations.conditions import Conditions
-from bn_engine.operations.keyed_tables import drop_order, is_key_of, is_keyed_table, key_config, require_tag_stays_whole
+from bn_engine.operations.keyed_tables import drop_order, is_keyed_table, key_config, require_tag_stays_whole
 from bn_engine.operations.measured_table import MeasuredTable
 from bn_engine.operations.model_writes import Drafts, ModelOutcome, on_model, tag_all
 from bn_engine.store.layers import Head

@@ -4,18 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from bn_core.errors import Conflict
 from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.wholes import is_key_of
 from bn_engine.layers.alarm_settings import DEFAULT_ALARM
 from bn_engine.layers.config import LayerConfig
 from bn_engine.layers.layer import Layer
 from bn_engine.store.layers import Head
-
-
-def is_key_of(table: Head, head: Head) -> bool:
-    """Whether a layer is one of a table's keys: it lies directly under the table's layer, and has its channels."""
-    if not (table.layer and head.layer) or head.name.rpartition(".")[0] != table.name:
-        return False
-    is_part_of_a_network = head.place is not None and head.place.model != table.name
-    return not is_part_of_a_network and head.layer.config.reads_batches_like(table.layer.config)
 
 
 def is_keyed_table(table: Head, members: Sequence[Head], gets_keys: bool = False) -> bool:

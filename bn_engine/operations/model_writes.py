@@ -7,12 +7,13 @@ from bn_core.errors import Conflict
 from bn_core.names import above, check_name, check_tag, within
 from bn_engine.catalog.cache import in_order
 from bn_engine.catalog.draft import Draft
+from bn_engine.catalog.wholes import is_key_of
 from bn_engine.catalog.writer import Write
 from bn_engine.errors import naming, needs_admin
 from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.operations import models, writes
 from bn_engine.operations.conditions import Conditions, key_reused
-from bn_engine.operations.keyed_tables import is_key_of, require_tag_stays_whole
+from bn_engine.operations.keyed_tables import require_tag_stays_whole
 from bn_engine.store import alarms
 from bn_engine.store.layers import Head
 from bn_engine.store.receipts import Receipt

@@ -28,11 +28,11 @@ def brief(world):
     return [(each.label or each.kind, each.state, each.details["reasons"]) for each in world.incidents()]
 
 
-def infer_by_key(engine, name, keys, rows):
+def infer_by_key(engine, name, keys, rows, tag=None):
     distinct, codes = np.unique(keys, return_inverse=True)
     grouping = Keys.of([key_layer(name, key) for key in distinct.tolist()], codes)
-    own, layers = keyed.layers_of(engine, name, grouping.labels, None)
-    keyed.infer(engine, own, layers, Batch(rows, own.config), grouping, 30, Series())
+    own, layers = keyed.layers_of(engine, name, grouping.labels, tag)
+    keyed.infer(engine, own, layers, Batch(rows, own.config), grouping, 30, Series(Pin(tag)))
 
 
 @pytest.fixture

@@ -74,8 +74,8 @@ class Table:
 class Shops(Table):
     """A keyed table, in which each shop has a level of its own."""
 
-    def __init__(self, stage):
-        self.stage, self.name = stage, unique_name("shops")
+    def __init__(self, stage, tag=None):
+        self.stage, self.name, self.tag = stage, unique_name("shops"), tag
         stage.create(self.name, averaging="exact")
         keys, rows = self.table()
         records = [{"shop": key, "x": x, "y": y} for key, (x, y) in zip(keys.tolist(), rows.tolist(), strict=True)]
@@ -86,4 +86,4 @@ class Shops(Table):
         return np.repeat(list(SHOPS), 80), np.concatenate(parts)
 
     def run(self, steps, broken=None):
-        return self.stage.run(steps, lambda: infer_by_key(self.stage.engine, self.name, *self.table(broken)))
+        return self.stage.run(steps, lambda: infer_by_key(self.stage.engine, self.name, *self.table(broken), self.tag))

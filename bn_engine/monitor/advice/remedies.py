@@ -11,6 +11,7 @@ import numpy as np
 from bn_core.arrays import Floats
 from bn_core.errors import NotFound
 from bn_engine.catalog.cache import Cache
+from bn_engine.catalog.wholes import whole_around
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.monitor.advice.last_good import good_snapshot, kept_version, last_good
 from bn_engine.monitor.checks import CHECKS, LAYER_CHECKS
@@ -150,11 +151,16 @@ def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:
         return Advice("No version with good statistics is left. Fit or import them again.")
     what = f"Move the tag {mending.tag} back to" if mending.tag else "Roll back to"
     text = f"{what} the statistics that last served this traffic well."
-    holder = _tag_of_whole_model(cache, name, mending)
+    is_table = whole_around(cache, name) == name and not cache.whole_model(name)
+    needs_all_keys = is_table and bool(mending.tag or name in mending.versions)  # one key's own rollback splits nothing
+    holder = _tag_of_the_whole(cache.members(name) if needs_all_keys else cache.whole_model(name), mending)
     if holder and mending.tag:
         return Advice(text, f"bnserve snapshot {name} {mending.tag} --from {holder} --replace --model")
     if holder:
         return Advice(text, f"bnserve rollback {name} {holder} --model")
+    if needs_all_keys:
+        tagging = f", and move the tag {mending.tag} to that fit" * bool(mending.tag)
+        return Advice(f"No snapshot has good statistics for the table and all its keys. Fit it again{tagging}.")
     return Advice(text, " && ".join(filter(None, commands)))
 
 
@@ -171,9 +177,8 @@ def _restoring_layer(head: Head, version: int | None, tag: str | None) -> str | 
     return None if head.layer.config.frozen else f"bnserve rollback {head.name} {version if is_retained else holder}"
 
 
-def _tag_of_whole_model(cache: Cache, name: str, mending: Mending) -> str | None:
-    """Return a tag that every layer under the name has, and that holds each good version."""
-    members = cache.whole_model(name) or (cache.members(name) if name in mending.versions else [])
+def _tag_of_the_whole(members: Sequence[Head], mending: Mending) -> str | None:
+    """Return a tag that all these layers have, and that holds each good version."""
     if len(members) < 2 or any(head.layer and head.layer.config.frozen for head in members):
         return None
     for tag in members[0].tags:

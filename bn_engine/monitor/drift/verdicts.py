@@ -36,6 +36,13 @@ class PinComparison(NamedTuple):
     def drifted(self) -> bool:
         return self.channels.any_drifted
 
+    @np.errstate(all="ignore")
+    def spoilage_by(self, other: Layer) -> float:
+        """Return by how many σ another version would fit this traffic worse than its own does, or 0 unless clearly."""
+        live = np.array([self.channels.mean, np.sqrt(self.channels.var)])
+        worse = spoilage(live, other.yardstick, self.version.yardstick, self.samples)
+        return min(float(worse.max()), sys.float_info.max)
+
 
 class PinComparisons(NamedTuple):
     deciding: PinComparison
@@ -66,17 +73,13 @@ class Drift:
         return self.channels.any_drifted
 
     @property
-    @np.errstate(all="ignore")
     def latest_misfit(self) -> float | None:
         """By how many σ the latest version fits the pinned traffic worse than its own does, if clearly worse.
 
         That is the incident which a promotion would open.
         """
-        if self.reference.version == self.layer.version or self.pin == CURRENT or not self.samples:
-            return None
-        live = np.array([self.channels.mean, np.sqrt(self.channels.var)])
-        worse = float(spoilage(live, self.layer.yardstick, self.reference.yardstick, self.samples).max())
-        return min(worse, sys.float_info.max) or None
+        pinned = (x for x in self.pins if x.pin != CURRENT and x.version.version != self.layer.version)
+        return max((each.spoilage_by(self.layer) for each in pinned), default=None) or None
 
     def reading(self, source: PinComparison | None = None) -> LayerShift:
         """Return what a model's verdict needs of all the traffic, or of one source's."""

@@ -12,6 +12,7 @@ from bn_engine.monitor.drift.versions import Versions
 from bn_engine.monitor.record.bucket_rows import Stretch
 from bn_engine.monitor.record.series import Series, within_limits
 
+_LEARNING = ("train", "observe", "moments", "step")  # the kinds of version that change a model only a little
 _OVERLAP_SECONDS = 5  # two versions still serve side by side if their last rows are no farther apart
 
 
@@ -28,8 +29,8 @@ class Window:
     def of(cls, versions: Versions, stored: Sequence[Stretch], is_past: bool = False) -> "Window":
         served = [stretch for stretch in stored if stretch.samples]
         head = versions.cache.heads.get(versions.layer.name)
-        if head and head.place and versions.only is None and versions.layer.kind in ("import", "rollback"):
-            served = _since_the_last_change(served)
+        if head and head.place and versions.only is None:
+            served = _since_the_last_change(versions, served)
         if is_past:
             versions.recall(served)
         names = within_limits(served)
@@ -66,17 +67,21 @@ class Window:
         return [stretch for stretch in self.served if self.names[stretch.series].pin in pins]
 
 
-def _since_the_last_change(served: Sequence[Stretch]) -> list[Stretch]:
-    """Leave out the traffic of the versions that a source has moved on from.
+def _since_the_last_change(versions: Versions, served: Sequence[Stretch]) -> list[Stretch]:
+    """Leave out the traffic of the versions that a sender has moved on from, unless it did so by learning.
 
     A network's layer gets its input through the statistics of the layers before it. So after a rollback, the bad
     version's rows say nothing of the version that serves.
     """
-    ends: defaultdict[str | None, dict[int | None, float]] = defaultdict(dict)
+    senders: defaultdict[tuple[str | None, str | None], list[Stretch]] = defaultdict(list)
     for each in sorted(served, key=lambda each: each.served_at):
-        ends[each.series.source][each.serving_version] = each.served_at
-    overlap = {source: max(own.values()) - _OVERLAP_SECONDS for source, own in ends.items()}
-    return [x for x in served if ends[x.series.source][x.serving_version] >= overlap[x.series.source]]
+        senders[each.series.source, each.series.pin.snapshot].append(each)
+    outdated: set[Stretch] = set()
+    for own in senders.values():
+        ends, last = {each.serving_version: each.served_at for each in own}, own[-1]
+        if len(ends) > 1 and versions.resolve(Pin(version=last.serving_version))[0].kind not in _LEARNING:
+            outdated.update(x for x in own if ends[x.serving_version] < last.served_at - _OVERLAP_SECONDS)
+    return [each for each in served if each not in outdated]
 
 
 def _evidence(versions: Versions, pin: Pin, stretches: Sequence[Stretch]) -> Deviations:

@@ -26,8 +26,8 @@ export function badge(state) {
 
 export const stateCell = ({ state, remarks }) => [badge(state), html("small", {}, remarks.join(" · "))];
 
-export const notes = (remarks) =>
-  remarks.map(({ tone, text, command: line, link: { text: label, ...address } = {} }) =>
+export const notes = (callouts) =>
+  callouts.map(({ tone, text, command: line, link: { text: label, ...address } = {} }) =>
     html(
       "div",
       { class: `callout ${tone} prose` },

@@ -1,45 +1,24 @@
-"""How two versions of a layer or two snapshots of a model differ, and which commands are safe to offer for them."""
+"""How two versions of a layer or two snapshots of a model differ."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from bn_core.arrays import Floats
-from bn_core.names import above, matches
+from bn_engine.catalog.wholes import whole_around
 from bn_engine.core import Core
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.layers.state import BIAS, WEIGHT
-from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.judging.numbers import number
-from bn_engine.monitor.score import misfit, spoilage
+from bn_engine.monitor.score import misfit
 from bn_engine.operations import models
-from bn_engine.operations.keyed_tables import is_key_of
-from bn_engine.store.layers import Head
-from service.dashboard.views.states import counted
-from service.dashboard.views.subject import note
+from service.dashboard.views.offers import Offers, Side
+from service.dashboard.views.states import counted, searched
+from service.dashboard.views.subject import callout
 from service.schemas.layers import moment
 
 _SETTINGS = ("momentum", "eps", "frozen", "drift_threshold")
-
-
-class Side(NamedTuple):
-    """What one end of a comparison names: a tag, a version's number, or with None the current versions."""
-
-    pin: str | None
-    layers: dict[str, Layer]
-
-    @property
-    def tag(self) -> str | None:
-        return self.pin if self.pin and not self.pin.isdigit() else None
-
-    @property
-    def title(self) -> str:
-        return self.tag or (f"version {self.pin}" if self.pin else "the current versions")
-
-    @property
-    def age(self) -> float:
-        return -max((layer.updated_at for layer in self.layers.values()), default=0)
 
 
 def of_layer(
@@ -49,7 +28,7 @@ def of_layer(
     old, new = (side.layers[name] for side in sides)
     sizes, settings = _sizes(old, new), _changed_settings(old, new)
     in_order, changed = np.argsort(-sizes, kind="stable").tolist(), int(np.count_nonzero(sizes))
-    found = [c for c in in_order if matches(text, _title(new, c), str(c))]
+    found = searched(in_order, text, lambda c: (_title(new, c), str(c)))
     title = f"{_title(new, in_order[0])} differs most: {_change(old, new, in_order[0])}"
     facts = [f"{changed:,} of {counted(len(sizes), 'channel')} differ."] * bool(changed)
     calm = "Only the baseline or the settings differ" if settings else "Nothing differs"
@@ -67,7 +46,7 @@ def of_model(core: Core, name: str, pins: Sequence[str | None], text: str, limit
     sides = [Side(pin, {x.name: x for x in models.read(core, name, pin, partial=True)}) for pin in pins]
     rows = [_layer(each, *(side.layers.get(each) for side in sides)) for each in sides[1].layers | sides[0].layers]
     changed = sum(row["differs"] for row in rows)
-    found = sorted((row for row in rows if matches(text, row["name"])), key=lambda row: not row["differs"])
+    found = searched(sorted(rows, key=lambda row: not row["differs"]), text, lambda row: [row["name"]])
     return {
         "title": f"{changed:,} of {counted(len(rows), 'layer')} differ" if changed else "No layer differs",
         "sides": [],
@@ -147,70 +126,15 @@ def _layer(name: str, old: Layer | None, new: Layer | None) -> dict[str, Any]:
 
 
 def _offers(core: Core, name: str, sides: Sequence[Side], window: int, as_model: bool) -> dict[str, Any]:
-    """Return the warnings and the advice. No command leads to statistics that would fit the traffic clearly worse."""
-    whole = _whole_around(core, name)
+    """Return the warnings and the advice. A part of a model or of a table gets neither, but a link to the whole."""
+    whole = whole_around(core.cache, name)
     if whole is not None and not (as_model and whole == name):
         link = {"text": f"The snapshots of {whole}", "page": "models/snapshots", "name": whole}
         text = f"This belongs to {whole}, which is promoted and rolled back as a whole."
-        return {"notes": [note("calm", text, link=link)], "advice": []}
-    heads = core.cache.members(name) if as_model else core.cache.heads_of([name])
-    core.reports.flush(layers := [head.layer for head in heads if head.layer])
-    drifts = [*core.reports.drifts(layers, window)]
-    harms = {side.title: harm for side in sides if (harm := _harm(side, drifts))}
-    warnings = (f"Do not promote {title}. {harm}." for title, harm in harms.items())
-    advice = _commands(name, heads, sides, {*harms}, " --model" * as_model)
+        return {"notes": [callout("calm", text, link=link)], "advice": []}
+    offers = Offers(core, name, window, as_model)
+    offers.weigh(sides[0], sides[-1])
     return {
-        "notes": [note("warning", text) for text in warnings],
-        "advice": [{"text": text, "command": command} for text, command in advice],
+        "notes": [callout("warning", text) for text in offers.warnings],
+        "advice": [each._asdict() for each in offers.advice],
     }
-
-
-def _whole_around(core: Core, name: str) -> str | None:
-    """Return the whole model or the keyed table that a name is, or is a part of."""
-    for head in core.cache.members(name):
-        if head.place:
-            return head.place.model
-        for table in (core.cache.heads[each] for each in above(head.name) if each in core.cache.heads):
-            if is_key_of(table, head) and name in (table.name, head.name):
-                return table.name
-    return None
-
-
-@np.errstate(all="ignore")
-def _harm(side: Side, drifts: Sequence[Drift]) -> str | None:
-    """Say how much worse a side would fit the traffic than what serves it. Without traffic, a baseline stands in."""
-    for drift in drifts:
-        layer = side.layers.get(drift.layer.name)
-        if layer and drift.samples:
-            live = np.array([drift.channels.mean, np.sqrt(drift.channels.var)])
-            worse = spoilage(live, layer.yardstick, drift.reference.yardstick, drift.samples)
-            what = "the traffic {} σ worse than the version that serves it"
-        elif layer and (own := layer.baseline):
-            worse = spoilage(own.yardstick, layer.yardstick, own.statistics, own.profile.rows)
-            what = "the baseline {} σ worse than the version that took it"
-        else:
-            continue
-        if worse.any():
-            return f"In {drift.layer.name}, it would fit {what.format(number(float(worse.max())))}"
-    return None
-
-
-def _commands(
-    name: str, heads: Sequence[Head], sides: Sequence[Side], harmful: set[str], flag: str
-) -> Iterator[tuple[str, str]]:
-    """A tag moves only forward, and a rollback goes only to the older side."""
-    old, new = sides[0], sides[-1]
-    if old.tag and not harmful and new.age < old.age:
-        source = f" --from {new.tag}" if new.tag else f" --version {new.pin}" if new.pin else ""
-        yield (
-            f"To promote {new.title}, move the tag {old.tag} to it:",
-            f"bnserve snapshot {name} {old.tag}{source} --replace{flag}",
-        )
-    earlier, current = max(sides, key=lambda side: side.age), {x.name: x.layer for x in heads if x.layer}
-    is_current = all(np.array_equal(x.state.table, current[x.name].state.table) for x in earlier.layers.values())
-    is_frozen = any(layer.config.frozen for layer in current.values())
-    if earlier.pin and earlier.title not in harmful and not (is_current or is_frozen):
-        yield (
-            f"To go back, make {earlier.title} the next version. No tag moves:",
-            f"bnserve rollback {name} {earlier.pin}{flag}",
-        )

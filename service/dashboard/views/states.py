@@ -1,10 +1,10 @@
 """The one state of each layer, model, key and source, which every page, tally and search shows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from bn_core.names import key_of, label_of, matches, within
 from bn_engine.core import Core
@@ -14,6 +14,8 @@ from bn_engine.operations.alarm_list import AlarmLine
 from bn_engine.operations.model_drift import ModelDrift
 from bn_engine.store import alarms, incidents
 from service.schemas.drift import model_line, ranking_line
+
+T = TypeVar("T")
 
 STATES = ("incident", "refused", "unfit", "paused", "learning", "watching", "idle")  # the first that applies counts
 _URGENT = STATES[:4]
@@ -51,7 +53,7 @@ class Row:
 
 
 class States:
-    """The alarms that a key may see, or only those about one name, at one moment."""
+    """The alarms that an API key may see, or only those about one name, at one moment."""
 
     def __init__(
         self,
@@ -65,15 +67,21 @@ class States:
         """`present` is the drift of the last few minutes, and `shown` that of the window on the page."""
         self._core, self._refusals = core, refusals
         self.alarms = alarm_list.lines(core, visible, of)
+        self._by_name = {alarm.name: alarm for alarm in self.alarms}
+        # Of the keys that have an alarm of their own, too.
+        self._tables = {x: y for y in self.alarms if y.watches == "table" for x in y.layers if x in self._by_name}
         self._present, self._shown = ({entry.layer.name: entry for entry in own} for own in (present, shown))
 
     def whole(self, alarm: AlarmLine) -> Row:
-        row, refused = Row(alarm.watches, alarm, alarm.name, None), self.refused(alarm)
+        row = Row(alarm.watches, alarm, alarm.name, None)
+        refused = self.refused(row)
         muted, learning = len(alarm.settings.muted), alarm.feeds["learning"]
         has_traffic = learning or alarm.feeds["watching"] or self._verdicts(alarm)
-        applies = {"incident": alarm.open, "refused": refused, "unfit": self.unfit(alarm), "muted": muted}
+        applies = {"incident": alarm.open, "refused": refused, "unfit": self.unfit(row), "muted": muted}
         row.marks = {mark for mark, yes in applies.items() if yes}
         row.marks.add("idle" if alarm.state == "learning" and not has_traffic else alarm.state)
+        if table := self._tables.get(alarm.name):
+            row.marks |= self._part(table, "key", label_of(alarm.name), alarm.name).marks
         remarks = {
             f"{alarm.open:,} open": alarm.open > 1,
             f"{counted(sum(each.batches for each in refused), 'batch', 'batches')} refused": refused,
@@ -86,27 +94,25 @@ class States:
 
     def parts(self, alarm: AlarmLine) -> Iterator[Row]:
         """Yield an alarm's layers or keys, and its sources. A key may lack a layer, or a feed."""
-        feeds, troubled = self._feeds[alarm.name], self._troubled[alarm.name]
         layers = {label_of(layer): layer for layer in alarm.layers if alarm.watches == "table"}
-        sources = (source for entry in self._verdicts(alarm) for source in entry.sources)
-        known = {("key", label): "idle" for label in layers} | {("source", x): "learning" for x in sources}
+        sources = (("source", source) for entry in self._verdicts(alarm) for source in entry.sources)
         if alarm.watches == "model":
             yield from self._members(alarm)
-        for (kind, label), state in sorted((dict.fromkeys(troubled, "idle") | known | feeds).items()):
-            if kind in ("key", "source"):
-                title, layer = (key_of(label), layers.get(label)) if kind == "key" else (label, None)
-                own = "paused" if alarm.state == "paused" else "idle" if state == "retired" else state
-                row = Row(kind, alarm, title, layer, {own, *["incident"] * ((kind, label) in troubled)})
-                row.remarks = ["the whole feed has an incident"] * (("whole", "") in troubled)
-                yield row
+        known = {*(("key", label) for label in layers), *sources, *self._feeds[alarm.name], *self._troubled[alarm.name]}
+        for kind, label in sorted(each for each in known if each[0] in ("key", "source")):
+            row = self._part(alarm, kind, label, layers.get(label) if kind == "key" else None)
+            if row.layer in self._tables:
+                row.marks = self.whole(self._by_name[row.layer]).marks
+            yield row
 
-    def refused(self, alarm: AlarmLine) -> list[Refusal]:
-        names = {alarm.name, *alarm.layers} if self._refusals else ()
+    def refused(self, row: Row) -> list[Refusal]:
+        names = [row.layer] if row.layer else {row.alarm.name, *row.alarm.layers} if self._refusals else ()
         return [each for name in names for each in self._refusals.get(name, ())]
 
-    def unfit(self, alarm: AlarmLine) -> Ranked | None:
+    def unfit(self, row: Row) -> Ranked | None:
         """Return a layer whose latest version would fit the pinned traffic clearly worse."""
-        return next((entry for entry in self._verdicts(alarm) if entry.latest_misfit), None)
+        entries = [self._present.get(row.layer)] if row.layer else self._verdicts(row.alarm)
+        return next((entry for entry in entries if entry and entry.latest_misfit), None)
 
     def document(self, row: Row) -> dict[str, Any]:
         size = counted(len(row.alarm.layers), "layer")
@@ -133,7 +139,8 @@ class States:
         for whole in sorted(wholes, key=self._urgency):
             rows.append(whole)
             if text or whole.alarm.name == model or (mark == "incident" and whole.alarm.open):
-                rows += sorted(self.parts(whole.alarm), key=self._urgency)
+                parts = (row for row in self.parts(whole.alarm) if row.layer not in self._tables)
+                rows += sorted(parts, key=self._urgency)
         return {
             "alarms": len(wholes),
             "open": sum(row.alarm.open for row in wholes),
@@ -142,16 +149,27 @@ class States:
         }
 
     def page(self, rows: list[Row], text: str, mark: str | None, limit: int) -> dict[str, Any]:
-        """Return the first rows that pass a search and a filter. A name that is exactly the text comes first."""
-        if text:
-            rows = [row for row in rows if matches(text, row.title, row.layer or "")]
-            rows.sort(key=lambda row: row.title.casefold() != text.strip().casefold())
+        """Return the first rows that pass a search and a filter."""
+        rows = searched(rows, text, lambda row: [row.title])
         passing = [row for row in rows if mark is None or mark in row.marks]
         return {"found": len(rows), "total": len(passing), "rows": [*map(self.document, passing[:limit])]}
 
     def keys(self, table: AlarmLine) -> list[Row]:
         keys = (row for row in self.parts(table) if row.kind == "key")
         return sorted(keys, key=lambda row: (self._urgency(row), row.title))
+
+    def _part(self, alarm: AlarmLine, kind: str, label: str, layer: str | None) -> Row:
+        troubled = self._troubled[alarm.name]
+        state = self._feeds[alarm.name].get((kind, label), "learning" if kind == "source" else "idle")
+        row = Row(kind, alarm, key_of(label) if kind == "key" else label, layer)
+        row.marks.add("paused" if alarm.state == "paused" else "idle" if state == "retired" else state)
+        row.remarks = ["the whole feed has an incident"] * (("whole", "") in troubled)
+        return self._marked(row, (kind, label) in troubled)
+
+    def _marked(self, part: Row, has_incident: bool) -> Row:
+        own = {"refused": self.refused(part), "unfit": self.unfit(part)} if part.layer else {}
+        part.marks.update(mark for mark, applies in {"incident": has_incident, **own}.items() if applies)
+        return part
 
     def _members(self, alarm: AlarmLine) -> Iterator[Row]:
         """A layer has its model's state, but only the incidents that name it, or that name no layer."""
@@ -162,7 +180,7 @@ class States:
         calm = self.whole(alarm).marks - {"incident", "refused", "unfit"}
         for layer in alarm.layers:
             is_troubled = any(layer in own or not own for own in named)
-            yield Row("member", alarm, layer, layer, calm | {*["incident"] * is_troubled})
+            yield self._marked(Row("member", alarm, layer, layer, {*calm}), is_troubled)
 
     def _verdicts(self, alarm: AlarmLine, is_shown: bool = False) -> list[Ranked]:
         names = alarm.layers if alarm.watches == "model" else [alarm.name]
@@ -196,6 +214,14 @@ class States:
             for name, kind, label in incidents.open_feeds(session):
                 found[name].add((kind, label))
         return found
+
+
+def searched(rows: list[T], text: str, names_of: Callable[[T], Sequence[str]]) -> list[T]:
+    """Return the rows that a search finds. One whose name is exactly the text comes first."""
+    if not (exact := text.strip().casefold()):
+        return rows
+    found = (row for row in rows if matches(text, *names_of(row)))
+    return sorted(found, key=lambda row: exact not in map(str.casefold, names_of(row)))
 
 
 def counted(number: int, one: str, many: str | None = None) -> str:

@@ -22,6 +22,7 @@ from bn_engine.operations import incidents
 from bn_engine.operations.alarm_list import AlarmLine
 from bn_engine.store.incidents import Filter
 from service.dashboard.views.states import Refusal, Row, States, counted
+from service.errors import RequestError
 
 _MOST_INCIDENTS = 200  # of the open ones, and of the latest
 _CAUSES = {
@@ -36,14 +37,14 @@ _CAUSES = {
 }
 
 
-def note(tone: str, text: str, command: str | None = None, link: dict[str, str] | None = None) -> dict[str, Any]:
+def callout(tone: str, text: str, command: str | None = None, link: dict[str, str] | None = None) -> dict[str, Any]:
     """Return a remark for the top of a page. A `link` has its `text`, and the parts of an address."""
     return {"tone": tone, "text": text, "command": command, "link": link or {}}
 
 
 def blind_notes(tasks: Sequence[str]) -> list[dict[str, Any]]:
     text = f"The monitor is blind, since {' and '.join(tasks)} traffic fails. A fault can go unseen."
-    return [note("bad", f"{text} The server's log says why.")] * bool(tasks)
+    return [callout("bad", f"{text} The server's log says why.")] * bool(tasks)
 
 
 def subject(core: Core, states: States, name: str, source: str | None, until: float | None) -> dict[str, Any]:
@@ -51,6 +52,8 @@ def subject(core: Core, states: States, name: str, source: str | None, until: fl
     owner = next((alarm for alarm in states.alarms if alarm is not own), None)
     alarm = own or owner
     if alarm is None:
+        if place := core.cache.heads[name].place:
+            raise RequestError("insufficient_scope", f"this page needs an API key that covers all of {place.model}")
         raise NotFound("layer_not_found", f"there is no layer {name!r}")
     parts = [*states.parts(alarm)]
     row = states.whole(own) if own else next(row for row in parts if row.layer == name)
@@ -85,30 +88,30 @@ def _incidents(
 
 def _notes(core: Core, states: States, row: Row) -> Iterator[dict[str, Any]]:
     alarm, settings = row.alarm, row.alarm.settings
-    if refused := states.refused(alarm):
-        yield note("warning", _refused(refused))
-    if unfit := states.unfit(alarm):
+    if refused := states.refused(row):
+        yield callout("warning", _refused(refused))
+    if unfit := states.unfit(row):
         text = f"It would fit the pinned traffic {unfit.latest_misfit:.3g} σ worse than the version that serves it."
         link = {"text": "See the versions", "page": "layers/versions", "name": unfit.layer.name}
-        yield note("warning", f"Do not promote the latest version of {unfit.layer.name}. {text}", link=link)
+        yield callout("warning", f"Do not promote the latest version of {unfit.layer.name}. {text}", link=link)
     if alarm.state == "paused":
         text = f"Paused until {utc(settings.paused_until or 0)}: nothing is judged or learnt. To resume:"
-        yield note("warning", text, f"bnserve alarm {alarm.name} --pause 0")
+        yield callout("warning", text, f"bnserve alarm {alarm.name} --pause 0")
     if "learning" in row.marks:
-        yield note(
-            "calm", "It is learning what is usual. Until then, only what is wrong at any hour opens an incident."
+        yield callout(
+            "calm", "It is learning what is usual. Meanwhile, only what is wrong at any hour opens an incident."
         )
     if settings.muted:
-        yield note("calm", f"These channels are muted, and open no incident: {', '.join(map(str, settings.muted))}.")
+        yield callout("calm", f"These channels are muted, and open no incident: {', '.join(map(str, settings.muted))}.")
     if settings.watchlist and row.kind != "key":
         names = (name + " (its values stay private)" * (known is None) for name, known in settings.watchlist.items())
-        yield note("calm", f"Watched as categories: {', '.join(names)}.")
+        yield callout("calm", f"Watched as categories: {', '.join(names)}.")
     layer = core.cache.peek(alarm.name) if row.kind in ("layer", "table") else None
     if layer and not layer.baseline and row.state != "incident":
         text = (
             "This layer has no baseline, so drift sees only means and variances. Take one from a file of normal rows:"
         )
-        yield note("faint", text, f"bnserve baseline {alarm.name} FILE")
+        yield callout("faint", text, f"bnserve baseline {alarm.name} FILE")
 
 
 def _refused(refusals: Sequence[Refusal]) -> str:
@@ -134,7 +137,7 @@ def _charts(core: Core, alarm: AlarmLine) -> Iterator[dict[str, Any]]:
                     step_document(x, x + live.settings.step, rows, (usual, usual), short)
                     for x, rows, usual, short in counts
                 ]
-                yield {"title": "Deliveries", "measure": "rows", "of": None, "steps": steps}
+                yield {"title": "Deliveries", "measure": "rows", "steps": steps, "delivery": True}
             yield from _mixes(feed) if feed else ()
 
 
@@ -148,4 +151,5 @@ def _mixes(feed: Feed) -> Iterator[dict[str, Any]]:
             steps = [step_document(step.start, step.end, share, usual, False) for step, (share, *usual) in own]
             title = name + ", in the deliveries" * feed.subject.is_delivered
             if any(step["value"] is not None for step in steps):
-                yield {"title": title, "measure": "value_share", "of": value, "steps": steps}
+                about = {"column": name, "of": value, "delivery": feed.subject.is_delivered}
+                yield {"title": title, "measure": "value_share", "steps": steps, **about}

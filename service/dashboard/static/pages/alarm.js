@@ -25,9 +25,9 @@ export function alarmSection(name) {
   function showCharts({ charts, incidents }) {
     while (plots.length < charts.length) pictures.append(plots[plots.push(plot("The latest steps")) - 1].element);
     plots.forEach((each, place) => (each.element.hidden = place >= charts.length));
-    charts.forEach(({ title, measure, of, steps }, place) =>
+    charts.forEach(({ title, measure, of, steps, ...about }, place) =>
       plots[place].show({ title, remark: measureName(measure, of) || "rows in each step" }, (width) =>
-        course({ measure, steps, incidents: incidents.filter(concerns(title, measure)), height: 130 }, width),
+        course({ measure, steps, incidents: incidents.filter(concerns(about)), height: 130 }, width),
       ),
     );
   }
@@ -52,5 +52,5 @@ export function alarmSection(name) {
   };
 }
 
-const concerns = (title, measure) => (incident) =>
-  measure === "rows" ? incident.delivery : incident.channels.some(({ name }) => title.startsWith(name));
+const concerns = (chart) => (incident) =>
+  incident.delivery === chart.delivery && (!chart.column || incident.channels.some(({ name }) => name === chart.column));
