@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The commit that `make bench` also measures the working tree against.
-AGAINST ?= e900642
+AGAINST ?= 92b0514
 
 .PHONY: run test test-slow test-uvicorn test-image-python test-compose test-lowest lint bench soak lock
 
@@ -42,6 +42,7 @@ lint: .venv/development
 bench: .venv/development
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.paired $(AGAINST)
+	$(BIN)/python -m benchmarks.forms
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.local
 	$(BIN)/python -m benchmarks.capacity

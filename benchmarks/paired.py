@@ -38,8 +38,8 @@ def ratios(ours: Request, theirs: Request, connections: int, rounds: int) -> lis
     found = []
     for turn in range(rounds + 1):
         order = (ours, theirs) if turn % 2 else (theirs, ours)
-        rates = {request.port: load(request, connections, 1).rate for request in order}
-        found.append(rates[ours.port] / rates[theirs.port])
+        rates = {request is ours: load(request, connections, 1).rate for request in order}
+        found.append(rates[True] / rates[False])
     return found[1:]  # the first pair warms up
 
 

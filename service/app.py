@@ -73,7 +73,7 @@ def create_app(settings: Settings | None = None) -> ASGIApp:
         _notice_sigterm(runtime)
         runtime.engine.evaluator.presence.interrupt()  # while it warmed up, it served nobody
         ticker = asyncio.create_task(runtime.tick_forever())
-        engine, count = runtime.engine, len(runtime.engine.cache.current_layers())
+        engine, count = runtime.engine, runtime.engine.cache.layer_count
         log.info("ready", extra={"store": engine.database.label, "device": engine.device, "layers": count})
         try:
             yield

@@ -4,9 +4,11 @@ import logging
 import math
 import threading
 import time
-from collections import OrderedDict, defaultdict
+from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from bn_core.errors import Unavailable
 from bn_core.names import check_name, covers, family_of, key_layer, within, without_padding
@@ -41,7 +43,7 @@ class Cache:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.heads = _Heads()
-        self._families: defaultdict[str, set[str]] = defaultdict(set)
+        self._names: list[str] = []  # those of `heads`, in order
         self._whole_models: dict[str, set[str]] = {}  # the layers that have a place in each
         self._padded: dict[str, str] = {}  # the layers of padded keys, by their names without the padding
         self._pinned: OrderedDict[tuple[str, int], Layer] = OrderedDict()  # a name's versions never repeat
@@ -136,13 +138,17 @@ class Cache:
         current = (self.heads[layer.name].layer for layer in used)
         return any(not now or now.first_version != then.first_version for now, then in zip(current, used, strict=True))
 
-    def current_layers(self) -> list[Layer]:
-        return [head.layer for head in list(self.heads.values()) if head.layer]
+    def page(self, prefix: str, after: str, limit: int) -> list[Layer]:
+        """Return the first layers by name that start with a prefix and come after a name."""
+        with self._lock:
+            places = self._starting_with(prefix)
+            later = range(max(places.start, bisect_right(self._names, after)), places.stop)
+            return [*islice(filter(None, (self.heads[self._names[place]].layer for place in later)), limit)]
 
     def members(self, model: str) -> list[Head]:
         """The model's layers at one moment: in their order if they have one, and else by name."""
         with self._lock:
-            heads = [self.heads[name] for name in self._families.get(family_of(model), ()) if within(name, model)]
+            heads = [self.heads[model], *(self.heads[self._names[x]] for x in self._starting_with(f"{model}."))]
         return in_order(model, heads)
 
     def whole_model(self, model: str) -> list[Head]:
@@ -175,7 +181,7 @@ class Cache:
     def locked(self, session: Session, revisions: Revisions) -> dict[str, Head]:
         """The heads of the layers that a writer has locked at these revisions."""
         stale = [name for name, revision in revisions.items() if revision != self.revision(name)]
-        self.refresh(name for name in stale if "." in name or len(self._families.get(name, ())) > 1)
+        self.refresh(name for name in stale if "." in name or self._starting_with(f"{name}."))
         heads = {
             name: head for name in revisions if (head := self.heads.get(name)) and head.revision == revisions[name]
         }
@@ -211,7 +217,7 @@ class Cache:
         with self._lock:
             self._floor = floor
             self.heads, self._pinned, self._pinned_bytes = _Heads(heads), OrderedDict(), 0
-            self._families.clear()
+            self._names = []
             self._whole_models.clear()
             self.layer_count = self.channel_count = 0
             for name, head in heads.items():
@@ -271,18 +277,19 @@ class Cache:
             for name in self.heads.keys() - stored.keys():
                 if self.heads[name].revision <= floor:
                     self._count(self.heads.pop(name), -1)
-                    family = self._families[family_of(name)]
-                    family.remove(name)
-                    if not family:
-                        del self._families[family_of(name)]
+                    del self._names[bisect_left(self._names, name)]
             self._floor = max(self._floor, floor)
 
     def _newer(self, session: Session, stored: Revisions) -> list[Head]:
         behind = [name for name, revision in stored.items() if revision > self.revision(name)]
         return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
 
+    def _starting_with(self, prefix: str) -> range:
+        """Return those names' places. Names are ASCII."""
+        return range(bisect_left(self._names, prefix), bisect_left(self._names, prefix + "\x80"))
+
     def _note_name(self, name: str) -> None:
-        self._families[family_of(name)].add(name)
+        insort(self._names, name)
         if (plain := without_padding(name)) != name:
             self._padded[plain] = min(name, self._padded.get(plain, name))
 

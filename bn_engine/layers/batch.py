@@ -35,7 +35,11 @@ class Batch:
         self.grid = self.values.reshape(grid_shape)
 
     def copy(self) -> "Batch":
-        twin = Batch(self.values, self.config, table=self.values.ndim == 2 and self._axis == 1)
+        return self.over(self.values.copy())
+
+    def over(self, values: Array) -> "Batch":
+        """Return a batch like this one, in the memory of other values of the same shape and type."""
+        twin = Batch(values, self.config, overwrite=True, table=values.ndim == 2 and self._axis == 1)
         twin.narrower = self.narrower
         return twin
 

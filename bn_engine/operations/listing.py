@@ -1,9 +1,6 @@
 """Which layers and versions there are."""
 
-import heapq
-
 from bn_core.errors import whole_number
-from bn_core.names import covers
 from bn_engine.core import Core
 from bn_engine.layers.layer import Layer
 from bn_engine.store import streams
@@ -12,12 +9,11 @@ from bn_engine.store.layers import VersionSummary, list_versions
 
 def layers(core: Core, limit: int, after: str = "", prefix: str = "", visible: str = "") -> list[Layer]:
     """The first by name, among those that the prefix `visible` covers."""
-    matches = (
-        layer
-        for layer in core.cache.current_layers()
-        if layer.name > after and layer.name.startswith(prefix) and covers(visible, layer.name)
-    )
-    return heapq.nsmallest(limit, matches, key=lambda layer: layer.name)
+    if not visible.startswith(prefix):
+        return core.cache.page(prefix, after, limit) if prefix.startswith(visible) else []
+    model = visible.removesuffix(".")  # a prefix with a dot also covers the name before it
+    own = core.cache.peek(model) if model != visible and model > after and model.startswith(prefix) else None
+    return [*filter(None, [own]), *core.cache.page(visible, after, limit)][:limit]
 
 
 def versions(core: Core, name: str, limit: int = 100, before: int | None = None) -> list[VersionSummary]:

@@ -6,7 +6,7 @@ from typing import Any
 from bn_core.arrays import Array
 from bn_core.errors import InvalidInput, excerpt
 from service.codecs.base import Answer, Codec, Decoding, Payload, checked_shape
-from service.codecs.frames import JsonFrame
+from service.codecs.frames import LONGEST_BODY, JsonFrame
 from service.codecs.json_arrays import ANSWER_BYTES_PER_VALUE, LISTS, JsonDocument, dump_array, small_list
 from service.codecs.json_records import Records, are_records, dump_records, read_records
 from service.reply import Buffer
@@ -32,8 +32,8 @@ def decode(body: Buffer, decoding: Decoding) -> Payload:
     if all(tensor.shape == (0,) for tensor in tensors.values()):  # no rows, so nothing shows their width
         return Payload({name: t.reshape(0, decoding.config.num_features) for name, t in tensors.items()}, table=True)
     first, *others = tensors.values()
-    is_one_list = not others and first.size == first.shape[-1] > 0
-    return Payload(tensors, frame=JsonFrame.of(body) if is_one_list else None)
+    is_small = not others and len(body) <= LONGEST_BODY
+    return Payload(tensors, frame=JsonFrame.of(bytes(body), first) if is_small else None)
 
 
 def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -> Payload:
@@ -42,10 +42,10 @@ def _decode_records(fields: dict[str, Any], shape: object, decoding: Decoding) -
     if not all(map(are_records, fields.values())):
         raise InvalidInput("invalid_value", f"{' and '.join(fields)} must both be records, or neither")
     read = {name: read_records(fields[name], name, decoding) for name in decoding.fields}
-    values, records, carried = read[decoding.fields[0]]
+    values, records, carried, frame = read[decoding.fields[0]]
     decoding.reserve(records.name_bytes * len(values))
     tensors = {name: own[0] for name, own in read.items()}
-    return Payload(tensors, table=True, layout=records, keys=records.keys, categories=carried)
+    return Payload(tensors, table=True, layout=records, keys=records.keys, frame=frame, categories=carried)
 
 
 def reshaped(values: Array, shape: tuple[int, ...], field: str) -> Array:

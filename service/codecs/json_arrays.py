@@ -96,7 +96,7 @@ class JsonDocument:
         return values.reshape(shape)
 
 
-def flat_numbers(text: bytes) -> Buffer | None:
+def flat_numbers(text: bytes) -> memoryview | None:
     """Return the float64 bytes of a short, flat list of numbers. Anything else is left to `JsonDocument`."""
     if not _FLAT_PARSER or text.rfind(b"[") != 0:
         return None

@@ -1,6 +1,7 @@
 """JSON records: one object a row, one field a feature."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from bn_core.profile.categories import NOT_SENT, Carried
 from bn_engine.layers.config import LayerConfig
 from bn_tables.keys import KeyColumn, distinct_keys
 from service.codecs.base import BYTES_PER_KEY_CELL, Decoding, answer_columns, key_place
+from service.codecs.frames import Frame, Reading
 from service.codecs.json_arrays import LISTS, OBJECTS, describe
 from service.reply import Buffer
 
 _VALUE_TYPES = {int, float, bool, type(None)}
+_CELL_TYPES = {*_VALUE_TYPES, str}
 _BYTES_PER_KEY = 400  # one record at a time becomes Python objects
 _VALUES_AT_ONCE = 1 << 14
 # Callers repeat their fields, and matching those takes as long as all the rest of a request for one record.
@@ -49,14 +52,55 @@ class _Match(NamedTuple):
     categories: dict[str, str]  # each one's field
 
 
-_remembered: dict[tuple[Any, ...], tuple[_Match, Records]] = {}  # of first records
+@dataclass(frozen=True, slots=True)
+class RecordFrame:
+    """The fields of a body's one record, in whatever order they come."""
+
+    fields: frozenset[str]
+    by_channel: tuple[str, ...]  # the features as the answer names them. The record may lack some
+    others: frozenset[str]  # the fields that the answer leaves out
+    categories: dict[str, str]
+    before: bytes = b""  # in an answer
+    after: bytes = b""
+
+    @classmethod
+    def of(cls, fields: tuple[str, ...], match: _Match, records: Records) -> "RecordFrame":
+        by_channel = tuple(name for _, name in sorted(zip(records.channels.tolist(), records.names, strict=True)))
+        return cls(frozenset(fields), by_channel, frozenset(fields) - {*by_channel}, match.categories)
+
+    def read(self, body: Buffer) -> Reading | None:
+        try:
+            [(name, [record])] = orjson.loads(body).items()
+            numbers = [*map(record.get, self.by_channel)]
+        except (ValueError, TypeError, AttributeError):
+            return None
+        if name != "data" or record.keys() != self.fields or not _VALUE_TYPES.issuperset(map(type, numbers)):
+            return None
+        kinds = [type(record[field]) for field in self.others]
+        # The parser drops a field that comes twice. Its quotes give it away.
+        if bytes(body).count(b'"') != 2 * (1 + len(record) + kinds.count(str)) or not _CELL_TYPES.issuperset(kinds):
+            return None
+        carried = {name: [record[own]] for name, own in self.categories.items() if _was_sent(record[own])}
+        for field in self.others:
+            del record[field]
+        return np.array(numbers, np.float64).tobytes(), record, carried
+
+    def around(self, values: Array, repeated: dict[str, Any]) -> bytes:
+        repeated.update(zip(self.by_channel, values[0].tolist(), strict=True))
+        return self.before + orjson.dumps([repeated]) + self.after
+
+    def of_answer(self, before: bytes, after: bytes) -> Frame:
+        return replace(self, before=before, after=after)
+
+
+_remembered: dict[tuple[Any, ...], tuple[_Match, Records, RecordFrame | None]] = {}  # of first records
 
 
 def are_records(node: Any) -> bool:
     return isinstance(node, LISTS) and len(node) > 0 and isinstance(node[0], OBJECTS)
 
 
-def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Records, Carried]:
+def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Records, Carried, Frame | None]:
     config = decoding.config
     if config.feature_names is None:
         raise mismatch(f"{field} holds records, but the layer has no feature_names to match; send lists of numbers")
@@ -92,12 +136,16 @@ def read_records(node: Any, field: str, decoding: Decoding) -> tuple[Floats, Rec
             key_cells.append(cells.get(match.key[0]) if match.key else None)
         for name, own in match.categories.items():
             cell = cells[own]
-            if type(cell) not in _VALUE_TYPES and type(cell) is not str:
+            if type(cell) not in _CELL_TYPES:
                 where = f"{field}[{row}][{excerpt(own)}]"
                 raise InvalidInput("invalid_value", f"{where} is a category, so it must be text, a number or null")
-            if type(cell) is not str or not cell.endswith(NOT_SENT):
+            if _was_sent(cell):
                 carried.setdefault(name, []).append(cell)
-    return values, matching.answer(key_cells), carried
+    return values, matching.answer(key_cells), carried, matching.frame if rows == 1 else None
+
+
+def _was_sent(cell: object) -> bool:
+    return type(cell) is not str or not cell.endswith(NOT_SENT)
 
 
 class _Matching:
@@ -107,12 +155,13 @@ class _Matching:
         self._field, self._decoding = field, decoding
         self._known: dict[tuple[str, ...], _Match] = {}
         self._fields_known = 0
+        self.frame: RecordFrame | None = None  # of the first record
         self._later_names: dict[int, str] = {}  # of the features that the first record lacks
 
     def of(self, fields: tuple[str, ...], row: int) -> _Match:
         if row == 0:
             self._first_fields = fields
-            self._first, self._records = self._match_first(fields)
+            self._first, self._records, self.frame = self._match_first(fields)
         if row == 0 or fields == self._first_fields:
             return self._first
         if fields not in self._known:
@@ -135,7 +184,7 @@ class _Matching:
     def _features(self) -> Features:
         return Features(self._decoding.config.feature_names or ())
 
-    def _match_first(self, fields: tuple[str, ...]) -> tuple[_Match, Records]:
+    def _match_first(self, fields: tuple[str, ...]) -> tuple[_Match, Records, RecordFrame | None]:
         config = self._decoding.config
         question = (
             fields,
@@ -147,11 +196,12 @@ class _Matching:
         found = _remembered.get(question)
         if found is None:
             match = self._match(fields, 0)
-            found = match, Records.of(config, match.features)
-            if len(fields) + sum(map(len, fields)) + found[1].name_bytes < _LONGEST_REMEMBERED:
-                if len(_remembered) >= _MOST_REMEMBERED:
-                    _remembered.clear()
-                _remembered[question] = found
+            records = Records.of(config, match.features)
+            if len(fields) + sum(map(len, fields)) + records.name_bytes >= _LONGEST_REMEMBERED:
+                return match, records, None
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            found = _remembered[question] = match, records, RecordFrame.of(fields, match, records)
         return found
 
     def _match(self, fields: tuple[str, ...], row: int) -> _Match:

@@ -167,9 +167,9 @@ def _infer(call: Call, engine: AsyncEngine, layer: Layer, pin: Pin, query: Infer
     output = inference.infer(engine, layer, pin, batch, query.bound, source, query.record)
     call.note_unfitted(layer.unfitted)
     reply = wire.encode(envelope, layer, output)
-    frame = wire.frame_of(call.body, json_length, envelope) if suits_stencil(call, batch) else None
+    frame = wire.frame_of(call.body, json_length, envelope, values) if suits_stencil(call, batch) else None
     if frame:
-        options = InferOptions(pin, query.bound, source, query.record)
+        options = InferOptions(pin, query.bound, source, query.record, engine.cache.heads[layer.name].alarm)
         call.repeat = Stencil(engine, layer, options, batch, frame, reply).answer
     return reply
 

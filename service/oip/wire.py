@@ -11,7 +11,7 @@ from bn_core.arrays import BFLOAT16, Array
 from bn_core.errors import InvalidInput, excerpt
 from bn_engine.layers.layer import Layer
 from service.codecs.base import checked_shape, memory_of, view_as
-from service.codecs.frames import BinaryFrame
+from service.codecs.frames import LONGEST_BODY, BinaryFrame, Frame, FrameWithId, JsonFrame
 from service.codecs.json import reshaped
 from service.codecs.json_arrays import LISTS, JsonDocument, describe, dump_array, small_list
 from service.errors import RequestError
@@ -87,17 +87,21 @@ def encode(envelope: Envelope, layer: Layer, output: Array) -> Reply:
         answer["id"] = envelope.request_id
     text = orjson.dumps({**answer, "outputs": [tensor]})
     if not envelope.binary_output:
-        return Reply([text.removesuffix(b"}]}"), b',"data":', *dump_array(output.reshape(-1)), b"}]}"], JSON_TYPE)
+        return Reply([text.removesuffix(b"}]}") + b',"data":', *dump_array(output.reshape(-1)), b"}]}"], JSON_TYPE)
     reply = Reply([text, memory_of(output)], b"application/octet-stream")
     reply.raw_headers.append((_LENGTH_HEADER, b"%d" % len(text)))
     return reply
 
 
-def frame_of(body: Buffer, json_length: int | None, envelope: Envelope) -> BinaryFrame | None:
-    """Return the frame of a request that is binary both ways. One with an ID never comes again."""
+def frame_of(body: Buffer, json_length: int | None, envelope: Envelope, values: Array) -> Frame | None:
+    """Return the frame of a request that is binary both ways and has no ID, or that is JSON both ways."""
     if envelope.binary_size and envelope.binary_output and envelope.request_id is None:
         return BinaryFrame.of(body[:json_length], envelope.dtype)
-    return None
+    if json_length is not None or envelope.binary_output or len(body) > LONGEST_BODY:
+        return None
+    if envelope.request_id is None:
+        return JsonFrame.of(bytes(body), values, answers_flat=True)
+    return FrameWithId.of(bytes(body), values)
 
 
 @lru_cache(1024)  # a client's binary requests mostly repeat one header

@@ -30,7 +30,7 @@ def test_together_or_piece_by_piece_each_layer_gets_its_own_verdict(store, rng, 
                 rows[:: 2 + index % 7 * 20, 0] = np.nan
                 engine.infer(name, rows, source=f"cam{turn % 2}" if index > 15 else None)
                 engine.recorder.flush()
-        layers = engine.cache.current_layers()
+        layers = engine.cache.layers_under("")
         alone = [engine.reports.drift(layer.name) for layer in layers]
         assert 3 < sum(drift.drifted for drift in alone) < 21
         for bytes_at_once in (1 << 25, 1):

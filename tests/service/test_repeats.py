@@ -6,6 +6,7 @@ import json
 import random
 import socket
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,6 +29,30 @@ ODD_VALUES = [np.nan, np.inf, 3e38, -0.0]
 ODD_LISTS = ["1", "1,2,3", "1,null", '1,"2"', "1,true", "1,[2]", "[1,2]", "1,2],[3,4", "1,NaN", "1,1e999", "1,2,", ""]
 ODD_LISTS += ['1,2]],"shape":[[1', f"1,{10**30}", " 1 , 2 "]
 ODD_IDS = ["", "two words", "a\tb", "é", "a\r\nBN: b", "a\r\nContent-Encoding: br", "-" * 12]
+ODD_CELLS = [
+    "null",
+    "true",
+    "7",
+    '"7"',
+    '""',
+    "[1]",
+    "{}",
+    "1e999",
+    "NaN",
+    str(2**64 - 1),
+    str(10**30),
+    r'"a\"b"',
+    "-0",
+]
+ODD_RECORD_FRAMES = ['{"date":[{%s}]}', '{"data":[{%s},{}]}', '{"data":1,"data":[{%s}]}', '{"data":{"x":{%s}}}']
+ODD_RECORD_FRAMES += ['{"data":[{%s}],"shape":[1,2]}', "[{%s}]", '{"data":[{%s}]} x']
+ODD_JSON_IDS = ['""', '"é"', r'"a\"b"', r'"\u0041"', "null", "7", '"a","id":"b"', '"data"', '"[1]"', '"\t"']
+V2_FRAMES = [
+    '{"id":ID,"inputs":[{"name":"x","datatype":"FP32","shape":[1,2],"data":[NUMBERS]}]}',
+    '{"inputs": [{"data": [[NUMBERS]], "shape": [1, 2], "datatype": "FP64"}], "outputs": [{"name": "y"}], "id": ID}',
+    '{"inputs":[{"id":ID,"datatype":"FP32","shape":[2],"data":[NUMBERS]}]}',
+    '{"id":ID,"parameters":{"data":[1,2]},"inputs":[{"datatype":"FP16","shape":[1,2],"data":[NUMBERS]}]}',
+]
 
 
 def some_row(chance, dtype):
@@ -54,6 +79,32 @@ def v2_body(chance):
     return text.encode() + row.tobytes(), "Inference-Header-Content-Length: 200"
 
 
+def record_body(chance):
+    """Its fields come in any order. The layer has the features `a` and `b`, and at times the category `shop`."""
+    numbers = [chance.choice(ODD_CELLS) if chance.random() < 0.1 else repr(chance.gauss(0, 9)) for _ in "ab"]
+    shop = chance.choice(ODD_CELLS) if chance.random() < 0.2 else chance.choice(['"Oslo"', '"<text, not sent>"'])
+    fields = [f'"A":{numbers[0]}', f'"b": {numbers[1]}', f'"shop":{shop}']
+    if chance.random() < 0.15:
+        fields = chance.choice([fields[1:], fields[:2], [*fields, '"A":1'], [*fields, '"a":1'], [*fields, '"c":1']])
+    chance.shuffle(fields)
+    frame = chance.choice(['{"data":[{%s}]}'] * 40 + ODD_RECORD_FRAMES)
+    return (frame % ",".join(fields)).encode(), "Accept: */*"
+
+
+def sparse_record_body(chance):
+    return b'{"data":[{"b":%r}]}' % chance.choice([chance.random(), 1e308, []]), "Accept: */*"
+
+
+def v2_json_body(chance, frame):
+    numbers = (
+        chance.choice([*ODD_LISTS, "1,1e39"])
+        if chance.random() < 0.2
+        else f"{chance.gauss(0, 9)},1e-{chance.randrange(50)}"
+    )
+    identifier = chance.choice(ODD_JSON_IDS) if chance.random() < 0.2 else f'"r{chance.randrange(2000)}"'
+    return frame.replace("ID", identifier).replace("NUMBERS", numbers).encode(), "Accept: */*"
+
+
 CALLERS = [
     ("/v1/layers/{}/infer", npy_body),
     ("/v1/layers/{}/infer?snapshot=prod&clip=1", npy_body),
@@ -62,6 +113,11 @@ CALLERS = [
     ("/v1/layers/{}/infer", json_body),
     ("/v1/layers/{}/infer?snapshot=prod", lambda chance: json_body(chance, '{ "data": [%s] }\n')),
     ("/v1/layers/{}/infer?clip=9", lambda chance: json_body(chance, '{"data":[%s],"shape":[1,2]}')),
+    ("/v1/layers/{}/infer?extra=ignore", record_body),
+    ("/v1/layers/{}/infer?snapshot=prod&extra=ignore&clip=2", record_body),
+    ("/v1/layers/{}/infer", record_body),
+    ("/v1/layers/{}/infer", sparse_record_body),
+    *(("/v2/models/{}/infer", partial(v2_json_body, frame=frame)) for frame in V2_FRAMES),
     ("/v2/models/{}/infer", v2_body),
     ("/v2/models/{}/versions/prod/infer", v2_body),
 ]
@@ -72,7 +128,8 @@ def change(http, name, chance):
     if chance.random() < 0.3:
         http.delete(f"{path}?force=true")
     if chance.random() < 0.9:
-        http.put(path, json={"num_features": 2, "missing": chance.choice(["skip", "error"])})
+        http.put(path, json={"feature_names": ["a", "b"], "missing": chance.choice(["skip", "error"])})
+        ok(http.patch(f"{path}/alarm", json={"categories": chance.choice([[], *[["shop"]] * 3])}))
         if chance.random() < 0.8:
             ok(http.post(f"{path}/observe", json={"data": [[0, 0], [chance.random(), 0.1]]}))
         if chance.random() < 0.7:
@@ -124,14 +181,14 @@ def counted(tmp_path, monkeypatch):
     monkeypatch.setattr(oip_wire, "decode", lambda *given: decoded.append(1) or decode(*given))
     gateway = create_app(Settings(store=str(tmp_path / "store.db")))
     http = TestClient(gateway, base_url="http://localhost")
-    ok(http.put("/v1/layers/a", json={"num_features": 2}), 201)
+    ok(http.put("/v1/layers/a", json={"feature_names": ["a", "b"]}), 201)
     yield http, gateway._runtime.engine, decoded
     gateway._runtime.close()
 
 
-@pytest.mark.parametrize("kind", ["npy", "json", "v2"])
+@pytest.mark.parametrize("kind", ["npy", "json", "record", "v2", "v2 json"])
 def test_repeats_are_not_decoded_and_still_count(counted, kind):
-    if kind == "json" and not HAS_FAST_PARSER:
+    if "json" in kind and not HAS_FAST_PARSER:
         pytest.skip("needs pysimdjson")
     http, _, decoded = counted
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "parameters": {"binary_data_size": 8}}
@@ -141,6 +198,14 @@ def test_repeats_are_not_decoded_and_still_count(counted, kind):
         if kind == "v2":
             length = {"Inference-Header-Content-Length": str(len(text))}
             http.post("/v2/models/a/infer", content=text + row.tobytes(), headers=length).raise_for_status()
+        elif kind == "v2 json":
+            inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [value, 1]}]
+            assert (
+                ok(http.post("/v2/models/a/infer", json={"id": "r" * value, "inputs": inputs})).json()["id"]
+                == "r" * value
+            )
+        elif kind == "record":
+            ok(http.post("/v1/layers/a/infer", json={"data": [dict([("a", value), ("b", 1)][:: (-1) ** value])]}))
         elif kind == "npy":
             http.post("/v1/layers/a/infer", content=to_npy(row), headers=NPY).raise_for_status()
         else:
@@ -209,3 +274,13 @@ def test_a_chunked_or_long_head_is_not_learnt():
     chunked = b"POST /x HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"
     assert KnownHead.of(chunked, LINE, {b"transfer-encoding": b"chunked"}) is None
     assert KnownHead.of(HEAD.replace(b"/x", b"/x" * 2000) + bytes(12), LINE, HEADERS) is None
+
+
+def test_repeated_records_count_their_categories_as_fresh_ones_do(counted, monkeypatch):
+    http, engine, decoded = counted
+    ok(http.patch("/v1/layers/a/alarm", json={"categories": ["shop"]}))
+    carried, count = [], engine.recorder.count
+    monkeypatch.setattr(engine.recorder, "count", lambda *given: carried.append(given[-1]) or count(*given))
+    for cell in ("Oslo", 7, None, "<text, not sent>"):
+        ok(http.post("/v1/layers/a/infer", json={"data": [{"a": 1, "Shop": cell, "b": 2}]}))
+    assert (carried, len(decoded)) == ([{"shop": ["Oslo"]}, {"shop": [7]}, {"shop": [None]}, {}], 1)

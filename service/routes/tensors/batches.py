@@ -106,13 +106,14 @@ async def backward(
 
 
 def _infer(call: Call, engine: AsyncEngine, layer: Layer, query: InferQuery) -> Reply:
-    body = TensorBody(call, layer.config, query, categories=engine.cache.categories_of(layer.name))
+    alarm = engine.cache.heads[layer.name].alarm
+    body = TensorBody(call, layer.config, query, categories=tuple(alarm.watchlist))
     [batch] = body.batches
     output = inference.infer(engine, layer, query.pin, batch, query.bound, query.source, query.record, body.categories)
     call.note_unfitted(layer.unfitted)
     reply = body.reply({"data": output}, layer.version)
     if suits_stencil(call, batch) and body.frame:
-        options = InferOptions(query.pin, query.bound, query.source, query.record)
+        options = InferOptions(query.pin, query.bound, query.source, query.record, alarm)
         call.repeat = Stencil(engine, layer, options, batch, body.frame, reply).answer
     return reply
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bn_engine.layers.alarm_settings import AlarmSettings
 from bn_engine.layers.batch import Batch
 from bn_engine.layers.layer import Layer, Pin
 from bn_engine.operations import inference
 from service.async_engine import AsyncEngine
-from service.codecs.frames import LONGEST_BODY, BinaryFrame, Frame, JsonFrame
+from service.codecs.frames import LONGEST_BODY, Frame
 from service.http.call import Call
 from service.reply import Reply
 
@@ -23,44 +24,43 @@ class InferOptions(NamedTuple):
     clip: float
     source: str | None
     record: bool
+    alarm: AlarmSettings  # whose categories the body was decoded with
 
 
 class Stencil:
     """A request and its answer, with the values cut out. It runs on the event loop, so all can share its memory."""
 
-    __slots__ = ("_answer_frame", "_batches", "_engine", "_frame", "_headers", "_layer", "_memory", "_name", "_options")
+    __slots__ = ("_answer", "_batches", "_engine", "_frame", "_headers", "_layer", "_memory", "_options")
 
     def __init__(
         self, engine: AsyncEngine, layer: Layer, options: InferOptions, batch: Batch, frame: Frame, reply: Reply
     ) -> None:
-        """`reply.parts[1]` is the output, in the same format as `frame`."""
+        """The output lies between the first part of `reply` and, if it has more than two, the last."""
         self._engine = engine
-        self._name = layer.name
         self._options = options
         self._frame = frame
-        before, _, *after = map(bytes, reply.parts)
-        self._answer_frame = BinaryFrame(before) if isinstance(frame, BinaryFrame) else JsonFrame(before, *after)
+        self._answer = frame.of_answer(bytes(reply.parts[0]), bytes(reply.parts[-1]) if len(reply.parts) > 2 else b"")
         self._headers = [header for header in reply.raw_headers if header[0] != b"content-length"]
         self._memory = bytearray(batch.values.nbytes)
         values = np.ndarray(batch.values.shape, batch.values.dtype, self._memory)
         # A stencil keeps no version alive, nor its config, which the batch refers to.
-        self._batches = batches = [Batch(values, layer.config, overwrite=True)]
+        self._batches = batches = [batch.over(values)]
         self._layer = weakref.ref(layer, lambda _: batches.clear())
 
     def answer(self, call: Call) -> Reply | None:
-        """Answer as the route would. Returns None if the body has another form, or the pin leads elsewhere by now."""
-        pin, clip, source, record = self._options
-        layer = self._engine.cache.peek(self._name, pin)
-        if layer is None or layer is not self._layer() or len(call.body) > LONGEST_BODY:
+        """Answer as the route would. Returns None if the body has another form, or the layer has changed."""
+        pin, clip, source, record, alarm = self._options
+        layer, cache = self._layer(), self._engine.cache
+        if layer is None or layer is not cache.peek(layer.name, pin) or cache.heads[layer.name].alarm is not alarm:
             return None
-        values = self._frame.values_in(call.body)
-        if values is None or len(values) != len(self._memory):
+        reading = self._frame.read(call.body) if len(call.body) <= LONGEST_BODY else None
+        if reading is None or len(reading[0]) != len(self._memory):
             return None
-        self._memory[:] = values
+        self._memory[:], repeated, categories = reading
         call.version = layer.version
-        output = inference.infer(self._engine, layer, pin, self._batches[0], clip, source, record)
+        output = inference.infer(self._engine, layer, pin, self._batches[0], clip, source, record, categories)
         call.note_unfitted(layer.unfitted)
-        reply = Reply([self._answer_frame.around(output)])
+        reply = Reply([self._answer.around(output, repeated)])
         reply.raw_headers += self._headers
         return reply
 
