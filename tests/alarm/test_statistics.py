@@ -31,7 +31,7 @@ def served(world, rng):
 @pytest.mark.parametrize(
     ("change", "sentence"),
     [
-        ({"running_mean": [150, 5]}, "the statistics of x are wrong: their mean of 150 is "),
+        ({"running_mean": [150, 5]}, "the statistics of x are wrong: their mean of 150 is too high for the traffic's "),
         ({"running_var": [100, 100]}, "the statistics of y are wrong: their σ of 10 is too large"),
     ],
 )

@@ -164,6 +164,8 @@ def test_channels_are_muted_one_by_one_and_a_pause_ends_whatever_their_names(pag
         assert page.evaluate(CONTRAST) >= 4.5
     paste(page, "--pause")
     expect(status(page)).to_have_text("Watching")
+    paste(page, "--unmute", in_a_shell=True)
+    expect(page.get_by_text("These channels are muted")).to_have_count(0)
 
 
 @pytest.mark.parametrize("tag", [None, "prod"])

@@ -30,7 +30,7 @@ def test_a_deliverys_fault_is_drawn_and_its_command_lets_the_file_pass(page, ser
         expect(page.get_by_text("Watched as categories: carrier, email (its values stay private).")).to_be_visible()
         expect(card(page, "Deliveries").first.locator(".bars").first).to_be_visible()
         expect(card(page, "carrier, in the deliveries").filter(has_text="<b>EV</b>")).to_be_visible()
-        expect(read_chart(page, "The latest steps", "ArrowLeft", "ArrowLeft")).to_contain_text(f"Rows{len(day(36))}")
+        expect(read_chart(page, "The latest steps", "ArrowLeft", "ArrowLeft")).to_contain_text(f"Rows{len(day(37))}")
         assert fits_its_width(page) and page.locator("main b").count() == 0
         assert "secret" not in page.locator("main").inner_text().lower()
 

@@ -43,6 +43,8 @@ def test_any_version_opens_and_any_two_compare(page, visit, new_layer):
     assert layer.document()["running_mean"] == [0, 3, 0]
     page.get_by_role("link", name="Newest").click()
     expect(versions.locator("tbody tr").first).to_contain_text("22rollback to 3")
+    expect(page.get_by_text("no recent traffic shows that it fits")).to_be_visible()
+    serve(layer, [0, 20, 0], snapshot="prod")
     paste(page, "snapshot")
     assert layer.document(snapshot="prod")["version"] == 21
 

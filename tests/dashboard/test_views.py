@@ -59,6 +59,21 @@ def test_a_tag_that_some_layers_lack_gets_no_command(http):
     assert (commands, "No command can use part" in warnings) == (["rollback"], True)
 
 
+def test_a_bad_tag_is_offered_the_way_back_and_never_as_a_rollback(http, new_layer, past):
+    layer = new_layer()
+    for seconds_ago, mean in ((120, 0), (60, 50)):
+        ok(layer.put("state", {"running_mean": [mean]}))
+        ok(layer.put("snapshots/prod", replace=True), 200 if mean else 201)
+        past.engine.cache.catch_up()
+        past.at(seconds_ago).infer(layer.name, bell([0]), Pin("prod"))
+    past.engine.recorder.flush()
+    assert [x["drifted"] for x in ok(layer.get("history")).json()["points"] if x["samples"]] == [False, True]
+    assert offered(http, "layers", layer.name, "prod", "1") == (["snapshot", "rollback"], "")
+    ok(layer.put("state", {"running_mean": [0]}))
+    assert offered(http, "layers", layer.name, "prod")[0] == ["snapshot"]
+    assert view(http, "overview", q=layer.name, status="watching")["rows"] == []
+
+
 def test_a_layer_above_a_model_is_no_part_of_it(http, new_layer):
     layer = new_layer()
     publish(http, f"{layer.name}.net")
@@ -98,7 +113,7 @@ def test_a_refusal_marks_a_models_own_layer_and_not_its_siblings(http):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keeps_a_snapshot", [True, False])
-def test_a_spoilt_key_under_a_tag_gets_the_whole_tables_command_or_none(tmp_path, keeps_a_snapshot):
+def test_a_spoilt_key_under_a_tag_gets_a_command_that_moves_the_whole_tables_tag(tmp_path, keeps_a_snapshot):
     with Server(tmp_path) as server, Stage(server) as stage:
         table, http = Shops(stage, "prod"), server.http
         for tag in ("prod", "good")[: 1 + keeps_a_snapshot]:
@@ -108,10 +123,9 @@ def test_a_spoilt_key_under_a_tag_gets_the_whole_tables_command_or_none(tmp_path
         ok(http.put(f"/v1/models/{table.name}/snapshots/prod?replace=true"))
         table.run(2)
         [advice] = table.incidents[0]["advice"]
-        if not keeps_a_snapshot:
-            assert (advice["command"], "Fit it again" in advice["text"]) == (None, True)
-            return
-        assert main([*shlex.split(advice["command"])[1:], "--url", server.url]) == 0
+        assert ("--from good" in advice["command"]) == keeps_a_snapshot
+        for command in advice["command"].split(" && "):
+            assert main([*shlex.split(command)[1:], "--url", server.url]) == 0
         table.run(4)
         assert [each["state"] for each in table.incidents] == ["ended"]
         assert stage.read(f"layers/{table.name}.Rome", snapshot="prod")["running_mean"][0] < 200

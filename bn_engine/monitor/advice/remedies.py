@@ -158,6 +158,11 @@ def _restoring(cache: Cache, name: str, mending: Mending) -> Advice:
         return Advice(text, f"bnserve snapshot {name} {mending.tag} --from {holder} --replace --model")
     if holder:
         return Advice(text, f"bnserve rollback {name} {holder} --model")
+    if needs_all_keys and mending.tag and name not in mending.versions and _holds_the_rest(cache, name, mending):
+        rollbacks = [_restoring_layer(head, mending.versions[head.name], None) for head in heads]
+        tagging = f"bnserve snapshot {name} {mending.tag} --replace --model"
+        if all(rollbacks):
+            return Advice(text, " && ".join([*filter(None, rollbacks), tagging]))
     if needs_all_keys:
         tagging = f", and move the tag {mending.tag} to that fit" * bool(mending.tag)
         return Advice(f"No snapshot has good statistics for the table and all its keys. Fit it again{tagging}.")
@@ -175,6 +180,12 @@ def _restoring_layer(head: Head, version: int | None, tag: str | None) -> str | 
         source = f"--version {version}" if is_retained else f"--from {holder}"
         return f"bnserve snapshot {head.name} {tag} {source} --replace"
     return None if head.layer.config.frozen else f"bnserve rollback {head.name} {version if is_retained else holder}"
+
+
+def _holds_the_rest(cache: Cache, table: str, mending: Mending) -> bool:
+    """Say whether the tag has each other layer's current version, so that tagging them all anew promotes nothing."""
+    others = (head for head in cache.members(table) if head.name not in mending.versions)
+    return all((held := head.tags.get(mending.tag or "")) and held.version == head.version for head in others)
 
 
 def _tag_of_the_whole(members: Sequence[Head], mending: Mending) -> str | None:

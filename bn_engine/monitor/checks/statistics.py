@@ -123,9 +123,9 @@ class Statistics(Check):
         wrong, gap = f"the statistics of {subject.title(fault.channel or 0)} are wrong", abs(fault.seen - fault.typical)
         if fault.measure == SERVED_SIGMA:
             side = "large" if fault.has_risen else "small"
-            return f"{wrong}: their σ of {number(fault.seen)} is too {side} for its {number(fault.typical)}"
+            return f"{wrong}: their σ of {number(fault.seen)} is too {side} for the traffic's {number(fault.typical)}"
         side, served, live = "high" if fault.has_risen else "low", number(fault.seen, gap), number(fault.typical, gap)
-        return f"{wrong}: their mean of {served} is {number(gap)} too {side} for its {live}"
+        return f"{wrong}: their mean of {served} is too {side} for the traffic's {live}"
 
     def _is_former(self, served: Served) -> Flags:
         if self.former is None:

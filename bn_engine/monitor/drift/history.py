@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bn_core.arrays import Floats
-from bn_engine.layers.layer import CURRENT
+from bn_engine.layers.layer import CURRENT, Pin
 from bn_engine.monitor.drift.assessment import assess
 from bn_engine.monitor.drift.comparison import Comparison, compare
-from bn_engine.monitor.drift.deviations import Deviations
+from bn_engine.monitor.drift.deviations import Deviations, Reference
 from bn_engine.monitor.drift.explanation import Explanation, explain
 from bn_engine.monitor.drift.verdicts import Drift
 from bn_engine.monitor.drift.window import Window
@@ -63,7 +63,7 @@ def history(window: Window, seconds: float, channels: list[int] | None) -> Drift
 
 
 def _points(window: Window, drift: Drift, step: int, channels: list[int], bands: range) -> Iterator[Point]:
-    """Hold each step's traffic against the pinned version, or else against the statistics of its own time."""
+    """Hold each step's traffic against the version that its pin led to then, or else against its time's statistics."""
     reference = window.versions.reference(drift.reference)
     width = drift.layer.config.num_features
     judged = set(window.held_against(drift.reference))
@@ -75,7 +75,7 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
         last = max(group, key=lambda stretch: stretch.version)
         served = [stretch for stretch in group if stretch in judged]
         statistics = last.statistics()
-        against = reference.serving(statistics) if drift.pin == CURRENT else reference
+        against = reference.serving(statistics) if drift.pin == CURRENT else _of_then(window, served) or reference
         deviations = Deviations(against, (stretch.traffic(with_quantiles=False) for stretch in served))
         for span in {_span(stretch, width) for stretch in served}:  # older quantiles stand for several steps
             for stretch in summarized[span]:
@@ -96,6 +96,15 @@ def _points(window: Window, drift: Drift, step: int, channels: list[int], bands:
             band_strengths=np.fmax.reduceat(compared.drifted_strength, bands),
             band_channels=_worst_of_each(compared, bands),
         )
+
+
+def _of_then(window: Window, served: Sequence[Stretch]) -> Reference | None:
+    """Return the reference of the version that served these pinned rows last, if that is still known."""
+    number = max(served, key=lambda stretch: stretch.served_at).serving_version if served else None
+    if number is None:
+        return None
+    version, pin = window.versions.resolve(Pin(version=number))
+    return None if pin == CURRENT else window.versions.reference(version)
 
 
 def _worst_of_each(compared: Comparison, bands: range) -> list[int]:

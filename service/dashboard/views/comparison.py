@@ -69,16 +69,21 @@ def _side_of_layer(core: Core, name: str, pin: str) -> Side:
 def _sizes(old: Layer, new: Layer) -> Floats:
     """Return what ranks each channel's change: of its statistics in σ, or of γ or β."""
     learnt = np.abs(new.state.table - old.state.table)[[WEIGHT, BIAS]].max(axis=0)
-    return np.asarray(np.nan_to_num(np.fmax(misfit(new.yardstick, old.yardstick), learnt)))
+    return np.asarray(np.nan_to_num(np.fmax(_distance(old.yardstick, new.yardstick), learnt)))
 
 
 @np.errstate(all="ignore")
 def _change(old: Layer, new: Layer, c: int) -> str:
     """Return one channel's change, as in "6.00 σ, γ 1 → -5"."""
-    score = float(misfit(new.yardstick[:, c], old.yardstick[:, c]))
+    score = float(_distance(old.yardstick[:, c], new.yardstick[:, c]))
     pairs = {symbol: (old.state.table[row, c], new.state.table[row, c]) for symbol, row in (("γ", WEIGHT), ("β", BIAS))}
     learnt = [f"{x} {number(a, abs(a - b))} → {number(b, abs(a - b))}" for x, (a, b) in pairs.items() if a != b]
-    return ", ".join([f"{score:{'.2f' if score < 1000 else '.1e'}} σ"] * (score > 0 or not learnt) + learnt)
+    return ", ".join([f"{f'{score:.2f}' if score < 100 else number(score)} σ"] * (score > 0 or not learnt) + learnt)
+
+
+def _distance(one: Floats, other: Floats) -> Floats:
+    """In the narrower one's σ, since a thousandfold shrinking is under 2 σ of the wider one."""
+    return np.asarray(np.fmax(misfit(one, other), misfit(other, one)))
 
 
 def _changed_settings(old: Layer, new: Layer) -> list[str]:

@@ -15,7 +15,7 @@ from bn_engine.store.incidents import Filter, StoredIncident
 _MOST_OTHERS = 20
 _ENDINGS = {
     "mended": "Nothing. The traffic is as usual again.",
-    "accepted": "Nothing. It was accepted as normal.",
+    "accepted": "It was accepted as normal. That changed only the alarm, so fit the new rows if the change lasts.",
     "worsened": "It is not over. It got much worse, and goes on as a newer incident.",
     "muted": "Its channel was muted. The fault may go on, and will open no incident.",
     "relearnt": "A fit or a new step made the alarm learn anew. The fault may go on, and count as usual now.",

@@ -9,10 +9,13 @@ from bn_engine.core import Core
 from bn_engine.layers.layer import CURRENT, Layer, Pin
 from bn_engine.monitor.advice.remedies import Advice
 from bn_engine.monitor.drift.reports import DEFAULT_WINDOW
+from bn_engine.monitor.drift.verdicts import PinComparison
 from bn_engine.monitor.judging.numbers import number
 from bn_engine.monitor.score import misfit, spoilage
 from bn_engine.operations import models
 from bn_engine.tuning import TUNING
+
+_CLEARLY = TUNING.blame.spoiling_misfit
 
 
 class Side(NamedTuple):
@@ -48,19 +51,20 @@ class Offers:
         self.advice: list[Advice] = []
 
     def weigh(self, old: Side, new: Side) -> None:
-        """A tag moves only forward, and a rollback goes only to the earlier side."""
+        """A tag moves forward, or back to a side that fits its traffic clearly better. A rollback only goes back."""
         earlier, later = sorted([old, new], key=lambda side: side.made_at)
-        is_promotion = old.tag is not None and old.made_at < new.made_at
-        if later is not earlier and self._fits(later, old if is_promotion else None) and is_promotion:
+        is_forward = old.tag is not None and old.made_at < new.made_at
+        harms = {side.title: self._harm(side, old if is_forward and side is new else None) for side in (later, earlier)}
+        self.warnings += [f"Do not promote {title}. {harm}." for title, harm in harms.items() if harm]
+        if old.tag and not harms[new.title] and (is_forward or self._mends(old, new)):
             source = f" --from {new.tag}" if new.tag else f" --version {new.pin}" if new.pin else ""
-            text = f"To promote {new.title}, move the tag {old.tag} to it:"
+            text = f"To serve {new.title} to those who pin {old.tag}, move that tag:"
             self._offer(new, text, f"snapshot {self._name} {old.tag}{source} --replace")
-        is_current = all(
-            np.array_equal(x.state.table, self._current[x.name].state.table) for x in earlier.layers.values()
-        )
+        tables = ((x.state.table, self._current[x.name].state.table) for x in earlier.layers.values())
+        is_current = all(np.array_equal(*pair) for pair in tables)
         is_frozen = any(layer.config.frozen for layer in self._current.values())
-        if self._fits(earlier, None) and earlier.pin and not (is_current or is_frozen):
-            text = f"To go back, make {earlier.title} the next version. No tag moves:"
+        if earlier.pin and not (harms[earlier.title] or is_current or is_frozen):
+            text = f"To go back, make {earlier.title} the next version. Callers that pin a tag notice nothing:"
             self._offer(earlier, text, f"rollback {self._name} {earlier.pin}")
 
     def _offer(self, side: Side, text: str, command: str) -> None:
@@ -72,27 +76,33 @@ class Offers:
         else:
             self.advice.append(Advice(text, f"bnserve {command}{self._flag}"))
 
-    def _fits(self, side: Side, replaced: Side | None) -> bool:
-        """Say whether a side may serve in place of a tag, or else of the current versions. If not, warn of it."""
-        for name, layer in side.layers.items():
-            pin, serving = (Pin(replaced.tag), replaced.layers.get(name)) if replaced else (CURRENT, None)
-            if harm := self._harm(layer, pin, serving):
-                self.warnings.append(f"Do not promote {side.title}. In {name}, {harm}.")
-                return False
-        return True
+    def _mends(self, tagged: Side, other: Side) -> bool:
+        return any(
+            pin._replace(version=other.layers[name]).spoilage_by(tagged.layers[name])
+            for name in tagged.layers.keys() & other.layers.keys()
+            for pin in self._traffic_of(name, Pin(tagged.tag))
+        )
+
+    def _traffic_of(self, name: str, pin: Pin) -> list[PinComparison]:
+        """Return a pin's own traffic, or else any traffic. Keys have none that drift records."""
+        traffic = self._traffic.get(name, [])
+        return [each for each in traffic if each.pin == pin] or traffic
 
     @np.errstate(all="ignore")
-    def _harm(self, layer: Layer, pin: Pin, serving: Layer | None) -> str | None:
-        """Go by the pin's own traffic, or else by any traffic. Keys have none that drift records."""
-        traffic = self._traffic.get(layer.name, [])
-        if pins := [each for each in traffic if each.pin == pin] or traffic:
-            worse = max(each._replace(version=serving or each.version).spoilage_by(layer) for each in pins)
-            return (
-                f"it would fit the traffic {number(worse)} σ worse than the version that serves it" if worse else None
-            )
-        if serving and (gap := float(misfit(serving.yardstick, layer.yardstick).max())) > TUNING.blame.spoiling_misfit:
-            return f"it differs from what the tag holds by {number(gap)} σ, and no recent traffic shows that it fits"
-        if own := layer.baseline:
-            worse = float(spoilage(own.yardstick, layer.yardstick, own.statistics, own.profile.rows).max())
-            return f"it would fit the baseline {number(worse)} σ worse than the version that took it" if worse else None
+    def _harm(self, side: Side, tagged: Side | None) -> str | None:
+        """Say why a side should not take the place of a tag's versions, or else of the current ones."""
+        for name, layer in side.layers.items():
+            replaced, baseline = tagged.layers.get(name) if tagged else self._current[name], layer.baseline
+            if pins := self._traffic_of(name, Pin(tagged.tag) if tagged else CURRENT):
+                rivals = [*pins, *(each._replace(version=replaced) for each in pins if replaced)]
+                if worse := max(each.spoilage_by(layer) for each in rivals):
+                    return (
+                        f"In {name}, it would fit the traffic {number(worse)} σ worse than the version that it replaces"
+                    )
+            elif tagged and replaced and (gap := misfit(replaced.yardstick, layer.yardstick).max()) > _CLEARLY:
+                return f"In {name}, it is {number(gap)} σ from {tagged.tag}, and no recent traffic shows that it fits"
+            elif baseline:
+                worse = spoilage(baseline.yardstick, layer.yardstick, baseline.statistics, baseline.profile.rows).max()
+                if worse:
+                    return f"In {name}, it would fit the baseline {number(worse)} σ worse than the version that took it"
         return None

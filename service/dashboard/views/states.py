@@ -151,7 +151,7 @@ class States:
     def page(self, rows: list[Row], text: str, mark: str | None, limit: int) -> dict[str, Any]:
         """Return the first rows that pass a search and a filter."""
         rows = searched(rows, text, lambda row: [row.title])
-        passing = [row for row in rows if mark is None or mark in row.marks]
+        passing = [row for row in rows if mark in (None, row.state) or (mark in _TALLIED and mark in row.marks)]
         return {"found": len(rows), "total": len(passing), "rows": [*map(self.document, passing[:limit])]}
 
     def keys(self, table: AlarmLine) -> list[Row]:

@@ -1,9 +1,9 @@
 """The top of a layer's, a key's or a model's page: its state, what to know of it, and its incidents."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 from bn_core.errors import NotFound
@@ -18,6 +18,7 @@ from bn_engine.monitor.checks.categories import CategoryCheck
 from bn_engine.monitor.judging.numbers import utc
 from bn_engine.monitor.judging.subject import WHOLE
 from bn_engine.monitor.live import saving, subjects
+from bn_engine.monitor.live.deliveries import Deliveries
 from bn_engine.operations import incidents
 from bn_engine.operations.alarm_list import AlarmLine
 from bn_engine.store.incidents import Filter
@@ -68,7 +69,7 @@ def subject(core: Core, states: States, name: str, source: str | None, until: fl
         "notes": [*_notes(core, states, row)],
         "incidents": found,
         "has_more_incidents": len(found) >= _MOST_INCIDENTS,
-        "charts": [*_charts(core, own)] if own else [],
+        "charts": [*_charts(core, own)] if own and until is None else [],
     }
 
 
@@ -102,7 +103,9 @@ def _notes(core: Core, states: States, row: Row) -> Iterator[dict[str, Any]]:
             "calm", "It is learning what is usual. Meanwhile, only what is wrong at any hour opens an incident."
         )
     if settings.muted:
-        yield callout("calm", f"These channels are muted, and open no incident: {', '.join(map(str, settings.muted))}.")
+        flags = shlex.join(f"--unmute={channel}" for channel in settings.muted)
+        text = f"These channels are muted, and open no incident: {', '.join(map(str, settings.muted))}. To undo that:"
+        yield callout("calm", text, f"bnserve alarm {alarm.name} {flags}" if flags.isprintable() else None)
     if settings.watchlist and row.kind != "key":
         names = (name + " (its values stay private)" * (known is None) for name, known in settings.watchlist.items())
         yield callout("calm", f"Watched as categories: {', '.join(names)}.")
@@ -129,15 +132,13 @@ def _charts(core: Core, alarm: AlarmLine) -> Iterator[dict[str, Any]]:
         return
     live = subjects.subject_of(core.cache, heads)
     with core.database.reading() as session:
-        for each in (live, replace(live, is_delivered=True)):
-            feed = saving.load(session, lambda: nullcontext(session), each, [WHOLE]).feeds.get(WHOLE)
-            if feed and each.is_delivered and feed.state.counts is not None:
-                counts = feed.state.counts.tolist()
-                steps = [
-                    step_document(x, x + live.settings.step, rows, (usual, usual), short)
-                    for x, rows, usual, short in counts
-                ]
-                yield {"title": "Deliveries", "measure": "rows", "steps": steps, "delivery": True}
+        deliveries = Deliveries(session, lambda: nullcontext(session), core.cache, live)
+        deliveries.play(until=0)  # only in memory
+        if (delivered := deliveries.timeline.feeds.get(WHOLE)) and delivered.state.counts is not None:
+            counts = delivered.state.counts.tolist()
+            steps = [step_document(x, x + live.settings.step, n, (usual, usual), low) for x, n, usual, low in counts]
+            yield {"title": "Deliveries", "measure": "rows", "steps": steps, "delivery": True}
+        for feed in (delivered, saving.load(session, lambda: nullcontext(session), live, [WHOLE]).feeds.get(WHOLE)):
             yield from _mixes(feed) if feed else ()
 
 

@@ -26,7 +26,7 @@ export function alarmSection(name) {
     while (plots.length < charts.length) pictures.append(plots[plots.push(plot("The latest steps")) - 1].element);
     plots.forEach((each, place) => (each.element.hidden = place >= charts.length));
     charts.forEach(({ title, measure, of, steps, ...about }, place) =>
-      plots[place].show({ title, remark: measureName(measure, of) || "rows in each step" }, (width) =>
+      plots[place].show({ title, remark: `${measureName(measure, of) || "rows"} in the latest steps` }, (width) =>
         course({ measure, steps, incidents: incidents.filter(concerns(about)), height: 130 }, width),
       ),
     );
@@ -53,4 +53,5 @@ export function alarmSection(name) {
 }
 
 const concerns = (chart) => (incident) =>
-  incident.delivery === chart.delivery && (!chart.column || incident.channels.some(({ name }) => name === chart.column));
+  incident.delivery === chart.delivery &&
+  (!chart.column || incident.channels.some(({ name }) => name === chart.column));
