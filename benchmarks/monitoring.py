@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from bn_engine.layers.alarm_settings import DEFAULT_ALARM
 MIB = 1 << 20
 LAYERS = 10_000
 SCRAPE_SECONDS = 15
+_SCRAPES = 12  # so that they cover the time in which every layer must be judged again
 # Seconds into an alarm's step. That step is then judged under the load, and none ends while reports are timed.
 _TRAFFIC_STARTS_AT = 190
 HEALTHY_ROWS = np.repeat(np.array([[-1], [1]], np.float32), 64, axis=1)
@@ -71,13 +73,19 @@ def _many_layers(rows: Array, baseline: Array | None = None) -> Iterator[str]:
             npy_request(many.port, name, "infer", random_batch((1000, 64)) + 3).send()
         time.sleep((_TRAFFIC_STARTS_AT - time.time()) % DEFAULT_ALARM.step)
         load(spread, 16, 60)  # until its history is being thinned as well as written
-        rates = [load(sole, 16, 10).rate, load(spread, 16, 120).rate, load(sole, 16, 10).rate]
+        before, resident = load(sole, 16, 10).rate, []
+        with loading(spread, 16, 120) as results:
+            for _ in range(120):
+                time.sleep(1)
+                resident.append(psutil.Process(many.pid).memory_info().rss)
+        rates = [before, results[0].rate, load(sole, 16, 10).rate]
+        yield f"under traffic: {max(resident) / MIB:.0f} MiB at most, {statistics.median(resident) / MIB:.0f} in the median"
         yield f"infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
         for window in ("/v1/drift?window=86400", "/metrics"):
             waited, spent, _ = cost(many, window)
             yield f"the first {window}: answered in {waited:.2f} s, {spent:.2f} CPU seconds"
         scrapes, days = [], []
-        for _ in range(8):
+        for _ in range(_SCRAPES):
             due = time.monotonic() + SCRAPE_SECONDS
             load(spread, 16, 5)
             scrapes.append(cost(many, "/metrics"))

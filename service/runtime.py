@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import itertools
 import logging
 import platform
 import threading
@@ -26,6 +27,8 @@ from service.settings import Settings
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
+_TICKS_A_TRIM = 40  # glibc keeps the gaps that thousands of layers' samples leave, until it is asked for them
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _CLOSING_SECONDS = 3
 _KEPT_ONE_IN = 16  # of the budget's bytes: freed memory that is kept for the next request
 _MOST_KEPT = 128 << 20  # glibc takes no threshold above a quarter of this
@@ -66,8 +69,10 @@ class Runtime:
         gc.freeze()  # a full collection holds every thread up, and need not visit what the libraries have loaded
 
     async def tick_forever(self) -> None:
-        while True:
+        for tick in itertools.count(1):
             await asyncio.sleep(_TICK_SECONDS)
+            if _GLIBC and tick % _TICKS_A_TRIM == 0:
+                self.threads.submit(_GLIBC.malloc_trim, 0)
             self.counters.forget_deleted_layers()
             self.workers.share()
 
@@ -82,9 +87,9 @@ class Runtime:
 
 def _keep_freed_memory(budget: int) -> None:
     """glibc would hand a body's pages back after each request, and fault them in again, zeroed, for the next."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         kept = min(budget // _KEPT_ONE_IN, _MOST_KEPT)
-        mallopt = ctypes.CDLL(None).mallopt
+        mallopt = _GLIBC.mallopt
         mallopt(_M_TRIM_THRESHOLD, kept)
         mallopt(_M_MMAP_THRESHOLD, kept // 4)  # a larger block goes back at once
         mallopt(_M_ARENA_MAX, 1)  # or each thread would keep as much, and no other could use it

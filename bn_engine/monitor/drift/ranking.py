@@ -20,6 +20,7 @@ _MOST_TIME_SHARE = 0.1
 _FREE_SECONDS = 0.1
 _MOST_CULPRITS = 5
 _ROUND_SECONDS = 0.15  # of CPU time, for verdicts that are not overdue yet
+_STALEST_SECONDS = 180  # only thousands of busy layers wait that long. Drift pages nobody
 _MOST_KEPT = 256  # rankings for other windows and prefixes
 _VERDICTS_A_LAYER = 5  # in those, on average: enough for the dashboard's windows
 
@@ -169,5 +170,5 @@ class DriftRanking:
 
 
 def _most_age(window: int) -> float:
-    """Return the age of the oldest verdict served: 60 s for a five-minute window, 24 minutes for a day's."""
-    return max(min(window / 5, 60), window / 60)
+    """Return the age of the oldest verdict served: 3 minutes for a five-minute window, 24 for a day's."""
+    return max(min(0.6 * window, _STALEST_SECONDS), window / 60)

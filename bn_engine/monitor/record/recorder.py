@@ -34,8 +34,8 @@ from bn_engine.store.database import PATIENCE_SECONDS, Database
 from bn_engine.store.layers import Head
 
 _LAYERS_A_TRANSACTION = 100  # writes wait for these transactions, so they stay short
-_LONGEST_WAIT_SECONDS = 60  # well within the default window
-_BUCKETS_A_SECOND = 160  # storing and thinning this many takes under a tenth of a core
+_LONGEST_WAIT_SECONDS = 120  # well within the default window
+_BUCKETS_A_SECOND = 80  # storing and thinning this many takes under a twentieth of a core
 
 
 @dataclass(slots=True)
