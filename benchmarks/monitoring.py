@@ -79,7 +79,7 @@ def _many_layers(rows: Array, baseline: Array | None = None) -> Iterator[str]:
                 time.sleep(1)
                 resident.append(psutil.Process(many.pid).memory_info().rss)
         rates = [before, results[0].rate, load(sole, 16, 10).rate]
-        yield f"under traffic: {max(resident) / MIB:.0f} MiB at most, {statistics.median(resident) / MIB:.0f} in the median"
+        yield f"under traffic: {statistics.median(resident) / MIB:.0f} MiB, and {max(resident) / MIB:.0f} at most"
         yield f"infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
         for window in ("/v1/drift?window=86400", "/metrics"):
             waited, spent, _ = cost(many, window)
