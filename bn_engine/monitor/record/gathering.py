@@ -16,6 +16,7 @@ _MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16
 _VALUES_FOR_ALL_SERIES = 1 << 21
 _NARROW = 128  # channels; a wider series samples half as many rows
 _VALUES_DEFERRED = 1 << 13
+_SLACK = 1.25  # a sample grows to so many times its room before it is thinned. With many layers, that is much memory
 _LOTS = np.random.default_rng(0)
 
 
@@ -107,7 +108,7 @@ class Gathering:
 
 
 class Sample:
-    """A uniform sample of at most 3 × `room` rows. It keeps every row until it is full, and then an ever smaller share.
+    """A uniform sample of about `room` rows. It keeps every row until it is full, and then an ever smaller share.
 
     It lies in one array. Many small ones, among the requests' buffers, would keep those from being used again.
     """
@@ -129,11 +130,12 @@ class Sample:
         self._seen += rows
         if picked is None:
             return
-        if self._size + len(picked) > 2 * self.room:
+        most = int(_SLACK * self.room)
+        if self._size + len(picked) > most:
             self._thin(share)
         start, end = self._size, self._size + len(picked)
         if end > len(self._rows) or picked.itemsize > self._rows.itemsize:
-            capacity = max(end, min(4 * start, 2 * self.room))
+            capacity = max(end, min(4 * start, most))
             grown = np.empty((capacity, picked.shape[1]), np.promote_types(self._rows.dtype, f"f{picked.itemsize}"))
             if start:
                 grown[:start] = self._rows[:start]
