@@ -201,6 +201,7 @@ def test_a_table_lists_its_keys_by_their_own_names_with_the_troubled_one_first(p
     hurry(page)
     expect(page.get_by_text("has refused 1 batch for infer_by_key with 422")).to_be_visible()
     page.get_by_label("Find keys").fill("서")
+    expect(keys).to_have_count(1)
     keys.get_by_role("link").click()
     expect(heading(page)).to_have_text("서울")
     expect(card(page, "Incidents")).to_contain_text("No incidents.")

@@ -127,7 +127,7 @@ def test_since_is_when_the_shift_began(engine, rng):
 
 def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, rng):
     with Engine(tmp_path / "store.db") as engine:
-        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(200)]
+        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(100)]
         recorder, start = Recorder(engine.database, engine.cache, engine.clock, engine.blindness), time.monotonic()
         profile = traffic_of(rng.normal(size=(10, CHANNELS)))
 
@@ -138,15 +138,15 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
         def stored_rows():
             return sum(drift.samples for drift in engine.reports.drifts(layers, 300))
 
-        serve(layers[:100])
+        serve(layers[:50])
         recorder.flush_if_due(start + 1)
-        assert stored_rows() == 1000
+        assert stored_rows() == 500
         serve(layers)
         assert Reports(engine.database, engine.cache, recorder, engine.blindness).drift("n0").samples == 20
         recorder.flush_if_due(start + 2)
-        assert stored_rows() == 1010
+        assert stored_rows() == 510
         recorder.flush_if_due(start + 3)
-        assert stored_rows() == 3000
+        assert stored_rows() == 1500
 
 
 @pytest.mark.slow

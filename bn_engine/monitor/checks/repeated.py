@@ -19,6 +19,7 @@ from bn_engine.monitor.judging.values import Values
 
 _REMEMBERED = 16  # steps
 _SPARED = 8  # steps, so that a daily file may repeat on every weekend
+_FEW_KINDS_OF_ROW = 0.5  # with this share of copies, steps are alike by chance, and so stay spared
 _DIGITS = 1e6  # of a mean, in σ. The order of the rows changes only the last bits
 _FEWEST_COPIES = 8  # within the sample
 _LEAST_SHARE = 0.15  # of the rows must be copies, beyond the greatest earlier share
@@ -91,7 +92,7 @@ class Originality(Habit):
         return are_many and self.copies.is_exceeded_by(part.share / max(part.rows / self.rows, 1), part.weight)
 
     def _take_latest(self, rows: float) -> None:
-        self.spared = _SPARED if self.latest[0] else max(self.spared - 1, 0)
+        self.spared = _SPARED if self.latest[0] else max(self.spared - (self.copies.high < _FEW_KINDS_OF_ROW), 0)
         self.copies.take(self.latest[1], rows)
 
 
