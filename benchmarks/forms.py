@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import statistics
-import time
+import timeit
 from collections.abc import Iterator
 
 from benchmarks import monitoring, servers, wires
@@ -35,13 +35,13 @@ def pairs(port: int) -> Iterator[tuple[str, Request, Request]]:
 
 def paging_seconds(port: int) -> float:
     """Return the best time of five to list all the layers, in pages of the default size."""
-    times = []
-    for _ in range(5):
-        start, after = time.perf_counter(), ""
+
+    def page_through() -> None:
+        after = ""
         while after is not None:
             after = json.loads(Request(port, f"/v1/layers?after={after}").send("GET")[1])["next"]
-        times.append(time.perf_counter() - start)
-    return min(times)
+
+    return min(timeit.repeat(page_through, number=1, repeat=5))
 
 
 def main() -> None:
@@ -50,13 +50,13 @@ def main() -> None:
     parser.add_argument("--commit", help="to measure instead of this checkout")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, {int(LOAD_CORE)})
-    checkout = {"checkout": servers.checked_out(arguments.commit)} if arguments.commit else {}
+    checkout = servers.checked_out(arguments.commit) if arguments.commit else servers.WORKSPACE.parent
     print("| requests a second | ratio | its quartiles |\n|---|--:|--:|")
-    with servers.service(api_keys=servers.KEYED, **checkout) as server:
+    with servers.service(api_keys=servers.KEYED, checkout=checkout) as server:
         for name, one, other in pairs(server.port):
             low, median, high = statistics.quantiles(ratios(one, other, _CONNECTIONS, arguments.rounds))
             print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} |", flush=True)
-    with servers.service(**checkout) as server:
+    with servers.service(checkout=checkout) as server:
         seconds = []
         for first, end in ((0, monitoring.LAYERS // 10), (monitoring.LAYERS // 10, monitoring.LAYERS)):
             for index in range(first, end):

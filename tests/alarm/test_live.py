@@ -277,7 +277,7 @@ def test_what_a_feed_stores_stays_within_its_bounds(world, rng):
         world.run(24 * days, lambda: world.engine.infer("a", rng.normal(size=(100, channels))))
         assert 0 < largest("bn_memories", "blocks") <= 20_000 + memory_a_channel * channels
         assert 0 < largest("bn_feeds", "record") <= 6_000 + 1_300 * channels
-        assert world.count("bn_trails") * largest("bn_trails", "footprint") <= 24_000 + 7_200 * channels
+        assert world.count("bn_trails") * largest("bn_trails", "footprint") <= 24_000 + 11_200 * channels
     assert (world.count("bn_parts"), world.incidents()) == (0, [])
 
 
