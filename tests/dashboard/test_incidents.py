@@ -363,8 +363,7 @@ def test_a_model_that_runs_in_train_mode_is_told_so(page, stage, go):
     site = Site(stage)
     site.run(16)
     site.run(2, altered={"m.1": "training"})
-    [incident] = stage.incidents_of("m")
+    [incident] = stage.read("incidents", name="m", open=True)["incidents"]  # an earlier test's model had this name
     go("models/m")
-    expect(rows_of(page, "Incidents")).to_contain_text(["train mode"])
-    rows_of(page, "Incidents").get_by_role("link").click()
+    rows_of(page, "Incidents").get_by_role("link", name="train mode").click()
     expect(card(page, "What to do")).to_contain_text(incident["advice"][0]["text"])

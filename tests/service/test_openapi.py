@@ -62,7 +62,7 @@ def test_schemathesis_finds_no_500_and_no_undocumented_answer(tmp_path):
                 *arguments,
                 "--exclude-operation-id",
                 "delete_layer",
-                *("--exclude-operation-id", "fit", "--exclude-operation-id", "traffic"),  # it cannot write safetensors
+                *("--exclude-operation-id-regex", "^(fit|traffic|check_delivery)$"),  # it cannot write safetensors
                 "--suppress-health-check",
                 "all",
             ],

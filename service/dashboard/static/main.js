@@ -41,6 +41,7 @@ let page = null;
 let round = new AbortController();
 let timer = null;
 let scrollTo = null; // once the view that the address names is shown
+let address = null; // that the page has taken up. The browser's own runs ahead of it until "hashchange"
 
 const deadEnd = (title, detail) =>
   notice(title, html("p", {}, detail), html("p", {}, html("a", { href: link({}) }, "Go to the overview.")));
@@ -58,14 +59,15 @@ function navigate() {
     showLoading();
   }
   page.after = after;
-  showBar();
+  takeUpAddress();
   refresh();
 }
 
 /** Each step of the history keeps the reader's place, since the browser would restore that before the page is there. */
-const keepPlace = () => scrollTo === null && history.replaceState({ scroll: scrollY }, "");
+const keepPlace = () => scrollTo === null && address === location.hash && history.replaceState({ scroll: scrollY }, "");
 
-function showBar() {
+function takeUpAddress() {
+  address = location.hash;
   const chosen = currentRoute().window;
   const choice = ([window, label]) =>
     html("a", { href: linkHere({ window }), "aria-current": window === chosen }, label);
@@ -115,7 +117,7 @@ function show(content) {
 connect(refresh);
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", navigate);
-addEventListener("amended", ({ detail: isNews }) => (showBar(), isNews && refresh()));
+addEventListener("amended", ({ detail: isNews }) => (takeUpAddress(), isNews && refresh()));
 for (const event of ["scrollend", "click"]) addEventListener(event, keepPlace, { capture: true });
 history.scrollRestoration = "manual";
 navigate();
