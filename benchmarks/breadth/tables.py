@@ -20,6 +20,13 @@ from bn_core.steps import DAY
 _FEWEST_FOR_A_HISTORY = 20 * DAYS
 
 
+def _arrow_stream(table: pd.DataFrame) -> bytes:
+    batch, sink = pa.record_batch(table), io.BytesIO()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write(batch)
+    return sink.getvalue()
+
+
 def over_http(client: Client, port: int, rows: int) -> Iterator[Case]:
     table = sales(rows)[FEATURES]
     client.fit("http", table, replace=True)
@@ -28,7 +35,7 @@ def over_http(client: Client, port: int, rows: int) -> Iterator[Case]:
     def post(body: bytes, media_type: str) -> Request:
         return Request(port, "/v1/layers/http/infer", body, {"Content-Type": media_type})
 
-    csv, parquet = table.to_csv(index=False).encode(), table.to_parquet()
+    csv, arrow = table.to_csv(index=False).encode(), _arrow_stream(table)
     records = table.to_json(orient="records").encode()
     yield Case(
         "infer, CSV",
@@ -37,10 +44,10 @@ def over_http(client: Client, port: int, rows: int) -> Iterator[Case]:
         lambda: scaler.transform(pd.read_csv(io.BytesIO(csv))).to_csv(),
     )
     yield Case(
-        "infer, Parquet",
-        post(parquet, "application/vnd.apache.parquet").send,
+        "infer, Arrow",
+        post(arrow, "application/vnd.apache.arrow.stream").send,
         "the same",
-        lambda: scaler.transform(pd.read_parquet(io.BytesIO(parquet))).to_parquet(),
+        lambda: _arrow_stream(scaler.transform(pa.ipc.open_stream(arrow).read_pandas())),
     )
     yield Case(
         "infer, JSON records",
