@@ -18,6 +18,8 @@ from bn_core.columns import BOOLEANS, READABLE
 from bn_core.errors import InvalidInput, excerpt
 from bn_core.profile.categories import Cells
 
+NUMBERS = float | int | Real | Decimal | np.bool_  # the built-in types come first, since asking Real is slow
+
 _CELLS_LOOKED_AT = 100
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
 _NUMPY_KINDS = {"f": None, "i": None, "u": None, "b": BOOLEANS}
@@ -218,7 +220,7 @@ class _ArrowFrame(Frame):
 
 
 def is_number(cell: object) -> bool:
-    return isinstance(cell, Real | Decimal | np.bool_)
+    return isinstance(cell, NUMBERS)
 
 
 def as_number(cell: Any) -> float:

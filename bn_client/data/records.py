@@ -1,11 +1,14 @@
 """Records, which are one mapping a row, as JSON and back."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
-from bn_client.data.frames import as_number, is_number
+import orjson
+
+from bn_client.data.frames import NUMBERS, as_number, is_number
 from bn_client.data.tables import is_key
 from bn_core.columns import loosely
 from bn_core.errors import InvalidInput
@@ -30,26 +33,53 @@ def listed_records(value: Record | Sequence[Record]) -> Sequence[Record]:
     return value
 
 
-def document(value: Record | Sequence[Record], key: str | None, watchlist: Watchlist) -> dict[str, Any]:
+def have_text(records: Sequence[Record], key: str | None) -> bool:
+    """Say whether a field besides the key holds something that is no number."""
+    forms = {(tuple(record), tuple(map(type, record.values()))) for record in records}
+    return any(
+        not (issubclass(kind, NUMBERS | None) or is_key(str(name), key))
+        for form in forms
+        for name, kind in zip(*form, strict=True)
+    )
+
+
+def write(records: Sequence[Record], key: str | None, watchlist: Watchlist) -> bytes:
     """Return a request's JSON. Of a field that is no number, key or category, only the type travels."""
     categories, pseudonyms = {loosely(name): known for name, known in watchlist.items()}, Pseudonyms()
 
-    def sent(name: str, cell: Any) -> Any:
-        if not categories or loosely(name) not in categories or is_key(name, key):
-            return _cell(name, cell, key)
-        return value_of(cell) if categories[loosely(name)] is not None else pseudonyms.of(value_of(cell))
+    @cache
+    def sender(name: str) -> Callable[[Any], Any]:
+        if is_key(name, key):
+            return partial(_key, name)
+        if loosely(name) not in categories:
+            return partial(_cell, name)
+        return value_of if categories[loosely(name)] is not None else lambda cell: pseudonyms.of(value_of(cell))
 
-    return {"data": [{str(name): sent(str(name), cell) for name, cell in row.items()} for row in listed_records(value)]}
+    rows = [{str(name): sender(str(name))(cell) for name, cell in record.items()} for record in records]
+    try:
+        return orjson.dumps({"data": rows})
+    except orjson.JSONEncodeError as error:
+        raise InvalidInput("invalid_value", f"a key or a field's name cannot be sent as JSON: {error}") from None
 
 
-def _cell(name: str, cell: Any, key: str | None) -> Any:
-    if cell is None or isinstance(cell, bool) or (isinstance(cell, str) and is_key(name, key)):
+def read(content: bytes, sent: Record | Sequence[Record]) -> Any:
+    rows = orjson.loads(content)["data"]
+    return rows[0] if isinstance(sent, Mapping) else rows
+
+
+def _key(name: str, cell: Any) -> Any:
+    if isinstance(cell, str | bool):
         return cell
-    if not is_number(cell):
-        return f"<{type(cell).__name__}{NOT_SENT}"  # the server quotes this if it refuses the field
-    if isinstance(cell, Integral) and is_key(name, key):
-        return int(cell)
-    number = as_number(cell)
-    if math.isinf(number):
-        raise InvalidInput("non_finite_input", f"the field {name!r} must be finite, got {number}")
-    return None if math.isnan(number) else number
+    return int(cell) if isinstance(cell, Integral) else _cell(name, cell)
+
+
+def _cell(name: str, cell: Any) -> Any:
+    if type(cell) is not float:
+        if cell is None or type(cell) is bool:
+            return cell
+        if not is_number(cell):
+            return f"<{type(cell).__name__}{NOT_SENT}"  # the server quotes this if it refuses the field
+        cell = as_number(cell)
+    if math.isinf(cell):
+        raise InvalidInput("non_finite_input", f"the field {name!r} must be finite, got {cell}")
+    return cell  # NaN is written as null

@@ -13,11 +13,12 @@ from numpy.lib import format as npy_format
 
 from bn_client.data import records, tables
 from bn_client.data.arrays import like, to_array
-from bn_client.data.frames import Frame, is_number
+from bn_client.data.frames import Frame
 from bn_core.arrays import BFLOAT16, Array
 from bn_core.columns import BOOLEANS, find_categories
 from bn_core.profile.categories import NO_CATEGORIES, Cells, Pseudonyms, Watchlist, value_of
 
+JSON = "application/json"
 NPY = "application/x-npy"
 SAFETENSORS = "application/x-safetensors"
 ARROW = "application/vnd.apache.arrow.stream"
@@ -51,16 +52,13 @@ class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
 
 
 def json_body(document: Mapping[str, Any]) -> Body:
-    return Body("application/json", json.dumps(document, default=_plain, separators=(",", ":")).encode())
+    return Body(JSON, json.dumps(document, default=_plain, separators=(",", ":")).encode())
 
 
 def has_text(batch: Any, key: str | None) -> bool:
     """Say whether a batch has a column, besides its key, that could be a category and would otherwise not be sent."""
     if records.are_records(batch):
-        cells = (cell for record in records.listed_records(batch) for cell in record.items())
-        return any(
-            cell is not None and not is_number(cell) and not tables.is_key(str(name), key) for name, cell in cells
-        )
+        return records.have_text(records.listed_records(batch), key)
     if not tables.is_table(batch):
         return False
     frame = Frame.of(batch)
@@ -82,7 +80,7 @@ def batch_body(batch: Any, key: str | None = None, watchlist: Watchlist = NO_CAT
         }
         return Body(ARROW, tables.write(batch, key, sent))
     if records.are_records(batch):
-        return json_body(records.document(batch, key, watchlist))
+        return Body(JSON, records.write(records.listed_records(batch), key, watchlist))
     array = to_array(batch, "the batch")
     if array.dtype == BFLOAT16:  # which npy cannot name
         return tensors_body({"data": array})
@@ -101,8 +99,7 @@ def read_batch(response: httpx.Response, sent: Any) -> Any:
     """The output, as the kind of thing that was sent."""
     media_type, content = response.headers["content-type"], response.content
     if records.are_records(sent):
-        rows = response.json()["data"]
-        return rows[0] if isinstance(sent, Mapping) else rows
+        return records.read(content, sent)
     if media_type == ARROW:
         return tables.read(content, sent)
     if media_type == SAFETENSORS:

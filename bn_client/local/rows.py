@@ -1,8 +1,8 @@
 """What a local layer is given, as rows [n, C] in the layer's order, and the way back to the caller's own form."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,11 +143,11 @@ class Reader:
     def _as_records(self, given: Any, orders: Mapping[tuple[Any, ...], _Layout], output: Array) -> Any:
         """Every record has the fields in the order and spelling in which they first came, and then the absent ones."""
         rows = output.tolist()
-        if math.isnan(sum(map(sum, rows))):
-            rows = [[None if math.isnan(cell) else cell for cell in cells] for cells in rows]
+        for row, channel in zip(*(places.tolist() for places in np.isnan(output).nonzero()), strict=True):
+            rows[row][channel] = None
         first_fields, first = next(iter(orders.items()))
         if first.is_in_order:
-            answers = [dict(zip(first_fields, cells, strict=True)) for cells in rows]
+            answers = [*map(dict, map(zip, repeat(first_fields), rows))]
         else:
             spelt: dict[int, Any] = {}
             for fields, layout in orders.items():

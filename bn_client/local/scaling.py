@@ -83,8 +83,7 @@ class Scaling:
             if places is None:
                 table = [x if x is None else x[tile.columns] for x in tiled(tile.abreast)]
             else:
-                of_rows = self.coefficients[places[tile.rows], :, tile.columns].swapaxes(0, 1)
-                table = of_rows.reshape(3, *tile.of(rows).shape)
+                table = self._of_keys(places[tile.rows], tile.columns, tile.of(rows))
             part = tile.of(output)
             if dtype == FLOAT64:
                 scaled(tile.of(rows), table, part)
@@ -101,6 +100,13 @@ class Scaling:
 
     def describe(self, channel: int) -> str:
         return describe_channel(self.config["feature_names"], channel)
+
+    def _of_keys(self, places: Array, columns: slice, tile: Array) -> list[Array]:
+        """Return each row's coefficients, laid out as the tile is, so that both are read in the order of memory."""
+        tables = self.coefficients[:, :, columns].swapaxes(0, 1)
+        if tile.flags.c_contiguous:
+            return [table.take(places, axis=0).reshape(tile.shape) for table in tables]
+        return [table.T.take(places, axis=1).T for table in tables]
 
     def _tiled(self, times: int) -> list[Array | None]:
         return [each if each is None else np.tile(each[0], times) for each in self._own]

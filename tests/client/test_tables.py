@@ -1,3 +1,6 @@
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -6,6 +9,7 @@ import pytest
 
 from bn_client import InvalidInput
 from bn_client.data import tables
+from bn_client.data.wire import batch_body
 from tests.support.api import unique_name
 from tests.support.oracle import assert_close, train_output
 
@@ -90,3 +94,28 @@ def test_what_would_lose_its_names_is_refused(client, name):
 def test_a_remedy_is_spelt_as_the_client_takes_it(client, name):
     with pytest.raises(InvalidInput, match='; extra="ignore" leaves'):
         client.infer(name, pd.DataFrame(COLUMNS | {"id": 1}))
+
+
+def test_records_take_any_kind_of_number_and_send_no_text(client, name):
+    client.train(name, pd.DataFrame(COLUMNS))
+    cells = [1.5, 2, 2**70, True, np.float32(0.5), np.int64(3), np.True_, Decimal("2.5"), Fraction(1, 4), None, np.nan]
+    records = [{"income": cell, np.str_("age"): 30} for cell in cells]
+    expected = client.infer(name, np.array([[30, np.nan if cell is None else float(cell)] for cell in cells]))
+    for answer in client.infer(name, records), client.local(name).infer(records, record=False):
+        assert [record["income"] for record in answer[-2:]] == [None, None]
+        assert_close([[record["age"], record["income"]] for record in answer[:-2]], expected[:-2], 1e-10)
+    assert b"private" not in batch_body([{"age": 1.0}, {"age": 1.0, "email": "private"}]).content
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"shop": "a", "age": np.inf}, "'age' must be finite"),
+        ({"shop": "a", "age": 10**400}, "'age' must be finite"),
+        ({"shop": 2**70, "age": 1}, "64-bit"),
+        ({"shop": "\ud800", "age": 1}, "surrogates"),
+    ],
+)
+def test_a_record_that_json_cannot_hold_is_refused(client, name, record, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        client.infer_by(name, [record], "shop")
