@@ -27,9 +27,11 @@ from service.settings import Settings
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_TICKS_A_TRIM = 40  # glibc keeps the gaps that thousands of layers' samples leave, until it is asked for them
+# glibc keeps the gaps that thousands of layers' samples leave, until it is asked for them. Asking also gives up what
+# `_keep_freed_memory` holds, so it is seldom done.
+_TICKS_A_TRIM = 40
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_CLOSING_SECONDS = 3
+_CLOSING_SECONDS = 3  # without progress. The store takes a hundred layers' traffic in a small part of that
 _KEPT_ONE_IN = 16  # of the budget's bytes: freed memory that is kept for the next request
 _MOST_KEPT = 128 << 20  # glibc takes no threshold above a quarter of this
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
@@ -80,9 +82,11 @@ class Runtime:
         self.workers.share()
         closing = threading.Thread(target=self.engine.close, daemon=True)
         closing.start()
-        closing.join(_CLOSING_SECONDS)
+        recorder, stored = self.engine.recorder, -1
+        while closing.is_alive() and stored < (stored := recorder.layers_stored):
+            closing.join(_CLOSING_SECONDS)
         if closing.is_alive():
-            log.warning("stopping without the store, which does not answer; the latest drift traffic may be lost")
+            log.warning("stopping without the store, which does not answer; the latest traffic may be lost")
 
 
 def _keep_freed_memory(budget: int) -> None:

@@ -4,12 +4,18 @@ import errno
 import json
 import signal
 import socket
+import time
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+from starlette.testclient import TestClient
 
+from bn_engine import Engine
+from bn_engine.monitor.record import bucket_rows
+from service.app import create_app
+from service.settings import Settings
 from tests.durability.writers import RetryingWriters
 from tests.support.api import HttpLayer, ok, refused, scrape, series, to_npy
 from tests.support.postgres import PASSWORD, Postgres, is_alive
@@ -49,6 +55,23 @@ def test_sigterm_finishes_the_request_in_flight_and_saves_its_traffic(tmp_path):
         assert all(json.loads(line)["level"] == "info" for line in server.log.read_text().splitlines())
         server.start()
         assert (layer.document()["version"], layer.get("drift").json()["samples"]) == (1, 2)
+
+
+def test_stopping_waits_for_as_long_as_the_store_takes_traffic(tmp_path, monkeypatch, caplog):
+    store, insert, names = str(tmp_path / "store.db"), bucket_rows.insert, [f"n{i}" for i in range(20)]
+    monkeypatch.setattr("service.runtime._CLOSING_SECONDS", 2)
+    monkeypatch.setattr("bn_engine.monitor.record.recorder._LAYERS_A_TRANSACTION", 1)
+    gateway = create_app(Settings(store=store))
+    http = TestClient(gateway, base_url="http://localhost")
+    for name in names:
+        ok(http.put(f"/v1/layers/{name}", json={"num_features": 1}), 201)
+    monkeypatch.setattr(bucket_rows, "insert", lambda *given: time.sleep(0.2) or insert(*given))
+    for name in names:
+        ok(http.post(f"/v1/layers/{name}/infer", json={"data": [[1], [2]]}))
+    gateway._runtime.close()
+    assert "stopping without the store" not in caplog.text
+    with Engine(store) as engine:
+        assert [engine.reports.drift(name).samples for name in names] == [2] * len(names)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -147,6 +148,23 @@ def test_many_busy_layers_are_flushed_less_often_but_reported_at_once(tmp_path, 
         assert stored_rows() == 510
         recorder.flush_if_due(start + 3)
         assert stored_rows() == 1500
+
+
+def test_reports_on_some_layers_do_not_keep_the_others_from_being_stored(tmp_path, rng, monkeypatch):
+    with Engine(tmp_path / "store.db") as engine:
+        layers = [engine.create(f"n{i}", num_features=CHANNELS) for i in range(200)]
+        now = SimpleNamespace(monotonic=lambda: 0)
+        monkeypatch.setattr("bn_engine.monitor.record.recorder.time", now)
+        recorder = Recorder(engine.database, engine.cache, engine.clock, engine.blindness)
+        reports = Reports(engine.database, engine.cache, recorder, engine.blindness)
+        for second in range(7):
+            now.monotonic = lambda second=second: second
+            for layer in layers:
+                recorder.record_shards(layer, Series(), traffic_of(rng.normal(size=(10, CHANNELS))))
+            assert reports.widened(1) == 5
+            reports.marks(layers[:120], 300)
+            recorder.flush_if_due(second)
+        assert all(drift.samples >= 50 for drift in reports.drifts(layers[120:], 300))
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ _FREE_SECONDS = 0.1
 _MOST_CULPRITS = 5
 _ROUND_SECONDS = 0.15  # of CPU time, for verdicts that are not overdue yet
 _STALEST_SECONDS = 180  # only thousands of busy layers wait that long. Drift pages nobody
+_STALEST_SHARE = 0.6  # of a shorter window, so that a verdict's rows and the present window overlap
 _MOST_KEPT = 256  # rankings for other windows and prefixes
 _VERDICTS_A_LAYER = 5  # in those, on average: enough for the dashboard's windows
 
@@ -131,9 +132,10 @@ class DriftRanking:
             return recent
         state, start, cpu_start = self._state(window, prefix), time.monotonic(), time.thread_time()
         layers = {layer.name: layer for layer in self._cache.layers_under(prefix)}
+        reach = self._reports.widened(window)
         marks = {
             name: (layers[name].first_version, layers[name].version, self._cache.revision(name), *mark)
-            for name, mark in self._reports.marks([*layers.values()], window).items()
+            for name, mark in self._reports.marks([*layers.values()], reach).items()
         }
         judged = {name: x for name, x in state.judged.items() if name in marks and x.mark[0] == marks[name][0]}
         changed = dict.fromkeys(marks.keys() - judged.keys(), -math.inf)
@@ -147,7 +149,7 @@ class DriftRanking:
                 del changed[name]
                 yield layers[name]
 
-        for drift in self._reports.drifts(longest_waiting(), window):
+        for drift in self._reports.drifts(longest_waiting(), reach):
             name = drift.layer.name
             judged[name] = _Judged(marks[name], start, Ranked.of(drift) if drift.samples else None)
         entries = [known.ranked for known in judged.values() if known.ranked]
@@ -170,5 +172,5 @@ class DriftRanking:
 
 
 def _most_age(window: int) -> float:
-    """Return the age of the oldest verdict served: 3 minutes for a five-minute window, 24 for a day's."""
-    return max(min(0.6 * window, _STALEST_SECONDS), window / 60)
+    """Return the age at which a verdict must be renewed: 3 minutes for a five-minute window, 24 for a day's."""
+    return max(min(_STALEST_SHARE * window, _STALEST_SECONDS), window / 60)

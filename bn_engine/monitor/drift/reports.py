@@ -93,6 +93,10 @@ class Reports:
         self._blindness.require_sight()
         return merger.profile()
 
+    def widened(self, window: float) -> float:
+        """Return a window that is long enough to hold a bucket of each busy layer, however seldom they are stored."""
+        return max(window, 2 * self._recorder.interval)
+
     def marks(self, layers: Sequence[Layer], window: float) -> dict[str, Row]:
         """Return a mark for each layer with any history in the window. The mark changes when that history does."""
         with suppress(Unavailable):

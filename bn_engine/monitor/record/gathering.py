@@ -16,7 +16,7 @@ _MOST_ROWS_SAMPLED, _FEWEST_ROWS_SAMPLED = 2048, 16
 _VALUES_FOR_ALL_SERIES = 1 << 21
 _NARROW = 128  # channels; a wider series samples half as many rows
 _VALUES_DEFERRED = 1 << 13
-_SLACK = 1.25  # a sample grows to so many times its room before it is thinned. With many layers, that is much memory
+_SLACK = 1.25  # times its room, at which a sample is thinned. More costs memory in every series, and less costs time
 _LOTS = np.random.default_rng(0)
 
 

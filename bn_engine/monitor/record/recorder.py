@@ -63,6 +63,7 @@ class Recorder:
         self._blindness = blindness
         self._refused: set[Identity] = set()  # the layers whose traffic the store did not take
         self.flushed_until = clock.now()  # every step that had ended by then is in the store
+        self.layers_stored = 0  # it grows while a long flush gets on
         self._database = database
         self._cache = cache
         self._sources = SourceLimit(database, cache)
@@ -75,6 +76,11 @@ class Recorder:
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._paid_until = time.monotonic()
+
+    @property
+    def interval(self) -> float:
+        """The seconds between two flushes, for the series that are busy now."""
+        return min(max(self._series, len(self._due)) / _BUCKETS_A_SECOND, _LONGEST_WAIT_SECONDS)
 
     def look_at(self, layer: Layer, series: Series, measured: MeasuredBatch) -> Seen:
         """Take what `count` will need of a batch, before its output overwrites it. Nothing counts yet."""
@@ -121,10 +127,16 @@ class Recorder:
 
     def flush_if_due(self, monotonic_now: float) -> None:
         """Store the buckets that are due. The more series are busy, the less often, so that the cost stays level."""
-        if self._cost() <= monotonic_now - self._paid_until:
+        interval = self.interval
+        if is_paid := interval <= monotonic_now - self._paid_until:
             self._paid_until = monotonic_now
-            with self._lock:
-                ripe = [identity for identity, due in self._due.items() if due <= monotonic_now]
+        # Reports can put a flush off again and again, although they store only their own layers.
+        latest = monotonic_now if is_paid else monotonic_now - min(2 * interval, _LONGEST_WAIT_SECONDS)
+        with self._lock:
+            ripe = [identity for identity, due in self._due.items() if due <= latest]
+        if not is_paid:
+            self._paid_until = min(self._paid_until + self._cost(len(ripe)), monotonic_now + interval)
+        if is_paid or ripe:
             self._store(ripe, PATIENCE_SECONDS, self.clock.now())
 
     def flush_ended_steps(self) -> None:
@@ -150,8 +162,7 @@ class Recorder:
     def flush_if_affordable(self, layers: Sequence[Layer], patience: float) -> None:
         """Flush ahead of time, for a report on many layers. The next flush then comes that much later."""
         due = [layer for layer in layers if (layer.name, layer.first_version) in self._due]
-        cost = self._cost() * len(due) / max(len(self._due), 1)
-        now = time.monotonic()
+        cost, now = self._cost(len(due)), time.monotonic()
         if cost > 1:
             if now < self._paid_until:
                 return
@@ -175,9 +186,9 @@ class Recorder:
     def thin(self, now: float) -> None:
         thinning.thin(self._database, self._cache, now)
 
-    def _cost(self) -> float:
-        """Return the seconds that must pass to pay for a flush."""
-        return min(max(self._series, len(self._due)) / _BUCKETS_A_SECOND, _LONGEST_WAIT_SECONDS)
+    def _cost(self, layers: int) -> float:
+        """Return the seconds that must pass to pay for storing so many of the layers that are due."""
+        return self.interval * layers / max(len(self._due), 1)
 
     def _store(self, identities: list[Identity], patience: float, steps_until: float) -> None:
         # Flushes that are as far apart as the second tier's buckets go straight there, and save a thinning.
@@ -189,6 +200,7 @@ class Recorder:
             some = identities[start : start + _LAYERS_A_TRANSACTION]
             try:
                 self._store_together(some, tier, patience, steps_until)
+                self.layers_stored += len(some)
                 self._refused = self._refused - {*some}
                 if not self._refused:
                     self._blindness.clear("recorder")
@@ -239,7 +251,7 @@ class Recorder:
     def _note(self, identity: Identity, channels: int) -> None:
         if identity not in self._due:  # a wide layer's buckets are wide too, and it needs only one row for each
             width = width_in_tier(0, channels)
-            self._due[identity] = time.monotonic() + width - 1 if width > 1 else 0
+            self._due[identity] = time.monotonic() + width - 1
 
     def _gathering(self, layer: Layer, series: Series, now: float) -> Gathering:
         served = self._gathered.get((layer.name, layer.first_version))
