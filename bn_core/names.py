@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from numbers import Integral
 from typing import TypeVar
 from urllib.parse import unquote
@@ -88,7 +89,7 @@ def family_of(name: str) -> str:
 
 def key_text(cell: object, column: str, row: int | None = None) -> str:
     """Return a cell of the key column as text, so that 7, "7" and "7 " are one key."""
-    if isinstance(cell, str | Integral) and not isinstance(cell, bool) and (text := str(cell).strip(PADDING)):
+    if isinstance(cell, str | Integral) and not isinstance(cell, bool) and (text := _spelt(cell)):
         return text
     key = f"the key {excerpt(column)}" + ("" if row is None else f" in row {row}")
     if cell is None or isinstance(cell, str):
@@ -96,10 +97,15 @@ def key_text(cell: object, column: str, row: int | None = None) -> str:
     raise InvalidInput("invalid_value", f"{key} must be text or an integer, got {excerpt(cell)}")
 
 
+def _spelt(key: object) -> str:
+    """`str` would spell a member of an enum by its name."""
+    return str(key.value if isinstance(key, Enum) else key).strip(PADDING)
+
+
 def key_layer(table: str, key: str | int) -> str:
     """Return the name of a key's layer. Each byte but a letter, a digit or a hyphen is written as `_XX`."""
     try:
-        text = str(key).strip(PADDING)[: _LONGEST_NAME + 1].encode()
+        text = _spelt(key)[: _LONGEST_NAME + 1].encode()
     except UnicodeEncodeError:
         raise InvalidInput("invalid_value", f"the key {excerpt(key)} has half of a surrogate pair") from None
     name = f"{table}.{_ESCAPED.sub(lambda byte: b'_%02X' % byte[0][0], text).decode()}"

@@ -132,7 +132,7 @@ def patch_alarm(
         step: The seconds of traffic that are judged together. A new step starts the learning again.
         learning: The seconds for which a feed learns before it can open an incident.
         muted: The channels, by name or index, that open no incident.
-        categories: The columns that are watched and not scaled. The common values of a new one will be named.
+        categories: The columns that are watched and not scaled. Incidents may name a new one's common values.
         paused_until: A time before which nothing is judged or learnt. None ends a pause.
     >>> client.patch_alarm("sensors", step=60, muted=["load"]).muted
     ['load']

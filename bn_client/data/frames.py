@@ -220,7 +220,12 @@ class _ArrowFrame(Frame):
 
 
 def is_number(cell: object) -> bool:
-    return isinstance(cell, NUMBERS)
+    return isinstance(cell, NUMBERS) and not isinstance(cell, np.timedelta64)
+
+
+def is_null(cell: object) -> bool:
+    """Say whether a cell is None, or pandas' NA or NaT."""
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def as_number(cell: Any) -> float:

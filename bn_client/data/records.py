@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from bn_client.data.frames import NUMBERS, as_number, is_number
+from bn_client.data.frames import NUMBERS, as_number, is_null, is_number
 from bn_client.data.tables import is_key
 from bn_core.columns import loosely
 from bn_core.errors import InvalidInput
@@ -16,11 +16,14 @@ from bn_core.profile.categories import NOT_SENT, Pseudonyms, Watchlist, value_of
 
 Record = Mapping[Any, Any]
 
+# orjson would write null for these. They are refused only in a feature, which the server alone knows.
+_INFINITIES = {math.inf: orjson.Fragment(b"1e999"), -math.inf: orjson.Fragment(b"-1e999")}
+
 
 def are_records(value: object) -> bool:
     """Say whether this is one record, or a list of them."""
     if isinstance(value, list | tuple):
-        return len(value) > 0 and isinstance(value[0], Mapping)
+        return len(value) == 0 or isinstance(value[0], Mapping)
     return isinstance(value, Mapping)
 
 
@@ -33,7 +36,7 @@ def listed_records(value: Record | Sequence[Record]) -> Sequence[Record]:
     return value
 
 
-def have_text(records: Sequence[Record], key: str | None) -> bool:
+def hold_text(records: Sequence[Record], key: str | None) -> bool:
     """Say whether a field besides the key holds something that is no number."""
     forms = {(tuple(record), tuple(map(type, record.values()))) for record in records}
     return any(
@@ -52,7 +55,7 @@ def write(records: Sequence[Record], key: str | None, watchlist: Watchlist) -> b
         if is_key(name, key):
             return partial(_key, name)
         if loosely(name) not in categories:
-            return partial(_cell, name)
+            return _cell
         return value_of if categories[loosely(name)] is not None else lambda cell: pseudonyms.of(value_of(cell))
 
     rows = [{str(name): sender(str(name))(cell) for name, cell in record.items()} for record in records]
@@ -63,23 +66,25 @@ def write(records: Sequence[Record], key: str | None, watchlist: Watchlist) -> b
 
 
 def read(content: bytes, sent: Record | Sequence[Record]) -> Any:
+    """Return an answer's records, or its one record if only one was sent."""
     rows = orjson.loads(content)["data"]
     return rows[0] if isinstance(sent, Mapping) else rows
 
 
 def _key(name: str, cell: Any) -> Any:
+    """The server refuses a float or a missing key, and names its row."""
     if isinstance(cell, str | bool):
         return cell
-    return int(cell) if isinstance(cell, Integral) else _cell(name, cell)
+    if is_number(cell) or is_null(cell):
+        return int(cell) if isinstance(cell, Integral) else _cell(cell)
+    raise InvalidInput("invalid_value", f"the key {name!r} must be text or an integer, got {cell!r:.60}")
 
 
-def _cell(name: str, cell: Any) -> Any:
+def _cell(cell: Any) -> Any:
     if type(cell) is not float:
-        if cell is None or type(cell) is bool:
+        if type(cell) is bool:
             return cell
         if not is_number(cell):
-            return f"<{type(cell).__name__}{NOT_SENT}"  # the server quotes this if it refuses the field
+            return None if is_null(cell) else f"<{type(cell).__name__}{NOT_SENT}"  # a refusal quotes this
         cell = as_number(cell)
-    if math.isinf(cell):
-        raise InvalidInput("non_finite_input", f"the field {name!r} must be finite, got {cell}")
-    return cell  # NaN is written as null
+    return _INFINITIES[cell] if math.isinf(cell) else cell  # NaN is written as null

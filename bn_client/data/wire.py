@@ -58,7 +58,7 @@ def json_body(document: Mapping[str, Any]) -> Body:
 def has_text(batch: Any, key: str | None) -> bool:
     """Say whether a batch has a column, besides its key, that could be a category and would otherwise not be sent."""
     if records.are_records(batch):
-        return records.have_text(records.listed_records(batch), key)
+        return records.hold_text(records.listed_records(batch), key)
     if not tables.is_table(batch):
         return False
     frame = Frame.of(batch)

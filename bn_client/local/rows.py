@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bn_client.data.arrays import is_instance, like, to_array
-from bn_client.data.frames import Frame, as_number, is_number
+from bn_client.data.frames import Frame, as_number, is_null, is_number
 from bn_client.data.records import Record, are_records, listed_records
 from bn_client.data.tables import is_table
 from bn_client.local.scaling import Scaling
@@ -62,10 +62,12 @@ class Reader:
         self._layout_of = lru_cache(_MOST_LAYOUTS)(self._layout)
 
     def read(self, rows: Any) -> GivenRows:
-        if type(rows) is dict or are_records(rows):
+        if type(rows) is dict:
             return self._records(rows)
         if isinstance(rows, list | tuple) and not rows:
             return GivenRows(np.empty((0, self.width)), 0, FLOAT64, None, lambda _: [])
+        if are_records(rows):
+            return self._records(rows)
         if self.width == 1 and self._lenient and is_instance(rows, "pandas", "Series"):
             rows = rows.to_numpy()
         if is_table(rows):
@@ -97,7 +99,7 @@ class Reader:
             return to_array(given, "the batch")
         except InvalidInput:
             cells = np.array(given, object)
-            if not (self._lenient or all(cell is None or is_number(cell) for cell in cells.flat)):
+            if not (self._lenient or all(is_null(cell) or is_number(cell) for cell in cells.flat)):
                 raise
             return np.array([as_number(cell) for cell in cells.flat], FLOAT64).reshape(cells.shape)
 
@@ -135,7 +137,7 @@ class Reader:
 
     def _converted(self, cells: Sequence[Any], row: int) -> list[float]:
         for channel, cell in enumerate(cells):
-            if not (self._lenient or cell is None or is_number(cell)):
+            if not (self._lenient or is_null(cell) or is_number(cell)):
                 place = f"row {row}, {self._scaling.describe(channel)}"
                 raise InvalidInput("invalid_value", f"{place} must be a number, a boolean or None, got {cell!r:.60}")
         return [as_number(cell) for cell in cells]

@@ -105,7 +105,7 @@ class Scaling:
         """Return each row's coefficients, laid out as the tile is, so that both are read in the order of memory."""
         tables = self.coefficients[:, :, columns].swapaxes(0, 1)
         if tile.flags.c_contiguous:
-            return [table.take(places, axis=0).reshape(tile.shape) for table in tables]
+            return [table[places].reshape(tile.shape) for table in tables]
         return [table.T.take(places, axis=1).T for table in tables]
 
     def _tiled(self, times: int) -> list[Array | None]:

@@ -19,7 +19,7 @@ from bn_core.profile.part import Part
 if TYPE_CHECKING:
     from bn_core.profile.profile import Profile
 
-# For each category, the values that are common in its history. None for a private one, of which no value is told.
+# For each category, the values that are common in its history. None for a private one, of which no value is named.
 Watchlist = Mapping[str, frozenset[str] | None]
 NO_CATEGORIES: Watchlist = MappingProxyType({})
 
@@ -48,7 +48,7 @@ def value_of(cell: object) -> str | None:
         return _of_text(cell) if len(cell) <= LONGEST_VALUE else _of_text.__wrapped__(cell)
     if isinstance(cell, Real) and not isinstance(cell, Integral) and float(cell).is_integer():
         cell = int(float(cell))
-    return None if cell is None else _of_text.__wrapped__(str(cell))
+    return None if cell is None or (text := str(cell)) == "NaT" else _of_text.__wrapped__(text)
 
 
 @lru_cache(4096)

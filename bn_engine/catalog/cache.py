@@ -285,8 +285,8 @@ class Cache:
         return [layers.read_head(session, name, self.heads.get(name)) for name in behind]
 
     def _starting_with(self, prefix: str) -> range:
-        """Return those names' places. Names are ASCII."""
-        return range(bisect_left(self._names, prefix), bisect_left(self._names, prefix + "\x80"))
+        """Return the places in `_names` of the names with this prefix."""
+        return range(bisect_left(self._names, prefix), bisect_left(self._names, prefix + "\x80"))  # names are ASCII
 
     def _note_name(self, name: str) -> None:
         insort(self._names, name)

@@ -27,7 +27,7 @@ class Frame(Protocol):
     def read(self, body: Buffer) -> Reading | None:
         """Return None if the body does not have this frame."""
 
-    def around(self, values: Array, repeated: Any) -> bytes:
+    def around(self, values: Array, echo: Any) -> bytes:
         """Return the body that has these values."""
 
     def of_answer(self, before: bytes, after: bytes) -> "Frame":
@@ -49,7 +49,7 @@ class BinaryFrame:
         size = len(self.header)
         return (body[size:], None, None) if body[:size] == self.header else None
 
-    def around(self, values: Array, repeated: None) -> bytes:
+    def around(self, values: Array, echo: None) -> bytes:
         return self.header + values.tobytes()
 
     def of_answer(self, before: bytes, after: bytes) -> Frame:
@@ -85,7 +85,7 @@ class JsonFrame:
         except (struct.error, OverflowError):
             return None
 
-    def around(self, values: Array, repeated: None) -> bytes:
+    def around(self, values: Array, echo: None) -> bytes:
         return self.before + dump_few(values.ravel() if self.answers_flat else values) + self.after
 
     def of_answer(self, before: bytes, after: bytes) -> Frame:
@@ -111,9 +111,9 @@ class FrameWithId:
             return reading[0], found[1], None
         return None
 
-    def around(self, values: Array, repeated: bytes) -> bytes:
+    def around(self, values: Array, echo: bytes) -> bytes:
         text = self.without_id.around(values, None)
-        return text[: self.place] + repeated + text[self.place :]
+        return text[: self.place] + echo + text[self.place :]
 
     def of_answer(self, before: bytes, after: bytes) -> Frame:
         found = _ID.search(before)
@@ -126,5 +126,6 @@ def _has_once(text: bytes, name: bytes) -> bool:
     return text.count(name) == 1 and b"\\" not in text
 
 
-def _without(id: re.Match[bytes]) -> bytes:
-    return id.string[: id.start(1)] + id.string[id.end(1) :]
+def _without(found: re.Match[bytes]) -> bytes:
+    """Return the searched text with its id left empty."""
+    return found.string[: found.start(1)] + found.string[found.end(1) :]

@@ -158,7 +158,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int | float:
-    return int(digits) if len(digits) < 19 else float(digits)
+    """Keep a whole number exact within 64 bits, as the other parsers do."""
+    return int(digits) if len(digits) <= 20 and -(1 << 63) <= int(digits) < 1 << 64 else float(digits)
 
 
 def parsed_bytes(text: Buffer) -> int:

@@ -85,9 +85,9 @@ class RecordFrame:
             del record[field]
         return np.array(numbers, np.float64).tobytes(), record, carried
 
-    def around(self, values: Array, repeated: dict[str, Any]) -> bytes:
-        repeated.update(zip(self.by_channel, values[0].tolist(), strict=True))
-        return self.before + orjson.dumps([repeated]) + self.after
+    def around(self, values: Array, echo: dict[str, Any]) -> bytes:
+        echo.update(zip(self.by_channel, values[0].tolist(), strict=True))
+        return self.before + orjson.dumps([echo]) + self.after
 
     def of_answer(self, before: bytes, after: bytes) -> Frame:
         return replace(self, before=before, after=after)

@@ -171,6 +171,8 @@ def _typed(fields: dict[str, Any], name: str, kind: type, default: Any) -> Any:
     value = fields.get(name)
     if value is None:
         return default
-    if type(value) is not kind or not str(value).isprintable():
+    if type(value) is not kind:
         raise InvalidInput("invalid_value", f"{name} must be of type {kind.__name__}, got {describe(value)}")
+    if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+        raise InvalidInput("invalid_value", f"{name} has half of a surrogate pair")
     return value

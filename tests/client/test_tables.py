@@ -1,4 +1,6 @@
+from datetime import date
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
 
 import numpy as np
@@ -98,9 +100,9 @@ def test_a_remedy_is_spelt_as_the_client_takes_it(client, name):
 
 def test_records_take_any_kind_of_number_and_send_no_text(client, name):
     client.train(name, pd.DataFrame(COLUMNS))
-    cells = [1.5, 2, 2**70, True, np.float32(0.5), np.int64(3), np.True_, Decimal("2.5"), Fraction(1, 4), None, np.nan]
+    cells = [1.5, 2, 2**70, True, np.float32(0.5), np.int64(3), np.True_, Decimal("2.5"), Fraction(1, 4), pd.NA, np.nan]
     records = [{"income": cell, np.str_("age"): 30} for cell in cells]
-    expected = client.infer(name, np.array([[30, np.nan if cell is None else float(cell)] for cell in cells]))
+    expected = client.infer(name, np.array([[30, np.nan if cell is pd.NA else float(cell)] for cell in cells]))
     for answer in client.infer(name, records), client.local(name).infer(records, record=False):
         assert [record["income"] for record in answer[-2:]] == [None, None]
         assert_close([[record["age"], record["income"]] for record in answer[:-2]], expected[:-2], 1e-10)
@@ -110,12 +112,29 @@ def test_records_take_any_kind_of_number_and_send_no_text(client, name):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"shop": "a", "age": np.inf}, "'age' must be finite"),
-        ({"shop": "a", "age": 10**400}, "'age' must be finite"),
+        ({"shop": "a", "age": np.inf}, "finite.*age"),
+        ({"shop": "a", "age": 10**400}, "finite.*age"),
+        ({"shop": "a", "age": np.timedelta64(3, "s")}, "must be a number"),
+        ({"shop": date(2020, 1, 1), "age": 1}, "text or an integer"),
+        ({"shop": pd.NA, "age": 1}, "missing"),
         ({"shop": 2**70, "age": 1}, "64-bit"),
         ({"shop": "\ud800", "age": 1}, "surrogates"),
     ],
 )
-def test_a_record_that_json_cannot_hold_is_refused(client, name, record, cause):
+def test_a_record_with_an_unusable_key_or_feature_is_refused(client, name, record, cause):
     with pytest.raises(InvalidInput, match=cause):
         client.infer_by(name, [record], "shop")
+
+
+def test_no_records_and_an_ignored_infinity_are_no_errors(client, name):
+    client.train(name, pd.DataFrame(COLUMNS))
+    assert client.infer(name, []) == client.infer_by(name, [], "shop") == []
+    assert client.infer(name, {"age": 40, "income": 400, "ratio": np.inf}, extra="ignore") == {"age": 0, "income": 0}
+
+
+@pytest.mark.parametrize("kind", [str, int])
+def test_an_enums_member_is_the_key_of_its_value(client, kind):
+    name, shop = unique_name(), Enum("Shop", {"OSLO": kind(7)}, type=kind).OSLO
+    client.fit(name, pd.DataFrame({"shop": [7] * 40 + [8] * 40, "x": [0.0, 2] * 20 + [50, 52] * 20}), by="shop")
+    records = [{"shop": shop, "x": 1}]
+    assert client.infer_by(name, records, "shop")[0]["x"] == client.local(name, by="shop").infer(records)[0]["x"] == 0

@@ -284,3 +284,24 @@ def test_repeated_records_count_their_categories_as_fresh_ones_do(counted, monke
     for cell in ("Oslo", 7, None, "<text, not sent>"):
         ok(http.post("/v1/layers/a/infer", json={"data": [{"a": 1, "Shop": cell, "b": 2}]}))
     assert (carried, len(decoded)) == ([{"shop": ["Oslo"]}, {"shop": [7]}, {"shop": [None]}, {}], 1)
+
+
+@pytest.mark.parametrize("shop", [1234567890123456789, 2**64 - 1, -(2**63)])
+def test_a_long_number_is_one_category_whichever_parser_reads_it(counted, monkeypatch, shop):
+    http, engine, _ = counted
+    ok(http.patch("/v1/layers/a/alarm", json={"categories": ["shop"]}))
+    carried, count = [], engine.recorder.count
+    monkeypatch.setattr(engine.recorder, "count", lambda *given: carried.append(given[-1]) or count(*given))
+    for _ in range(3):  # the id is too long for the fast parser
+        ok(http.post("/v1/layers/a/infer?extra=ignore", json={"data": [{"a": 1, "b": 2, "shop": shop, "id": 10**20}]}))
+    assert [repr(each) for each in carried] == [repr({"shop": [shop]})] * 3
+
+
+def test_any_text_is_an_id(counted):
+    def post(identifier):
+        inputs = [{"name": "x", "shape": [1, 2], "datatype": "FP64", "data": [1, 2]}]
+        return counted[0].post("/v2/models/a/infer", content=json.dumps({"id": identifier, "inputs": inputs}))
+
+    for identifier in ("a", "a\xa0b", "a\tb\n", "\u3000\u200d", "a"):
+        assert ok(post(identifier)).json()["id"] == identifier
+    assert "surrogate" in ok(post("\ud800"), 422).json()["error"]

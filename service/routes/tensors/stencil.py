@@ -35,7 +35,7 @@ class Stencil:
     def __init__(
         self, engine: AsyncEngine, layer: Layer, options: InferOptions, batch: Batch, frame: Frame, reply: Reply
     ) -> None:
-        """The output lies between the first part of `reply` and, if it has more than two, the last."""
+        """`reply.parts` has the bytes before the output, the output's pieces, and any bytes after it."""
         self._engine = engine
         self._options = options
         self._frame = frame
