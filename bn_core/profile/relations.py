@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 MOST_RELATED = 64  # channels
 POINTS = 16
 
+_MIDDLES = (np.arange(POINTS) + 0.5) / POINTS  # the ranks of the points
 _MOST_ROWS = 256  # of a sample are ranked. A correlation is then within 0.06
 _SCALE, _UNKNOWN = 127, -128  # a correlation takes one byte
 _HASH_FACTORS = np.random.default_rng(0).integers(1 << 62, size=1 << 10, dtype=np.uint64) * 2 + 1
@@ -31,7 +33,7 @@ class Relations(Part):
 
     rows: int  # that it stands for,
     sampled: int  # and that it was measured on
-    pairs: Array  # in the order of `np.triu_indices`
+    pairs: Array  # in the order of `pairs_of`
     points: Floats  # [C, 16], each channel's quantiles
 
     @classmethod
@@ -40,12 +42,13 @@ class Relations(Part):
         if not 2 <= sample.shape[1] <= MOST_RELATED:
             return None
         values = np.ascontiguousarray(sample[:: -(-len(sample) // _MOST_ROWS)].T, np.float64)
-        is_present, ordered = ~np.isnan(values), np.sort(values, axis=1)
-        counts = is_present.sum(axis=1, keepdims=True)
-        ranks = np.where(is_present, _ranks(values) - (counts - 1) / 2, 0)
+        order, is_present = values.argsort(axis=1), ~np.isnan(values)
+        channels, counts = np.arange(len(values))[:, np.newaxis], is_present.sum(axis=1, keepdims=True)
+        ordered, ranks = values[channels, order], np.empty(values.shape)
+        ranks[channels, order] = _ranks(ordered) - (counts - 1) / 2
+        ranks *= is_present
         squares = ranks**2 @ is_present.T
-        places = ((np.arange(POINTS) + 0.5) / POINTS * counts).astype(np.intp)
-        points = np.take_along_axis(ordered, places, axis=1)
+        points = ordered[channels, (_MIDDLES * counts).astype(np.intp)]
         return cls(profile.rows, values.shape[1], _packed(ranks @ ranks.T / np.sqrt(squares * squares.T)), points)
 
     @classmethod
@@ -68,10 +71,15 @@ class Relations(Part):
     def medians(self) -> Floats:
         return np.asarray(self.points[:, POINTS // 2])
 
+    @property
+    def has_a_pair(self) -> bool:
+        """Whether any two channels varied."""
+        return bool((self.pairs != _UNKNOWN).any())
+
     def correlations(self) -> Floats:
         """Return [C, C], with NaN for a channel that does not vary."""
         table = np.full((len(self.points),) * 2, np.nan)
-        upper = np.triu_indices(len(table), 1)
+        upper = pairs_of(len(table))
         table[upper] = table.T[upper] = np.where(self.pairs == _UNKNOWN, np.nan, self.pairs / _SCALE)
         return table
 
@@ -79,20 +87,24 @@ class Relations(Part):
         return None
 
 
+@cache
+def pairs_of(channels: int) -> tuple[Array, ...]:
+    """Return the lower and the higher channel of every pair."""
+    return np.triu_indices(channels, 1)
+
+
 def _packed(correlations: Floats) -> Array:
-    upper = correlations[np.triu_indices(len(correlations), 1)]
+    upper = correlations[pairs_of(len(correlations))]
     return np.where(np.isfinite(upper), np.rint(upper.clip(-1, 1) * _SCALE), _UNKNOWN).astype(np.int8)
 
 
-def _ranks(values: Floats) -> Floats:
-    """Return each value's place within its row. Equal values share their mean place, and missing ones come last."""
-    order, places = values.argsort(axis=1), np.arange(values.shape[1])
-    is_new = np.diff(np.take_along_axis(values, order, axis=1), axis=1, prepend=np.nan) != 0
-    firsts = np.maximum.accumulate(np.where(is_new, places, 0), axis=1)
-    lasts = np.minimum.accumulate(np.where(np.roll(is_new, -1, axis=1), places, len(places))[:, ::-1], axis=1)[:, ::-1]
-    ranks = np.empty(values.shape)
-    np.put_along_axis(ranks, order, (firsts + lasts) / 2, axis=1)
-    return ranks
+def _ranks(ordered: Floats) -> Floats:
+    """Return each value's place within its sorted row. Equal values share their mean place."""
+    is_new = np.ones(ordered.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=is_new[:, 1:])
+    firsts = np.flatnonzero(is_new)
+    lengths = np.diff(firsts, append=ordered.size)
+    return np.repeat(firsts % ordered.shape[1] + (lengths - 1) / 2, lengths).reshape(ordered.shape)
 
 
 def _pooled(points: Floats, shares: Floats) -> tuple[Floats, Floats]:
@@ -104,7 +116,7 @@ def _pooled(points: Floats, shares: Floats) -> tuple[Floats, Floats]:
     below = np.concatenate([[0], np.repeat(shares, POINTS)[order].cumsum()])
     below /= below[-1]
     ranks = sum(below[np.searchsorted(flat[order], points, side)] for side in ("left", "right")) / 2 - 0.5
-    pooled = flat[order][np.searchsorted(below[1:], (np.arange(POINTS) + 0.5) / POINTS)]
+    pooled = flat[order][np.searchsorted(below[1:], _MIDDLES)]
     return pooled, np.where(np.isnan(points), np.nan, ranks)
 
 

@@ -89,6 +89,7 @@ def test_a_retry_counts_once_from_many_jobs_and_after_a_lost_answer(server, clie
     assert states(client, name) == [(8, "ended", ["relation"])]
 
 
+@pytest.mark.slow
 def test_a_delivery_outlasts_a_kill(tmp_path, store, history):
     with Server(tmp_path, store=store) as server, Client(server.url) as client:
         client.fit("a", history)

@@ -45,6 +45,7 @@ def assert_a_backtest_agrees(player):
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.slow
 def test_a_backtest_agrees_with_a_life_up_to_its_first_lasting_change(seed):
     assert played(Life.of(seed, STEPS, is_plain=True), assert_a_backtest_agrees)[1] is None
 

@@ -176,6 +176,7 @@ def test_statistics_that_are_renewed_on_purpose_page_nobody_and_the_cameras_stay
     assert [each.label for each in world.incidents()] == ["cam2"]
 
 
+@pytest.mark.slow
 def test_a_sources_past_leaves_its_incident_out_and_has_the_same_hour_of_an_earlier_day(site, world):
     def first_means():
         return [own["m.1"].moments.mean for own in usual_periods(world.engine, "m", "cam2").values()]

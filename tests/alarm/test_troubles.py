@@ -174,6 +174,7 @@ def test_a_backtest_accepts_a_lasting_change_of_level_and_nothing_else(shop, cha
 
 
 @pytest.mark.parametrize("fault", ["×100", "null"])
+@pytest.mark.slow
 def test_one_row_a_day_is_judged_on_the_third_and_dated_from_the_first(rng, fault):
     stores = Replay(("sales",), DAY, learning_steps=200)
 
@@ -198,6 +199,7 @@ def test_two_values_of_a_column_that_is_mostly_null_are_not_stuck(rng):
 
 
 @pytest.mark.parametrize(("rows", "learning_steps"), [(24, 30), (1, 150)])
+@pytest.mark.slow
 def test_counts_that_only_grow_open_one_incident_at_most(rng, rows, learning_steps):
     regions = Replay(("cases",), DAY, learning_steps)
     totals = {f"r{number}": rng.uniform(0, 100, (rows, 1)) * (number + 1) for number in range(6)}

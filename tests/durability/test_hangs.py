@@ -59,6 +59,7 @@ def test_a_frozen_database_refuses_writes_while_inference_scrapes_and_shutdown_g
             assert stuck.exception() or stuck.result().status_code >= 500
 
 
+@pytest.mark.slow
 def test_a_locked_row_holds_up_no_other_layer_and_a_frozen_replica_loses_its_lock(postgres):
     url = postgres.new_database()
     with Engine(url) as engine, psycopg.connect(url) as outsider:

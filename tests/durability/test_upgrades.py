@@ -21,6 +21,7 @@ def format_of(store):
 
 
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.slow
 def test_a_backup_keeps_its_format_and_only_a_restore_migrates(store, tmp_path, version, monkeypatch):
     monkeypatch.setattr("bn_engine.monitor.record.recorder.Recorder.thin", lambda *_: None)
     load(store, version)

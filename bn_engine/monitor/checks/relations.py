@@ -9,7 +9,7 @@ import numpy as np
 
 from bn_core.arrays import Array, Flags
 from bn_core.profile.profile import Profile
-from bn_core.profile.relations import Relations
+from bn_core.profile.relations import Relations, pairs_of
 from bn_engine.monitor.judging.check import Fault, Joined, Observation, Topic, TroubleFlags, Verdict
 from bn_engine.monitor.judging.habits import Breaches, Habit, HabitCheck, Practice
 from bn_engine.monitor.judging.measures import FEWEST_ROWS_A_STEP
@@ -73,14 +73,16 @@ class Ties(Habit):
         if (self.practice.steps and not self.pairs.size) or (part := _measured(step.profile)) is None:
             return
         if not self.practice.steps:
-            one, other = np.triu_indices(len(part.points), 1)
+            one, other = pairs_of(len(part.points))
             self.pairs = np.array([np.tile(one, 2), np.tile(other, 2), np.repeat([1, -1], len(one))], np.int8)
             self.weakest, self.sums = np.ones((1 + _ODD_STEPS, 2 * len(one))), np.zeros((3, 2 * len(one)))
         correlations = part.correlations()[self.pairs[0], self.pairs[1]] * self.pairs[2]
         is_troubled = self._involve(troubled[TIES.name] | troubled["values"] | troubled["gaps"])
         is_learnt = ~np.isnan(correlations) & ~is_troubled
-        self.weakest = np.sort([*self.weakest, np.where(is_learnt, correlations, 1)], axis=0)[:-1]
-        self.sums = self.sums + np.where(is_learnt, _evened(correlations) ** np.arange(3)[:, np.newaxis], 0)
+        newest, z = np.where(is_learnt, correlations, 1), np.where(is_learnt, _evened(correlations), 0)
+        lower = np.vstack([newest, self.weakest[:-1]])  # so the newest is sorted in, and the highest drops out
+        self.weakest = np.minimum(self.weakest, np.maximum(lower, newest))
+        self.sums = self.sums + np.array([is_learnt, z, z * z])
         self.practice.count(subject, step.start, is_live)
         self.noise += (_noise(part) - self.noise) / self.practice.steps
         self._keep(self.weakest[-1] >= _TIED)
@@ -139,7 +141,7 @@ class RelationCheck(PairCheck):
 
 def _measured(profile: Profile) -> Relations | None:
     part = profile.get(Relations)
-    return part if part and part.sampled >= FEWEST_ROWS_A_STEP else None
+    return part if part and part.sampled >= FEWEST_ROWS_A_STEP and part.has_a_pair else None
 
 
 def _noise(part: Relations) -> float:

@@ -57,7 +57,7 @@ class Originality(Habit):
         if not self.practice.is_enough:
             return
         part = step.profile.get(Copies)
-        if not self.spared and (earlier := self._original_of(step)) is not None:
+        if not self.spared and (earlier := self._original_of(step, digest_of(step.profile))) is not None:
             steps_ago = (step.start - earlier) // subject.settings.step
             yield REPEATED.name, Fault("repeated", None, ["repeated"], "steps", 1, 0, _SIZE, detail=steps_ago)
         elif part and self._are_too_many(part):
@@ -70,9 +70,9 @@ class Originality(Habit):
         return far_above_the_rest(repeats, 0) | far_above_the_rest([x.share if x else 0 for x in parts], _LEAST_SHARE)
 
     def learn(self, subject: Subject, step: Joined, troubled: TroubleFlags, is_live: bool) -> None:
-        part = step.profile.get(Copies)
-        self.latest = self._original_of(step) is not None, part.share if part else 0
-        self.digests = dict([*self.digests.items(), (step.start, digest_of(step.profile))][-_REMEMBERED:])
+        part, digest = step.profile.get(Copies), digest_of(step.profile)
+        self.latest = self._original_of(step, digest) is not None, part.share if part else 0
+        self.digests = dict([*self.digests.items(), (step.start, digest)][-_REMEMBERED:])
         if not troubled:
             self.rows = max(self.rows, step.profile.rows)
             self.practice.count(subject, step.start, is_live)
@@ -82,9 +82,8 @@ class Originality(Habit):
         if REPEATED.name in troubles:
             self._take_latest(math.inf)
 
-    def _original_of(self, step: Joined) -> int | None:
+    def _original_of(self, step: Joined, digest: int) -> int | None:
         """Return the start of the latest earlier step that has the same rows."""
-        digest = digest_of(step.profile)
         return max((start for start, own in self.digests.items() if own == digest and start < step.start), default=None)
 
     def _are_too_many(self, part: Copies) -> bool:

@@ -151,7 +151,7 @@ class Recorder:
         if len(ended) > _BUCKETS_A_SECOND:  # this stands in for the next flush
             self._paid_until = time.monotonic()
         try:
-            self._store(ended, PATIENCE_SECONDS, now)
+            self._store(ended, PATIENCE_SECONDS, now, ended_only=True)
         except Unavailable:
             self._first_step_end = -math.inf
             raise
@@ -190,7 +190,8 @@ class Recorder:
         """Return the seconds that must pass to pay for storing so many of the layers that are due."""
         return self.interval * layers / max(len(self._due), 1)
 
-    def _store(self, identities: list[Identity], patience: float, steps_until: float) -> None:
+    def _store(self, identities: list[Identity], patience: float, steps_until: float, ended_only: bool = False) -> None:
+        """With `ended_only`, the rows of the present step stay, which saves merging them into the same bucket."""
         # Flushes that are as far apart as the second tier's buckets go straight there, and save a thinning.
         tier = int(len(identities) > _BUCKETS_A_SECOND * TIERS[1].width)
         for start in range(0, max(len(identities), 1), _LAYERS_A_TRANSACTION):
@@ -199,7 +200,7 @@ class Recorder:
                 raise Contended("store_unavailable", "the store failed: an earlier flush still waits for it")
             some = identities[start : start + _LAYERS_A_TRANSACTION]
             try:
-                self._store_together(some, tier, patience, steps_until)
+                self._store_together(some, tier, patience, steps_until, ended_only)
                 self.layers_stored += len(some)
                 self._refused = self._refused - {*some}
                 if not self._refused:
@@ -212,8 +213,10 @@ class Recorder:
             finally:
                 self._flushing.release()
 
-    def _store_together(self, identities: list[Identity], tier: int, patience: float, steps_until: float) -> None:
-        due, buckets = self._take(identities, tier)
+    def _store_together(
+        self, identities: list[Identity], tier: int, patience: float, steps_until: float, ended_only: bool
+    ) -> None:
+        due, buckets = self._take(identities, tier, steps_until if ended_only else math.inf)
         outgoing = self.steps.take(identities, steps_until)
         arrivals, first_steps = self.steps.rows_of(outgoing)
         try:
@@ -231,12 +234,15 @@ class Recorder:
             raise
 
     def _take(
-        self, identities: list[Identity], tier: int
+        self, identities: list[Identity], tier: int, until: float
     ) -> tuple[dict[Identity, float], dict[Identity, list[Bucket]]]:
-        """Remove these layers' traffic, and pass it on to their steps. Return when each was due, and its buckets."""
+        """Pass on the traffic of the steps that end by `until`. Return when each layer was due, and its buckets."""
         with self._lock:
             due = {identity: self._due.pop(identity) for identity in identities if identity in self._due}
             gathered = {identity: self._gathered.pop(identity, []) for identity in due}
+            for identity, own in gathered.items():
+                if own and own[-1].span.end > until:
+                    self._gathered[identity], self._due[identity] = [own.pop()], time.monotonic()
             self._series -= sum(len(each.by_series) for own in gathered.values() for each in own)
         buckets = {}
         for identity, own in gathered.items():

@@ -56,11 +56,11 @@ class Stencil:
         reading = self._frame.read(call.body) if len(call.body) <= LONGEST_BODY else None
         if reading is None or len(reading[0]) != len(self._memory):
             return None
-        self._memory[:], repeated, categories = reading
+        self._memory[:], echo, categories = reading
         call.version = layer.version
         output = inference.infer(self._engine, layer, pin, self._batches[0], clip, source, record, categories)
         call.note_unfitted(layer.unfitted)
-        reply = Reply([self._answer.around(output, repeated)])
+        reply = Reply([self._answer.around(output, echo)])
         reply.raw_headers += self._headers
         return reply
 
