@@ -32,14 +32,19 @@ def create(port: int, name: str, channels: int) -> None:
     Request(port, f"/v1/layers/{name}", json.dumps({"num_features": channels}).encode(), JSON).send("PUT")
 
 
+def wait_until_idle(server: servers.Running) -> None:
+    process = psutil.Process(server.pid)
+    while process.cpu_percent(0.2) > 25:
+        pass
+
+
 def cost(server: servers.Running, path: str) -> tuple[float, float, bytes]:
     """The seconds until the answer, and the CPU seconds until the server is done with all that it set off."""
     process, start = psutil.Process(server.pid), time.monotonic()
     before = sum(process.cpu_times()[:2])
     _, answer = Request(server.port, path).send("GET")
     waited = time.monotonic() - start
-    while process.cpu_percent(0.2) > 25:
-        pass
+    wait_until_idle(server)
     return waited, sum(process.cpu_times()[:2]) - before, answer
 
 
@@ -81,6 +86,7 @@ def _many_layers(rows: Array, baseline: Array | None = None) -> Iterator[str]:
         rates = [before, results[0].rate, load(sole, 16, 10).rate]
         yield f"under traffic: {statistics.median(resident) / MIB:.0f} MiB, and {max(resident) / MIB:.0f} at most"
         yield f"infer spread evenly over all: {2 * rates[1] / (rates[0] + rates[2]):.2f}× that on a sole layer"
+        wait_until_idle(many)  # or the rest of the step's judging would count as the first report's
         for window in ("/v1/drift?window=86400", "/metrics"):
             waited, spent, _ = cost(many, window)
             yield f"the first {window}: answered in {waited:.2f} s, {spent:.2f} CPU seconds"
