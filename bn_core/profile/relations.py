@@ -47,9 +47,10 @@ class Relations(Part):
         ordered, ranks = values[channels, order], np.empty(values.shape)
         ranks[channels, order] = _ranks(ordered) - (counts - 1) / 2
         ranks *= is_present
-        squares = ranks**2 @ is_present.T
+        squares = _products(ranks**2, np.ones_like(ranks[:1]) if is_present.all() else is_present.astype(np.float64))
         points = ordered[channels, (_MIDDLES * counts).astype(np.intp)]
-        return cls(profile.rows, values.shape[1], _packed(ranks @ ranks.T / np.sqrt(squares * squares.T)), points)
+        correlations = _products(ranks, ranks) / np.sqrt(squares * squares.T)
+        return cls(profile.rows, values.shape[1], _packed(correlations), points)
 
     @classmethod
     @np.errstate(all="ignore")
@@ -62,7 +63,7 @@ class Relations(Part):
         pooled, ranks = zip(*(_pooled(own, shares) for own in points), strict=True)
         middles, spreads = (np.nan_to_num(x(ranks, axis=2).T) for x in (np.mean, np.std))
         within = np.nan_to_num([x.correlations() for x in parts]) * spreads[:, :, None] * spreads[:, None]
-        covariances = np.tensordot(shares, within, 1) + middles.T * shares @ middles
+        covariances = np.einsum("p,pcd->cd", shares, within) + _products(middles.T * shares, middles.T)
         sigmas = np.sqrt(shares @ (spreads**2 + middles**2))
         correlations = covariances / np.outer(sigmas, sigmas)
         return cls(sum(x.rows for x in parts), sum(x.sampled for x in parts), _packed(correlations), np.array(pooled))
@@ -91,6 +92,11 @@ class Relations(Part):
 def pairs_of(channels: int) -> tuple[Array, ...]:
     """Return the lower and the higher channel of every pair."""
     return np.triu_indices(channels, 1)
+
+
+def _products(rows: Floats, others: Floats) -> Floats:
+    """Return `rows @ others.T`. That would wake BLAS's threads, which then spin for far longer than it takes."""
+    return np.asarray(np.vecdot(rows[:, np.newaxis], others))
 
 
 def _packed(correlations: Floats) -> Array:
