@@ -47,6 +47,7 @@ bench: .venv/development
 	$(BIN)/python -m benchmarks.local
 	$(BIN)/python -m benchmarks.capacity
 	$(BIN)/python -m benchmarks.monitoring
+	$(BIN)/python -m benchmarks.breadth
 
 soak: .venv/development
 	$(BIN)/python -m tests.durability.soak $(ARGS)
