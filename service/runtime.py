@@ -82,11 +82,12 @@ class Runtime:
         self.workers.share()
         closing = threading.Thread(target=self.engine.close, daemon=True)
         closing.start()
-        recorder, stored = self.engine.recorder, -1
-        while closing.is_alive() and stored < (stored := recorder.layers_stored):
+        while closing.is_alive():
+            stored = self.engine.recorder.layers_stored
             closing.join(_CLOSING_SECONDS)
-        if closing.is_alive():
-            log.warning("stopping without the store, which does not answer; the latest traffic may be lost")
+            if closing.is_alive() and self.engine.recorder.layers_stored == stored:
+                log.warning("stopping without the store, which does not answer; the latest traffic may be lost")
+                return
 
 
 def _keep_freed_memory(budget: int) -> None:

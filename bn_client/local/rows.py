@@ -62,11 +62,9 @@ class Reader:
         self._layout_of = lru_cache(_MOST_LAYOUTS)(self._layout)
 
     def read(self, rows: Any) -> GivenRows:
-        if type(rows) is dict:
-            return self._records(rows)
         if isinstance(rows, list | tuple) and not rows:
             return GivenRows(np.empty((0, self.width)), 0, FLOAT64, None, lambda _: [])
-        if are_records(rows):
+        if type(rows) is dict or are_records(rows):
             return self._records(rows)
         if self.width == 1 and self._lenient and is_instance(rows, "pandas", "Series"):
             rows = rows.to_numpy()

@@ -79,9 +79,8 @@ class Ties(Habit):
         correlations = part.correlations()[self.pairs[0], self.pairs[1]] * self.pairs[2]
         is_troubled = self._involve(troubled[TIES.name] | troubled["values"] | troubled["gaps"])
         is_learnt = ~np.isnan(correlations) & ~is_troubled
-        newest, z = np.where(is_learnt, correlations, 1), np.where(is_learnt, _evened(correlations), 0)
-        lower = np.vstack([newest, self.weakest[:-1]])  # so the newest is sorted in, and the highest drops out
-        self.weakest = np.minimum(self.weakest, np.maximum(lower, newest))
+        self.weakest = np.sort([*self.weakest, np.where(is_learnt, correlations, 1)], axis=0)[:-1]
+        z = np.where(is_learnt, _evened(correlations), 0)
         self.sums = self.sums + np.array([is_learnt, z, z * z])
         self.practice.count(subject, step.start, is_live)
         self.noise += (_noise(part) - self.noise) / self.practice.steps
